@@ -1,0 +1,1 @@
+"""Chainable, exactly resumable data pipes for training diffusion models on precomputed latents."""

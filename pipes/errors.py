@@ -1,0 +1,85 @@
+"""The errors that latentpipes raises, and helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Literal
+
+Kind = Literal[
+    "unreadable", "missing", "missing_key", "not_finite", "shape", "dtype", "index", "duplicate", "orphan"
+]
+
+
+class PipeError(Exception):
+    """The base of every error that latentpipes raises."""
+
+
+class RecipeError(PipeError):
+    """A chain, a recipe, a YAML file or an argument cannot work."""
+
+
+class StateError(PipeError):
+    """A saved state, or another rank, does not fit this loader."""
+
+
+class StorageError(PipeError):
+    """The storage or the machine failed, not a sample, so `on_error` never hides it."""
+
+
+class MissingPackageError(PipeError, ImportError):
+    """An optional package is needed and not installed."""
+
+
+class SampleError(PipeError):
+    """One sample or file is bad. Raise it in your own stage to let `on_error` handle the sample.
+
+    `cause` says what is wrong and how to mend it. The loader fills in `key` and `stage`.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        file: str | None = None,
+        kind: Kind = "unreadable",
+        key: str | None = None,
+        stage: str | None = None,
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.file = file
+        self.kind = kind
+        self.key = key
+        self.stage = stage
+
+    def __str__(self) -> str:
+        text = f"{self.file}: {self.cause}" if self.file else self.cause
+        where = [
+            f"{label} {value}" for label, value in (("sample", self.key), ("stage", self.stage)) if value
+        ]
+        return f"{text} [{', '.join(where)}]" if where else text
+
+
+def some(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:
+    """The first `most` items, and how many more there are."""
+    text = separator.join(str(item) for item in items[:most])
+    return text if len(items) <= most else f"{text}{separator}and {len(items) - most:,} more"
+
+
+def suggest(name: object, valid: Iterable[object]) -> str:
+    """A sentence that gives the nearest valid name, or else the choices."""
+    names = [str(item) for item in valid]
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {some(names, 40) or 'none'}."
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"{purpose} needs the package {module.partition('.')[0]!r} ({error}). "
+            f"Install latentpipes with its {extra!r} extra: pip install '.[{extra}]' in its checkout."
+        ) from error

@@ -1,0 +1,143 @@
+"""One version of one file, readable by range."""
+
+import io
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
+
+from ..errors import SampleError
+
+T = TypeVar("T")
+
+_MEMBER = re.compile(r"(.+?)::(.+)@(\d+)\+(\d+)", re.DOTALL)
+
+
+class File(ABC):
+    """`path` is safe to print. `stamp` differs between two versions of a file."""
+
+    remote = False
+
+    def __init__(self, path: str, size: int, stamp: str) -> None:
+        self.path = path
+        self.size = size
+        self.stamp = stamp
+        self._parsed: dict[object, Any] = {}
+
+    @abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill `target` completely, or raise. Safe from any thread, and after a fork."""
+
+    def scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
+        """Read `length` bytes from each of `offsets` to the matching one of `places` in `target`."""
+        for offset, place in zip(offsets, places, strict=True):
+            self.read_into(offset, target[place : place + length])
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Exactly `length` bytes (default: the rest). The range is checked before anything is allocated."""
+        length = max(self.size - offset, 0) if length is None else length
+        self.check_range(offset, length)
+        data = bytearray(length)
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+    def stream(self) -> BinaryIO:
+        """A seekable file object with a position of its own, for libraries that want one."""
+        return io.BufferedReader(_Stream(self))
+
+    def parsed(self, parse: Callable[["File"], T]) -> T:
+        """`parse(self)`, kept for as long as this handle is. For headers, not for data."""
+        if parse not in self._parsed:
+            self._parsed[parse] = parse(self)
+        result: T = self._parsed[parse]
+        return result
+
+    def check_range(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise self.bad(
+                f"the file is cut off or damaged: it has {self.size:,} bytes, and {length:,} are needed "
+                f"from byte {offset:,}. Copy or write it again."
+            )
+
+    def check_content(self, expected: str) -> None:
+        """Name the common impostors. Call it when the file fails to parse as `expected` ("a video")."""
+        head = self.read(0, min(self.size, 64))
+        if not head:
+            raise self.bad(f"the file is empty, not {expected}. Copy or write it again.")
+        if head.startswith(b"version https://git-lfs"):
+            raise self.bad(
+                f"this is a Git LFS pointer, not {expected}. Run `git lfs pull` in its repository."
+            )
+        if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise self.bad(f"this is a web page, not {expected}. Download the file again.")
+
+    def bad(self, cause: str) -> SampleError:
+        return SampleError(cause, file=self.path)
+
+
+class MemoryFile(File):
+    """Bytes that a stage has already read, such as an MDS column that holds a file."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        super().__init__(path, len(data), "")
+        self._data = memoryview(data)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.check_range(offset, len(target))
+        target[:] = self._data[offset : offset + len(target)]
+
+
+class Section(File):
+    """A member of an archive, stored without compression at `start`."""
+
+    def __init__(self, archive: File, name: str, start: int, size: int) -> None:
+        archive.check_range(start, size)
+        super().__init__(f"{archive.path}::{name}", size, f"{archive.stamp}@{start}")
+        self.archive = archive
+        self.start = start
+        self.remote = archive.remote
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.check_range(offset, len(target))
+        self.archive.read_into(self.start + offset, target)
+
+
+def member_path(archive: str, name: str, start: int, size: int) -> str:
+    """The text that `Storage.open` turns into a `Section`."""
+    return f"{archive}::{name}@{start}+{size}"
+
+
+def split_member(path: str) -> tuple[str, str, int, int] | None:
+    match = _MEMBER.fullmatch(path) if "::" in path else None
+    return (match[1], match[2], int(match[3]), int(match[4])) if match else None
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")[: max(self._file.size - self._position, 0)]
+        if len(target):
+            self._file.read_into(self._position, target)
+        self._position += len(target)
+        return len(target)
+
+    def readall(self) -> bytes:
+        data = self._file.read(min(self._position, self._file.size))
+        self._position += len(data)
+        return data

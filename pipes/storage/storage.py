@@ -1,0 +1,120 @@
+"""The one door to files, local or remote."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any, BinaryIO, Self, TypeVar
+
+from . import local, paths
+from .file import File, Section, split_member
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_HANDLES = 4096  # handles, with their parsed headers, that a process keeps
+
+_ambient: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
+
+
+class Storage:
+    """How to reach remote files and where to cache them.
+
+    Pipes and recipes started inside `with Storage(...):` use these settings.
+    """
+
+    def __init__(
+        self,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: paths.PathLike | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        self._settings = (storage_options, cache_dir, cache_limit)
+        self._handles: dict[str, File] = {}
+
+    @classmethod
+    def current(cls, *settings: Any) -> "Storage":
+        """The storage of the innermost `with`, with those of `settings` that are not None put over it."""
+        outer = _ambient.get()[-1] if _ambient.get() else cls()
+        if all(setting is None for setting in settings):
+            return outer
+        return cls(*(old if new is None else new for old, new in zip(outer._settings, settings, strict=True)))
+
+    def __enter__(self) -> Self:
+        _ambient.set((*_ambient.get(), self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _ambient.set(_ambient.get()[:-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._settings
+
+    def open(self, path: str) -> File:
+        """A handle on the file as it is now. It needs no closing. A missing file is a `SampleError`."""
+        if member := split_member(path):
+            return Section(self.open(member[0]), *member[1:])
+        status = local.status_of(path)
+        file = self._handles.get(path)
+        if file is None or file.stamp != local.stamp_of(status):
+            if len(self._handles) >= MAX_HANDLES:
+                self._handles.clear()
+            file = self._handles[path] = local.LocalFile(path, status)
+        return file
+
+    def list_folder(self, path: str) -> tuple[list[str], list[str]]:
+        """The names of the files and of the folders in `path`, in any order; none if it is no folder."""
+        return local.list_folder(path)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(path)
+
+    def walk(self, root: str, depth: int | None = None) -> Iterator[tuple[str, list[str]]]:
+        """(prefix, file names) for each folder down to `depth` levels below `root`, hidden folders aside.
+
+        A prefix is empty or ends in a slash. Links are followed, except to a folder that is being walked.
+        """
+
+        def visit(prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+            folder = paths.join(root, prefix).rstrip("/") or "/"
+            real = folder if paths.is_url(folder) else os.path.realpath(folder)
+            if real in above:
+                return
+            files, folders = self.list_folder(folder)
+            yield prefix, files
+            if depth is None or len(above) < depth:
+                for name in sorted(folders):
+                    if not name.startswith("."):
+                        yield from visit(f"{prefix}{name}/", (*above, real))
+
+        return visit("", ())
+
+    def each(self, function: Callable[[T], R], items: Sequence[T], like: str) -> list[R]:
+        """`function` of each item, in order; together if the path `like` is remote, to overlap the waits."""
+        return [function(item) for item in items]
+
+    def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> AbstractContextManager[None]:
+        """Fetch these (file, offset, length) ranges together, so that reads inside the block do not wait."""
+        return nullcontext()
+
+    def derived(self, source: File, tag: str, make: Callable[[BinaryIO], None], size: int = 0) -> File:
+        """What `make` writes for this version of `source`, made once a machine and kept in the cache.
+
+        `size` is the room to free first, if known. The result's `path` is the source's.
+        """
+        raise NotImplementedError
+
+    def remembered(self, name: str) -> bytes | None:
+        """The note last stored under `name` in the cache, unless it was evicted or damaged."""
+        raise NotImplementedError
+
+    def remember(self, name: str, data: bytes) -> None:
+        """Store a note that is costly to work out again. A cache that cannot take it is no error."""
+        raise NotImplementedError
+
+    def require_room(self, size: int, what: str) -> None:
+        """Refuse, at start, a `cache_limit` below the `size` bytes that `what` needs at once."""
+        raise NotImplementedError

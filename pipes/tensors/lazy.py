@@ -1,0 +1,67 @@
+"""The promise of a tensor, and the one function that keeps it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, Self
+
+import torch
+
+from ..storage import File
+
+Shape = tuple[int, ...]
+
+
+class Lazy(ABC):
+    """Has a shape and a dtype, and no values until `fill` writes them to where they belong."""
+
+    __slots__ = ("dtype", "shape")
+    shape: Shape
+    dtype: torch.dtype
+
+    @classmethod
+    @abstractmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        """Write values of one shape, dtype and `family` to the contiguous, non-empty `out[i]`.
+
+        The result is as if each were made in its own dtype and then cast to `out`'s.
+        """
+
+    def family(self) -> Hashable:
+        """Equal for values that `write` can take together."""
+        return type(self), self.dtype
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        """The (file, offset, length) ranges that `write` will read."""
+        return iter(())
+
+    def tensor(self) -> torch.Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        fill([self], out[None])
+        return out
+
+
+Tensorlike = Lazy | torch.Tensor
+
+
+def fill(values: Sequence[Tensorlike], out: torch.Tensor) -> None:
+    """Write each of `values`, which have one shape, to the contiguous `out[i]`, in `out`'s dtype."""
+    if not out.numel():
+        return
+    start = 0
+    for family, members in groupby(values, lambda value: value.family() if isinstance(value, Lazy) else None):
+        group: list[Any] = list(members)
+        if family is None:
+            for place, value in enumerate(group, start):
+                out[place].copy_(value.detach())
+        else:
+            type(group[0]).write(group, out[start : start + len(group)])
+        start += len(group)
+
+
+def narrow(value: Tensorlike, dim: int, start: int, length: int) -> Tensorlike:
+    """A part of `value`, still unread if its kind allows that."""
+    if isinstance(value, Lazy) and not hasattr(value, "narrow"):
+        value = value.tensor()
+    part: Tensorlike = value.narrow(dim, start, length)  # type: ignore[union-attr]
+    return part

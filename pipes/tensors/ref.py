@@ -1,0 +1,139 @@
+"""A tensor that lies in a file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import torch
+
+from ..errors import SampleError
+from ..storage import File
+from .lazy import Lazy, Shape
+from .scratch import BLOCK, bytes_of, scratch
+
+MAX_GAP = 512  # bytes between two wanted runs that cost less to read than a second system call
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class Ref(Lazy):
+    """Little-endian elements from byte `offset` on. `strides` count elements; None means row-major.
+
+    Whoever makes one has checked that it lies inside the file.
+    """
+
+    __slots__ = ("file", "offset", "stage", "strides")
+
+    def __init__(
+        self,
+        file: File,
+        offset: int,
+        dtype: torch.dtype,
+        shape: Shape,
+        strides: Shape | None = None,
+        stage: str | None = None,
+    ) -> None:
+        self.file = file
+        self.offset = offset
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.stage = stage
+
+    def restrided(self, skip: int, shape: Shape, strides: Shape) -> "Ref":
+        """Another view of the same elements, starting `skip` elements on."""
+        dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
+        offset = self.offset + skip * self.dtype.itemsize
+        return Ref(self.file, offset, self.dtype, shape, None if dense else strides, self.stage)
+
+    def steps(self) -> Shape:
+        return self.strides or row_major(self.shape)
+
+    def narrow(self, dim: int, start: int, length: int, step: int = 1) -> "Ref":
+        shape, strides = list(self.shape), list(self.steps())
+        skip = start * strides[dim]
+        shape[dim], strides[dim] = length, strides[dim] * step
+        return self.restrided(skip, tuple(shape), tuple(strides))
+
+    def select(self, dim: int, index: int) -> "Ref":
+        shape, strides = list(self.shape), list(self.steps())
+        del shape[dim]
+        return self.restrided(index * strides.pop(dim), tuple(shape), tuple(strides))
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        if math.prod(self.shape):
+            offsets, extent, _ = self._runs()
+            for offset in offsets:
+                yield self.file, offset, extent * self.dtype.itemsize
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        first = values[0]
+        try:
+            if any(value.strides for value in values):
+                for value, place in zip(values, out, strict=True):
+                    value._write_strided(place)
+            elif first.dtype == out.dtype:
+                _read_dense(values, out)
+            else:
+                _read_and_cast(values, out.view(len(values), -1))
+        except SampleError as error:
+            error.stage = error.stage or first.stage
+            raise
+
+    def _runs(self) -> tuple[list[int], int, Shape]:
+        """Where each run of bytes starts, its length in elements, and the strides once runs are packed."""
+        size, strides = self.dtype.itemsize, list(self.steps())
+        offsets, extent = [self.offset], 1
+        for dim in sorted(range(len(strides)), key=strides.__getitem__):
+            count, stride = self.shape[dim], strides[dim]
+            if len(offsets) == 1 and (stride - extent) * size <= MAX_GAP:
+                extent += (count - 1) * stride
+            elif count > 1:
+                strides[dim] = len(offsets) * extent
+                offsets = [offset + index * stride * size for index in range(count) for offset in offsets]
+        return offsets, extent, tuple(strides)
+
+    def _write_strided(self, out: torch.Tensor) -> None:
+        offsets, extent, strides = self._runs()
+        length = extent * self.dtype.itemsize
+        places = range(0, len(offsets) * length, length)
+        if self.dtype == out.dtype and self.restrided(0, self.shape, strides).strides is None:
+            self.file.scatter(offsets, length, bytes_of(out), places)
+            return
+        with scratch((len(offsets) * extent,), self.dtype) as packed:
+            self.file.scatter(offsets, length, bytes_of(packed), places)
+            out.copy_(packed.as_strided(self.shape, strides))
+
+
+def _read_dense(values: Sequence[Ref], out: torch.Tensor) -> None:
+    target = bytes_of(out)
+    length = len(target) // len(values)
+    by_file: dict[File, tuple[list[int], list[int]]] = {}
+    for place, value in zip(range(0, len(target), length), values, strict=True):
+        offsets, places = by_file.get(value.file) or by_file.setdefault(value.file, ([], []))
+        offsets.append(value.offset)
+        places.append(place)
+    for file, (offsets, places) in by_file.items():
+        file.scatter(offsets, length, target, places)
+
+
+def _read_and_cast(values: Sequence[Ref], out: torch.Tensor) -> None:
+    """Through a block that stays in the cache: several small values at once, or a large one in pieces."""
+    dtype, count = values[0].dtype, out.shape[1]
+    together, piece = max(BLOCK // count, 1), min(BLOCK, count)
+    with scratch((together, piece), dtype) as block:
+        if piece == count:
+            for start in range(0, len(values), together):
+                group = values[start : start + together]
+                _read_dense(group, block[: len(group)])
+                out[start : start + together].copy_(block[: len(group)])
+            return
+        whole, memory = block[0], bytes_of(block)
+        for value, row in zip(values, out, strict=True):
+            for start, part in zip(range(0, count, piece), row.split(piece), strict=True):
+                length = min(piece, count - start)
+                value.file.read_into(value.offset + start * dtype.itemsize, memory[: length * dtype.itemsize])
+                part.copy_(whole if length == piece else whole[:length])

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+# Nothing in the tests may reach past loopback, or find a real account.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    HF_HUB_OFFLINE="1",
+)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["LATENTPIPES_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
