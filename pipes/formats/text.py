@@ -110,7 +110,7 @@ def _wide_encoding(data: bytes) -> str | None:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     # A stray zero byte in 8-bit text must not turn the file into Chinese, so its lines have to be wide too.
     for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        wide_lines = "\n" in head.decode(name, "ignore") and high >= max(2, head.count(b"\n") // 4)
+        wide_lines = re.search("[\r\n]", head.decode(name, "ignore")) and high >= max(2, head.count(b"\n") // 4)
         if high > low and (wide_lines or high >= len(head) / 8):
             return name
     return None
