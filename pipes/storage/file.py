@@ -1,9 +1,11 @@
 """One version of one file, readable by range."""
 
+import hashlib
 import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, TypeVar
 
 from ..errors import SampleError
@@ -32,6 +34,18 @@ class File(ABC):
         """Read `length` bytes from each of `offsets` to the matching one of `places` in `target`."""
         for offset, place in zip(offsets, places, strict=True):
             self.read_into(offset, target[place : place + length])
+
+    def fetch_whole(self) -> None:  # noqa: B027
+        """A hint that all of the file is about to be read: a remote one then comes in one request."""
+
+    def passing(self) -> AbstractContextManager[None]:
+        """Inside, the file is read once from start to end, and none of it is worth caching."""
+        return nullcontext()
+
+    @property
+    def identity(self) -> str:
+        """Names this version of this file in cache keys. Unlike `path`, it is not for people."""
+        return f"{self.path}\0{self.stamp}"
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """Exactly `length` bytes (default: the rest). The range is checked before anything is allocated."""
@@ -82,6 +96,10 @@ class MemoryFile(File):
         super().__init__(path, len(data), "")
         self._data = memoryview(data)
 
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
     def read_into(self, offset: int, target: memoryview) -> None:
         self.check_range(offset, len(target))
         target[:] = self._data[offset : offset + len(target)]
@@ -96,6 +114,10 @@ class Section(File):
         self.archive = archive
         self.start = start
         self.remote = archive.remote
+
+    @property
+    def identity(self) -> str:
+        return f"{self.archive.identity}\0{self.start}+{self.size}"
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.check_range(offset, len(target))

@@ -17,7 +17,7 @@ from .meter import METER
 MAX_OPEN = 64  # descriptors a process keeps; far below the smallest usual `ulimit -n`
 
 
-class _Descriptor:
+class Descriptor:
     """Closed when its last user lets go, so that dropping it from `_open` never disturbs a read."""
 
     __slots__ = ("number",)
@@ -29,7 +29,7 @@ class _Descriptor:
         close(self.number)  # type: ignore[operator]  # bound early: `os` may be gone at exit
 
 
-_open: dict["LocalFile", _Descriptor] = {}
+_open: dict["LocalFile", Descriptor] = {}
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -81,9 +81,9 @@ class LocalFile(File):
             raise failure(self.path, error) from None
         METER.read += length * len(offsets)
 
-    def _reopen(self) -> _Descriptor:
+    def _reopen(self) -> Descriptor:
         try:
-            descriptor = _Descriptor(os.open(self.path, os.O_RDONLY))
+            descriptor = Descriptor(os.open(self.path, os.O_RDONLY))
             status = os.fstat(descriptor.number)
         except OSError as error:
             raise failure(self.path, error) from None

@@ -6,7 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, BinaryIO, Self, TypeVar
 
+from ..errors import RecipeError
 from . import local, paths
+from .cache import Cache
+from .derived import DerivedFile, read_note, write_note
 from .file import File, Section, split_member
 
 T = TypeVar("T")
@@ -29,7 +32,9 @@ class Storage:
         cache_dir: paths.PathLike | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        self._settings = (storage_options, cache_dir, cache_limit)
+        self._cache = Cache(cache_dir, cache_limit)
+        self._settings = (storage_options, None if cache_dir is None else self._cache.root, cache_limit)
+        self._derived: dict[tuple[str, str], File] = {}
         self._handles: dict[str, File] = {}
 
     @classmethod
@@ -105,16 +110,32 @@ class Storage:
 
         `size` is the room to free first, if known. The result's `path` is the source's.
         """
-        raise NotImplementedError
+        key = source.identity, tag
+        if (file := self._derived.get(key)) is None:
+            if len(self._derived) >= MAX_HANDLES:
+                self._derived.clear()
+            file = self._derived[key] = DerivedFile(self._cache, source, tag, make, size)
+        return file
 
     def remembered(self, name: str) -> bytes | None:
         """The note last stored under `name` in the cache, unless it was evicted or damaged."""
-        raise NotImplementedError
+        return read_note(self._cache, name)
 
     def remember(self, name: str, data: bytes) -> None:
         """Store a note that is costly to work out again. A cache that cannot take it is no error."""
-        raise NotImplementedError
+        write_note(self._cache, name, data)
 
     def require_room(self, size: int, what: str) -> None:
         """Refuse, at start, a `cache_limit` below the `size` bytes that `what` needs at once."""
-        raise NotImplementedError
+        self._cache.require_room(size, what)
+
+    def check_outside(self, root: str) -> None:
+        """Refuse a cache that lies inside the dataset folder `root`."""
+        if paths.is_url(root):
+            return
+        dataset, cache = os.path.realpath(root), os.path.realpath(self._cache.folder)
+        if os.path.commonpath((dataset, cache)) == dataset:
+            raise RecipeError(
+                f"the cache, {self._cache.root}, lies inside the dataset's folder {root}, which is never "
+                "written to. Set cache_dir (or LATENTPIPES_CACHE_DIR) to a folder outside it."
+            )
