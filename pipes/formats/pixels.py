@@ -1,0 +1,106 @@
+"""Bringing pictures to a size: the geometry that images and video share, and the resampling."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..errors import RecipeError, SampleError
+
+# Where Pillow stops by default. It holds here even when a program has switched Pillow's check off.
+MAX_PIXELS = 178_956_970
+
+Pixels = NDArray[np.uint8]  # [H, W, 3]
+
+
+def check_size(height: int, width: int, what: str) -> None:
+    if min(height, width) < 1:
+        raise SampleError(f"{what} has no pixels ({height} high, {width} wide). Write it again.")
+    if height * width > MAX_PIXELS:
+        raise SampleError(
+            f"{what} is {height:,} high and {width:,} wide, above the limit of {MAX_PIXELS:,} pixels. "
+            "Store a smaller one, or leave the sample out."
+        )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One of `sizes`, each (height, width): by covering it and cropping the centre, or by stretching."""
+
+    sizes: tuple[tuple[int, int], ...]
+    crop: bool
+
+    def __post_init__(self) -> None:
+        if not self.sizes or any(len(size) != 2 or min(size) < 1 for size in self.sizes):
+            raise RecipeError(f"sizes must be one or more positive (height, width) pairs, not {self.sizes}.")
+
+    def target(self, height: int, width: int) -> tuple[int, int]:
+        """The size nearest in aspect ratio, then in area, then the first listed."""
+
+        def apart(a: int, b: int) -> float:
+            return max(a, b) / min(a, b)  # one division of integers, so equal ratios tie exactly
+
+        return min(
+            self.sizes,
+            key=lambda size: (
+                apart(size[0] * width, size[1] * height),
+                apart(math.prod(size), height * width),
+            ),
+        )
+
+    def plan(self, height: int, width: int) -> tuple[tuple[int, int], slice, slice]:
+        """The size to scale to, and the rows and columns to keep, rounded as torchvision rounds them."""
+        check_size(height, width, "the picture")
+        rows, columns = tall, wide = self.target(height, width)
+        if self.crop:
+            tall, wide = max(rows, columns * height // width), max(columns, rows * width // height)
+            check_size(tall, wide, "the picture, scaled to cover the crop,")
+        top, left = round((tall - rows) / 2), round((wide - columns) / 2)
+        return (tall, wide), slice(top, top + rows), slice(left, left + columns)
+
+
+def fit_pillow(image: Image.Image, fit: Fit | None) -> Image.Image:
+    if fit is None:
+        return image
+    (height, width), rows, columns = fit.plan(image.height, image.width)
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+    box = (columns.start, rows.start, columns.stop, rows.stop)
+    return image if box == (0, 0, width, height) else image.crop(box)
+
+
+def fit_array(pixels: Pixels, fit: Fit | None) -> Pixels:
+    return pixels if fit is None else np.asarray(fit_pillow(Image.fromarray(pixels), fit))
+
+
+def resize(pixels: torch.Tensor, fit: Fit) -> torch.Tensor:
+    """Antialiased bicubic for [..., 3, H, W]: Pillow's, bit for bit, on uint8, and torch's on floats.
+
+    Floats are not clamped, so a sharp edge can overshoot the input's range a little.
+    """
+    if pixels.ndim < 3 or pixels.shape[-3] != 3:
+        raise SampleError(
+            f"resizing needs pixels shaped [..., 3, H, W], not {list(pixels.shape)}. Put the channels there.",
+            kind="shape",
+        )
+    if pixels.dtype != torch.uint8 and not pixels.is_floating_point():
+        raise SampleError(f"resizing needs uint8 or floats, not {pixels.dtype}. Cast first.", kind="dtype")
+    *leading, _, height, width = pixels.shape
+    scaled, rows, columns = fit.plan(height, width)
+    target = fit.target(height, width)
+    if target == (height, width):
+        return pixels
+    flat = pixels.reshape(-1, 3, height, width)
+    if pixels.dtype == torch.uint8:
+        fitted = np.empty((len(flat), *target, 3), np.uint8)
+        for place, picture in enumerate(flat.permute(0, 2, 3, 1).numpy(force=True)):
+            fitted[place] = fit_array(picture, fit)
+        result = torch.from_numpy(fitted).permute(0, 3, 1, 2)
+    else:
+        wide = flat.to(torch.promote_types(flat.dtype, torch.float32))  # no 16-bit kernel on the CPU
+        result = torch.nn.functional.interpolate(wide, scaled, mode="bicubic", antialias=True)
+        result = result[..., rows, columns]
+    return result.to(pixels).reshape(*leading, 3, *target)
