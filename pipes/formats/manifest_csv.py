@@ -15,9 +15,7 @@ import pyarrow.compute as pc
 from ..errors import SampleError
 from ..storage import File
 from .manifest_header import Layout, find_layout
-from .manifest_table import MAX_LINE, Wanted, blocks, fold, make_table
-
-RUN = 4096  # rows that exist as Python objects at once
+from .manifest_table import MAX_LINE, RUN, Wanted, blocks, fold, make_table
 
 Rows = list[list[str]]
 
@@ -42,7 +40,7 @@ def _read(file: File, text: str, wanted: Wanted, layout: Layout, *, quoted: bool
     header = [name or f"column_{place}" for place, name in enumerate(layout.header, 1)]
     places = wanted.places(file, header, "`names`" if wanted.names else f"the header in line {layout.line}")
     required = [name for name in places if name in (wanted.columns or ()) or name not in wanted.optional]
-    needed = max((place + 1 for name in required if layout.header[place := places[name] or 0]), default=0)
+    needed = max((at + 1 for name in required if layout.header[at := places[name] or 0]), default=0)
     pieces: dict[str, list[pa.Array]] = {name: [] for name in places}
     numbers = []
     for rows, lines in _runs(file, text, layout, quoted):

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ..errors import SampleError, some, suggest
 from ..storage import File
-from .manifest_table import Wanted, blocks, filled_lines, fold, json_array, make_table
+from .manifest_table import RUN, Wanted, blocks, filled_lines, fold, json_array, make_table
 from .text import json_error
 
 Load = Callable[[json.JSONDecoder], tuple[list[Any], Sequence[int]]]  # a run of records, and their lines
@@ -35,11 +35,15 @@ def read_json_records(file: File, text: str, wanted: Wanted, *, by_line: bool, k
             return _Records(file, wanted, "line").table(_runs(file, text))
         raise json_error(file, error) from None
 
-    def load(decoder: json.JSONDecoder) -> tuple[list[Any], range]:
-        records = found if decoder is _TYPED else _find(file, decoder.decode(text), key)
-        return records, range(1, len(records) + 1)
+    parsed = {_TYPED: found}
 
-    return _Records(file, wanted, "record").table([load])
+    def load(start: int, decoder: json.JSONDecoder) -> tuple[list[Any], range]:
+        if decoder not in parsed:
+            parsed[decoder] = _find(file, decoder.decode(text), key)
+        records = parsed[decoder][start : start + RUN]
+        return records, range(start + 1, start + 1 + len(records))
+
+    return _Records(file, wanted, "record").table(partial(load, start) for start in range(0, len(found), RUN))
 
 
 def _is_one_array(text: str) -> bool:
@@ -102,7 +106,7 @@ class _Records:
         self.types: dict[str, set[type]] = {}
         self.inexact: set[str] = set()  # columns with an integer that a float would round
 
-    def table(self, loads: Iterator[Load] | list[Load]) -> pa.Table:
+    def table(self, loads: Iterator[Load]) -> pa.Table:
         runs = [(load, *self._convert(load)) for load in loads]
         if self.named is not None:
             self.wanted.check(self.file, list(self.found), "the file")

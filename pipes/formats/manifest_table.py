@@ -17,6 +17,7 @@ MAX_BYTES = 16 << 30  # of one file, and of a Parquet file's wanted columns once
 MAX_LINE = 16 << 20  # characters in a line, and in a quoted cell
 MAX_COLUMNS = 4096
 
+RUN = 4096  # records turned into columns at once
 _BLOCK = 1 << 18  # characters parsed at once, so that Python objects never exist for a whole file
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -94,9 +95,15 @@ def filled_lines(text: str, first: int) -> tuple[list[str], Sequence[int]]:
     return list(filter(None, lines)), [number for number, line in enumerate(lines, first) if line]
 
 
-def json_array(values: Iterable[Any]) -> pa.Array:
-    texts = [None if value is None else _encode(value) for value in values]
-    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
+def json_array(values: Sequence[Any]) -> pa.Array:
+    # Starting the encoder costs more than a small value does, so one call encodes all, with marks between.
+    marked: list[Any] = ["\0"] * (2 * len(values) - 1)
+    marked[::2] = values
+    texts = _encode(marked)[1:-1].split(r',"\u0000",')
+    if len(texts) != len(values):  # a value holds the mark
+        texts = list(map(_encode, values))
+    absent = np.array([value is None for value in values], bool)
+    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string(), mask=absent))
 
 
 def make_table(columns: dict[str, list[pa.Array]], lines: Iterable[Sequence[int]]) -> pa.Table:

@@ -45,9 +45,15 @@ def test_nested_values_come_back_as_written(format):
     assert found[-1].as_py() is None
 
 
+@pytest.mark.parametrize("values", [[[1, "\0", 2], [3]], ["\0", "\0", ["\0"], "\0"]])
+def test_nested_values_with_zero_characters(values):
+    assert list(map(json.loads, column("json", map(json.dumps, values)).to_pylist())) == values
+
+
+@pytest.mark.parametrize("format", ["json", "jsonl"])
 @pytest.mark.parametrize(("last", "first"), [('"a"', "1.50"), ("[1]", "1.5"), ("2", 1.5)])
-def test_the_last_record_of_a_long_file_decides_a_type(last, first):
-    assert column("jsonl", ["1.50"] * 30_000 + [last]).to_pylist()[:-1] == [first] * 30_000
+def test_the_last_record_of_a_long_file_decides_a_type(format, last, first):
+    assert column(format, ["1.50"] * 30_000 + [last]).to_pylist()[:-1] == [first] * 30_000
 
 
 def test_keys_may_be_missing_or_spelled_differently_in_some_records():
