@@ -29,7 +29,7 @@ def parse_limit(limit: object) -> int:
         size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index((match[2] or " ").lower())
     if not 1 <= size < math.inf:
         raise RecipeError(
-            f"cache_limit is {limit!r}. Give a positive number of bytes, or a size such as '50GB' or '512MiB'."
+            f"cache_limit is {limit!r}. Give a number of bytes above 0, or a size like '50GB' or '512MiB'."
         )
     return round(size)
 

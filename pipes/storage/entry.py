@@ -11,10 +11,11 @@ from contextlib import contextmanager, suppress
 
 from . import log
 from .cache import Cache, release, remove
-from .extents import Extents, Span
+from .extents import Extents
 from .local import MAX_OPEN, Descriptor
 from .log import HEADER, RECORD
 from .meter import METER
+from .threads import about_to_wait
 
 TOUCH_SECONDS = 0.5  # how stale the time of an entry's last use may be
 
@@ -56,10 +57,6 @@ class Entry:
         """Learn what other processes have added or evicted, and mark the entry as used."""
         with suppress(OSError), self.locked(create=False):
             pass
-
-    def holes(self, spans: Iterable[Span]) -> list[Span]:
-        self.refresh()
-        return [hole for span in spans for hole in self.extents.holes(*span)]
 
     def add(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
         """Keep these disjoint (start, bytes) pieces, if the limit and the disk allow."""
@@ -109,7 +106,7 @@ class Entry:
                 self._forget()
                 break
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                _wait_for_lock(descriptor)
                 if self._admit(descriptor):
                     try:
                         yield descriptor
@@ -160,6 +157,14 @@ class Entry:
         with _lock:
             _open.pop(self, None)
         self._birth, self._indexed, self.extents = b"", HEADER.size, Extents()
+
+
+def _wait_for_lock(descriptor: int) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        about_to_wait()
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _read(

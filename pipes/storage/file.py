@@ -12,6 +12,10 @@ from ..errors import SampleError
 
 T = TypeVar("T")
 
+MAX_HANDLES = 4096  # handles, with their parsed headers, that a process keeps
+SMALL = 1 << 20  # any read of a remote file up to this size fetches all of it
+WHOLE = 32 << 20  # and so does `stream()` up to this size, which is also the longest single request
+
 _MEMBER = re.compile(r"(.+?)::(.+)@(\d+)\+(\d+)", re.DOTALL)
 
 
@@ -35,8 +39,11 @@ class File(ABC):
         for offset, place in zip(offsets, places, strict=True):
             self.read_into(offset, target[place : place + length])
 
-    def fetch_whole(self) -> None:  # noqa: B027
-        """A hint that all of the file is about to be read: a remote one then comes in one request."""
+    def fetch(self, offset: int, length: int) -> None:  # noqa: B027
+        """A hint that this range is about to be read in parts: a remote one then comes in one request."""
+
+    def fetch_whole(self) -> None:
+        self.fetch(0, self.size)
 
     def passing(self) -> AbstractContextManager[None]:
         """Inside, the file is read once from start to end, and none of it is worth caching."""
@@ -57,7 +64,9 @@ class File(ABC):
 
     def stream(self) -> BinaryIO:
         """A seekable file object with a position of its own, for libraries that want one."""
-        return io.BufferedReader(_Stream(self))
+        if self.remote and self.size <= WHOLE:
+            self.fetch_whole()
+        return io.BufferedReader(_Stream(ReadAhead(self) if self.remote else self))
 
     def parsed(self, parse: Callable[["File"], T]) -> T:
         """`parse(self)`, kept for as long as this handle is. For headers, not for data."""
@@ -121,7 +130,39 @@ class Section(File):
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.check_range(offset, len(target))
+        if self.remote and self.size <= SMALL:
+            self.fetch_whole()
         self.archive.read_into(self.start + offset, target)
+
+    def fetch(self, offset: int, length: int) -> None:
+        self.archive.fetch(self.start + offset, length)
+
+
+class ReadAhead(File):
+    """Turns many little reads into few. The window grows from `step` while the reads go forwards."""
+
+    def __init__(self, file: File, step: int = 64 << 10) -> None:
+        super().__init__(file.path, file.size, file.stamp)
+        self._file, self._step = file, step
+        self._window = 0, memoryview(b"")
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.check_range(offset, len(target))
+        start, data = self._window
+        if start <= offset < start + len(data):
+            known = data[offset - start : offset - start + len(target)]
+            target[: len(known)] = known
+            offset, target = offset + len(known), target[len(known) :]
+        onwards = 0 <= offset - start - len(data) <= SMALL
+        length = min(max(self._step, min(2 * len(data), WHOLE // 4) * onwards), self.size - offset)
+        if len(target) >= length:
+            if target:
+                self._file.read_into(offset, target)
+        elif target:
+            data = memoryview(bytearray(length))
+            self._file.read_into(offset, data)
+            self._window = offset, data
+            target[:] = data[: len(target)]
 
 
 def member_path(archive: str, name: str, start: int, size: int) -> str:

@@ -1,20 +1,51 @@
-"""Paths and URLs as text, with forward slashes."""
+"""Paths and URLs as text, with forward slashes.
+
+A normalized path is literal on every storage, so names are joined and split as plain text. For that, a web
+URL is percent-decoded and its query moves in front of the host, beside the password, where it stays with
+every path made from it and out of every message: `https://;query=sig%3D1@host/a b`.
+"""
 
 import os
 import re
+from urllib.parse import quote, unquote
+
+from ..errors import RecipeError
 
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_PARTS = re.compile(r"([^:]+://)(?:([^/?]*)@)?([^/?]*)(.*)", re.DOTALL)  # scheme, login, host, the rest
+_QUERY = ";query="
+_LOOKS_LIKE_QUERY = re.compile(r"\?[^?]*=.*", re.DOTALL)
+_ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 
 
 def is_url(path: str) -> bool:
     return "://" in path and _URL.match(path) is not None
 
 
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def _parts(url: str) -> tuple[str, str, str, str]:
+    match = _PARTS.fullmatch(url)
+    assert match is not None
+    if "@" in match[4] and not re.fullmatch(r"(\[.*\]|[^:]*)(:\d*)?", match[3]) and is_web(url):
+        raise RecipeError("a URL's password holds '/' or '?'. Write them as %2F and %3F.")
+    return match[1], match[2] or "", match[3], match[4]
+
+
 def normalize(path: PathLike) -> str:
     """An absolute path or a URL, without a trailing slash. Links are left as they are."""
     text = os.fspath(path).removeprefix("file://")
+    if is_web(text) and _QUERY not in _parts(text)[1]:
+        scheme, login, host, rest = _parts(text)
+        rest, _, query = rest.partition("?")
+        rest = unquote(rest, errors="surrogateescape")
+        if query or "%" in rest or "?" in rest:  # the mark also keeps it from being decoded twice
+            login += _QUERY + quote(query, safe="")
+        text = f"{scheme}{login and login + '@'}{host}{rest}"
     if is_url(text):
         return text.rstrip("/")
     return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
@@ -41,3 +72,39 @@ def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
     text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
     return re.sub(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", r"\1?***", text)
+
+
+def shown(url: str, listed: bool = False) -> str:
+    """One URL as it may be printed. In a `listed` name, a question mark is known to start no query."""
+    scheme, login, host, rest = _parts(url)
+    if not listed and _QUERY not in login:
+        rest = re.sub(r"\?.*" if is_web(url) else _LOOKS_LIKE_QUERY, "?***", rest, count=1)
+    return f"{scheme}{'***@' if login.partition(_QUERY)[0] else ''}{host}{rest}"
+
+
+def secrets(url: str) -> list[str]:
+    """The parts of `url` that a library's error message may quote and ours must not."""
+    _, login, _, rest = _parts(url)
+    parts = [*login.split(":"), rest.partition("?")[2]]
+    return parts + [unquote(part) for part in parts]
+
+
+def may_be_unlisted(name: str) -> bool:
+    return name.startswith(".") or bool(_LOOKS_LIKE_QUERY.search(name) or _ESCAPE.search(name))
+
+
+def wire_urls(path: str, listed: bool) -> list[str]:
+    """The URL to request. Two, to try in turn, if `path` may be a manifest's URL that nothing normalized."""
+    if not is_web(path):
+        return [path]
+    scheme, login, host, rest = _parts(path)
+    login, mark, query = login.partition(_QUERY)
+    base, query = f"{scheme}{login and login + '@'}{host}", unquote(query)
+    keep = "%/?:@!$&'()*+,;=[]"
+    literal = base + quote(rest, errors="surrogateescape") + (query and "?" + quote(query, safe=keep))
+    if listed or mark:
+        return [literal]
+    as_written = base + quote(rest, safe=keep, errors="surrogateescape")
+    if _LOOKS_LIKE_QUERY.search(rest):
+        return [as_written, literal]
+    return [literal, as_written] if _ESCAPE.search(rest) and "?" not in rest else [literal]

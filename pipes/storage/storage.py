@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, BinaryIO, Self, TypeVar
 
-from ..errors import RecipeError
+from ..errors import RecipeError, StorageError
 from . import local, paths
 from .cache import Cache
 from .derived import DerivedFile, read_note, write_note
-from .file import File, Section, split_member
+from .file import MAX_HANDLES, WHOLE, File, Section, split_member
+from .prefetch import Block
+from .remote import Remote
+from .threads import together
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-MAX_HANDLES = 4096  # handles, with their parsed headers, that a process keeps
 
 _ambient: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
 
@@ -34,6 +35,7 @@ class Storage:
     ) -> None:
         self._cache = Cache(cache_dir, cache_limit)
         self._settings = (storage_options, None if cache_dir is None else self._cache.root, cache_limit)
+        self._remote = Remote(storage_options, self._cache, caches_ranges=cache_dir is not None)
         self._derived: dict[tuple[str, str], File] = {}
         self._handles: dict[str, File] = {}
 
@@ -53,12 +55,21 @@ class Storage:
         _ambient.set(_ambient.get()[:-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._settings
+        # With the listings, spawned workers read the versions that their parent saw, and ask nothing again.
+        return type(self), self._settings, (self._remote.started, self._remote.listings)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._remote.started, self._remote.listings = state
 
     def open(self, path: str) -> File:
-        """A handle on the file as it is now. It needs no closing. A missing file is a `SampleError`."""
+        """A handle on the file as it is now; for a remote one, as this storage first saw it.
+
+        It needs no closing. A missing file is a `SampleError`.
+        """
         if member := split_member(path):
             return Section(self.open(member[0]), *member[1:])
+        if "://" in path and paths.is_url(path):
+            return self._remote.open(path)
         status = local.status_of(path)
         file = self._handles.get(path)
         if file is None or file.stamp != local.stamp_of(status):
@@ -67,15 +78,51 @@ class Storage:
             file = self._handles[path] = local.LocalFile(path, status)
         return file
 
+    def open_whole(self, path: str) -> File:
+        """`open` for a file that is needed whole. A remote one takes a single request, listed or not."""
+        if not paths.is_url(path):
+            return self.open(path)
+        file = self.open(path) if split_member(path) else self._remote.open(path, WHOLE)
+        file.fetch_whole()
+        return file
+
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
         """The names of the files and of the folders in `path`, in any order; none if it is no folder."""
+        if paths.is_url(path):
+            listing = self._remote.listing(path)
+            return listing.files, list(listing.folders)
         return local.list_folder(path)
 
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        return self._remote.is_folder(path) if paths.is_url(path) else os.path.isdir(path)
 
     def is_file(self, path: str) -> bool:
-        return os.path.isfile(path)
+        return self._remote.is_file(path) if paths.is_url(path) else os.path.isfile(path)
+
+    def existing(self, paths: Sequence[str]) -> list[bool]:
+        """Whether each is a file, from one listing a folder; file by file only where there is no listing."""
+        folders: dict[str, tuple[list[int], list[str]]] = {}
+        for index, path in enumerate(paths):
+            folder, slash, name = path.rpartition("/")
+            folder = folder or slash or "."
+            indices, names = folders.get(folder) or folders.setdefault(folder, ([], []))
+            indices.append(index)
+            names.append(name)
+        found = [False] * len(paths)
+        answers = together(lambda folder: self._existing_in(folder, folders[folder][1]), list(folders))
+        for (indices, _), answer in zip(folders.values(), answers, strict=True):
+            for index, exists in zip(indices, answer, strict=True):
+                found[index] = exists
+        return found
+
+    def _existing_in(self, folder: str, names: list[str]) -> list[bool]:
+        if paths.is_url(folder):
+            return self._remote.existing(folder, names)
+        try:
+            files = set(local.list_folder(folder)[0])
+        except StorageError:  # a folder may allow opening its files without allowing a listing
+            return [os.path.isfile(f"{folder}/{name}") for name in names]
+        return [name in files for name in names]
 
     def walk(self, root: str, depth: int | None = None) -> Iterator[tuple[str, list[str]]]:
         """(prefix, file names) for each folder down to `depth` levels below `root`, hidden folders aside.
@@ -91,19 +138,24 @@ class Storage:
             files, folders = self.list_folder(folder)
             yield prefix, files
             if depth is None or len(above) < depth:
-                for name in sorted(folders):
-                    if not name.startswith("."):
-                        yield from visit(f"{prefix}{name}/", (*above, real))
+                names = sorted(name for name in folders if not name.startswith("."))
+                if paths.is_url(folder):  # listings are kept, so the visits below wait for none
+                    together(self._remote.listing, [f"{folder}/{name}" for name in names])
+                for name in names:
+                    yield from visit(f"{prefix}{name}/", (*above, real))
 
         return visit("", ())
 
     def each(self, function: Callable[[T], R], items: Sequence[T], like: str) -> list[R]:
         """`function` of each item, in order; together if the path `like` is remote, to overlap the waits."""
-        return [function(item) for item in items]
+        return together(function, items) if paths.is_url(like) else [function(item) for item in items]
 
     def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> AbstractContextManager[None]:
-        """Fetch these (file, offset, length) ranges together, so that reads inside the block do not wait."""
-        return nullcontext()
+        """Fetch these (file, offset, length) ranges together, so that reads inside the block do not wait.
+
+        `ranges` is iterated inside the block, by the first read that needs the network, or else never.
+        """
+        return Block(ranges)
 
     def derived(self, source: File, tag: str, make: Callable[[BinaryIO], None], size: int = 0) -> File:
         """What `make` writes for this version of `source`, made once a machine and kept in the cache.

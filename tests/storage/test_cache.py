@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 import random
 import resource
@@ -11,19 +10,7 @@ from latentpipes.errors import RecipeError, SampleError, StorageError
 from latentpipes.storage import MemoryFile, Storage, log
 from latentpipes.storage.cache import parse_limit
 
-FORK = multiprocessing.get_context("fork")
-
-
-def entries(folder):
-    return sorted(folder.rglob("*.entry"))
-
-
-def used(folder):
-    return sum(path.stat().st_size for path in entries(folder))
-
-
-def content(name, size=10_000):
-    return random.Random(name).randbytes(size)
+from .tools import content, entries, flip, run_all, used
 
 
 class Shards:
@@ -45,15 +32,6 @@ class Shards:
     @property
     def made(self):
         return self.record.read_text()
-
-
-def run_all(*functions):
-    processes = [FORK.Process(target=function) for function in functions]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(30)
-    return [process.exitcode for process in processes]
 
 
 @pytest.mark.parametrize(
@@ -177,14 +155,6 @@ def test_a_disk_that_takes_no_more(tmp_path):
     assert run_all(full) == [0]
     assert not entries(shards.cache)
     assert shards.get("a").read() == content("a")
-
-
-def flip(path, at=5000):
-    with path.open("r+b") as file:
-        file.seek(at)
-        byte = file.read(1)[0]
-        file.seek(at)
-        file.write(bytes([byte ^ 1]))
 
 
 @pytest.mark.parametrize(
