@@ -26,6 +26,10 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class Entry:
+    extents: Extents
+    _birth: bytes  # of the file that `extents` describes
+    _indexed: int  # how much of that file they cover
+
     def __init__(self, cache: Cache, *key: str) -> None:
         self.cache = cache
         self.name = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()

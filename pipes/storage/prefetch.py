@@ -4,15 +4,15 @@ A block does nothing until a read inside it finds its bytes neither in memory no
 cached data never pay for working out their ranges.
 """
 
-import os
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 
 from ..errors import SampleError
 from .file import File
 from .pieces import Pieces
 
-active: list["Block"] = []  # of every thread, since a block's reads may come from `Storage.each`
-os.register_at_fork(after_in_child=active.clear)
+# The threads of `Storage.each` inherit their caller's blocks, and never wait for each other's.
+active: ContextVar[tuple["Block", ...]] = ContextVar("latentpipes_blocks", default=())
 
 
 class Block:
@@ -22,11 +22,10 @@ class Block:
         self.at_exit: dict[object, Callable[[], None]] = {}
 
     def __enter__(self) -> None:
-        active.append(self)
+        active.set((*active.get(), self))
 
     def __exit__(self, *error: object) -> None:
-        if self in active:
-            active.remove(self)
+        active.set(tuple(block for block in active.get() if block is not self))
         for action in list(self.at_exit.values()):
             action()
         self.fetched = {}

@@ -116,7 +116,7 @@ class RemoteFile(File):
         return not length or self._in_memory(offset, length) is not None
 
     def _in_memory(self, offset: int, length: int) -> tuple[int, memoryview] | None:
-        for block in prefetch.active[:]:
+        for block in prefetch.active.get():
             pieces = block.fetched.get(self._key)
             if isinstance(pieces, SampleError):
                 raise copy.copy(pieces)  # each sample fills in its own key
@@ -131,7 +131,7 @@ class RemoteFile(File):
             if found := self._in_memory(offset, len(part)):
                 _copy_out(found, offset, part)
                 if len(found[1]) > SMALL:  # its batch is the last to need a large file
-                    for block in prefetch.active[-1:]:
+                    for block in prefetch.active.get()[-1:]:
                         block.at_exit[self, found[0]] = partial(self._origin.held.drop, self._key, found[0])
             elif not (
                 self._entry
@@ -156,7 +156,7 @@ def _copy_out(piece: tuple[int, memoryview] | None, offset: int, target: memoryv
 
 
 def _start_blocks() -> None:
-    for block in prefetch.active[:]:
+    for block in prefetch.active.get():
         with alone(block):
             ranges, block.ranges = block.ranges, None
             wanted = _missing(ranges or ())
@@ -176,7 +176,8 @@ def _missing(ranges: Iterable[tuple[File, int, int]]) -> dict[RemoteFile, list[S
         if file.size <= SMALL:
             offset, length = 0, file.size
         while isinstance(file, Section):
-            file, offset = file.archive, file.start + offset
+            offset += file.start
+            file = file.archive
         if isinstance(file, RemoteFile) and file.source.info.ranged:
             if file.identity not in seen and file._entry:
                 file._entry.refresh()

@@ -34,7 +34,11 @@ class Storage:
         cache_limit: int | str | None = None,
     ) -> None:
         self._cache = Cache(cache_dir, cache_limit)
-        self._settings = (storage_options, None if cache_dir is None else self._cache.root, cache_limit)
+        self._settings: tuple[Any, ...] = (
+            storage_options,
+            None if cache_dir is None else self._cache.root,
+            cache_limit,
+        )
         self._remote = Remote(storage_options, self._cache, caches_ranges=cache_dir is not None)
         self._derived: dict[tuple[str, str], File] = {}
         self._handles: dict[str, File] = {}

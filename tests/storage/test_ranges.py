@@ -286,3 +286,18 @@ def test_the_rows_of_a_batch_parse_their_shard_once(data, web):
     results = storage.each(lambda url: storage.open(url).parsed(footer), [f"{web.url}/shard"] * 50, web.url)
     assert results == [shard[-8:]] * 50
     assert len(web.requests) == 2
+
+
+def test_blocks_and_each_nest_either_way(data, web):
+    shard, storage = write(data, "shard", ROW * ROWS), Storage()
+    file, offsets = storage.open(f"{web.url}/shard"), range(100_000, 4_000_000, 200_000)
+    expected = [shard[offset : offset + 9] for offset in offsets]
+    web.delay = 0.1
+    web.reset()
+    with storage.prefetch((file, offset, 9) for offset in offsets):
+        assert storage.each(lambda offset: file.read(offset, 9), offsets, web.url) == expected
+    assert len(web.requests) == len(offsets)
+    web.reset()
+    assert storage.each(lambda offset: read_rows(storage, file, [offset], 9), offsets, web.url) == expected
+    assert len(web.requests) == len(offsets)
+    assert web.peak > 3
