@@ -2,13 +2,12 @@
 
 import difflib
 import importlib
+import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Literal
 
-Kind = Literal[
-    "unreadable", "missing", "missing_key", "not_finite", "shape", "dtype", "index", "duplicate", "orphan"
-]
+Kind = Literal["unreadable", "missing", "missing_key", "not_finite", "shape", "dtype", "index", "duplicate", "orphan"]
 
 
 class PipeError(Exception):
@@ -29,6 +28,10 @@ class StorageError(PipeError):
 
 class MissingPackageError(PipeError, ImportError):
     """An optional package is needed and not installed."""
+
+
+class PipeWarning(UserWarning):
+    """Something is left out, repeated or passed over."""
 
 
 class SampleError(PipeError):
@@ -52,13 +55,16 @@ class SampleError(PipeError):
         self.kind = kind
         self.key = key
         self.stage = stage
+        self.stream = 0  # which source of a mix
 
     def __str__(self) -> str:
         text = f"{self.file}: {self.cause}" if self.file else self.cause
-        where = [
-            f"{label} {value}" for label, value in (("sample", self.key), ("stage", self.stage)) if value
-        ]
+        where = [f"{label} {value}" for label, value in (("sample", self.key), ("stage", self.stage)) if value]
         return f"{text} [{', '.join(where)}]" if where else text
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PipeWarning, stacklevel=2)
 
 
 def some(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:

@@ -1,6 +1,9 @@
+import functools
 import os
 
 import pytest
+
+from latentpipes.synth import synthesize
 
 # Nothing in the tests may reach past loopback, or find a real account.
 os.environ.update(
@@ -15,3 +18,14 @@ os.environ.update(
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["LATENTPIPES_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """dataset(recipe, samples) is the data_dir of sample data. Tests share it, so copy it before changing it."""
+
+    @functools.cache
+    def make(recipe, samples=10):
+        return synthesize(recipe, tmp_path_factory.mktemp(recipe), samples)
+
+    return make

@@ -29,9 +29,7 @@ class HttpServer:
     were waiting at once. `index` is True, or the status that a folder gets instead of a page.
     """
 
-    def __init__(
-        self, folder, delay=0.0, ranges=True, index=True, keep_alive=True, versions=True, allow=None
-    ):
+    def __init__(self, folder, delay=0.0, ranges=True, index=True, keep_alive=True, versions=True, allow=None):
         self.folder, self.delay, self.ranges, self.index = Path(folder), delay, ranges, index
         self.keep_alive, self.versions = keep_alive, versions
         self.allow = allow  # a function of (query, headers); the answer is 403 unless it is true
@@ -75,9 +73,7 @@ class HttpServer:
             await reader.read()
             return False
         if fault == "reset":
-            writer.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-            )
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             writer.transport.abort()
             return False
         if self.allow and not self.allow(query, headers):
@@ -110,12 +106,8 @@ class HttpServer:
             if not request.path.endswith("/"):
                 return 301, {"Location": quote(request.path) + "/"}, b""
             names = [os.fsencode(item.name) + b"/" * item.is_dir() for item in os.scandir(path)]
-            links = [
-                f'<a href="{quote(name)}">{html.escape(name.decode(errors="replace"))}</a>' for name in names
-            ]
-            page = (
-                '<html><a href="?C=N;O=D">Name</a> <a href="../">Parent</a>\n' + "\n".join(links) + "</html>"
-            )
+            links = [f'<a href="{quote(name)}">{html.escape(name.decode(errors="replace"))}</a>' for name in names]
+            page = '<html><a href="?C=N;O=D">Name</a> <a href="../">Parent</a>\n' + "\n".join(links) + "</html>"
             return 200, {"Content-Type": "text/html; charset=utf-8"}, page.encode()
         status = os.stat(path)
         size, fields = status.st_size, {"Content-Type": "application/octet-stream"}

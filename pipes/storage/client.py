@@ -59,9 +59,7 @@ class Client:
                 raise
             except Exception as error:
                 cause = self._describe(error, url)
-        raise StorageError(
-            f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options."
-        )
+        raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
 
     def _options_for(self, scheme: str) -> dict[str, Any]:
         """Like fsspec, take options for all storages, or under each one's name."""
@@ -167,9 +165,7 @@ class Client:
             if not again:
                 raise _final_error(status, cause, shown)
             if pause is not None:
-                await asyncio.sleep(
-                    max(pause * random.SystemRandom().uniform(0.5, 1), min(asked, PAUSES[-1]))
-                )
+                await asyncio.sleep(max(pause * random.SystemRandom().uniform(0.5, 1), min(asked, PAUSES[-1])))
         raise StorageError(
             f"{shown}: the storage still fails after {len(PAUSES) + 1} tries ({cause}). "
             "Check the server and the network, then resume."
@@ -192,13 +188,9 @@ def _final_error(status: int, cause: str, shown: str) -> PipeError:
     if status in (404, 410):
         return SampleError("no such file. Restore it, or leave the sample out.", file=shown, kind="missing")
     if status in (412, 416):
-        return Changed(
-            "the file changed while it was being read. Do not write to a dataset in use.", file=shown
-        )
+        return Changed("the file changed while it was being read. Do not write to a dataset in use.", file=shown)
     if status in (401, 403):
-        text = (
-            f"{shown}: access is denied ({cause}). Check the credentials in storage_options and their rights."
-        )
+        text = f"{shown}: access is denied ({cause}). Check the credentials in storage_options and their rights."
         return Denied(text) if status == 403 else StorageError(text)
     return StorageError(f"{shown}: the request failed ({cause}). Check the URL and storage_options.")
 

@@ -23,9 +23,7 @@ _DATA = HEADER.size + RECORD.size  # where the bytes of an entry's first record 
 class DerivedFile(File):
     """What `make` writes. It is made again whenever the cache has lost it."""
 
-    def __init__(
-        self, cache: Cache, source: File, tag: str, make: Callable[[BinaryIO], None], size: int
-    ) -> None:
+    def __init__(self, cache: Cache, source: File, tag: str, make: Callable[[BinaryIO], None], size: int) -> None:
         super().__init__(source.path, size, f"{source.stamp}/{tag}")
         self._source, self._make = source, make
         self._entry = Entry(cache, "derived", source.identity, tag)
@@ -67,9 +65,7 @@ def _blame(cache: Cache, error: OSError) -> Exception:
     return error if error.errno is None else cache.failure(error)
 
 
-def write_whole(
-    entry: Entry, descriptor: int, make: Callable[[BinaryIO], None], size: int, what: str
-) -> None:
+def write_whole(entry: Entry, descriptor: int, make: Callable[[BinaryIO], None], size: int, what: str) -> None:
     """Fill a locked, empty entry with one record. After a failure nothing of it is left."""
     cache = entry.cache
     cache.require_room(size, what)

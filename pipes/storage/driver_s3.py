@@ -24,9 +24,7 @@ class S3Driver(Driver):
         s3fs = require("s3fs", "s3", "Reading from S3")
         self._errors = require("botocore.exceptions", "s3", "Reading from S3")
         if "@" in bucket:
-            raise RecipeError(
-                "an S3 URL cannot hold credentials. Give `key` and `secret` in storage_options."
-            )
+            raise RecipeError("an S3 URL cannot hold credentials. Give `key` and `secret` in storage_options.")
         options["config_kwargs"] = {
             "max_pool_connections": MAX_REQUESTS,
             "connect_timeout": CONNECT_SECONDS,
@@ -56,9 +54,7 @@ class S3Driver(Driver):
                 if self._client is None:
                     await self._system.set_session()
                     self._client = await self._system.get_s3(self._bucket)
-            return await getattr(self._client, method)(
-                Bucket=self._bucket, **self._system.req_kw, **arguments
-            )
+            return await getattr(self._client, method)(Bucket=self._bucket, **self._system.req_kw, **arguments)
         except self._errors.NoCredentialsError:
             raise Refusal(401, "no credentials were found; a public bucket needs anon=True") from None
         except self._errors.ClientError as error:

@@ -88,9 +88,7 @@ class File(ABC):
         if not head:
             raise self.bad(f"the file is empty, not {expected}. Copy or write it again.")
         if head.startswith(b"version https://git-lfs"):
-            raise self.bad(
-                f"this is a Git LFS pointer, not {expected}. Run `git lfs pull` in its repository."
-            )
+            raise self.bad(f"this is a Git LFS pointer, not {expected}. Run `git lfs pull` in its repository.")
         if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
             raise self.bad(f"this is a web page, not {expected}. Download the file again.")
 

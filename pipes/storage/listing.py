@@ -22,9 +22,7 @@ class Listing:
             self.given = True
             self.folders += page.folders
             for name, info in page.files.items():
-                rows.append(
-                    (_encode(name), info.size, _encode(info.version)) if info else (_encode(name), -1, b"")
-                )
+                rows.append((_encode(name), info.size, _encode(info.version)) if info else (_encode(name), -1, b""))
         rows.sort()
         self._names = np.array([row[0] for row in rows], dtype=bytes)
         self._sizes = np.array([row[1] for row in rows], dtype=np.int64)

@@ -82,9 +82,7 @@ class Held:
     def add(self, key: str, start: int, data: memoryview) -> None:
         with _lock:
             self._drop(key, start)
-            while self._lengths and (
-                self._total + len(data) > MAX_HELD or len(self._lengths) >= MAX_HELD_COUNT
-            ):
+            while self._lengths and (self._total + len(data) > MAX_HELD or len(self._lengths) >= MAX_HELD_COUNT):
                 self._drop(*next(iter(self._lengths)))
             self._pieces.setdefault(key, Pieces()).add(start, data)
             self._lengths[key, start] = len(data)

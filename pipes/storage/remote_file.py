@@ -57,9 +57,7 @@ class RemoteFile(File):
             return None
         for offset in offsets:
             self.check_range(offset, length)
-        parts = [
-            (offset, target[at : at + length]) for offset, at in zip(offsets, places, strict=True) if length
-        ]
+        parts = [(offset, target[at : at + length]) for offset, at in zip(offsets, places, strict=True) if length]
         if not (parts := self._fill(parts)):
             return None
         if source := self._passing or (None if self.source.info.ranged else self._local_copy()):
@@ -134,9 +132,7 @@ class RemoteFile(File):
                     for block in prefetch.active.get()[-1:]:
                         block.at_exit[self, found[0]] = partial(self._origin.held.drop, self._key, found[0])
             elif not (
-                self._entry
-                and self._has(offset, len(part))
-                and self._entry.scatter((offset,), len(part), part, (0,))
+                self._entry and self._has(offset, len(part)) and self._entry.scatter((offset,), len(part), part, (0,))
             ):
                 rest.append((offset, part))
         return rest

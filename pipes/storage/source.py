@@ -24,9 +24,7 @@ class Source(File):
 
     @property
     def identity(self) -> str:
-        return hashlib.sha256(
-            ascii((self._client.endpoint(self._url), self._url, self.stamp)).encode()
-        ).hexdigest()
+        return hashlib.sha256(ascii((self._client.endpoint(self._url), self._url, self.stamp)).encode()).hexdigest()
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.check_range(offset, len(target))

@@ -181,6 +181,14 @@ class Storage:
         """Store a note that is costly to work out again. A cache that cannot take it is no error."""
         write_note(self._cache, name, data)
 
+    @property
+    def cache_dir(self) -> str:
+        return self._cache.root
+
+    def room_for(self, file: File) -> int:
+        """The bytes that all of `file` takes in the cache."""
+        return file.size if file.remote and self._settings[1] is not None else 0
+
     def require_room(self, size: int, what: str) -> None:
         """Refuse, at start, a `cache_limit` below the `size` bytes that `what` needs at once."""
         self._cache.require_room(size, what)

@@ -55,9 +55,7 @@ def encode(
         options = {"x264-params": X264} if codec == "libx264" else {"g": "12"}
     with av.open(str(path), "w", container_options=muxer or {}) as container:
         stream = container.add_stream(codec, 24, dict(options))
-        ready = [
-            f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f, "rgb24") for f in frames
-        ]
+        ready = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f, "rgb24") for f in frames]
         stream.height, stream.width, stream.pix_fmt = ready[0].height, ready[0].width, layout
         stream.thread_count = 1
         if prepare:

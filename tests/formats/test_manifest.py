@@ -182,9 +182,7 @@ def test_damage_gives_a_table_or_an_error(format):
         data = bytearray(good)
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(data))
-            junk = rng.choice(
-                [rng.randbytes(1), bytes([rng.choice(b'",;\t\n[]{}\\0')]), b"", good[at : at + 9]]
-            )
+            junk = rng.choice([rng.randbytes(1), bytes([rng.choice(b'",;\t\n[]{}\\0')]), b"", good[at : at + 9]])
             data[at : at + (len(junk) if format == "parquet" else rng.randint(0, 4))] = junk
         options = rng.choice([{}, {"columns": ["video"], "optional": ["n"]}, {"names": ["a"]}])
         try:

@@ -51,9 +51,7 @@ def test_columns_find_a_header_that_nothing_else_marks():
 
 
 def test_one_column():
-    assert rows_of(read("m.csv", 'caption\n"a, b"\nc; d\ne\n')) == [
-        {"caption": x} for x in ("a, b", "c; d", "e")
-    ]
+    assert rows_of(read("m.csv", 'caption\n"a, b"\nc; d\ne\n')) == [{"caption": x} for x in ("a, b", "c; d", "e")]
     assert rows_of(read("m.csv", ",caption\n0,a\n1,b\n"))[1] == {"column_1": "1", "caption": "b"}
 
 
@@ -61,9 +59,7 @@ def test_a_header_alone():
     assert read("m.csv", "a;b\n").to_pydict() == {"a": [], "b": [], "__line__": []}
 
 
-@pytest.mark.parametrize(
-    "text", [PLAIN, PLAIN.partition("\n")[2], PLAIN.partition("\n")[2].replace(",", ";")]
-)
+@pytest.mark.parametrize("text", [PLAIN, PLAIN.partition("\n")[2], PLAIN.partition("\n")[2].replace(",", ";")])
 def test_names_for_a_file_without_a_header(text):
     assert rows_of(read("m.csv", text, names=list(ROWS[0]))) == ROWS
 
@@ -104,9 +100,7 @@ def test_whatever_the_csv_module_writes_comes_back(seed):
     rng = random.Random(seed)
     header = [f"c{index}" for index in range(rng.randint(2, 4))]
     out, rows, lines = io.StringIO(), [], []
-    writer = csv.writer(
-        out, delimiter=rng.choice(",;"), quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-    )
+    writer = csv.writer(out, delimiter=rng.choice(",;"), quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
     writer.writerow(header)
     line = 2
     for _ in range(9000 if seed == 0 else rng.randint(1, 30)):

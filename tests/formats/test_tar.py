@@ -39,9 +39,7 @@ def contents(data):
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_members(format):
-    assert list(contents(packed({"dir": (tarfile.DIRTYPE, "")} | FILES, format)).items()) == list(
-        FILES.items()
-    )
+    assert list(contents(packed({"dir": (tarfile.DIRTYPE, "")} | FILES, format)).items()) == list(FILES.items())
     assert contents(packed({}, format)) == {}
 
 

@@ -81,9 +81,7 @@ def test_the_right_frames_come_back(clip, name, backend):
     picks = [[0], [-1], [11], [23, 12], [35, 2, 35, -40], *rng.integers(0, 40, (4, 5)).tolist()]
     for indices in picks + [[index] for index in range(40) if backend == "av"]:
         # Equal bits: what is skipped has no effect on what is kept.
-        assert torch.equal(read_frames(file, lambda n, i=indices: i, backend=backend), every[indices]), (
-            indices
-        )
+        assert torch.equal(read_frames(file, lambda n, i=indices: i, backend=backend), every[indices]), indices
 
 
 @pytest.mark.parametrize("name", CLIPS)

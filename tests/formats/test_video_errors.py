@@ -74,9 +74,7 @@ def test_a_cut_off_file_raises(tmp_path, name, backend):
 
 
 @both_backends
-@pytest.mark.parametrize(
-    "name, mark, offset, form", [("a.avi", b"strh", 40, "<I"), ("a.mp4", b"stts", 12, ">I")]
-)
+@pytest.mark.parametrize("name, mark, offset, form", [("a.avi", b"strh", 40, "<I"), ("a.mp4", b"stts", 12, ">I")])
 def test_a_header_that_overstates_the_count_does_no_harm(tmp_path, name, mark, offset, form, backend):
     data = bytearray(encode(tmp_path / name).read_bytes())
     struct.pack_into(form, data, data.index(mark) + offset, 500)
@@ -131,9 +129,7 @@ def test_a_frame_with_errors_is_not_patched_up(good, tmp_path):
 
 
 @both_backends
-@pytest.mark.parametrize(
-    "name, codec", [("a.mp4", "libx264"), ("a.mkv", "libx265"), ("a.webm", "libvpx-vp9")]
-)
+@pytest.mark.parametrize("name, codec", [("a.mp4", "libx264"), ("a.mkv", "libx265"), ("a.webm", "libvpx-vp9")])
 def test_random_damage_gives_an_error_or_frames(tmp_path, name, codec, backend):
     options = {"x265-params": X265} if codec == "libx265" else None
     data = np.frombuffer(encode(tmp_path / name, numbered(14), codec, options).read_bytes(), np.uint8)

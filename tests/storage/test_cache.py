@@ -69,10 +69,7 @@ def test_a_changed_source_is_derived_again(tmp_path):
     for text in (b"old", b"newer"):
         path.write_bytes(text)
         source = storage.open(str(path))
-        assert (
-            storage.derived(source, "up", lambda out, s=source: out.write(s.read().upper())).read()
-            == text.upper()
-        )
+        assert storage.derived(source, "up", lambda out, s=source: out.write(s.read().upper())).read() == text.upper()
 
 
 def test_least_recently_used_goes_and_is_made_again(tmp_path):

@@ -71,9 +71,7 @@ def test_a_server_without_index_pages(data, web, status):
     for name in NAMES:
         write(data, name, 100)
     storage, urls = Storage(), [paths.join(web.url, name) for name in NAMES]
-    assert (
-        storage.existing([*urls, f"{web.url}/a#2.pt", f"{web.url}/a?c"]) == [True] * len(urls) + [False] * 2
-    )
+    assert storage.existing([*urls, f"{web.url}/a#2.pt", f"{web.url}/a?c"]) == [True] * len(urls) + [False] * 2
     assert [storage.open(url).read() for url in urls] == [content(name, 100) for name in NAMES]
     if status == 403:
         assert storage.is_folder(web.url)

@@ -44,9 +44,7 @@ def test_rows_cost_their_own_bytes_and_neighbours_one_request(data, publish):
 def test_merging_covers_everything_within_its_budget():
     rng = random.Random(0)
     for _ in range(200):
-        wanted = {
-            key: [(at := rng.randrange(900), at + rng.randint(1, 60)) for _ in range(20)] for key in "ab"
-        }
+        wanted = {key: [(at := rng.randrange(900), at + rng.randint(1, 60)) for _ in range(20)] for key in "ab"}
         needed, got = (
             [(key, byte) for key in spans for span in spans[key] for byte in range(*span)]
             for spans in (wanted, pieces.merge(wanted))
@@ -93,10 +91,7 @@ def test_any_mix_of_reads_gives_the_file_s_bytes(data, web, tmp_path, limit, ran
         with storage.prefetch(planned):
             for file, offset, length in [*planned, pick()]:
                 skip = rng.randint(0, length)
-                assert (
-                    file.read(offset + skip, length - skip)
-                    == truth[file.size][offset + skip : offset + length]
-                )
+                assert file.read(offset + skip, length - skip) == truth[file.size][offset + skip : offset + length]
         file, offset, length = pick()
         stream = file.stream()
         stream.seek(offset)
@@ -156,9 +151,7 @@ def test_ranges_are_not_cached_without_cache_dir(data, web, tmp_path, monkeypatc
     assert not (tmp_path / "default").exists()
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda path: flip(path, 2_000_000), lambda path: os.truncate(path, 0), os.unlink]
-)
+@pytest.mark.parametrize("damage", [lambda path: flip(path, 2_000_000), lambda path: os.truncate(path, 0), os.unlink])
 def test_damaged_ranges_are_fetched_again(data, web, tmp_path, damage):
     shard, storage = write(data, "shard", ROW * ROWS), Storage(cache_dir=tmp_path / "cache")
     for seed in range(2):
@@ -206,9 +199,7 @@ def test_a_server_without_ranges_is_downloaded_from_once(data, web, tmp_path, mo
     web.ranges, shard, storage = False, write(data, "shard", ROW * ROWS), Storage()
     storage.open(f"{web.url}/shard")
     web.reset()
-    workers = (
-        partial(epoch, storage, f"{web.url}/shard", shard, shuffled_batches(seed)) for seed in range(3)
-    )
+    workers = (partial(epoch, storage, f"{web.url}/shard", shard, shuffled_batches(seed)) for seed in range(3))
     assert run_all(*workers) == [0] * 3
     assert len(web.requests) == len(entries(tmp_path / "default")) == 1
     with pytest.raises(RecipeError, match="cache_limit"):
@@ -262,16 +253,12 @@ def test_each_overlaps_waits_keeps_order_and_nests(data, web, monkeypatch):
     web.delay = 0.1
 
     def read_ten(start):
-        return storage.each(
-            lambda name: storage.open(f"{web.url}/{name}").read(), names[start:][:10], web.url
-        )
+        return storage.each(lambda name: storage.open(f"{web.url}/{name}").read(), names[start:][:10], web.url)
 
     assert [item for ten in storage.each(read_ten, range(0, 100, 10), web.url) for item in ten] == expected
     assert 10 < web.peak <= threads.MAX_THREADS + 1
     here = threading.get_ident()
-    assert set(storage.each(lambda start: read_ten(start) and threading.get_ident(), [0, 10], web.url)) == {
-        here
-    }
+    assert set(storage.each(lambda start: read_ten(start) and threading.get_ident(), [0, 10], web.url)) == {here}
     with pytest.raises(SampleError, match="/first"):
         storage.each(lambda name: storage.open(f"{web.url}/{name}"), ["0-0", "first", "second"], web.url)
 
