@@ -1,0 +1,113 @@
+"""From a cursor to the next step, and from a step to each rank's share of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .hashing import Ints, fractions, key_of, words
+
+
+@dataclass(frozen=True)
+class Cursor:
+    epoch: int
+    step: int  # within the epoch
+    done: tuple[int, ...]  # samples that all ranks together have taken from each bucket
+
+
+class Step(NamedTuple):
+    """Consecutive positions of one bucket, for all ranks."""
+
+    bucket: int
+    start: int
+    length: int
+
+    def share(self, rank: int, world_size: int) -> range:
+        """A rank that would get nothing repeats a position of another."""
+        each, extra = divmod(self.length, world_size)
+        if self.pads(rank):
+            rank %= self.length
+        first = self.start + rank * each + min(rank, extra)
+        return range(first, first + each + (rank < extra))
+
+    def pads(self, rank: int) -> bool:
+        return rank >= self.length
+
+
+class Schedule:
+    """Each bucket's next step is due at the fraction of the bucket that it reaches; the earliest goes next.
+
+    `sizes` are global batch sizes. With a `seed` the due times are jittered, so the turns vary by epoch.
+    """
+
+    def __init__(self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None) -> None:
+        self.totals = np.array(totals, np.int64)
+        self.sizes = np.array(sizes, np.int64)
+        self.drop_last = drop_last
+        self.seed = seed
+        self._buckets = np.arange(len(totals))
+
+    def __len__(self) -> int:
+        return self.steps_left(self.start(0))
+
+    def start(self, epoch: int) -> Cursor:
+        return Cursor(epoch, 0, (0,) * len(self.totals))
+
+    def steps_left(self, cursor: Cursor) -> int:
+        return int(self._steps(np.array(cursor.done)).sum())
+
+    def dropped(self, cursor: Cursor) -> int:
+        """The samples that the rest of the epoch leaves out."""
+        return int(((self.totals - cursor.done) % self.sizes).sum()) if self.drop_last else 0
+
+    def padded(self, world_size: int) -> int:
+        """The repeats that a whole epoch adds, on all ranks together."""
+        last = self.totals % self.sizes
+        return 0 if self.drop_last else int(np.maximum(world_size - last[last > 0], 0).sum())
+
+    def walk(self, cursor: Cursor, epoch: int) -> Iterator[tuple[Step, Cursor]]:
+        """Each remaining step in the order of `epoch`, with the cursor after it."""
+        done, step, keys = list(cursor.done), cursor.step, self._keys(epoch)
+        totals, sizes = self.totals.tolist(), self.sizes.tolist()
+        left = self._steps(np.array(done)).tolist()
+        due = np.where(left, self._due(keys, self._buckets, np.array(done)), np.inf)
+        last = step + sum(left)
+        while step < last:
+            bucket = int(due.argmin())
+            taken = Step(bucket, done[bucket], min(sizes[bucket], totals[bucket] - done[bucket]))
+            done[bucket] += taken.length
+            left[bucket] -= 1
+            step += 1
+            if not left[bucket]:
+                due[bucket] = np.inf
+            elif len(done) > 1:
+                due[bucket] = self._due(keys, np.array([bucket]), np.array([done[bucket]]))[0]
+            yield taken, Cursor(cursor.epoch, step, tuple(done))
+
+    def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
+        """The cursor `count` steps on, as `walk` would reach it."""
+        done = np.array(cursor.done)
+        left = self._steps(done)
+        taken = np.minimum(left, count)
+        if len(done) > 1:
+            buckets = np.repeat(self._buckets, taken)
+            numbers = np.arange(len(buckets)) - np.repeat(np.cumsum(taken) - taken, taken)
+            due = self._due(self._keys(epoch), buckets, done[buckets] + numbers * self.sizes[buckets])
+            taken = np.bincount(buckets[np.argsort(due, kind="stable")[:count]], minlength=len(done))
+        done = np.minimum(done + taken * self.sizes, self.totals)
+        return Cursor(cursor.epoch, cursor.step + count, tuple(done.tolist()))
+
+    def _steps(self, done: Ints) -> Ints:
+        rest = self.totals - done
+        return rest // self.sizes if self.drop_last else -(-rest // self.sizes)
+
+    def _keys(self, epoch: int) -> NDArray[np.uint64]:
+        return words(key_of("schedule", self.seed, epoch), self._buckets)
+
+    def _due(self, keys: NDArray[np.uint64], buckets: Ints, done: Ints) -> NDArray[np.float64]:
+        totals = self.totals[buckets]
+        jitter = 0.5 if self.seed is None else fractions(words(keys[buckets], done))
+        due: NDArray[np.float64] = (done + jitter * np.minimum(self.sizes[buckets], totals - done)) / totals
+        return due
