@@ -115,9 +115,7 @@ def _refuse_swallowed(file: File, rows: Rows, lines: Sequence[int], width: int) 
             )
 
 
-def _tidy(
-    file: File, rows: Rows, lines: Sequence[int], layout: Layout, needed: int
-) -> tuple[Rows, list[int]]:
+def _tidy(file: File, rows: Rows, lines: Sequence[int], layout: Layout, needed: int) -> tuple[Rows, list[int]]:
     """Without blank rows and the repeated headers of joined files, and with every row at full width."""
     width, header = len(layout.header), list(map(fold, layout.header))
     kept, numbers = [], []

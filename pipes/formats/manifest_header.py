@@ -63,11 +63,7 @@ def _guess(rows: list[_Row], delimiter: str, wanted: Wanted) -> tuple[tuple[int,
     required = set(map(fold, wanted.columns or ()))
     named = [place for place in top if required and required <= set(map(fold, rows[place].cells))]
     if named:  # a title may be a column's name, too
-        place = (
-            named[1]
-            if len(named) > 1 and _is_title(rows, named[0]) and not _is_title(rows, named[1])
-            else named[0]
-        )
+        place = named[1] if len(named) > 1 and _is_title(rows, named[0]) and not _is_title(rows, named[1]) else named[0]
         return (3, len(rows[place].cells), -place), layout(place)
     for place in top:
         if not _is_title(rows, place):

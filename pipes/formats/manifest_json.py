@@ -116,9 +116,7 @@ class _Records:
             if any(array.type != self._type(name) for name, array in arrays.items()):
                 arrays, _ = self._convert(load)  # a later record has widened a column
             for name in names:
-                pieces[name].append(
-                    arrays[name] if name in arrays else pa.nulls(len(lines), self._type(name))
-                )
+                pieces[name].append(arrays[name] if name in arrays else pa.nulls(len(lines), self._type(name)))
         return make_table(pieces, [lines for _, _, lines in runs])
 
     def _type(self, name: str) -> pa.DataType:
@@ -138,9 +136,7 @@ class _Records:
                 continue
             self.types.setdefault(name, set()).update(types)
             if int in types:
-                integers = (
-                    values if all(values) and len(types) == 1 else [v for v in values if type(v) is int]
-                )
+                integers = values if all(values) and len(types) == 1 else [v for v in values if type(v) is int]
                 least, most = min(integers), max(integers)
                 if max(most, -least) > 2**53:
                     self.inexact.add(name)
@@ -181,9 +177,7 @@ class _Records:
         spellings: dict[str, list[str]] = {}
         for key in keys:
             if not key.isascii():  # Arrow has to be able to store the name, too
-                self._array(
-                    [key], pa.string(), [next(n for r, n in zip(records, lines, strict=True) if key in r)]
-                )
+                self._array([key], pa.string(), [next(n for r, n in zip(records, lines, strict=True) if key in r)])
             spellings.setdefault(fold(key), []).append(key)
         columns = {}
         for name in self.wanted.outputs(keys):
@@ -191,9 +185,7 @@ class _Records:
                 case [key]:
                     columns[name] = [record.get(key) for record in records]
                 case [_, *_] as several:
-                    columns[name] = [
-                        self._pick(name, several, *pair) for pair in zip(records, lines, strict=True)
-                    ]
+                    columns[name] = [self._pick(name, several, *pair) for pair in zip(records, lines, strict=True)]
         return columns
 
     def _pick(self, name: str, spellings: list[str], record: dict[str, Any], line: int) -> Any:
@@ -215,7 +207,6 @@ class _Records:
         names, values = self.wanted.names or ["text"], record if type(record) is list else [record]
         if len(values) != len(names):
             raise self.file.bad(
-                f"{self.unit} {line} has {len(values)} value(s), for the names {some(names)}. "
-                "Correct it or `names`."
+                f"{self.unit} {line} has {len(values)} value(s), for the names {some(names)}. Correct it or `names`."
             )
         return dict(zip(names, values, strict=True))

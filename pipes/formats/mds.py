@@ -12,10 +12,19 @@ from typing import Any
 from ..errors import PipeError, RecipeError, SampleError, suggest
 from ..storage import File, Storage
 from .mds_encodings import Decoder, RawBytes, decoder
-from .mds_index import Shard, read_index
+from .mds_index import Shard, find_shard, read_index
 from .mds_shard import check_shard, open_shard
 
-__all__ = ["RawBytes", "Shard", "check_columns", "check_shard", "open_shard", "read_index", "read_rows"]
+__all__ = [
+    "RawBytes",
+    "Shard",
+    "check_columns",
+    "check_shard",
+    "find_shard",
+    "open_shard",
+    "read_index",
+    "read_rows",
+]
 
 Span = tuple[int, int]  # offset and length
 
@@ -52,9 +61,7 @@ def read_rows(
     return values
 
 
-def check_columns(
-    path: str, shard: Shard, columns: Sequence[str], *, allow_pickle: bool = False
-) -> dict[str, Decoder]:
+def check_columns(path: str, shard: Shard, columns: Sequence[str], *, allow_pickle: bool = False) -> dict[str, Decoder]:
     """How to decode each of `columns`, or why one cannot be read from the shard at `path`."""
     decoders = {}
     for name in columns:

@@ -37,12 +37,21 @@ def read_index(storage: Storage, folder: str) -> list[Shard]:
     return storage.open(paths.join(folder, "index.json")).parsed(_parse)
 
 
+def find_shard(storage: Storage, folder: str, name: str) -> Shard:
+    file = storage.open(paths.join(folder, "index.json"))
+    if name not in (shards := file.parsed(_by_name)):
+        raise SampleError(f"it no longer lists {name}. Build the pipe again.", file=file.path, kind="index")
+    return shards[name]
+
+
+def _by_name(file: File) -> dict[str, Shard]:
+    return {shard.name: shard for shard in file.parsed(_parse)}
+
+
 def _parse(file: File) -> list[Shard]:
     index = read_json(file)
     if not isinstance(index, dict) or not isinstance(index.get("shards"), list):
-        raise file.bad(
-            "this is not an MDS index: it has no list of `shards`. Name the folder MDSWriter wrote."
-        )
+        raise file.bad("this is not an MDS index: it has no list of `shards`. Name the folder MDSWriter wrote.")
     if index.get("version") != 2:
         raise file.bad(
             f"the index has version {index.get('version')!r}, and only MDS version 2 can be read. "

@@ -15,9 +15,10 @@ from .mds_index import CODECS, Shard
 BLOCK = 8 << 20  # bytes read at once: few requests, little memory
 
 
-def check_shard(storage: Storage, folder: str, shard: Shard) -> None:
-    """Raise if the shard's file is absent, or not of the size in the index. Nothing is unpacked."""
-    _stored(storage, folder, shard)
+def check_shard(storage: Storage, folder: str, shard: Shard) -> int:
+    """The room that the shard takes in the cache. Raises if its file is absent or of the wrong size."""
+    file, packed = _stored(storage, folder, shard)
+    return shard.raw_bytes if packed else storage.room_for(file)
 
 
 def open_shard(storage: Storage, folder: str, shard: Shard, *, verify: str | None = None) -> File:
@@ -117,9 +118,7 @@ def _unpacked(file: File, shard: Shard) -> Iterator[bytes]:
             while block := stream.read(min(BLOCK, shard.raw_bytes + 1)):
                 yield block
     except (OSError, pa.ArrowInvalid) as error:
-        raise file.bad(
-            f"the shard cannot be unpacked as {codec} ({error}). Copy or write it again."
-        ) from None
+        raise file.bad(f"the shard cannot be unpacked as {codec} ({error}). Copy or write it again.") from None
 
 
 def _varint(data: bytes) -> int:

@@ -47,9 +47,7 @@ def read_numpy(file: File, keys: Callable[[str], bool] | None = None) -> Value |
         with zipfile.ZipFile(file.stream()) as archive:
             members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
             if archive.infolist() and not members:
-                raise file.bad(
-                    "this archive holds no NumPy arrays. If torch.save wrote it, use `load_torch`."
-                )
+                raise file.bad("this archive holds no NumPy arrays. If torch.save wrote it, use `load_torch`.")
             by_name = {info.filename.removesuffix(".npy"): info for info in members}
             if len(by_name) < len(members):
                 raise ValueError("two arrays have the same name")
@@ -108,9 +106,7 @@ def _decoded(file: File, what: str, header: _Header, data: bytearray) -> Value:
     try:
         if header.dtype.kind == "U":  # NumPy does not check its characters
             data.decode("utf-32-be" if header.dtype.str.startswith(">") else "utf-32-le")
-        text: str | list[Any] = (
-            array if header.dtype.kind == "U" else np.char.decode(array, "utf-8")
-        ).tolist()
+        text: str | list[Any] = (array if header.dtype.kind == "U" else np.char.decode(array, "utf-8")).tolist()
     except UnicodeError:
         raise file.bad(f"{what} holds bytes that are not text. Save them as uint8.") from None
     return text
@@ -130,9 +126,7 @@ def _header(file: File, what: str, head: bytes, size: int) -> _Header:
     is_text = dtype.kind in "SU"
     if not is_text and (dtype.kind not in "biufc" or dtype.newbyteorder("=") not in _DTYPES):
         fix = "Save bfloat16 as uint16." if dtype.str[1:] == "V2" else "Save it as plain numbers."
-        raise SampleError(
-            f"{what} has the dtype {dtype}, which no tensor has. {fix}", file=file.path, kind="dtype"
-        )
+        raise SampleError(f"{what} has the dtype {dtype}, which no tensor has. {fix}", file=file.path, kind="dtype")
     extent = math.prod(max(count, 1) for count in shape)  # what even an empty array can cost
     if len(shape) > 32 or min(shape, default=0) < 0 or extent > max(size, 1 << (16 if is_text else 48)):
         raise file.bad(f"{what} has the impossible shape {list(shape)}. Copy or write the file again.")

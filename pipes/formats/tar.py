@@ -58,17 +58,13 @@ def _scan(file: File) -> list[Member]:
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         if not end:
             _check_kind(file)
-        raise file.bad(
-            f"the tar is cut off or damaged after byte {end:,} ({error}). Copy or write it again."
-        ) from None
+        raise file.bad(f"the tar is cut off or damaged after byte {end:,} ({error}). Copy or write it again.") from None
     _check_end(file, window, end)
     resolved = ((name, _follow(file, name, target, by_name)) for name, target in entries)
     return [(name, member[1], member[2]) for name, member in resolved if member]
 
 
-def _target(
-    file: File, info: tarfile.TarInfo, earlier: dict[str, Member | str | None]
-) -> Member | str | None:
+def _target(file: File, info: tarfile.TarInfo, earlier: dict[str, Member | str | None]) -> Member | str | None:
     if info.issparse():
         raise file.bad(f"{info.name} is stored sparse. Write the tar again without --sparse.")
     if info.isreg():

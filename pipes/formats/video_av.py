@@ -99,9 +99,7 @@ def first_turn(clip: Clip) -> Turn:
     return Turn.of(next(_frames(clip)))
 
 
-def _decode_needed(
-    clip: Clip, timeline: Timeline, packets: set[int], convert: _Converter
-) -> dict[int, Pixels]:
+def _decode_needed(clip: Clip, timeline: Timeline, packets: set[int], convert: _Converter) -> dict[int, Pixels]:
     """The frames of `packets`, by time, from their keyframes on and without frames that nothing needs."""
     wanted = {timeline.times[packet] for packet in packets}
     found: dict[int, Pixels] = {}
@@ -126,9 +124,7 @@ def _decode_needed(
     return found
 
 
-def _decode_all(
-    clip: Clip, limit: int | None, indices: set[int], convert: _Converter
-) -> tuple[dict[int, Pixels], int]:
+def _decode_all(clip: Clip, limit: int | None, indices: set[int], convert: _Converter) -> tuple[dict[int, Pixels], int]:
     """The frames at `indices`, and how many frames there are up to `limit`."""
     found, count = {}, 0
     for frame in islice(_frames(clip), limit):

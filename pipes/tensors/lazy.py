@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from ..storage import File
+from .timing import timed
 
 Shape = tuple[int, ...]
 
@@ -18,6 +19,7 @@ class Lazy(ABC):
     __slots__ = ("dtype", "shape")
     shape: Shape
     dtype: torch.dtype
+    stage: str | None  # whose work this is, for errors and profiles
 
     @classmethod
     @abstractmethod
@@ -55,7 +57,8 @@ def fill(values: Sequence[Tensorlike], out: torch.Tensor) -> None:
             for place, value in enumerate(group, start):
                 out[place].copy_(value.detach())
         else:
-            type(group[0]).write(group, out[start : start + len(group)])
+            with timed(group[0].stage):
+                type(group[0]).write(group, out[start : start + len(group)])
         start += len(group)
 
 
@@ -63,5 +66,5 @@ def narrow(value: Tensorlike, dim: int, start: int, length: int) -> Tensorlike:
     """A part of `value`, still unread if its kind allows that."""
     if isinstance(value, Lazy) and not hasattr(value, "narrow"):
         value = value.tensor()
-    part: Tensorlike = value.narrow(dim, start, length)  # type: ignore[union-attr]
+    part: Tensorlike = value.narrow(dim, start, length)
     return part

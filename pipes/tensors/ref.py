@@ -1,8 +1,8 @@
 """A tensor that lies in a file."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import torch
 
@@ -57,10 +57,22 @@ class Ref(Lazy):
         shape[dim], strides[dim] = length, strides[dim] * step
         return self.restrided(skip, tuple(shape), tuple(strides))
 
-    def select(self, dim: int, index: int) -> "Ref":
-        shape, strides = list(self.shape), list(self.steps())
-        del shape[dim]
-        return self.restrided(index * strides.pop(dim), tuple(shape), tuple(strides))
+    def row_taker(self) -> Callable[[Any], "Ref"]:
+        """A function from a row's number to that row. It runs once a sample, so it does little."""
+        file, offset, dtype, stage = self.file, self.offset, self.dtype, self.stage
+        count, shape = self.shape[0] if self.shape else 0, self.shape[1:]
+        step = self.steps()[0] * dtype.itemsize if count else 0
+        strides = self.strides and self.strides[1:]
+
+        def take(row: Any) -> Ref:
+            if type(row) is not int and str(row).isdecimal():  # from a CSV
+                row = int(row)
+            if type(row) is not int or not 0 <= row < count:
+                cause = f"row {row!r} is out of range for a tensor of shape {list(self.shape)}. Correct the table."
+                raise SampleError(cause, file=file.path, kind="index")
+            return Ref(file, offset + row * step, dtype, shape, strides, stage)
+
+        return take
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
         if math.prod(self.shape):

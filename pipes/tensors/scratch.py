@@ -7,13 +7,14 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 BLOCK = 1 << 17  # elements worked on at once: a few float32 blocks fit a core's cache
 
 
 class _Spare(threading.local):
     def __init__(self) -> None:
-        self.buffers: list[np.ndarray] = []
+        self.buffers: list[NDArray[np.uint8]] = []
 
 
 _spare = _Spare()

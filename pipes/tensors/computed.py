@@ -1,0 +1,178 @@
+"""Arithmetic that runs in float32, block by block, on its way into the batch."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Self, TypeVar
+
+import torch
+
+from ..storage import File
+from .lazy import Lazy, Shape, Tensorlike, fill, narrow
+from .ref import Ref
+from .scratch import BLOCK, scratch
+
+T = TypeVar("T")
+
+
+class Constant(Lazy):
+    __slots__ = ("value",)
+    stage = "dropout"
+
+    def __init__(self, value: float, shape: Shape, dtype: torch.dtype) -> None:
+        self.value, self.shape, self.dtype = value, shape, dtype
+
+    def family(self) -> Hashable:
+        return Constant, self.dtype, self.value
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        out.copy_(values[0].scalar())
+
+    def scalar(self) -> torch.Tensor:
+        return torch.tensor(self.value, dtype=torch.float64, device="cpu").to(self.dtype)
+
+
+class Cast(Lazy):
+    __slots__ = ("source",)
+    stage = "cast"
+
+    def __init__(self, source: Tensorlike, dtype: torch.dtype) -> None:
+        self.source, self.shape, self.dtype = source, tuple(source.shape), dtype
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        return _ranges(self.source)
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        sources = [value.source for value in values]
+        if out.dtype == values[0].dtype:
+            fill(sources, out)
+            return
+        for group, place in _groups(sources, out):
+            with scratch(place.shape, values[0].dtype) as block:
+                fill(group, block)
+                place.copy_(block)
+
+
+class Affine(Lazy):
+    """(source - shift) / divisor * factor. The terms are float32 and broadcast to the source's shape."""
+
+    __slots__ = ("source", "terms")
+    stage = "normalize"
+    Terms = tuple[torch.Tensor | None, torch.Tensor | None, float]
+
+    def __init__(self, source: Tensorlike, terms: Terms, dtype: torch.dtype) -> None:
+        self.source, self.terms, self.shape, self.dtype = source, terms, tuple(source.shape), dtype
+
+    def family(self) -> Hashable:
+        return Affine, self.dtype, id(self.terms)
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        return _ranges(self.source)
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        shift, divisor, factor = values[0].terms
+        for group, place in _groups([value.source for value in values], out):
+            with scratch(place.shape, torch.float32) as block:
+                fill(group, block)
+                if shift is not None:
+                    block.sub_(shift)
+                if divisor is not None:
+                    block.div_(divisor)
+                if factor != 1:
+                    block.mul_(factor)
+                _round(block, values[0].dtype, place)
+
+
+class Gaussian(Lazy):
+    """mean + std * noise, where `spread` is the std, or the log-variance if `form` says so."""
+
+    __slots__ = ("form", "mean", "seed", "spread")
+    stage = "sample_latent"
+    Form = tuple[bool, tuple[float, float] | None]  # is it a log-variance; its clamp
+
+    def __init__(self, mean: Tensorlike, spread: Tensorlike, form: Form, seed: int, dtype: torch.dtype) -> None:
+        self.mean, self.spread, self.form, self.seed = mean, spread, form, seed
+        self.shape, self.dtype = tuple(mean.shape), dtype
+
+    def family(self) -> Hashable:
+        return Gaussian, self.dtype, self.form
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        both = _joined(self.mean, self.spread)
+        yield from _ranges(self.mean if both is None else both)
+        yield from _ranges(self.spread) if both is None else ()
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        generator = torch.Generator()
+        for group, place in _groups(values, out):
+            with scratch(place.shape, torch.float32) as noise:
+                for value, row in zip(group, noise, strict=True):
+                    # One draw a sample: drawing block by block would give other values.
+                    row.normal_(generator=generator.manual_seed(value.seed))
+                first = group[0]
+                for dim, start, length in _tiles(first.mean, first.spread):
+                    moments = [(value.mean, value.spread) for value in group]
+                    if dim is None:
+                        first._combine(moments, noise, place)
+                    else:
+                        moments = [tuple(narrow(x, dim, start, length) for x in pair) for pair in moments]  # type: ignore[misc]
+                        first._combine(moments, *(x.narrow(dim + 1, start, length) for x in (noise, place)))
+
+    def _combine(
+        self, moments: Sequence[tuple[Tensorlike, Tensorlike]], noise: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        is_logvar, clamp = self.form
+        with scratch((len(moments), 2, *out.shape[1:]), torch.float32) as block:
+            joined = [_joined(*pair) for pair in moments]
+            if all(ref is not None for ref in joined):
+                fill(joined, block)  # type: ignore[arg-type]
+            else:
+                fill([x for pair in moments for x in pair], block.flatten(0, 1))
+            mean, std = block.unbind(1)
+            if clamp is not None:
+                std.clamp_(*clamp)
+            if is_logvar:
+                std.mul_(0.5).exp_()
+            _round(std.mul_(noise).add_(mean), self.dtype, out)  # not addcmul, which may round only once
+
+
+def _ranges(value: Tensorlike) -> Iterator[tuple[File, int, int]]:
+    return value.ranges() if isinstance(value, Lazy) else iter(())
+
+
+def _round(block: torch.Tensor, dtype: torch.dtype, out: torch.Tensor) -> None:
+    out.copy_(block if dtype in (out.dtype, block.dtype) else block.to(dtype))
+
+
+def _groups(values: Sequence[T], out: torch.Tensor) -> Iterator[tuple[Sequence[T], torch.Tensor]]:
+    """As many values at a time as fit a block, and at least one."""
+    together = max(BLOCK * len(values) // out.numel(), 1)
+    for start in range(0, len(values), together):
+        yield values[start : start + together], out[start : start + together]
+
+
+def _tiles(mean: Tensorlike, spread: Tensorlike) -> Iterator[tuple[int | None, int, int]]:
+    """Block-sized (dim, start, length) cuts along the dimension that varies slowest in the file."""
+    count = math.prod(mean.shape)
+    if count <= BLOCK or not isinstance(mean, Ref) or not isinstance(spread, Ref):
+        yield None, 0, 0
+        return
+    strides = mean.steps()
+    dim = max(range(len(strides)), key=lambda d: strides[d] * (mean.shape[d] > 1))
+    size = mean.shape[dim]
+    length = max(BLOCK * size // count, 1)
+    for start in range(0, size, length):
+        yield dim, start, min(length, size - start)
+
+
+def _joined(first: Tensorlike, second: Tensorlike) -> Ref | None:
+    """Both as one reference [2, ...], so that chunks of one channels-last tensor are read once."""
+    if not isinstance(first, Ref) or not isinstance(second, Ref):
+        return None
+    if (first.file, first.dtype, first.strides) != (second.file, second.dtype, second.strides):
+        return None
+    skip, unaligned = divmod(second.offset - first.offset, first.dtype.itemsize)
+    return None if skip < 0 or unaligned else first.restrided(0, (2, *first.shape), (skip, *first.steps()))

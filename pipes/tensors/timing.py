@@ -1,0 +1,60 @@
+"""Time and bytes by stage. Deferred work counts for the stage that asked for it, wherever it runs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ..storage.meter import METER
+
+
+@dataclass
+class Cost:
+    seconds: float = 0.0
+    bytes: int = 0
+
+
+class _Recorder:
+    def __init__(self, costs: dict[str, Cost]) -> None:
+        self.costs = costs
+        self.open: list[str] = []
+        self.mark = 0.0, 0
+
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        self._charge()
+        self.open.append(name)
+        try:
+            yield
+        finally:
+            self._charge()
+            self.open.pop()
+
+    def _charge(self) -> None:
+        now = time.perf_counter(), METER.read + METER.fetched
+        if self.open:
+            cost = self.costs.setdefault(self.open[-1], Cost())
+            cost.seconds += now[0] - self.mark[0]
+            cost.bytes += now[1] - self.mark[1]
+        self.mark = now
+
+
+_recorder: ContextVar[_Recorder | None] = ContextVar("latentpipes_recorder", default=None)
+_IDLE = nullcontext()
+
+
+def timed(name: str | None) -> AbstractContextManager[None]:
+    """Charge the block to `name`, less the blocks inside it."""
+    recorder = _recorder.get()
+    return _IDLE if recorder is None or name is None else recorder.section(name)
+
+
+@contextmanager
+def recording(costs: dict[str, Cost] | None) -> Iterator[None]:
+    """Add what is `timed` inside the block to `costs`, unless that is None."""
+    token = _recorder.set(None if costs is None else _Recorder(costs))
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
