@@ -1,1 +1,1 @@
-
+"""The stages, a file a family."""

@@ -1,0 +1,56 @@
+"""A path for recipes to look around with."""
+
+import os
+from typing import Any
+
+from .formats.safetensors import read_header
+from .formats.text import read_json
+from .stages.listing import find, find_some
+from .stages.names import matching
+from .storage import Storage, paths
+
+
+class Location(os.PathLike[str]):
+    """A local path or a URL. Every stage takes one wherever it takes a path."""
+
+    def __init__(self, path: paths.PathLike) -> None:
+        self._path = paths.normalize(path)
+        self._storage: Storage = path._storage if isinstance(path, Location) else Storage.current()
+
+    def __fspath__(self) -> str:
+        return self._path
+
+    def __str__(self) -> str:
+        return paths.redact(self._path)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __truediv__(self, name: paths.PathLike) -> "Location":
+        with self._storage:
+            return Location(paths.join(self._path, os.path.expanduser(name)))
+
+    @property
+    def name(self) -> str:
+        return paths.basename(self._path)
+
+    @property
+    def parent(self) -> "Location":
+        return self / paths.parent(self._path)
+
+    def is_file(self) -> bool:
+        return self._storage.is_file(self._path)
+
+    def is_dir(self) -> bool:
+        return self._storage.is_folder(self._path)
+
+    def find(self, *patterns: str, recursive: bool = False, required: bool = False) -> list[str]:
+        """Sorted relative paths of the files that match, as in `list_files`. If `required`, none is an error."""
+        return (find_some if required else find)(self._storage, self._path, patterns, recursive)
+
+    def read_json(self) -> Any:
+        return read_json(self._storage.open(self._path))
+
+    def tensor_names(self, pattern: str = "*") -> list[str]:
+        """The keys of a safetensors file that match, from its header."""
+        return list(matching(pattern, read_header(self._storage.open(self._path)).tensors))

@@ -1,0 +1,1 @@
+"""Turns a chain of stages into tables, an order and batches."""

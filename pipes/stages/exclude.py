@@ -1,0 +1,68 @@
+"""Leaving out what a check reported."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import RecipeError, warn
+from ..formats.text import decode_text
+from ..storage import Storage, paths
+from .base import TableStage
+from .build import Build
+from .table import NAME, TEXT, Mask, Table
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Exclude(TableStage):
+    """Leave out the samples in a `report` of `latentpipes check`, or in a plain list of keys.
+
+    Earlier stages no longer refuse them. The key of a shard stands for all of its rows. Of a key that is
+    reported only as a duplicate, the first sample stays.
+    """
+
+    report: paths.PathLike
+
+    def entries(self, storage: Storage, stream: int) -> list[tuple[str, str | None]]:
+        """(key, kind) for one source of a mix. An entry that names no source is for all of them."""
+        file = storage.open(paths.normalize(self.report))
+        found = []
+        for number, line in enumerate(decode_text(file).split("\n"), 1):
+            try:
+                entry: Any = json.loads(line) if line.lstrip().startswith("{") else {"key": line.strip()}
+                if entry.get("version", REPORT_VERSION) > REPORT_VERSION:
+                    raise ValueError("it was written by a newer latentpipes; upgrade")
+                if entry["key"] and entry.get("source", stream) == stream:
+                    found.append((str(entry["key"]), entry.get("kind")))
+            except (ValueError, KeyError, TypeError) as error:
+                raise RecipeError(f"{file.path}, line {number}: not a line of a check report ({error}).") from None
+        return found
+
+    def apply(self, table: Table, build: Build) -> Table:
+        entries = self.entries(build.storage, build.stream)
+        out = _with_keys(table, [key for key, kind in entries if kind != "duplicate"])
+        repeated = np.flatnonzero(_with_keys(table, [key for key, kind in entries if kind == "duplicate"]))
+        _, firsts = np.unique(np.array(table.keys(repeated), str), return_index=True)
+        out[np.delete(repeated, firsts)] = True
+        if out.any():
+            warn(f"Left out {out.sum():,} samples of {table.source()} that {self.describe()} names.")
+        return table.keep(~out)
+
+
+def _with_keys(table: Table, keys: list[str]) -> Mask:
+    rows = table.row_numbers()
+    if rows is None:
+        found = pc.is_in(table.text(NAME), pa.array(keys, TEXT))
+        mask: Mask = found.to_numpy(zero_copy_only=False).copy()
+        return mask
+    codes, names = table.codes(NAME)
+    places = {name: code for code, name in enumerate(names)}
+    split = [key.rpartition("#") for key in keys]
+    pairs = [places[name] << 40 | int(row) for name, _, row in split if name in places and row.isdecimal()]
+    whole = np.isin(codes, [places[key] for key in keys if key in places])
+    return whole | np.isin(codes.astype(np.int64) << 40 | rows, pairs)

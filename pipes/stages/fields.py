@@ -1,0 +1,146 @@
+"""Stages that name and arrange fields. They copy and read nothing."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import RecipeError, SampleError
+from ..tensors.tree import Group
+from .arguments import as_list
+from .base import Fields, RowsStage
+from .names import is_glob
+from .rows import ABSENT, WHOLE, Rows, channel_dim
+
+
+@dataclass(frozen=True, init=False)
+class Select(RowsStage):
+    """Keep `fields` (names or globs), and add the `named` ones: `select("z_0", images="image")`.
+
+    A named value may nest fields in dicts, lists and tuples; in a list or tuple a glob stands for its matches,
+    in numeric order. One tuple, list or dict alone is the whole sample: `select(("latents", "labels"))`. YAML
+    writes a tuple as `{tuple: [...]}`.
+    """
+
+    fields: tuple[Any, ...]
+    named: Mapping[str, Any]
+
+    works_on_batches = True
+
+    def __init__(self, /, *fields: Any, **named: Any) -> None:
+        if len(fields) == 1 and isinstance(fields[0], Mapping) and not named:
+            named = dict(fields[0])
+            fields = fields[1:]
+        if set(named) == {"tuple"} and isinstance(named["tuple"], list) and not fields:
+            fields, named = (tuple(named["tuple"]),), {}
+        vars(self).update(fields=fields, named=named)
+        self.insist(fields or named, "name the fields to keep")
+        flat = all(isinstance(name, str) for name in fields)
+        self.insist(flat or (len(fields) == 1 and not named), "a list or tuple stands alone, or needs a name")
+
+    def describe(self) -> str:
+        shown = [*map(repr, self.fields), *(f"{name}={value!r}" for name, value in self.named.items())]
+        return f"select({', '.join(shown)})"
+
+    def nests(self) -> bool:
+        return not all(isinstance(item, str) for item in (*self.fields, *self.named.values()))
+
+    def fields_written(self) -> Sequence[str]:
+        return [name for name, source in self.named.items() if source != name]
+
+    def run(self, rows: Rows) -> None:
+        if all(isinstance(name, str) for name in self.fields):
+            layout = {name: name for name in rows.names(self.fields)} | dict(self.named)
+        else:
+            layout = {WHOLE: self.fields[0]}
+        _arrange(rows, layout, self)
+
+
+def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
+    modes = {"*": rows.modes["*"]} if "*" in rows.modes else {}
+
+    def column(item: Any, path: str, top: bool = False) -> list[Any]:
+        if isinstance(item, str):
+            names = rows.names([item]) if is_glob(item) else [item]
+            stage.insist(len(names) == 1, f"{item!r} must match one field, not {names}")
+            if names[0] in rows.modes:
+                modes[path] = rows.modes[names[0]]
+            if not top and any(value is ABSENT for value in rows[names[0]]):
+                raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
+            return rows[names[0]]
+        if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
+            item = tuple(item["tuple"])
+        if isinstance(item, Mapping):
+            keys, items = list(item), list(item.values())
+        elif isinstance(item, list | tuple):
+            items = [x for entry in item for x in (rows.names([entry]) if isinstance(entry, str) else [entry])]
+            keys = list(range(len(items)))
+        else:
+            raise RecipeError(f"{stage.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
+        parts = [column(x, f"{path}.{key}" if path else str(key)) for key, x in zip(keys, items, strict=True)]
+        zipped = zip(*parts, strict=True) if parts else [()] * len(rows)
+        if isinstance(item, Mapping):
+            return [dict(zip(keys, values, strict=True)) for values in zipped]
+        return list(zipped if isinstance(item, tuple) else map(Group, zipped))
+
+    rows.columns = {name: column(item, name, top=True) for name, item in layout.items()}
+    rows.modes = modes
+
+
+@dataclass(frozen=True)
+class Drop(RowsStage):
+    """Remove `fields` (names or globs). What is removed unread is never read."""
+
+    fields: Fields
+
+    works_on_batches = True
+
+    def run(self, rows: Rows) -> None:
+        for name in rows.names(as_list(self.fields)):
+            rows[name]  # refuses an unknown one
+            del rows.columns[name]
+
+
+@dataclass(frozen=True)
+class Rename(RowsStage):
+    """Replace the regular expression `pattern` by `replacement` in every field's name."""
+
+    pattern: str
+    replacement: str = ""
+
+    works_on_batches = True
+
+    def __post_init__(self) -> None:
+        try:
+            re.sub(self.pattern, self.replacement, "")
+        except re.error as error:
+            raise RecipeError(f"{self.describe()}: {error}.") from None
+
+    def run(self, rows: Rows) -> None:
+        columns: dict[str, list[Any]] = {}
+        for old, values in rows.columns.items():
+            new = re.sub(self.pattern, self.replacement, old)
+            if new in columns:  # fine if no sample has both, as with a shape in the name
+                pairs = list(zip(columns[new], values, strict=True))
+                self.insist(all(a is ABSENT or b is ABSENT for a, b in pairs), f"two fields would be {new!r}")
+                values = [b if a is ABSENT else a for a, b in pairs]
+            columns[new] = values
+            if old in rows.modes:
+                rows.modes[new] = rows.modes.pop(old)
+        rows.columns = columns
+
+
+@dataclass(frozen=True)
+class ShapeOf(RowsStage):
+    """Put sizes of the tensor `field` in the dict `to`. `dims` maps each name to a dimension."""
+
+    field: str
+    to: str
+    dims: Mapping[str, int]
+
+    def fields_written(self) -> Sequence[str]:
+        return [self.to]
+
+    def run(self, rows: Rows) -> None:
+        shapes = [value.shape for value in rows.tensors(self.field)]
+        rows[self.to] = [{name: s[channel_dim(s, dim)] for name, dim in self.dims.items()} for s in shapes]

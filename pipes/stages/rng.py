@@ -1,0 +1,48 @@
+"""A sample's own randomness."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ..order.hashing import word
+
+
+class Rng:
+    """Draws that depend only on the seed, the epoch, the sample's place in it, and the stage."""
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+        self._count = 0
+
+    def _next(self) -> int:
+        self._count += 1
+        return word(self._key, self._count)
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        return low + (high - low) * (self._next() >> 11) * 2.0**-53
+
+    def integers(self, count: int) -> int:
+        """One of 0 to `count` - 1."""
+        if count < 1:
+            raise ValueError(f"there is nothing to draw from {count} values")
+        return self._next() * count >> 64
+
+    def normal(self, shape: Sequence[int]) -> torch.Tensor:
+        """Standard normal float32 noise, from `generator`."""
+        return torch.randn(tuple(shape), generator=self.generator, dtype=torch.float32, device="cpu")
+
+    @property
+    def seed(self) -> int:
+        """32 well-mixed bits, which is all that torch's CPU generator uses of a seed."""
+        return word(self._key, 0) >> 32
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """For the `generator=` argument of torch's functions."""
+        return torch.Generator().manual_seed(self.seed)
+
+    @cached_property
+    def numpy(self) -> np.random.Generator:
+        return np.random.default_rng(self._key)

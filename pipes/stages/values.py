@@ -1,0 +1,124 @@
+"""Stages that convert, test or hand over a sample's values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import SampleError
+from ..tensors import computed
+from ..tensors.dtypes import Dtypes, check_dtypes, target
+from ..tensors.lazy import Lazy, Tensorlike
+from ..tensors.tree import from_numpy, map_tensors, materialize, tensors
+from .arguments import as_list, import_object
+from .base import Fields, RowsStage, apply_function, wants_rng
+from .rows import Rows, origin
+
+
+@dataclass(frozen=True)
+class Cast(RowsStage):
+    """Give every floating-point tensor the `dtype`, or give the fields of a mapping each their own."""
+
+    dtype: Dtypes
+
+    works_on_batches = True
+
+    def __post_init__(self) -> None:
+        check_dtypes(self.dtype)
+
+    def run(self, rows: Rows) -> None:
+        if self.dtype is None:
+            return
+        named = isinstance(self.dtype, Mapping)
+        seen: dict[Any, dict[int, Any]] = {}
+        for name in list(self.dtype if isinstance(self.dtype, Mapping) else rows.columns):
+            convert = partial(self._convert, name)
+            memo = seen.setdefault(self.dtype[name] if isinstance(self.dtype, Mapping) else None, {})
+            values = (self._as_tensor(value, named) for value in rows[name])
+            rows[name] = [map_tensors(convert, value, memo) for value in values]
+
+    @staticmethod
+    def _as_tensor(value: Any, numbers_too: bool) -> Any:
+        return from_numpy(np.asarray(value) if numbers_too and isinstance(value, int | float) else value)
+
+    def _convert(self, name: str, value: Tensorlike) -> Tensorlike:
+        dtype = target(self.dtype, name, value.dtype)
+        if dtype == value.dtype:
+            return value
+        return computed.Cast(value, dtype) if isinstance(value, Lazy) or value.is_cpu else value.to(dtype)
+
+
+@dataclass(frozen=True)
+class CheckFinite(RowsStage):
+    """Treat a sample as bad if a tensor in `fields` (default: all) holds NaN or Inf."""
+
+    fields: Fields = "*"
+
+    def run(self, rows: Rows) -> None:
+        for name in rows.names(as_list(self.fields)):
+            loaded = rows.loaded(rows[name])
+            for unread, value in zip(rows[name], loaded, strict=True):
+                for (path, tensor), (_, source) in zip(tensors(value, name), tensors(unread), strict=True):
+                    require_finite(materialize(tensor), path, origin(source))
+                if isinstance(value, float | np.ndarray):
+                    require_finite(from_numpy(np.asarray(value)), name, None)
+            rows[name] = loaded
+
+
+def require_finite(tensor: Any, name: str, file: str | None) -> None:
+    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or not tensor.numel():
+        return
+    tensor = tensor.float() if tensor.itemsize == 1 else tensor
+    if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker, but may overflow
+        counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
+        cause = f"{name} holds {counts} among {tensor.numel():,} values. Encode it again, or leave it out."
+        raise SampleError(cause, file=file, kind="not_finite")
+
+
+@dataclass(frozen=True)
+class Map(RowsStage):
+    """Replace the sample (after `collate`: the batch), or only its `field`, by `fn` of it.
+
+    `fn` is a function or its `module:name`. If it has a parameter `rng`, it gets the sample's own `Rng`. Naming
+    a `field` keeps the others on the fast path.
+    """
+
+    fn: Callable[..., Any] | str
+    field: str | None = None
+
+    works_on_batches = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.fn, str):
+            vars(self)["fn"] = import_object(self.fn)
+        self.insist(callable(self.fn), "fn must be a function")
+
+    @property
+    def _function(self) -> Callable[..., Any]:
+        assert callable(self.fn)
+        return self.fn
+
+    def stage_label(self) -> str:
+        return f"map({self._name()})"
+
+    def _name(self) -> str:
+        function = getattr(self.fn, "func", self.fn)  # of a partial
+        return getattr(function, "__name__", type(function).__name__)
+
+    def is_random(self) -> bool:
+        return wants_rng(self._function)
+
+    def fields_written(self) -> Sequence[str]:
+        return as_list(self.field)
+
+    def random_name(self) -> str:
+        return self.stage_label()
+
+    def run(self, rows: Rows) -> None:
+        if self.field is None:
+            rows.replace(apply_function(self._function, rows.samples(), rows))
+        else:
+            rows[self.field] = apply_function(self._function, rows[self.field], rows)
