@@ -1,0 +1,25 @@
+"""Naming the samples of a step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runner.runner import Picks, Runner
+
+
+@dataclass(frozen=True)
+class SampleKey:
+    key: str  # relative to the data's root; "file#row" for a row of a shard
+    files: dict[str, str]  # by column
+    row: int | None  # within its shard or manifest
+    source: int  # of a mix
+
+
+def keys_of(runner: Runner, picks: Picks) -> list[SampleKey]:
+    found = []
+    for stream, row in zip(picks.streams.tolist(), picks.rows.tolist(), strict=True):
+        table = runner.streams[stream].table
+        numbers = table.row_numbers()
+        number = None if numbers is None else int(numbers[row])
+        found.append(SampleKey(table.keys(np.array([row]))[0], table.files(row), number, stream))
+    return found
