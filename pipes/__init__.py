@@ -1,1 +1,74 @@
 """Chainable, exactly resumable data pipes for training diffusion models on precomputed latents."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    MissingPackageError,
+    PipeError,
+    PipeWarning,
+    RecipeError,
+    SampleError,
+    StateError,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from . import recipes
+    from .config import load_pipe, load_recipe, register_recipe, register_stage
+    from .loader import Loader, SampleKey, Stats
+    from .location import Location
+    from .pipe import Pipe, from_dataset, list_files, mds_rows, mix, read_manifest, safetensors_rows, tar_rows
+    from .stages.base import BatchStage, Sample, SampleStage
+    from .stages.rng import Rng
+    from .storage import Storage
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchStage",
+    "Loader",
+    "Location",
+    "MissingPackageError",
+    "Pipe",
+    "PipeError",
+    "PipeWarning",
+    "RecipeError",
+    "Rng",
+    "Sample",
+    "SampleError",
+    "SampleKey",
+    "SampleStage",
+    "StateError",
+    "Stats",
+    "Storage",
+    "StorageError",
+    "from_dataset",
+    "list_files",
+    "load_pipe",
+    "load_recipe",
+    "mds_rows",
+    "mix",
+    "read_manifest",
+    "recipes",
+    "register_recipe",
+    "register_stage",
+    "safetensors_rows",
+    "tar_rows",
+]
+
+# Imported on first use, so that `latentpipes --help` does not wait for torch.
+_HOMES = ("storage", "stages.rng", "stages.base", "location", "pipe", "loader", "config")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "recipes":
+        return importlib.import_module(".recipes", __name__)
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f".{home}", __name__), name):
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

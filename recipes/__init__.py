@@ -1,1 +1,25 @@
-"""One function a dataset layout."""
+"""One function a dataset layout. Each returns a Pipe of samples, which you can mix, chain on, or give a Loader."""
+
+from .cogvideox_cache import cogvideox_cache
+from .i2v_flow import i2v_flow
+from .latent_shards import latent_shards
+from .mds_latents import mds_latents
+from .mochi_latents import mochi_latents
+from .musubi_cache import musubi_cache
+from .repa_moments import repa_moments
+from .video_caption import video_caption
+from .wan_tensors import wan_tensors
+from .webdataset_latents import webdataset_latents
+
+__all__ = [
+    "cogvideox_cache",
+    "i2v_flow",
+    "latent_shards",
+    "mds_latents",
+    "mochi_latents",
+    "musubi_cache",
+    "repa_moments",
+    "video_caption",
+    "wan_tensors",
+    "webdataset_latents",
+]

@@ -1,0 +1,145 @@
+"""`load_recipe`: a name or a YAML file, and options, to a Loader."""
+
+import functools
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from ..errors import RecipeError, suggest
+from ..loader import Loader
+from ..pipe import Pipe
+from ..stages.arguments import call, conform, hints
+from ..stages.base import Stage
+from ..stages.ordering import Mix
+from ..stages.values import Map
+from ..storage import Storage, paths
+from . import yaml_file
+from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options
+from .registry import Recipe, find_recipe, find_stage
+
+Source = paths.PathLike | Recipe | Mapping[str, Any]
+
+
+def load_recipe(source: Source, /, **overrides: Any) -> Loader:
+    """A Loader for a recipe (its name, `module:function` or the function) or a YAML file (its path or content).
+
+    `overrides` are the recipe's params, the common options and the Loader's options, and win over the file.
+    """
+    pipe, options = load_parts(source, overrides)
+    return Loader(pipe, **options)
+
+
+def load_pipe(source: Source, /, **overrides: Any) -> Pipe:
+    """The pipe that `load_recipe` would run. It opens no sample."""
+    return load_parts(source, overrides)[0]
+
+
+def load_parts(source: Source, overrides: Mapping[str, Any]) -> tuple[Pipe, dict[str, Any]]:
+    """The pipe and the Loader's options."""
+    if isinstance(source, Mapping):
+        content: Any = OmegaConf.to_container(source, resolve=True) if isinstance(source, DictConfig) else source
+        return _build({**content, **overrides})
+    if callable(source) or not is_yaml_path(source):
+        return _build({**overrides, "recipe": source})
+    content = yaml_file.read(source)
+    with _within(paths.redact(os.fspath(source))):
+        return _build(yaml_file.resolve(content, overrides))
+
+
+def is_yaml_path(source: paths.PathLike) -> bool:
+    return not isinstance(source, str) or "/" in source or source.lower().endswith((".yaml", ".yml", ".json"))
+
+
+@contextmanager
+def _within(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise RecipeError(f"{where}: {error}") from None
+
+
+def _build(config: Mapping[str, Any], is_source: bool = False) -> tuple[Pipe, dict[str, Any]]:
+    config = {str(key): value for key, value in config.items()}
+    forms = {key: config.pop(key) for key in ("recipe", "stages") if key in config}
+    if len(forms) != 1:
+        near = [f" {key!r} is not it." for key in config if suggest(key, ("recipe", "stages")).startswith("Did")]
+        raise RecipeError(f"give either `recipe:` or `stages:`.{''.join(near[:1]) if not forms else ''}")
+    recipe = forms.get("recipe")
+    if "recipe" in forms and not callable(recipe):
+        recipe = find_recipe(conform(recipe, str, "recipe").strip())
+    declared = inspect.signature(recipe).parameters if recipe else {}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+    common = SOURCE_OPTIONS if is_source else PIPE_OPTIONS + LOADER_OPTIONS
+    params = {key: config.pop(key) for key in list(config) if key in declared or key not in common}
+    for key in params:
+        if key not in declared and key in PIPE_OPTIONS + LOADER_OPTIONS:
+            raise RecipeError(f"{key} is for the whole mix. Move it out of the source.")
+        if key not in declared and not takes_any:
+            owner = f"the recipe {_name(recipe)} has no param" if recipe else "there is no option"
+            raise RecipeError(f"{owner} {key!r}. {suggest(key, [*declared, *common])}")
+    types = hints(Loader.__init__)
+    running = {key: conform(config.pop(key), types.get(key, Any), key) for key in LOADER_OPTIONS if key in config}
+    options = call(Options, "options", (), config)
+    with Storage.current(options.storage_options, options.cache_dir, options.cache_limit):
+        pipe = call(recipe, _name(recipe), (), params) if recipe else _chain(forms["stages"])
+        if not isinstance(pipe, Pipe):
+            raise RecipeError(f"the recipe {_name(recipe)} returned a {type(pipe).__name__}, not a Pipe.")
+        pipe = options.on_samples(pipe, list(_stages(options.extra_stages, "extra_stages")))
+        return (pipe if is_source else options.on_batches(pipe)), running
+
+
+def _name(recipe: Any) -> str:
+    return getattr(recipe, "__name__", type(recipe).__name__)
+
+
+def _chain(entries: Any) -> Pipe:
+    stages = list(_stages(conform(entries, Sequence[Any], "stages"), "stages"))
+    for place in range(len(stages)):
+        with _within(f"stages[{place}]"):
+            Pipe(stages[: place + 1])
+    return Pipe(stages)
+
+
+def _stages(entries: Sequence[Any], where: str) -> Iterator[Stage]:
+    for place, entry in enumerate(entries):
+        with _within(f"{where}[{place}]"):
+            stage = _stage(entry)
+        yield stage
+
+
+def _stage(entry: Any) -> Stage:
+    """A stage, a function, a name, or {name: arguments}, where arguments are a mapping, a list or one value."""
+    if isinstance(entry, Stage):
+        return entry
+    if callable(entry):
+        return Map(entry)
+    entry = {entry: None} if isinstance(entry, str) else entry
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        found = f"the keys {list(entry)}" if isinstance(entry, Mapping) else type(entry).__name__
+        raise RecipeError(f"a stage is one name with its arguments indented below it, not {found}.")
+    [(name, arguments)] = entry.items()
+    stage = find_stage(str(name))
+    if not isinstance(stage, type):
+        return Map(functools.partial(stage, **conform(arguments or {}, Mapping[str, Any], name)))
+    first = next(iter(inspect.signature(stage).parameters.values()), None)
+    if isinstance(arguments, Mapping) or arguments is None:
+        args, kwargs = [], {str(key): value for key, value in (arguments or {}).items()}
+    elif isinstance(arguments, list) and first is not None and first.kind is first.VAR_POSITIONAL:
+        args, kwargs = arguments, {}
+    else:
+        args, kwargs = [arguments], {}
+    if stage is Mix and (args or "sources" in kwargs):
+        kwargs["sources"] = list(_sources(args.pop() if args else kwargs["sources"]))
+    made: Stage = call(stage, name, args, kwargs)
+    return made
+
+
+def _sources(entries: Any) -> Iterator[Pipe]:
+    for place, entry in enumerate(conform(entries, Sequence[Pipe | Mapping[str, Any]], "mix: sources")):
+        with _within(f"mix: sources[{place}]"):
+            pipe = entry if isinstance(entry, Pipe) else _build(entry, is_source=True)[0]
+        yield pipe

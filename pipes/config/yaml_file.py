@@ -1,0 +1,122 @@
+"""YAML as people type it. A scalar stays text unless it is plainly something else; arguments convert it later."""
+
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import RecipeError, SampleError
+from ..formats.text import decode_text
+from ..storage import Storage, paths
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_NODES = 100_000  # with aliases expanded
+
+_FLOAT = r"-?(0|[1-9][0-9]*)\.([0-9]*[1-9]|0)"  # 1.10 may be a name
+_PLAIN = {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": "0|-?[1-9][0-9]{0,30}",
+    "float": _FLOAT,
+    "merge": "<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """So `007`, `1e5`, `no`, `12:30` and `2024-01-01` reach a text argument as they were written."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})\\Z")) for tag, pattern in _PLAIN.items()]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
+        if len(set(names)) < len(names) and not hasattr(node, "merged"):
+            twice = next(name for name in names if names.count(name) > 1)
+            mark = [key.start_mark for key, _ in node.value if key.value == twice][1]
+            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} stands twice", problem_mark=mark)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        vars(node)["merged"] = True  # overriding a merged key is no repeat
+
+
+def parse(text: str, where: str) -> Any:
+    try:
+        _check_size(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "escape" in str(error.problem):
+            advice = " Write a path with backslashes in single quotes."
+        line = f", line {mark.line + 1}" if mark else ""
+        raise RecipeError(f"{where}{line}: not valid YAML: {error.problem}.{advice}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise RecipeError(f"{where}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_size(text: str) -> None:
+    """From the events alone, before anything is built."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    count = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor] = MAX_NODES  # an alias inside itself never ends
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH or count > MAX_NODES:
+            problem = f"it is nested more than {MAX_DEPTH} deep, or has more than {MAX_NODES:,} items"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
+def read(path: paths.PathLike) -> dict[str, Any]:
+    """The file's mapping, with `${...}` unresolved."""
+    try:
+        file = Storage.current().open(paths.normalize(path))
+        content = parse(decode_text(file, MAX_BYTES), file.path)
+    except SampleError as error:
+        cause = "no such file. Correct the path." if error.kind == "missing" else error.cause
+        raise RecipeError(f"{error.file}: {cause}") from None
+    if not isinstance(content, dict):
+        raise RecipeError(f"{file.path}: it must be a mapping with `recipe:` or `stages:`.")
+    return content
+
+
+def resolve(content: Mapping[str, Any], overrides: Mapping[str, Any], only: str | None = None) -> Any:
+    """`content` with `overrides` in place and `${...}` resolved; with `only`, just that key's value.
+
+    An override is taken as it is, so a path with `${` in it or a Python object is safe.
+    """
+    visible = {key: _quoted(value) for key, value in overrides.items()}
+    try:
+        config = OmegaConf.create({**content, **visible})
+        resolved = {}
+        for key in [only] if only else [key for key in content if key not in overrides]:
+            value = config[key]
+            is_container = OmegaConf.is_config(value)
+            resolved[key] = (
+                OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_container else value
+            )
+    except (OmegaConfBaseException, RecursionError) as error:
+        key = getattr(error, "full_key", None) or "a value"
+        raise RecipeError(f"{key}: {str(error).splitlines()[0]}") from None
+    return resolved[only] if only else resolved | dict(overrides)
+
+
+def _quoted(value: Any) -> Any:
+    """What `${...}` in the file sees of an override."""
+    if isinstance(value, Mapping):
+        return {key: _quoted(item) for key, item in value.items() if isinstance(key, str | int)}
+    if isinstance(value, list | tuple):
+        return [_quoted(item) for item in value]
+    return value if value is None or isinstance(value, int | float) else str(value).replace("${", "\\${")

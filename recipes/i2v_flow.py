@@ -1,0 +1,57 @@
+from .. import Location, Pipe, RecipeError, read_manifest
+from ._common import Path
+
+
+def i2v_flow(
+    data_dir: Path,
+    max_num_frames: int = 49,
+    height: int = 480,
+    width: int = 720,
+    prompt_dir: Path | None = None,
+    trainer_keys: bool = False,
+) -> Pipe:
+    """First frames with video, flow and prompt latents, as FloVD keeps them for CogVideoX.
+
+    Layout:
+        metadata_revised.jsonl, else metadata.jsonl: hash_code (H), video_path, prompt
+        prompt_embeddings_revised/H.safetensors, or prompt_embeddings/  prompt_embedding [L, D]
+        video_latent/49x480x720/H.safetensors                           encoded_video [C, F, H, W]
+        flow_direct_f_latent/H.safetensors                              encoded_flow_f [C, F, H, W]
+        first_frames/H.png
+
+    Batch:
+        image [B, 3, height, width] float32 in [-1, 1], prompt_embedding, encoded_video, encoded_flow,
+        video_metadata {num_frames, height, width: int64 [B], of the latent}
+
+    Params:
+        data_dir: the folder with the metadata
+        max_num_frames: with height and width, names the folder of video latents
+        height: of the image
+        width: of the image
+        prompt_dir: a folder in data_dir, or an absolute path; by default the one that exists
+        trainer_keys: call two fields images and encoded_videos, as FloVD's trainers do
+    """
+    root = Location(data_dir)
+    manifest = root / "metadata_revised.jsonl"
+    manifest = manifest if manifest.is_file() else root / "metadata.jsonl"
+    if prompt_dir is None:
+        found = [name for name in ("prompt_embeddings_revised", "prompt_embeddings") if (root / name).is_dir()]
+        if len(found) > 1:
+            raise RecipeError(f"{root} has both {' and '.join(found)}. Say which with prompt_dir.")
+        prompt_dir = found[0] if found else "prompt_embeddings"
+    latents = root / f"video_latent/{max_num_frames}x{height}x{width}"
+    image, video = ("images", "encoded_videos") if trainer_keys else ("image", "encoded_video")
+    return (
+        read_manifest(manifest, columns=["hash_code"], key="hash_code")
+        .pair("hash_code", root=root / prompt_dir, suffix=".safetensors", to="prompt")
+        .pair("hash_code", root=latents, suffix=".safetensors", to="video")
+        .pair("hash_code", root=root / "flow_direct_f_latent", suffix=".safetensors", to="flow")
+        .pair("hash_code", root=root / "first_frames", suffix=".png", to="frame")
+        .load_safetensors("prompt", keys=["prompt_embedding"])
+        .load_safetensors("video", keys={video: "encoded_video"})
+        .load_safetensors("flow", keys={"encoded_flow": "encoded_flow_f"})
+        .load_image("frame", to=image, size=(height, width))
+        .normalize(image, mean=127.5, std=127.5)
+        .shape_of(video, to="video_metadata", dims={"num_frames": -3, "height": -2, "width": -1})
+        .select(image, "prompt_embedding", video, "encoded_flow", "video_metadata")
+    )

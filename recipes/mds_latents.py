@@ -1,0 +1,65 @@
+import os
+from collections.abc import Sequence
+
+from .. import Pipe, mds_rows, mix
+from ._common import Dtypes, Path
+
+
+def mds_latents(
+    data_dir: Path | Sequence[Path],
+    proportion: float | Sequence[float] | None = None,
+    repeat: float | Sequence[float | None] | None = None,
+    choose: int | Sequence[int | None] | None = None,
+    epoch_size: int | None = None,
+    per_stream: bool = True,
+    latents_key: str = "latents",
+    latents_cond_key: str = "latents_cond",
+    prompt_embeds_key: str = "prompt_embeds",
+    pooled_prompt_embeds_key: str = "pooled_prompt_embeds",
+    prompt_attention_mask_key: str = "prompt_attention_mask",
+    caption_key: str | None = None,
+    video_key: str | None = None,
+    dtype: Dtypes = "bfloat16",
+) -> Pipe:
+    """Video latents and prompt embeddings in MDS folders, as for HunyuanVideo keyframe control.
+
+    Layout:
+        one or more folders of mosaicml-streaming, often one a shape, with the array columns latents,
+        latents_cond [C, F, H, W], prompt_embeds [L, D], pooled_prompt_embeds [D], prompt_attention_mask [L]
+
+    Batch:
+        those columns under their own names, the mask as bool
+
+    Params:
+        data_dir: one folder, or a list
+        proportion: each folder's share of an epoch
+        repeat: or its passes an epoch
+        choose: or its samples an epoch
+        epoch_size: the samples of an epoch, with proportion or no weights
+        per_stream: each batch comes from one folder
+        latents_key: the column's name
+        latents_cond_key: the column's name
+        prompt_embeds_key: the column's name
+        pooled_prompt_embeds_key: the column's name
+        prompt_attention_mask_key: the column's name
+        caption_key: a further column to read
+        video_key: a further column to read
+        dtype: of the floats; null keeps the stored ones
+    """
+    folders = [data_dir] if isinstance(data_dir, str | os.PathLike) else data_dir
+    keys = [latents_key, latents_cond_key, prompt_embeds_key, pooled_prompt_embeds_key, prompt_attention_mask_key]
+    keys += [key for key in (caption_key, video_key) if key is not None]
+    pipe = (
+        mix(
+            [mds_rows(folder) for folder in folders],
+            proportion=[proportion] if isinstance(proportion, int | float) else proportion,
+            repeat=[repeat] if isinstance(repeat, int | float) else repeat,
+            choose=[choose] if isinstance(choose, int) else choose,
+            epoch_size=epoch_size,
+        )
+        .load_mds(columns=keys)
+        .cast({prompt_attention_mask_key: "bool"})
+        .select(*keys)
+        .cast(dtype)
+    )
+    return pipe.batch(by="stream") if per_stream else pipe

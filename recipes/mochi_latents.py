@@ -1,0 +1,51 @@
+import glob
+
+from .. import Location, Pipe, list_files
+from ._common import Dtypes, Path, working_dtype
+
+
+def mochi_latents(
+    data_dir: Path,
+    caption_dir: Path | None = None,
+    file_extension: str = ".latent.pt",
+    caption_extension: str = ".embed.pt",
+    caption_dropout: float = 0.0,
+    conditioning: bool = False,
+    dtype: Dtypes = "bfloat16",
+) -> Pipe:
+    """VAE moments and T5 features of Mochi and Pusa.
+
+    Layout:
+        data_dir/**/X.latent.pt    mean, logvar [1, C, F, H, W]
+        caption_dir/**/X.embed.pt  y_feat [[1, L, D]], y_mask [[1, L]]
+
+    Batch:
+        z_0 [B, C, F, H, W], y_feat [B, L, D], y_mask [B, L] bool
+
+    Params:
+        data_dir: the folder of latents
+        caption_dir: by default `captions` beside data_dir, else data_dir itself
+        file_extension: how a latent's name ends
+        caption_extension: what replaces that ending for its caption
+        caption_dropout: the chance that a sample's features and mask are zeroed
+        conditioning: also give {"cond": {"y_feat": [t], "y_mask": [t]}}, without a copy
+        dtype: of the floats; null keeps the stored ones
+    """
+    videos = Location(data_dir)
+    if caption_dir is None:
+        beside = videos.parent / "captions"
+        caption_dir = beside if beside.is_dir() else videos
+    pipe = (
+        list_files(videos, f"*{glob.escape(file_extension)}", to="latent")
+        .pair("latent", root=caption_dir, strip=file_extension, suffix=caption_extension, to="caption")
+        .load_torch("latent", keys=["mean", "logvar"])
+        .load_torch("caption", keys={"y_feat": "y_feat.0", "y_mask": "y_mask.0"})
+        .sample_latent(to="z_0", dtype=working_dtype(dtype, "z_0"))
+        .dropout(["y_feat", "y_mask"], caption_dropout)
+        .select("z_0", "y_feat", "y_mask")
+        .collate_as("cat")
+        .cast(dtype)
+    )
+    if conditioning:
+        pipe = pipe.select("*", conditioning={"cond": {"y_feat": ["y_feat"], "y_mask": ["y_mask"]}})
+    return pipe

@@ -1,0 +1,41 @@
+from .. import Pipe, list_files
+from ._common import Path
+
+_FRAMES = r"(?:_\d{5}-\d{3}(?:-\d+)?)?"
+_ENDING = r"_\d{4,}x\d{4,}_([^_/]+)\.safetensors$"
+_DTYPE = r"_(?:b?float\d+(?:_e\dm\d[a-z]*)?|u?int\d+|bool)$"
+
+
+def musubi_cache(data_dir: Path, architecture: str | None = None) -> Pipe:
+    """The latent and text-encoder caches of Musubi Tuner, in buckets by the latent's shape.
+
+    Layout:
+        <stem>[_<pos>-<frames>[-<section>]]_<WWWW>x<HHHH>_<arch>.safetensors  latents_<F>x<H>x<W>_<dtype>, ...
+        <stem>_<arch>_te.safetensors                                          such as varlen_t5_<dtype>
+
+    Batch:
+        every key, without varlen_, shape and dtype; the varlen fields as lists
+
+    Params:
+        data_dir: the cache's folder
+        architecture: such as wan or hv; by default all, in separate batches
+    """
+    size = "[0-9][0-9][0-9][0-9]"
+    text_ending = f"_{architecture}_te.safetensors" if architecture else "_te.safetensors"
+    return (
+        list_files(data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file")
+        .filter({"latent_file": {"matches": _ENDING}})
+        .derive("item", field="latent_file", pattern=f"^(.+?){_FRAMES}{_ENDING}")
+        .derive("arch", field="latent_file", pattern=_ENDING)
+        .derive("text_name", template="{item}" if architecture else "{item}_{arch}")
+        .pair("text_name", root=data_dir, suffix=text_ending, to="text_file")
+        .probe("latent_file", "latents_[0-9]*")
+        .batch(by=["arch", "shape"])
+        .select("latent_file", "text_file")
+        .load_safetensors("latent_file")
+        .load_safetensors("text_file")
+        .drop(["latent_file", "text_file"])
+        .rename(rf"(_\d+(x\d+)+)?{_DTYPE}")
+        .collate_as({"varlen_*": "list"})
+        .rename("^varlen_")
+    )

@@ -1,0 +1,31 @@
+from .. import Location, Pipe, list_files
+from ._common import Dtypes, Path, working_dtype
+
+
+def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None) -> Pipe:
+    """Stable Diffusion VAE moments, as REPA and EDM2 write them.
+
+    Layout:
+        vae-sd/00000/img-mean-std-00000000.npy  [8, H, W]: the mean, then the std (not a log-variance), unscaled
+        vae-sd/dataset.json                     labels: [name, label] pairs, or null
+
+    Batch:
+        latents [B, 4, H, W], sampled; labels [B], unless they are null
+
+    Params:
+        data_dir: the folder with vae-sd, or that folder itself
+        latent_scale: multiplies the sampled latents; REPA trains with 0.18215
+        dtype: of the floats; null keeps the stored ones
+    """
+    root = Location(data_dir)
+    root = root / "vae-sd" if (root / "vae-sd").is_dir() else root
+    labels = root / "dataset.json"
+    labelled = labels.is_file() and (labels.read_json() or {}).get("labels") is not None
+    pipe = list_files(root, "*.npy", to="moments")
+    if labelled:
+        pipe = pipe.join(labels, on="moments", other_on="name", records="labels", names=["name", "labels"])
+    rounded = working_dtype(dtype, "latents")
+    pipe = pipe.load_numpy("moments").sample_latent(moments="moments", std=True, dtype=rounded)
+    if latent_scale != 1:
+        pipe = pipe.normalize("latents", scale=latent_scale, dtype=rounded)
+    return pipe.select("latents", *["labels"] * labelled).cast(dtype)

@@ -1,0 +1,89 @@
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+from .. import Location, Pipe, RecipeError, read_manifest
+from ._common import Path
+
+_MANIFESTS = ("*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json")
+
+
+def video_caption(
+    data_dir: Path,
+    manifest: Path | Sequence[Path] | None = None,
+    video_column: str = "video",
+    caption_column: str | None = None,
+    num_frames: int = 8,
+    resolution: int = 224,
+    sample_method: str = "uniform",
+    max_seconds: float | None = None,
+    backend: Literal["av", "decord"] = "av",
+    skip_configs: Sequence[str] = (),
+) -> Pipe:
+    """Frames of video files with their captions, as in OpenVid and LLaVA-Video.
+
+    Layout:
+        OpenVid:      a CSV with video and caption, and the clips under video/
+        LLaVA-Video:  <config>/*_processed.json with video and conversations, and the clips under the
+                      manifest's folder or data_dir
+
+    Batch:
+        video [B, F, 3, R, R] float32 in [-1, 1], captions (a list of B)
+
+    Params:
+        data_dir: the dataset's folder
+        manifest: files or globs, in data_dir or absolute; by default the one that is found there
+        video_column: holds the clip's path
+        caption_column: by default conversations for LLaVA-Video, else caption
+        num_frames: frames a clip
+        resolution: the short side is scaled to it, and the centre is cropped
+        sample_method: uniform, random, stride or clip
+        max_seconds: sample only from the first so many seconds
+        backend: av, or decord
+        skip_configs: folders of LLaVA-Video to leave out
+    """
+    root = Location(data_dir)
+    if not root.is_dir() and manifest is None:
+        raise RecipeError(
+            f"{root}: there is no such folder. For a dataset on the Hub, download it and give its folder."
+        )
+    given = [manifest] if isinstance(manifest, str | os.PathLike) else manifest
+    names = _find(root, skip_configs) if given is None else given
+    is_llava = all(str(name).endswith("_processed.json") for name in names)
+    caption = caption_column or ("conversations" if is_llava else "caption")
+    # LLaVA-Video has several conversations for one clip, so the clip is no key there.
+    key = None if is_llava else video_column
+    # A clip is looked for below the manifest's folder ("nearby"), below video/ and below the root.
+    places = ["nearby", video_column] if is_llava else [video_column, "nearby"]
+    roots = [root / "video", root] if (root / "video").is_dir() else [root]
+    return (
+        read_manifest([root / name for name in names], columns=[video_column, caption], key=key, folder_to="folder")
+        .derive("nearby", template=f"{{folder}}/{{{video_column}}}")
+        .pair(places, root=roots, to="clip")
+        .decode_frames(
+            "clip",
+            num_frames,
+            to="frames",
+            method=sample_method,
+            max_seconds=max_seconds,
+            size=resolution,
+            mode="cover",
+            backend=backend,
+        )
+        .normalize("frames", mean=127.5, std=127.5)
+        .select(video="frames", captions=caption)
+        .collate_as({"captions": "list"})
+    )
+
+
+def _find(root: Location, skip_configs: Sequence[str]) -> list[str]:
+    if llava := root.find("*_processed.json", "*/*_processed.json"):
+        return [name for name in llava if name.rpartition("/")[0] not in skip_configs]
+    for folders in ("", "data/train/"):  # the second is where OpenVid has it
+        for pattern in _MANIFESTS:
+            found = root.find(folders + pattern)
+            if len(found) > 1:
+                raise RecipeError(f"{root} has several manifests: {', '.join(found)}. Say which with `manifest`.")
+            if found:
+                return found
+    raise RecipeError(f"{root}: there is no manifest ({', '.join(_MANIFESTS)}) in it. Give `manifest`.")

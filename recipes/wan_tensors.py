@@ -1,0 +1,25 @@
+from .. import Location, Pipe, read_manifest
+from ._common import Path
+
+
+def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
+    """The tensors that DiffSynth-Studio precomputes for Wan.
+
+    Layout:
+        metadata.csv                   file_name, text
+        train/<file_name>.tensors.pth  latents [C, F, H, W], prompt_emb {context}, image_emb {} or {clip_feature, y}
+
+    Batch:
+        latents, prompt_emb {context}, image_emb {} or {clip_feature, y}, each stacked
+
+    Params:
+        data_dir: the folder with train/
+        manifest: in data_dir, or absolute
+    """
+    root = Location(data_dir)
+    return (
+        read_manifest(root / manifest, columns=["file_name"], key="file_name")
+        .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
+        .load_torch("tensors", keys=["latents", "prompt_emb", "image_emb"])
+        .select("latents", "prompt_emb", "image_emb")
+    )

@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+
+from .. import Pipe, tar_rows
+from ._common import Path
+
+
+def webdataset_latents(
+    data_dir: Path, pattern: str = "*.tar", members: Sequence[str] | None = None, allow_pickle: bool = False
+) -> Pipe:
+    """Samples in uncompressed WebDataset tars, read by range in any order.
+
+    Layout:
+        *.tar, with members grouped by their name up to the first dot: .npy, .pth, .safetensors, .txt, .json
+
+    Batch:
+        a field for each ending, such as npy or latent.pth: tensors stacked, txt and json as lists
+
+    Params:
+        data_dir: the folder of tars
+        pattern: which of them
+        members: the endings to read; by default all
+        allow_pickle: let .pth members hold any object, which can run code
+    """
+    return tar_rows(data_dir, pattern, members).load_file("*", allow_pickle).collate_as({"*json": "list"})
