@@ -1,0 +1,312 @@
+"""The loaders that users of each layout run today: the tests' oracle and the benchmarks' baseline.
+
+They share no code with latentpipes, and are neither slowed nor tuned. Each takes the recipe's `data_dir`, and runs
+as `DataLoader(dataset, batch_size, collate_fn=dataset.collate)`. `PLAIN` has them by the recipe's name.
+"""
+
+import bisect
+import csv
+import hashlib
+import io
+import itertools
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load, load_file
+from streaming import Stream, StreamingDataset
+from torch.utils.data import Dataset, default_collate
+
+
+class Plain(Dataset):
+    collate = None
+
+    def __len__(self):
+        return len(self.items)
+
+
+def concatenate(samples):
+    return {key: torch.cat([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def stack_tensors(samples, listed=()):
+    """Tensors stacked; the `listed` fields, and all that are not tensors, as lists."""
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return {
+        key: default_collate(values) if key not in listed and torch.is_tensor(values[0]) else values
+        for key, values in columns.items()
+    }
+
+
+def to_signed(image):
+    """A Pillow image as [3, H, W] in [-1, 1]."""
+    return (torch.from_numpy(np.array(image)).permute(2, 0, 1).float() - 127.5) / 127.5
+
+
+def read_image(path, height, width):
+    return to_signed(Image.open(path).convert("RGB").resize((width, height), Image.Resampling.BICUBIC))
+
+
+def read_lines(path):
+    return [line.strip() for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+class MochiLatents(Plain):
+    collate = staticmethod(concatenate)
+
+    def __init__(self, data_dir):
+        videos = Path(data_dir)
+        captions = videos.parent / "captions" if (videos.parent / "captions").is_dir() else videos
+        names = sorted(path.relative_to(videos).as_posix() for path in videos.rglob("*.latent.pt"))
+        self.items = [(videos / name, captions / (name.removesuffix(".latent.pt") + ".embed.pt")) for name in names]
+
+    def __getitem__(self, index):
+        latent, caption = (torch.load(path, map_location="cpu", weights_only=True) for path in self.items[index])
+        z_0 = latent["mean"] + torch.exp(0.5 * latent["logvar"]) * torch.randn_like(latent["mean"])
+        return {"z_0": z_0, "y_feat": caption["y_feat"][0], "y_mask": caption["y_mask"][0]}
+
+
+class LatentShards(Plain):
+    def __init__(self, data_dir, use_encoder_features=True):
+        paths = sorted(path for path in Path(data_dir).glob("*latents*.safetensors") if "latents_flip" not in path.name)
+        self.paths = [p for p in paths if "_shard" in p.name] or [p for p in paths if "_rank" in p.name] or paths
+        lengths = []
+        for path in self.paths:
+            with safe_open(path, framework="pt") as file:
+                lengths.append(int((file.metadata() or {}).get("total_size", file.get_slice("labels").get_shape()[0])))
+                count = sum(key.startswith("encoder_") for key in file.keys())  # noqa: SIM118
+        self.features = [f"encoder_{number}_features" for number in range(count * use_encoder_features)]
+        self.starts = [0, *itertools.accumulate(lengths)]
+
+    def __len__(self):
+        return self.starts[-1]
+
+    def locate(self, index):
+        shard = bisect.bisect_right(self.starts, index) - 1
+        return self.paths[shard], index - self.starts[shard]
+
+    def __getitem__(self, index):
+        path, row = self.locate(index)
+        with safe_open(path, framework="pt") as file:
+            features = [file.get_tensor(key)[row] for key in self.features]
+            return file.get_tensor("latents")[row], file.get_tensor("labels")[row], features
+
+
+class CarefulLatentShards(LatentShards):
+    """Opens each file once a process, and indexes the mapped tensors."""
+
+    def __init__(self, data_dir, use_encoder_features=True):
+        super().__init__(data_dir, use_encoder_features)
+        self.mapped = {}
+
+    def __getitem__(self, index):
+        path, row = self.locate(index)
+        if path not in self.mapped:
+            with safe_open(path, framework="pt") as file:
+                self.mapped[path] = [file.get_tensor(key) for key in ("latents", "labels", *self.features)]
+        latents, labels, *features = (tensor[row] for tensor in self.mapped[path])
+        return latents, labels, features
+
+
+class I2vFlow(Plain):
+    def __init__(self, data_dir, max_num_frames=49, height=480, width=720):
+        self.root, self.size = Path(data_dir), (height, width)
+        revised, prompts = self.root / "metadata_revised.jsonl", self.root / "prompt_embeddings_revised"
+        lines = read_lines(revised if revised.exists() else self.root / "metadata.jsonl")
+        self.items = [json.loads(line)["hash_code"] for line in lines]
+        self.prompts = prompts if prompts.exists() else self.root / "prompt_embeddings"
+        self.videos = self.root / "video_latent" / f"{max_num_frames}x{height}x{width}"
+
+    def __getitem__(self, index):
+        name = f"{self.items[index]}.safetensors"
+        video = load_file(self.videos / name)["encoded_video"]
+        return {
+            "image": read_image(self.root / "first_frames" / f"{self.items[index]}.png", *self.size),
+            "prompt_embedding": load_file(self.prompts / name)["prompt_embedding"],
+            "encoded_video": video,
+            "encoded_flow": load_file(self.root / "flow_direct_f_latent" / name)["encoded_flow_f"],
+            "video_metadata": {"num_frames": video.shape[1], "height": video.shape[2], "width": video.shape[3]},
+        }
+
+
+class MdsLatents(StreamingDataset):
+    """Its users iterate it with StreamingDataLoader; `options` are StreamingDataset's, such as `shuffle`."""
+
+    collate = None
+    floats = ("latents", "latents_cond", "prompt_embeds", "pooled_prompt_embeds")
+
+    def __init__(self, data_dir, batch_size=1, dtype=torch.bfloat16, **options):
+        folders = data_dir if isinstance(data_dir, list) else [data_dir]
+        streams = [Stream(local=str(folder)) for folder in folders]
+        super().__init__(streams=streams, batch_size=batch_size, **options)
+        self.dtypes = dict.fromkeys(self.floats, dtype) | {"prompt_attention_mask": torch.bool}
+
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return {key: torch.from_numpy(row[key].copy()).to(dtype) for key, dtype in self.dtypes.items()}
+
+
+class VideoCaption(Plain):
+    collate = staticmethod(stack_tensors)
+
+    def __init__(self, data_dir, num_frames=8, resolution=224):
+        root, self.num_frames, self.resolution = Path(data_dir), num_frames, resolution
+        self.items = [
+            (root / "video" / row["video"], row["caption"]) for path in root.glob("*.csv") for row in read_csv(path)
+        ]
+        for manifest in sorted(root.glob("*/*_processed.json")):
+            for row in json.loads(manifest.read_text(encoding="utf-8")):
+                nearby = manifest.parent / row["video"]
+                self.items.append((nearby if nearby.exists() else root / row["video"], row["conversations"]))
+
+    def __getitem__(self, index):
+        import decord  # it has no wheels for Arm
+
+        path, caption = self.items[index]
+        reader = decord.VideoReader(str(path))
+        frames = reader.get_batch(np.linspace(0, len(reader) - 1, self.num_frames).astype(int)).asnumpy()
+        return {"video": torch.stack([self.square(Image.fromarray(frame)) for frame in frames]), "captions": caption}
+
+    def square(self, image):
+        side = self.resolution
+        width, height = (side * length // min(image.size) for length in image.size)
+        left, top = round((width - side) / 2), round((height - side) / 2)
+        return to_signed(
+            image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
+        )
+
+
+class CogvideoxCache(Plain):
+    def __init__(self, data_dir, images=False):
+        self.root, self.images = Path(data_dir), images
+        (self.videos,) = self.root.glob("cache/video_latent/*/*")
+        self.items = list(zip(read_lines(self.root / "videos.txt"), read_lines(self.root / "prompts.txt"), strict=True))
+
+    def __getitem__(self, index):
+        video, prompt = self.items[index]
+        stem, digest = Path(video).stem, hashlib.sha256(prompt.encode()).hexdigest()
+        embedding = load_file(self.root / "cache" / "prompt_embeddings" / f"{digest}.safetensors")
+        sample = {
+            "encoded_videos": load_file(self.videos / f"{stem}.safetensors")["encoded_video"],
+            "prompt_embedding": embedding["prompt_embedding"],
+        }
+        if self.images:
+            _, height, width = map(int, self.videos.name.split("x"))
+            sample["images"] = read_image(self.root / "first_frames" / f"{stem}.png", height, width)
+        return sample
+
+
+class WanTensors(Plain):
+    def __init__(self, data_dir):
+        root = Path(data_dir)
+        self.items = [root / "train" / f"{row['file_name']}.tensors.pth" for row in read_csv(root / "metadata.csv")]
+
+    def __getitem__(self, index):
+        return torch.load(self.items[index], map_location="cpu", weights_only=True)
+
+
+class RepaMoments(Plain):
+    def __init__(self, data_dir):
+        self.root = Path(data_dir) / "vae-sd"
+        self.items = sorted(path.relative_to(self.root).as_posix() for path in self.root.rglob("*.npy"))
+        self.labels = dict(json.loads((self.root / "dataset.json").read_text())["labels"] or [])
+
+    def __getitem__(self, index):
+        mean, std = torch.from_numpy(np.load(self.root / self.items[index])).chunk(2)
+        sample = {"latents": mean + std * torch.randn_like(mean)}
+        return sample | {"labels": self.labels[self.items[index]]} if self.labels else sample
+
+
+class MusubiCache(Plain):
+    """Samples differ in shape: pass `batch_sampler=dataset.batches(size)`."""
+
+    def __init__(self, data_dir):
+        self.items, self.buckets, self.varlen = [], {}, set()
+        for path in sorted(Path(data_dir).glob("*.safetensors"), key=str):
+            if path.stem.endswith("_te"):
+                continue
+            *words, _, architecture = path.stem.split("_")
+            if re.fullmatch(r"\d{5}-\d{3}(-\d+)?", words[-1]):
+                words.pop()
+            with safe_open(path, framework="pt") as file:
+                key = next(key for key in file.keys() if re.match(r"latents_\d", key))  # noqa: SIM118
+                bucket = architecture, *file.get_slice(key).get_shape()
+            self.buckets.setdefault(bucket, []).append(len(self.items))
+            self.items.append((path, path.with_name("_".join([*words, architecture, "te.safetensors"]))))
+
+    def batches(self, size):
+        return [rows[start : start + size] for rows in self.buckets.values() for start in range(0, len(rows), size)]
+
+    def __getitem__(self, index):
+        latent, text = self.items[index]
+        return load_file(latent) | load_file(text)
+
+    @staticmethod
+    def collate(samples):
+        batch = {}
+        for key, values in stack_tensors(samples, [key for key in samples[0] if key.startswith("varlen_")]).items():
+            name = key.removeprefix("varlen_")
+            if not name.endswith("_mask"):  # masks have no dtype in their names
+                name = name.rsplit("_", 1)[0]
+                name = name.rsplit("_", 1)[0] if name.startswith("latents_") else name
+            batch[name] = values
+        return batch
+
+
+class WebdatasetLatents(Plain):
+    def __init__(self, data_dir):
+        self.items = []
+        for path in sorted(Path(data_dir).glob("*.tar")):
+            groups = {}
+            with tarfile.open(path) as archive:
+                for member in filter(tarfile.TarInfo.isfile, archive):
+                    folder, _, name = member.name.rpartition("/")
+                    stem, _, ending = name.partition(".")
+                    groups.setdefault((folder, stem), {})[ending] = member
+            self.items += [(path, members) for members in groups.values()]
+
+    def __getitem__(self, index):
+        path, members = self.items[index]
+        with tarfile.open(path) as archive:
+            return {ending: self.decode(ending, archive.extractfile(info).read()) for ending, info in members.items()}
+
+    @staticmethod
+    def decode(ending, data):
+        return {
+            "npy": lambda: torch.from_numpy(np.load(io.BytesIO(data))),
+            "pth": lambda: torch.load(io.BytesIO(data), map_location="cpu", weights_only=True),
+            "safetensors": lambda: load(data),
+            "txt": data.decode,
+            "json": lambda: json.loads(data),
+        }[ending.rpartition(".")[2]]()
+
+    @staticmethod
+    def collate(samples):
+        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        return {
+            key: values if key.endswith(("txt", "json")) else default_collate(values) for key, values in columns.items()
+        }
+
+
+PLAIN = {
+    "cogvideox_cache": CogvideoxCache,
+    "i2v_flow": I2vFlow,
+    "latent_shards": LatentShards,
+    "mds_latents": MdsLatents,
+    "mochi_latents": MochiLatents,
+    "musubi_cache": MusubiCache,
+    "repa_moments": RepaMoments,
+    "video_caption": VideoCaption,
+    "wan_tensors": WanTensors,
+    "webdataset_latents": WebdatasetLatents,
+}
