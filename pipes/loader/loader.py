@@ -135,7 +135,7 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Resume. If the data or seed has changed, that is an error; `strict=False` starts the next epoch."""
         if state_dict != {}:  # which torchdata takes for no state
-            self._position.restore(states.decode(state_dict, self._plan, strict))
+            self.stats.dropped += self._position.restore(states.decode(state_dict, self._plan, strict))
 
     def peek(self) -> Any:
         """The batch that the next pass starts with, made in this process. Nothing moves."""

@@ -27,13 +27,17 @@ class Position:
     def schedule(self) -> Schedule:
         return self.plan.schedule(self.world().size)
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: State) -> int:
+        """Returns the samples that drop_last leaves out, if a larger batch finds no whole step left."""
+        dropped = 0
         self._jump(state)
         self.restores += 1
-        if self.cursor.step and not self.schedule().steps_left(self.cursor):  # drop_last, with larger batches
+        if self.cursor.step and not self.schedule().steps_left(self.cursor):
+            dropped = self.schedule().dropped(self.cursor)
             self.state = replace(state, cursor=self.schedule().start(self.cursor.epoch + 1))
         self.anchor = self.cursor
         self._just_ended = None if self.cursor.step else self.cursor.epoch - 1
+        return dropped
 
     def seek(self, step: int) -> None:
         if step < 0:

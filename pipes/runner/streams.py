@@ -96,6 +96,11 @@ def quotas_of(chain: Chain, tables: Sequence[Table]) -> list[int]:
         for place, (total, counts) in enumerate(zip(totals, inner, strict=True)):
             if total and not sum(counts):
                 raise RecipeError(f"source {place} of the mix has a weight but no samples. Set its weight to 0.")
+            if chain.source.wants(place) and total < sum(map(bool, counts)):
+                raise RecipeError(
+                    f"{'part of ' * bool(total)}source {place} of the mix would never be seen: an epoch draws "
+                    f"{total} samples from it. Raise its weight or epoch_size, or set its weight to 0."
+                )
         return [quota for total, counts in zip(totals, inner, strict=True) for quota in apportion(total, counts)]
 
     return quotas(chain)

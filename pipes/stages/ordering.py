@@ -80,6 +80,9 @@ class Mix(Stage):
         self.insist(self.proportion is None or any(self.proportion), "some proportion must be above 0")
         self.insist(self.epoch_size is None or self.epoch_size > 0, "epoch_size must be at least 1")
 
+    def wants(self, source: int) -> bool:
+        return all(weights[source] != 0 for weights in (self.proportion, self.repeat, self.choose) if weights)
+
     def quotas(self, sizes: Sequence[int]) -> list[int]:
         """How many samples an epoch draws from each source."""
         if self.repeat is None and self.choose is None:

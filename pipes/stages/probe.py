@@ -1,7 +1,6 @@
 """Shapes from headers, for buckets and filters."""
 
 import json
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -44,9 +43,6 @@ class Probe(TableStage):
     size: Size | None = None
 
     adds_columns_only = True
-
-    def columns_read(self) -> Sequence[str]:
-        return [self.field]
 
     def apply(self, table: Table, build: Build) -> Table:
         codes, names = table.codes(self.field)

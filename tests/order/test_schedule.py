@@ -1,0 +1,56 @@
+import random
+
+import numpy as np
+import pytest
+
+from latentpipes.order.order import Bucket, Order, Part
+from latentpipes.order.schedule import Schedule, Step
+
+
+@pytest.mark.parametrize("case", range(60))
+def test_skipping_reaches_the_cursor_that_walking_does(case):
+    pick = random.Random(case)
+    totals = [pick.randint(1, 40) for _ in range(pick.randint(1, 5))]
+    schedule = Schedule(totals, [pick.randint(1, 7) for _ in totals], case % 3 == 0, pick.choice([None, case]))
+    cursors = [schedule.start(2), *(after for _, after in schedule.walk(schedule.start(2), 2))]
+    assert len(cursors) == len(schedule) + 1
+    assert sum(cursors[-1].done) == sum(totals) - schedule.dropped(cursors[0])
+    for first in (0, len(cursors) // 2):
+        assert [after for _, after in schedule.walk(cursors[first], 2)] == cursors[first + 1 :]
+        assert [schedule.skip(cursors[first], 2, count) for count in range(len(cursors) - first)] == cursors[first:]
+
+
+def test_buckets_take_turns_through_the_epoch_and_differently_each_epoch():
+    schedule = Schedule([400, 100], [2, 2], False, 0)
+    turns = [[step.bucket for step, _ in schedule.walk(schedule.start(epoch), epoch)] for epoch in (0, 1)]
+    assert turns[0] != turns[1]
+    assert all(9 <= sum(turns[0][start : start + 50]) <= 11 for start in range(0, 250, 50))
+
+
+@pytest.mark.parametrize(
+    ("length", "shares"),
+    [(8, [[0, 1], [2, 3], [4, 5], [6, 7]]), (5, [[0, 1], [2], [3], [4]]), (3, [[0], [1], [2], [0]]), (1, [[0]] * 4)],
+)
+def test_a_short_step_is_split_evenly_and_padded_only_where_a_rank_would_get_nothing(length, shares):
+    assert [list(Step(0, 0, length).share(rank, 4)) for rank in range(4)] == shares
+
+
+@pytest.mark.parametrize("window", [1, 2, 5])
+def test_a_window_keeps_that_many_shards_open(window):
+    edges = np.array([0, 30, 31, 90, 140, 200, 260, 300])
+    order = Order([Bucket((), [Part(0, 300, 300, None, edges)])], 0, True, window)
+    epochs = [order.locate(epoch, 0, np.arange(300))[1] for epoch in (0, 1)]
+    assert epochs[0].tolist() != epochs[1].tolist()
+    for rows in epochs:
+        assert sorted(rows) == list(range(300))
+        shards = np.searchsorted(edges, rows, "right") - 1
+        spans = [np.flatnonzero(shards == shard)[[0, -1]] for shard in range(7)]
+        assert max(sum(first <= place <= last for first, last in spans) for place in range(300)) == window
+        assert (np.diff(rows) == 1).mean() < 0.1
+
+
+def test_a_mix_of_billions_deals_each_position_once():
+    parts = [Part(0, 5 * 10**9, 5 * 10**9), Part(1, 3 * 10**9, 3 * 10**9)]
+    streams, rows = Order([Bucket((), parts)]).locate(0, 0, np.arange(8 * 10**9 - 8, 8 * 10**9))
+    assert rows[streams == 0].tolist() == list(range(5 * 10**9 - 5, 5 * 10**9))
+    assert rows[streams == 1].tolist() == list(range(3 * 10**9 - 3, 3 * 10**9))
