@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from ..errors import PipeError, SampleError
+from ..errors import PipeError, RecipeError, SampleError
 from ..runner.runner import Runner, fresh
 from ..tensors.timing import Cost, recording, timed
 from .parcel import Parcel
@@ -59,6 +59,8 @@ class Job:
         return sum(bucket.total for bucket in self.runner.order.buckets)
 
     def __getitem__(self, task: Task) -> Result:
+        if not isinstance(task, Task):
+            raise RecipeError("loader.dataset only has a length. For samples, use loader.pipe[i] or pipe.samples().")
         worker = get_worker_info()
         worker = worker if worker is not None and worker.dataset is self else None  # type: ignore[comparison-overlap]
         if self._pool is None and self.memory is not None:

@@ -20,7 +20,7 @@ from .plan import Plan, World
 from .position import Position
 from .ranks import Ranks
 from .replay import SampleKey, keys_of
-from .sampler import EpochSampler
+from .sampler import Facade
 from .stats import Stats
 from .workers import Feed, Workers
 
@@ -28,7 +28,7 @@ _ON_ERROR = ("raise", "replace")
 _WARN_ABOVE = 0.01  # of an epoch, padded or dropped
 
 
-class Loader(StatefulDataLoader):  # type: ignore[misc]
+class Loader(Facade, StatefulDataLoader):  # type: ignore[misc]
     """Batches of `pipe`, split between ranks, that resume exactly from `state_dict()`.
 
     `rank` and `world_size` default to those of `process_group`, of torch.distributed, then of the launcher's
@@ -78,7 +78,7 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
                 super().__init__(
                     self._workers.job,
                     batch_size=None,
-                    sampler=EpochSampler(self._position),
+                    sampler=self._workers.feed,
                     collate_fn=as_it_is,
                     num_workers=num_workers,
                     prefetch_factor=prefetch_factor if num_workers else None,
@@ -92,6 +92,7 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
             except AttributeError as error:  # its last line calls a function that torch is retiring
                 if "set_vital" not in str(error):
                     raise
+        self._show(self._position)
         if (rank is None) == (world_size is None):  # else the other half may still be to come
             self._report_losses()
 
@@ -189,8 +190,7 @@ class Loader(StatefulDataLoader):  # type: ignore[misc]
         if not self._compared:
             kind = " ".join(stage.stage_name() + getattr(stage, "side", "") for stage in self.pipe.stages)
             batch = {"the batch size": sorted(set(self._plan.sizes)), "drop_last": self._plan.drop_last}
-            self._ranks.compare(kind, self._plan.fingerprint | batch)
-            self._compared = True
+            self._compared = self._ranks.compare(kind, self._plan.fingerprint | batch)
 
     def _report_losses(self) -> None:
         world: World = self._ranks()

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
@@ -20,7 +21,13 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 
-_seen: dict[tuple[int, str], list[str]] = {}  # for each group and kind of pipe, the data met so far
+
+def _call_site() -> str:
+    """The line outside this package that builds the loader."""
+    frame, package = sys._getframe(), __name__.partition(".")[0]
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == package:
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}:{frame.f_lineno}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,14 @@ class Ranks:
     rank: int | None
     world_size: int | None
     group: Any
+    site: str = field(default_factory=_call_site)
+
+    def __post_init__(self) -> None:
+        if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
+            raise RecipeError(  # new_group gives the other ranks a number
+                f"process_group must be a group that this process belongs to, not {self.group!r}. "
+                "Give each rank its own data-parallel group; from a DeviceMesh, mesh.get_group(name)."
+            )
 
     def __call__(self) -> World:
         """Asked anew at each use, so that a loader may be older than its process group."""
@@ -40,38 +55,58 @@ class Ranks:
                 raise RecipeError(f"world_size={size} is not the launcher's {found.size}, so give rank as well.")
             rank, size = found.rank if rank is None else rank, found.size if size is None else size
         if not 0 <= rank < size:
-            raise RecipeError(
-                f"rank {rank} is not one of {size}. Give a rank from 0 to world_size - 1, or a process group "
-                "that this process belongs to."
-            )
+            raise RecipeError(f"rank {rank} is not one of {size}. Give world_size, and a rank below it.")
         return World(rank, size)
 
+    def __deepcopy__(self, _: object) -> "Ranks":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.group is not None:
+            raise RecipeError("a loader with a process_group cannot be pickled. Save loader.state_dict() instead.")
+        return vars(self)
+
     def _found(self) -> World:
-        if dist.is_available() and dist.is_initialized():
-            return World(dist.get_rank(self.group), dist.get_world_size(self.group))
+        if self.group is not None:
+            return World(self.group.rank(), self.group.size())
+        if _initialized():
+            return World(dist.get_rank(), dist.get_world_size())
         for rank, size in _LAUNCHERS:
             if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "").isdecimal():
                 return World(int(os.environ[rank]), int(os.environ[size]))
         return World(0, 1)
 
-    def compare(self, kind: str, facts: dict[str, Any]) -> None:
-        """Raise if a rank that started earlier has other `facts` for the same loader.
+    def compare(self, kind: str, facts: dict[str, Any]) -> bool:
+        """Raise if a rank that started earlier has other `facts` for the same loader. False if it is too early.
 
-        Loaders are matched by their `kind` and by the order in which distinct ones of that kind start.
+        Loaders are matched by their `kind`, by the line that built them, and by the order in which distinct ones
+        of that kind and line start. So one that only some ranks have is compared with nothing.
         """
-        if not (dist.is_available() and dist.is_initialized()) or self() != self._found() or self().size == 1:
-            return
+        if not _initialized():
+            return False
+        world = self()
+        if world != self._found() or world.size == 1:
+            return True
         group: Any = self.group or dist.group.WORLD
-        text = json.dumps(facts)
-        seen = _seen.setdefault((id(group), kind), [])
-        if text not in seen:
-            seen.append(text)
-        key = f"latentpipes/{key_of(kind):x}/{seen.index(text)}"
-        rank, first = json.loads(group.get_group_store().compare_set(key, "", json.dumps([self().rank, facts])))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart
+        family = f"latentpipes/{key_of(kind, self.site, world.size, attempt):x}"
+        try:
+            store, own = group.get_group_store(), f"{family}/rank{world.rank}"
+            count = store.add(own, 0)
+            place = int(store.compare_set(f"{own}/{key_of(facts):x}", "", str(count)))
+            store.add(own, int(place == count))
+            rank, first = json.loads(store.compare_set(f"{family}/{place}", "", json.dumps([world.rank, facts])))
+        except dist.DistError:  # the rank that kept the store has finished
+            return True
         if changes := differences(first, facts):
             found = "; ".join(changes).replace(" and is now ", f" on rank {rank} and is ")
             raise StateError(
-                f"rank {self().rank} and rank {rank} see different data: {found}. Every rank needs the same files, "
+                f"rank {world.rank} and rank {rank} see different data: {found}. Every rank needs the same files, "
                 "pipe, batch size and seed; the loader splits the samples. For a loader that only some ranks "
                 "use, pass world_size=1 or its process_group."
             )
+        return True
+
+
+def _initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()

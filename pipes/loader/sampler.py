@@ -1,31 +1,77 @@
-"""What training frameworks find in `loader.sampler`."""
+"""What training frameworks find when they look into a loader."""
 
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
-from ..errors import RecipeError
+from ..errors import RecipeError, StateError
 from .position import Position
+
+_ACCELERATE = (
+    "With Accelerate, leave it out of accelerator.prepare() and skip_first_batches(), call "
+    "accelerator.register_for_checkpointing(loader), and give the pipe to_device(accelerator.device)."
+)
+_REBUILT = (
+    "a latentpipes Loader cannot be rebuilt around a sampler, which would split the data twice and lose the "
+    f"state. Use the loader itself: it splits between ranks and resumes already. {_ACCELERATE} With Lightning, give "
+    "trainer.predict() iter(loader), and for overfit_batches use pipe.take(n)."
+)
 
 
 class EpochSampler(DistributedSampler[int]):
     """Lightning sets the epoch through it, and adds no sampler of its own because of its class.
 
-    The loader does not run on it. Whatever iterates it has taken the loader apart, and is stopped.
+    The loader does not run on it. Whatever iterates or rebuilds it has taken the loader apart, and is stopped.
     """
 
-    def __init__(self, position: Position) -> None:
+    def __init__(self, position: Position, **rebuilt: object) -> None:
+        if rebuilt:
+            raise RecipeError(_REBUILT)
         self._position = position
+        sizes = set(position.plan.sizes)
+        self.batch_size = int(sizes.pop()) if len(sizes) == 1 else None
+        self.drop_last = position.plan.drop_last
 
     def set_epoch(self, epoch: int) -> None:
-        self._position.set_epoch(int(epoch))
+        position, epoch = self._position, int(epoch)
+        cursor = position.cursor
+        if cursor == position.anchor and 0 <= epoch < cursor.epoch - (cursor.step == 0):
+            raise StateError(
+                f"sampler.set_epoch({epoch}) would drop the state just restored, which is in epoch {cursor.epoch}. "
+                "Count epochs from loader.epoch. With Lightning, resume through ckpt_path; with Fabric, leave the "
+                "loader out of setup_dataloaders(). To go back on purpose, call loader.set_epoch."
+            )
+        position.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._position.schedule())
 
     def __iter__(self) -> NoReturn:
-        raise RecipeError(
-            "a latentpipes Loader was rebuilt around its sampler, which would split the data twice and lose the "
-            "state. Use the loader itself: it splits between ranks already. With Accelerate, leave it out of "
-            "accelerator.prepare() and call accelerator.register_for_checkpointing(loader)."
+        raise RecipeError(_REBUILT)
+
+
+class ShuffledSampler(EpochSampler, RandomSampler):  # type: ignore[misc]
+    """By this class Lightning warns of a shuffled validation loader, whose first batches its sanity check uses up."""
+
+
+class Facade:
+    """The attributes of a `DataLoader` that frameworks read and the loader does not run on."""
+
+    _auto_collation = False  # torch infers it from batch_sampler
+
+    def _show(self, position: Position) -> None:
+        moves_on = position.plan.order.shuffle and position.plan.fixed_epoch is None
+        sampler = (ShuffledSampler if moves_on else EpochSampler)(position)
+        vars(self).update(  # torch refuses to set these after its constructor
+            sampler=sampler, batch_sampler=sampler, batch_size=sampler.batch_size, drop_last=sampler.drop_last
         )
+
+    if not TYPE_CHECKING:  # where it would make every attribute valid
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "_is_accelerate_prepared":  # the first thing that accelerator.prepare asks
+                raise RecipeError(
+                    "accelerator.prepare() would split a latentpipes Loader's data a second time and lose its "
+                    f"state. {_ACCELERATE}"
+                )
+            return object.__getattribute__(self, name)

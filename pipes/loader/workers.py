@@ -1,13 +1,16 @@
-"""The trainer's side of torchdata's workers. This file alone relies on the inside of its iterators."""
+"""The trainer's side of the workers: starting, reusing and stopping them."""
 
 import pickle
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain
 from multiprocessing.util import Finalize
 from typing import Any
 
-import torch
-
 from ..errors import RecipeError
+from ..order.hashing import key_of
+from .crew import Crew, Terminated
 from .job import Job, Result, Task
 from .parcel import Parcel
 from .pool import Memory
@@ -18,12 +21,14 @@ class Feed:
 
     def __init__(self) -> None:
         self.tasks: Iterator[Task] = iter(())
+        self.in_flight: deque[Task] = deque()
 
     def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> Task:
-        return next(self.tasks)
+        self.in_flight.append(next(self.tasks))
+        return self.in_flight[-1]
 
 
 class Workers:
@@ -37,46 +42,61 @@ class Workers:
         return Workers, (self.job, self.count)
 
     def start(self, loader: Any, tasks: Iterator[Task]) -> None:
-        self._drain()
-        self.feed.tasks = tasks
-        try:
-            if self._iterator is not None:
-                self._iterator._reset(loader)
-                return
-            self.job.use(Memory.if_possible(self.count))
-            self._iterator = _pickling(loader._get_iterator)
-        except BaseException:
+        self._loader = weakref.ref(loader)  # so that the workers go as soon as it does
+        if not loader.persistent_workers and self.count:
             self.stop()
-            raise
-        if self.count:  # with a priority, it runs at exit before multiprocessing waits for its children
-            self._stop = Finalize(self, _kill, (self._iterator,), exitpriority=10)
+        self.feed.tasks = iter(())
+        while self.feed.in_flight and self.count and self._iterator is not None:
+            try:
+                self._receive()  # which frees its slots
+            except (Terminated, StopIteration):  # new ones start
+                break
+        self.feed.tasks, self.feed.in_flight = tasks, deque()
+        self._begun = False
 
     def next(self) -> Result:
         try:
-            result: Result = next(self._iterator)
-        except StopIteration:
-            raise
-        except BaseException:  # a dead worker, a timeout or an interrupt: what is in flight is unknown
-            self.stop()
-            raise
+            return self._next()
+        except Terminated:  # the trainer is being preempted, and needs this batch to get to its checkpoint
+            self.feed.tasks, self.feed.in_flight = chain(self.feed.in_flight, self.feed.tasks), deque()
+            return self._next()
+
+    def _next(self) -> Result:
+        if not self._begun or self._iterator is None:
+            self._guarded(self._begin)
+        return self._receive()
+
+    def _begin(self) -> None:
+        loader: Any = self._loader()
+        if self._iterator is not None:
+            self._iterator._reset(loader)
+        elif self.count:
+            self.job.use(Memory.if_possible(self.count))
+            # It seeds the workers' global generators, which must not repeat on another rank or after a resume.
+            loader.generator.manual_seed(key_of(loader.seed, loader.rank, loader.epoch, loader.step))
+            self._iterator = Crew()
+            # With a priority, it runs at exit before multiprocessing waits for its children.
+            self._stop = Finalize(self, self._iterator.kill, exitpriority=10)
+            _launch(self._iterator, loader)
+        else:
+            self.job.use(Memory.if_possible(0))
+            self._iterator = loader._get_iterator()
+        self._begun = True
+
+    def _receive(self) -> Result:
+        result: Result = self._guarded(self._iterator.__next__)
+        self.feed.in_flight.popleft()
         if isinstance(result.batch, Parcel):
             assert self.job.memory is not None
             result.batch = result.batch.open(self.job.memory)
         return result
 
-    def _drain(self) -> None:
-        """Take what is in flight, which frees its slots."""
-        self.feed.tasks = iter(())
-        if self._iterator is None or not self.count:
-            return
-        if not self._iterator._persistent_workers or not all(w.is_alive() for w in self._iterator._workers):
-            self.stop()
-            return
+    def _guarded(self, action: Callable[[], Any]) -> Any:
         try:
-            while True:
-                self.next()
-        except (StopIteration, RuntimeError):  # after a failure `next` has stopped them, and new ones start
-            return
+            return action()
+        except BaseException:  # a dead worker, a timeout or an interrupt: what is in flight is unknown
+            self.stop()
+            raise
 
     def stop(self) -> None:
         if self._stop is not None:
@@ -85,9 +105,9 @@ class Workers:
         self.job.use(None)
 
 
-def _pickling(start: Callable[[], Any]) -> Any:
+def _launch(crew: Crew, loader: Any) -> None:
     try:
-        return start()
+        crew.launch(loader)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         if not any(text in str(error) for text in ("pickle", "local object")):
             raise
@@ -95,18 +115,3 @@ def _pickling(start: Callable[[], Any]) -> Any:
             f"the pipe cannot be sent to workers that are not forked: {error}. "
             "Define functions and stages at the top level of a module, not as lambdas."
         ) from None
-
-
-def _kill(iterator: Any) -> None:
-    """Workers hold nothing that needs saving, and asking them to stop can wait on a lock that a dead one held."""
-    iterator._shutdown = True
-    if iterator._worker_pids_set:
-        iterator._worker_pids_set = False
-        torch._C._remove_worker_pids(id(iterator))
-    for worker in iterator._workers:
-        worker.kill()
-    for worker in iterator._workers:
-        worker.join()
-    for queue in (*iterator._index_queues, iterator._worker_result_queue):
-        queue.cancel_join_thread()
-        queue.close()
