@@ -84,7 +84,8 @@ def _shards(root: Location, use_all: bool, indexed: bool) -> list[str]:
     names = [name for name in every if "latents" in name and "latents_flip" not in name]
     if not names:
         raise RecipeError(f"{root}: no shard has `latents` in its name, among {', '.join(every[:8])}.")
-    names = [n for n in names if "_shard" in n] or [n for n in names if "_rank" in n] or names
+    by_rank = [name for name in names if "_rank" in name]  # these have _shard in their names too
+    names = [name for name in names if "_shard" in name and "_rank" not in name] or by_rank or names
     if passed_over := sorted(set(every) - set(names)):
         warnings.warn(f"{root}: passed over {', '.join(passed_over)}.", PipeWarning, stacklevel=2)
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]

@@ -32,7 +32,7 @@ def mds_latents(
 
     Params:
         data_dir: one folder, or a list
-        proportion: each folder's share of an epoch
+        proportion: each folder's share of an epoch: a list, or one number for all
         repeat: or its passes an epoch
         choose: or its samples an epoch
         epoch_size: the samples of an epoch, with proportion or no weights
@@ -52,9 +52,9 @@ def mds_latents(
     pipe = (
         mix(
             [mds_rows(folder) for folder in folders],
-            proportion=[proportion] if isinstance(proportion, int | float) else proportion,
-            repeat=[repeat] if isinstance(repeat, int | float) else repeat,
-            choose=[choose] if isinstance(choose, int) else choose,
+            proportion=[proportion] * len(folders) if isinstance(proportion, int | float) else proportion,
+            repeat=[repeat] * len(folders) if isinstance(repeat, int | float) else repeat,
+            choose=[choose] * len(folders) if isinstance(choose, int) else choose,
             epoch_size=epoch_size,
         )
         .load_mds(columns=keys)

@@ -1,7 +1,7 @@
 from .. import Pipe, list_files
 from ._common import Path
 
-_FRAMES = r"(?:_\d{5}-\d{3}(?:-\d+)?)?"
+_FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
 _ENDING = r"_\d{4,}x\d{4,}_([^_/]+)\.safetensors$"
 _DTYPE = r"_(?:b?float\d+(?:_e\dm\d[a-z]*)?|u?int\d+|bool)$"
 
@@ -20,15 +20,18 @@ def musubi_cache(data_dir: Path, architecture: str | None = None) -> Pipe:
         data_dir: the cache's folder
         architecture: such as wan or hv; by default all, in separate batches
     """
-    size = "[0-9][0-9][0-9][0-9]"
+    size = "[0-9][0-9][0-9][0-9]*"
     text_ending = f"_{architecture}_te.safetensors" if architecture else "_te.safetensors"
+    arch = "" if architecture else "_{arch}"
     return (
         list_files(data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file")
         .filter({"latent_file": {"matches": _ENDING}})
-        .derive("item", field="latent_file", pattern=f"^(.+?){_FRAMES}{_ENDING}")
+        .derive("clip", field="latent_file", pattern=f"^(.+?){_FRAMES}{_ENDING}")
+        .derive("picture", field="latent_file", pattern=f"^(.+){_ENDING}")  # its stem may end like a clip's frames
         .derive("arch", field="latent_file", pattern=_ENDING)
-        .derive("text_name", template="{item}" if architecture else "{item}_{arch}")
-        .pair("text_name", root=data_dir, suffix=text_ending, to="text_file")
+        .derive("clip_text", template="{clip}" + arch)
+        .derive("picture_text", template="{picture}" + arch)
+        .pair(["clip_text", "picture_text"], root=data_dir, suffix=text_ending, to="text_file")
         .probe("latent_file", "latents_[0-9]*")
         .batch(by=["arch", "shape"])
         .select("latent_file", "text_file")

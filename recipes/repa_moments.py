@@ -1,4 +1,4 @@
-from .. import Location, Pipe, list_files
+from .. import Location, Pipe, RecipeError, list_files
 from ._common import Dtypes, Path, working_dtype
 
 
@@ -20,7 +20,10 @@ def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None
     root = Location(data_dir)
     root = root / "vae-sd" if (root / "vae-sd").is_dir() else root
     labels = root / "dataset.json"
-    labelled = labels.is_file() and (labels.read_json() or {}).get("labels") is not None
+    stated = labels.read_json() if labels.is_file() else {}
+    if not isinstance(stated, dict):
+        raise RecipeError(f'{labels}: it must be an object, such as {{"labels": null}}.')
+    labelled = stated.get("labels") is not None
     pipe = list_files(root, "*.npy", to="moments")
     if labelled:
         pipe = pipe.join(labels, on="moments", other_on="name", records="labels", names=["name", "labels"])

@@ -1,8 +1,9 @@
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Literal
 
-from .. import Location, Pipe, RecipeError, read_manifest
+from .. import Location, Pipe, PipeWarning, RecipeError, read_manifest
 from ._common import Path
 
 _MANIFESTS = ("*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json")
@@ -78,6 +79,12 @@ def video_caption(
 
 def _find(root: Location, skip_configs: Sequence[str]) -> list[str]:
     if llava := root.find("*_processed.json", "*/*_processed.json"):
+        configs = sorted({name.rpartition("/")[0] for name in llava})
+        if unknown := sorted(set(skip_configs) - set(configs)):
+            message = f"{root}: skip_configs names {', '.join(unknown)}, but the configs are {', '.join(configs)}."
+            warnings.warn(message, PipeWarning, stacklevel=2)
+        if set(configs) <= set(skip_configs):
+            raise RecipeError(f"{root}: skip_configs leaves out every config. Keep at least one.")
         return [name for name in llava if name.rpartition("/")[0] not in skip_configs]
     for folders in ("", "data/train/"):  # the second is where OpenVid has it
         for pattern in _MANIFESTS:

@@ -10,7 +10,7 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
         train/<file_name>.tensors.pth  latents [C, F, H, W], prompt_emb {context}, image_emb {} or {clip_feature, y}
 
     Batch:
-        latents, prompt_emb {context}, image_emb {} or {clip_feature, y}, each stacked
+        latents, prompt_emb {context}, image_emb {} or {clip_feature, y}, and any other key of the files, each stacked
 
     Params:
         data_dir: the folder with train/
@@ -20,6 +20,7 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
     return (
         read_manifest(root / manifest, columns=["file_name"], key="file_name")
         .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
-        .load_torch("tensors", keys=["latents", "prompt_emb", "image_emb"])
-        .select("latents", "prompt_emb", "image_emb")
+        .select("tensors")
+        .load_torch("tensors", keys=["latents", "prompt_emb", "*"])  # early files have no image_emb
+        .drop("tensors")
     )

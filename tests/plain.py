@@ -79,7 +79,7 @@ class MochiLatents(Plain):
 class LatentShards(Plain):
     def __init__(self, data_dir, use_encoder_features=True):
         paths = sorted(path for path in Path(data_dir).glob("*latents*.safetensors") if "latents_flip" not in path.name)
-        self.paths = [p for p in paths if "_shard" in p.name] or [p for p in paths if "_rank" in p.name] or paths
+        self.paths = [p for p in paths if "latents_shard" in p.name] or [p for p in paths if "_rank" in p.name] or paths
         lengths = []
         for path in self.paths:
             with safe_open(path, framework="pt") as file:
@@ -256,10 +256,8 @@ class MusubiCache(Plain):
         batch = {}
         for key, values in stack_tensors(samples, [key for key in samples[0] if key.startswith("varlen_")]).items():
             name = key.removeprefix("varlen_")
-            if not name.endswith("_mask"):  # masks have no dtype in their names
-                name = name.rsplit("_", 1)[0]
-                name = name.rsplit("_", 1)[0] if name.startswith("latents_") else name
-            batch[name] = values
+            name = name.removesuffix(str(values[0].dtype).replace("torch.", "_"))
+            batch[name.rsplit("_", 1)[0] if name.startswith("latents_") else name] = values
         return batch
 
 
