@@ -49,7 +49,7 @@ def _build(chain: Chain, result: Tables, outer: list[Exclude], problems: list[Sa
         _build(inner, result, excludes, problems)
     if isinstance(chain.source, Source):
         storage = chain.source.storage
-        excused = frozenset(key for stage in excludes for key, _ in stage.entries(storage, first))
+        excused = frozenset(entry for stage in excludes for entry in stage.entries(storage, first))
         result.builds.append(Build(storage, first, chain.source.stage_name(), excused, problems))
         result.tables.append(chain.source.table(result.builds[-1]))
     for stage in chain.table:

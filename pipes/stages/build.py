@@ -20,15 +20,17 @@ class Build:
     storage: Storage
     stream: int = 0
     stage: str = ""
-    excused: frozenset[str] = frozenset()  # keys that a later `exclude` leaves out anyway
+    excused: frozenset[tuple[str, bool]] = frozenset()  # keys that a later `exclude` names; only as duplicates?
     problems: list[SampleError] | None = None  # a check collects them here instead of raising
     dropped: list[int] = field(default_factory=list)  # counts of samples that `missing="drop"` left out
+    forgiven: set[str | None] = field(default_factory=set)  # the excused keys that were at fault
 
     def refuse(self, errors: Sequence[SampleError], summary: str = "files cannot be used") -> None:
         """Raise for all of `errors` together. If this returns, the caller leaves their samples out."""
         for error in errors:
             error.stage, error.stream = self.stage, self.stream
-        errors = [error for error in errors if error.key not in self.excused]
+        self.forgiven.update(error.key for error in errors if self._is_excused(error))
+        errors = [error for error in errors if not self._is_excused(error)]
         if self.problems is not None:
             self.problems.extend(errors)
         elif len(errors) == 1:
@@ -36,6 +38,9 @@ class Build:
         elif errors:
             listing = some([f"{error.file}: {error.cause}" for error in errors], separator="\n  ")
             raise SampleError(f"{len(errors):,} {summary}:\n  {listing}", kind=errors[0].kind, stage=self.stage)
+
+    def _is_excused(self, error: SampleError) -> bool:
+        return (error.key, False) in self.excused or (error.key, error.kind == "duplicate") in self.excused
 
     def readable(self, names: Sequence[str], read: Callable[[str], T], like: str) -> dict[str, T]:
         """`read` of each file name; the files that it fails on are refused together."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..errors import RecipeError, warn
+from ..errors import RecipeError, SampleError, warn
 from ..formats.text import decode_text
 from ..storage import Storage, paths
 from .base import TableStage
@@ -28,29 +28,41 @@ class Exclude(TableStage):
 
     report: paths.PathLike
 
-    def entries(self, storage: Storage, stream: int) -> list[tuple[str, str | None]]:
-        """(key, kind) for one source of a mix. An entry that names no source is for all of them."""
-        file = storage.open(paths.normalize(self.report))
+    def entries(self, storage: Storage, stream: int) -> list[tuple[str, bool]]:
+        """Each key, and whether it is there as a duplicate."""
+        return [(line["key"], line.get("kind") == "duplicate") for line in self.lines(storage, stream) if line["key"]]
+
+    def lines(self, storage: Storage, stream: int) -> list[dict[str, Any]]:
+        """Those for one source of a mix. A line that names no source is for all of them."""
+        try:
+            file = storage.open(paths.normalize(self.report))
+        except SampleError as error:
+            cause = (
+                "no such file. Write it with `latentpipes check --report`." if error.kind == "missing" else error.cause
+            )
+            raise RecipeError(f"exclude: {error.file}: {cause}") from None
         found = []
-        for number, line in enumerate(decode_text(file).split("\n"), 1):
+        for number, line in enumerate(decode_text(file).split("\n") if file.size else (), 1):
             try:
                 entry: Any = json.loads(line) if line.lstrip().startswith("{") else {"key": line.strip()}
                 if entry.get("version", REPORT_VERSION) > REPORT_VERSION:
                     raise ValueError("it was written by a newer latentpipes; upgrade")
-                if entry["key"] and entry.get("source", stream) == stream:
-                    found.append((str(entry["key"]), entry.get("kind")))
+                if entry["key"] != "" and entry.get("source") in (None, stream):
+                    found.append(entry | {"key": None if entry["key"] is None else str(entry["key"])})
             except (ValueError, KeyError, TypeError) as error:
                 raise RecipeError(f"{file.path}, line {number}: not a line of a check report ({error}).") from None
         return found
 
     def apply(self, table: Table, build: Build) -> Table:
         entries = self.entries(build.storage, build.stream)
-        out = _with_keys(table, [key for key, kind in entries if kind != "duplicate"])
-        repeated = np.flatnonzero(_with_keys(table, [key for key, kind in entries if kind == "duplicate"]))
+        out = _with_keys(table, [key for key, is_repeat in entries if not is_repeat])
+        repeated = np.flatnonzero(_with_keys(table, [key for key, is_repeat in entries if is_repeat]))
         _, firsts = np.unique(np.array(table.keys(repeated), str), return_index=True)
         out[np.delete(repeated, firsts)] = True
-        if out.any():
-            warn(f"Left out {out.sum():,} samples of {table.source()} that {self.describe()} names.")
+        if out.any() or build.forgiven:
+            earlier = f", and passed over {len(build.forgiven):,} faults found at start," if build.forgiven else ""
+            warn(f"Left out {out.sum():,} samples of {table.source()}{earlier} that {self.describe()} names.")
+            build.forgiven.clear()
         return table.keep(~out)
 
 

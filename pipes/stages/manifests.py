@@ -59,7 +59,10 @@ def _concatenated(parts: Sequence[pa.Table]) -> pa.Table:
         if len(kinds) > 1 and not numeric:
             nested = any(isinstance(kind, pa.JsonType) or pa.types.is_nested(kind) for kind in kinds)
             parts = [_retyped(part, name, nested) if name in part.column_names else part for part in parts]
-    return pa.concat_tables(parts, promote_options="permissive").combine_chunks()
+    try:
+        return pa.concat_tables(parts, promote_options="permissive").combine_chunks()
+    except pa.ArrowException as error:
+        raise RecipeError(f"the manifests' columns do not fit together ({error}). Give `columns`.") from None
 
 
 def _retyped(part: pa.Table, name: str, as_json: bool) -> pa.Table:
@@ -72,6 +75,16 @@ def _retyped(part: pa.Table, name: str, as_json: bool) -> pa.Table:
     return part.set_column(part.column_names.index(name), name, column)
 
 
+def _beside_manifest(table: Table, names: pa.Array) -> pa.Array:
+    """Paths that count from each record's manifest, made to count from the folder that holds all manifests."""
+    codes, manifests = table.codes(MANIFEST)
+    folders = [name[: name.rfind("/") + 1] for name in manifests]
+    if not any(folders):
+        return names
+    joined = pc.binary_join_element_wise(pa.array(folders, TEXT).take(codes), names, pa.scalar("", TEXT))
+    return pc.if_else(pc.match_substring_regex(names, r"^(/|[A-Za-z][A-Za-z0-9+.-]+://)"), names, joined)
+
+
 @dataclass(frozen=True)
 class ReadManifest(_Manifest, Source):
     """One sample for each record of a manifest: one file, a glob, or a list of either.
@@ -79,7 +92,7 @@ class ReadManifest(_Manifest, Source):
     `format` comes from the file's ending unless given. `columns` must be there and `optional` may be; with
     neither, all are kept, in lower case. `names` names the columns of a plain list or of headerless rows, and
     `records` is the key of the array inside a JSON object. The columns `paths` hold paths, relative to `root`
-    (default: the manifest's folder). `key` is the column that identifies a sample (default: file and record
+    (default: each manifest's folder). `key` is the column that identifies a sample (default: file and record
     number). `folder_to` adds a column with the folder of each record's manifest.
     """
 
@@ -94,8 +107,11 @@ class ReadManifest(_Manifest, Source):
         if not len(table):
             raise RecipeError(f"{self.describe()}: the manifest has no records.")
         for name in as_list(self.paths):
-            root = table.origin if self.root is None else path_text.normalize(self.root)
-            table = table.with_column(name, forward_slashes(table.text(name)), root)
+            names = forward_slashes(table.text(name))
+            if self.root is None:
+                table = table.with_column(name, _beside_manifest(table, names), table.origin)
+            else:
+                table = table.with_column(name, names, path_text.normalize(self.root))
         if self.folder_to is not None:
             manifests = table.stored(MANIFEST)
             folders = [path_text.parent(path_text.join(table.origin, name)) for name in table.codes(MANIFEST)[1]]
@@ -131,6 +147,9 @@ class Join(_Manifest, TableStage):
 
     adds_columns_only = True
 
+    def __post_init__(self) -> None:
+        self.insist(self.on is not None or self.other_on is None, "other_on needs on")
+
     def columns_read(self) -> Sequence[str]:
         return as_list(self.on)
 
@@ -151,7 +170,9 @@ class Join(_Manifest, TableStage):
             ours, theirs = table.text(self.on), other.text(key)
             if self.on in table.roots:
                 theirs = forward_slashes(theirs)
-            self._refuse_repeats(other, theirs)
+            build.refuse(self._repeats(other, theirs), "keys stand more than once")
+            if build.problems is not None and table.complete:
+                build.refuse(self._orphans(other, theirs, ours))
             places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
             data = other.data.take(places)
             absent = places.is_null().to_numpy(zero_copy_only=False)
@@ -162,8 +183,15 @@ class Join(_Manifest, TableStage):
                 table = table.with_column(name, data[name])
         return table
 
-    def _refuse_repeats(self, other: Table, keys: pa.Array) -> None:
+    def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:
+        errors = []
         first = pc.index_in(keys, value_set=keys, skip_nulls=True).fill_null(-1).to_numpy()
-        for row in np.flatnonzero((first >= 0) & (first != np.arange(len(keys))))[:1].tolist():
+        for row in np.flatnonzero((first >= 0) & (first != np.arange(len(keys)))).tolist():
             cause = f"the key {keys[row].as_py()!r} also stands in {other.where(int(first[row]))}. Keep one."
-            raise SampleError(cause, file=other.where(row), kind="duplicate", stage=self.stage_name())
+            errors.append(SampleError(cause, file=other.where(row), kind="duplicate", key=keys[row].as_py()))
+        return errors
+
+    def _orphans(self, other: Table, keys: pa.Array, used: pa.Array) -> list[SampleError]:
+        cause = "no sample has the key {!r}. Add the sample, or remove the record."
+        rows = np.flatnonzero(~pc.is_in(keys, value_set=used).to_numpy(zero_copy_only=False)).tolist()
+        return [SampleError(cause.format(keys[row].as_py()), file=other.where(row), kind="orphan") for row in rows]
