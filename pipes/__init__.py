@@ -15,6 +15,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from . import recipes
+    from .checking import Problem, Report, check
     from .config import load_pipe, load_recipe, register_recipe, register_stage
     from .loader import Loader, SampleKey, Stats
     from .location import Location
@@ -33,7 +34,9 @@ __all__ = [
     "Pipe",
     "PipeError",
     "PipeWarning",
+    "Problem",
     "RecipeError",
+    "Report",
     "Rng",
     "Sample",
     "SampleError",
@@ -43,6 +46,7 @@ __all__ = [
     "Stats",
     "Storage",
     "StorageError",
+    "check",
     "from_dataset",
     "list_files",
     "load_pipe",
@@ -58,7 +62,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `latentpipes --help` does not wait for torch.
-_HOMES = ("storage", "stages.rng", "stages.base", "location", "pipe", "loader", "config")
+_HOMES = ("storage", "stages.rng", "stages.base", "location", "pipe", "loader", "config", "checking")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,1 +1,47 @@
+"""The command line. A command's module, and with it torch, is imported only when that command runs."""
 
+import importlib
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+
+from ..errors import PipeError, PipeWarning
+from .parser import parse
+from .text import plain
+
+COULD_NOT_RUN = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args = parse(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", PipeWarning)
+        warnings.showwarning = lambda message, *_, **__: print(plain(f"warning: {message}", "\n"), file=sys.stderr)
+        try:
+            status: int = importlib.import_module(f".{args.command}", __name__).main(args)
+            sys.stdout.flush()
+            return status
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except Exception as error:
+            message = complain(error)
+            if args.json:
+                print(json.dumps({"error": message}))
+            return COULD_NOT_RUN
+
+
+def complain(error: Exception) -> str:
+    """Print an expected failure as a message, and a fault in code with its traceback."""
+    if isinstance(error, PipeError | OSError | MemoryError):
+        message = str(error) or type(error).__name__
+        print(plain(f"error: {message}", "\n"), file=sys.stderr)
+        return message
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,144 @@
+"""What a check found, and the files that it is saved in."""
+
+import io
+import json
+import os
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from ..errors import RecipeError, SampleError, warn
+from ..stages.exclude import REPORT_VERSION
+from ..stages.table import Table
+from ..storage import paths
+from ..storage.file import split_member
+
+STATS_ENDINGS = ".pt", ".pth", ".safetensors", ".npz", ".json"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One line of a report. Its fields are a stored format."""
+
+    kind: str
+    key: str | None  # of the sample, or of a whole shard; an orphan has none
+    source: int | None  # of a mix; None for all
+    file: str | None
+    stage: str | None
+    message: str
+
+    @classmethod
+    def of(cls, error: SampleError) -> "Problem":
+        return cls(error.kind, error.key, error.stream, error.file, error.stage, error.cause)
+
+
+@dataclass(frozen=True)
+class ShapeCount:
+    field: str
+    dtype: str
+    shape: list[int | list[int]]  # [least, most] for a size that collating lets vary
+    samples: int
+
+
+@dataclass(frozen=True)
+class ChannelStats:
+    field: str
+    samples: int
+    mean: list[float]
+    std: list[float]
+
+
+@dataclass
+class Report:
+    samples: int = 0  # that were examined
+    problems: list[Problem] = field(default_factory=list)
+    excluded: list[Problem] = field(default_factory=list)  # what the pipe's `exclude` already names
+    shapes: list[ShapeCount] = field(default_factory=list)
+    stats: list[ChannelStats] = field(default_factory=list)  # of good samples; one for each number of channels
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(problem.kind for problem in self.problems))
+
+    def write(self, path: paths.PathLike) -> None:
+        """As JSON Lines, for `exclude`. What was already excluded stays in, so it can replace the older report."""
+        lines = [{"version": REPORT_VERSION} | asdict(problem) for problem in (*self.excluded, *self.problems)]
+        write_file(path, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+
+    def write_stats(self, path: paths.PathLike) -> None:
+        """`mean` and `std` [1, C, 1, 1] for `normalize(stats_file=...)`, in the format of the name's ending."""
+        ending = stats_ending(path)
+        if not self.stats:
+            raise RecipeError("there are no statistics: they need good samples with latents, and a full check.")
+        if len(self.stats) > 1:
+            found = ", ".join(f"{stats.field} with {len(stats.mean)} channels" for stats in self.stats)
+            raise RecipeError(f"the latents are of several kinds ({found}). Check one kind at a time.")
+        mean, std = (
+            torch.tensor(x, dtype=torch.float32, device="cpu") for x in (self.stats[0].mean, self.stats[0].std)
+        )
+        if not std.all():
+            warn(f"The channels {(std == 0).nonzero().flatten().tolist()} are constant, so their std is saved as 1.")
+        terms = {"mean": mean.view(1, -1, 1, 1), "std": std.masked_fill(std == 0, 1).view(1, -1, 1, 1)}
+        data = io.BytesIO()
+        if ending == ".json":
+            data.write(json.dumps({name: term.flatten().tolist() for name, term in terms.items()}).encode())
+        elif ending == ".safetensors":
+            data.write(safetensors.torch.save(terms))
+        elif ending == ".npz":
+            np.savez(data, mean=terms["mean"].numpy(), std=terms["std"].numpy())
+        else:
+            torch.save(terms, data)
+        write_file(path, data.getvalue())
+
+
+def stats_ending(path: paths.PathLike) -> str:
+    if (ending := Path(path).suffix.lower()) not in STATS_ENDINGS:
+        raise RecipeError(f"{path}: the name of a stats file must end in one of {', '.join(STATS_ENDINGS)}.")
+    return ending
+
+
+def writable(path: paths.PathLike) -> Path:
+    """Lets a command refuse a path before its long work."""
+    if paths.is_url(os.fspath(path)):
+        raise RecipeError(f"{paths.redact(os.fspath(path))}: results are written to local files. Give a local path.")
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise RecipeError(f"{path} is a folder. Give the name of a file.")
+    if target.exists() and not target.is_file():  # such as /dev/null
+        return target
+    target = target.resolve()
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise RecipeError(f"{path}: {target.parent} is not a folder that can be written to. Give another path.")
+    return target
+
+
+def write_file(path: paths.PathLike, data: bytes) -> None:
+    """Readers see the old file or the whole new one."""
+    target = writable(path)
+    if target.exists() and not target.is_file():
+        target.write_bytes(data)
+        return
+    partial = target.with_name(f".latentpipes-{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def file_of(table: Table, row: int, column: str | None) -> str:
+    """The sample's file in `column`, else its first."""
+    files = table.files(row)
+    path = files.get(column or "") or next(iter(files.values()), None) or table.where(row)
+    return "::".join(member[:2]) if (member := split_member(path)) else path

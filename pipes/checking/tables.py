@@ -1,0 +1,70 @@
+"""Problems that show in the tables, before any sample is opened."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ..errors import SampleError
+from ..runner.chain import Chain
+from ..runner.streams import Tables, build_tables
+from ..stages.base import Source
+from ..stages.exclude import Exclude
+from ..stages.table import NAME, Table
+from ..storage import Storage
+from .report import Problem
+
+
+def checked_tables(chain: Chain) -> tuple[Tables, list[Problem]]:
+    """The tables without the rows that are at fault."""
+    errors: list[SampleError] = []
+    tables = build_tables(chain, errors)
+    problems = [Problem.of(error) for error in errors]
+    for number, table in enumerate(tables.tables):
+        if table.row_numbers() is None:  # else keys are numbered, and cannot repeat
+            names = table.text(NAME)
+            firsts = pc.index_in(names, value_set=names).to_numpy()
+            is_first = firsts == np.arange(len(table))
+            for row in np.flatnonzero(~is_first).tolist():
+                key = names[row].as_py()
+                message = f"the key {key!r} also stands in {table.where(int(firsts[row]))}. Keep one."
+                problems.append(Problem("duplicate", key, number, table.where(row), None, message))
+            tables.tables[number] = table.keep(is_first)
+    return tables, list(dict.fromkeys(problems))
+
+
+def already_excluded(chain: Chain) -> list[Problem]:
+    """The lines of every report that the pipe excludes, each for the sources that it applies to."""
+    found = []
+    for number, (storage, stages) in enumerate(_excludes(chain)):
+        for line in (line for stage in stages for line in stage.lines(storage, number)):
+            kind, message = line.get("kind") or "listed", line.get("message") or "it is on a list of keys to leave out."
+            found.append(Problem(kind, line["key"], number, line.get("file"), line.get("stage"), message))
+    return list(dict.fromkeys(found))
+
+
+def _excludes(chain: Chain) -> Iterator[tuple[Storage, list[Exclude]]]:
+    own = [stage for stage in chain.table if isinstance(stage, Exclude)]
+    if isinstance(chain.source, Source):
+        yield chain.source.storage, own
+    for inner in chain.inner:
+        yield from ((storage, stages + own) for storage, stages in _excludes(inner))
+
+
+def by_shard(problems: Sequence[Problem], tables: Sequence[Table]) -> list[Problem]:
+    """Where all rows of a shard have the very same problem, it is the shard's, and is reported once."""
+    sizes: dict[tuple[int | None, str | None], int] = {}
+    for number, table in enumerate(tables):
+        if problems and table.shards and table.row_numbers() is not None:
+            codes, names = table.codes(NAME)
+            counts = np.bincount(codes, minlength=len(names)).tolist()
+            sizes |= {(number, name): count for name, count in zip(names, counts, strict=True)}
+    shards = [replace(problem, key=(problem.key or "").rpartition("#")[0]) for problem in problems]
+    rows = Counter(shards)
+    merged = (
+        shard if shard.kind != "not_finite" and 1 < rows[shard] == sizes.get((shard.source, shard.key)) else problem
+        for problem, shard in zip(problems, shards, strict=True)
+    )
+    return list(dict.fromkeys(merged))

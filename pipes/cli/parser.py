@@ -1,0 +1,71 @@
+"""Every command's arguments. Nothing heavy is imported here, so that `--help` is instant."""
+
+import argparse
+from collections.abc import Sequence
+
+from .. import __version__
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="latentpipes", description="Run, check and look at datasets of precomputed latents.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"latentpipes {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, more: str = "", data: bool = False) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {more}"
+        own = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        own.add_argument("--json", action="store_true", help="print the same facts as JSON")
+        if data:
+            text = "a recipe's name, a YAML file or config=FILE, then key=value overrides"
+            own.add_argument("words", nargs="*", metavar="RECIPE|YAML key=value", help=text)
+            own.add_argument("--flows", metavar="A,B", help="which flows of a trainer's config, or all")
+            own.add_argument("--seed", type=int, help="of the order and the noise")
+        return own
+
+    recipes = command("recipes", "list the recipes, or show one")
+    recipes.add_argument("words", nargs="*", metavar="NAME key=value", help="a recipe, and values for --yaml")
+    recipes.add_argument("--yaml", action="store_true", help="print a YAML file with every param and its default")
+
+    synth = command("synth", "write made-up data in a recipe's layout")
+    synth.add_argument("recipe", metavar="RECIPE")
+    synth.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    synth.add_argument("--samples", type=count, default=16, metavar="N", help="default: 16")
+    synth.add_argument("--seed", type=count, default=0)
+    synth.add_argument("--full-size", action="store_true", help="with the shapes of real data")
+
+    run = command("run", "exercise a loader without a trainer", "Exit status: 1 if a batch fails.", data=True)
+    run.add_argument("--max-batches", type=count, default=20, metavar="N", help="0 is a whole epoch; default: 20")
+    run.add_argument("--num-workers", type=count, metavar="N")
+    run.add_argument("--persistent-workers", action=argparse.BooleanOptionalAction, help="keep them between epochs")
+    run.add_argument("--profile", action="store_true", help="show each stage's time and bytes")
+
+    statuses = "Exit status: 0 clean, 1 problems found, 2 could not run."
+    check = command("check", "read every sample once and report every problem", statuses, data=True)
+    check.add_argument("--report", metavar="FILE", help="write all problems as JSON Lines, for exclude=FILE")
+    check.add_argument("--write-stats", metavar="FILE", help="save the latents' mean and std, for normalize")
+    check.add_argument("--latents", metavar="FIELD", help="the field to take statistics of; by default it is found")
+    check.add_argument("--quick", action="store_true", help="read headers only")
+    check.add_argument("--num-workers", type=count, metavar="N", help="default: the cores, up to 16")
+
+    preview = command("preview", "draw one batch as a PNG contact sheet", data=True)
+    preview.add_argument("--epoch", type=count, default=0, metavar="E")
+    preview.add_argument("--step", type=count, default=0, metavar="S", help="within the epoch")
+    preview.add_argument("-o", "--output", metavar="FILE", help="default: preview.png")
+    preview.add_argument("--max-samples", type=count, default=32, metavar="N", help="0 is all; default: 32")
+
+    command("demo", "kill a training run mid-epoch, resume it, and compare the batches")
+
+    args, rest = parser.parse_known_args(argv)  # so that overrides may also follow options
+    if unknown := [word for word in rest if word.startswith("-") or "words" not in args]:
+        advice = " Params are written key=value." if "words" in args else ""
+        commands.choices[args.command].error(f"unknown arguments: {' '.join(unknown)}.{advice}")
+    args.words = [*getattr(args, "words", ()), *rest]
+    return args

@@ -1,0 +1,80 @@
+"""Laying out a contact sheet: a card a sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+TILE = 96  # a picture's height
+GAP, MARGIN, LINE = 3, 12, 18
+MIN_CARD, MAX_SHEET = 240, 1280  # widths
+_PAPER, _CARD, _INK, _FAINT = "#15171c", "#232730", "#f0f2f5", "#9aa3b2"
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+@dataclass
+class Card:
+    key: str
+    caption: str
+    strips: dict[str, torch.Tensor] = field(default_factory=dict)  # by label: uint8 [F, H, W, 3]
+
+
+def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
+    font = ImageFont.load_default(13)
+    strips = [[_strip(label, frames, font) for label, frames in card.strips.items()] for card in cards]
+    width = max(MIN_CARD, *(sum(strip.width + MARGIN for strip in own) + MARGIN for own in strips))
+    captions = [_wrapped(card.caption, width - 2 * MARGIN, font) for card in cards]
+    text_height = LINE * (1 + max(map(len, captions)))
+    height = 2 * MARGIN + text_height + any(strips) * (TILE + LINE)
+    rows = -(-len(cards) // max(MAX_SHEET // (width + MARGIN), 1))
+    columns = -(-len(cards) // rows)
+    sheet = Image.new(
+        "RGB", (MARGIN + columns * (width + MARGIN), 2 * MARGIN + LINE + rows * (height + MARGIN)), _PAPER
+    )
+    draw = ImageDraw.Draw(sheet)
+    draw.text((MARGIN, MARGIN), _ending(title, sheet.width - 2 * MARGIN, font), _FAINT, font)
+    for place, (card, own, caption) in enumerate(zip(cards, strips, captions, strict=True)):
+        left = MARGIN + place % columns * (width + MARGIN)
+        top = 2 * MARGIN + LINE + place // columns * (height + MARGIN)
+        draw.rounded_rectangle((left, top, left + width, top + height), 6, _CARD)
+        left, top = left + MARGIN, top + MARGIN
+        draw.text((left, top - GAP), _ending(card.key, width - 2 * MARGIN, font), _FAINT, font)
+        for number, line in enumerate(caption, 1):
+            draw.text((left, top - GAP + number * LINE), line, _INK, font)
+        for strip in own:
+            sheet.paste(strip, (left, top + text_height))
+            left += strip.width + MARGIN
+    return sheet
+
+
+def _strip(label: str, frames: torch.Tensor, font: Font) -> Image.Image:
+    count, height, width, _ = frames.shape
+    scale = min(TILE / height, 3 * TILE / width)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    method = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS  # a latent's cells stay visible
+    strip = Image.new("RGB", (max(count * (size[0] + GAP) - GAP, int(font.getlength(label)) + 1), TILE + LINE), _CARD)
+    for place, frame in enumerate(frames):
+        strip.paste(Image.fromarray(frame.contiguous().numpy()).resize(size, method), (place * (size[0] + GAP), 0))
+    ImageDraw.Draw(strip).text((0, TILE + GAP), label, _FAINT, font)
+    return strip
+
+
+def _ending(text: str, width: int, font: Font) -> str:
+    """As much of its end as fits, which is where keys differ."""
+    text = text[-400:]
+    while font.getlength(text) > width:
+        text = f"...{text[4:]}"
+    return text
+
+
+def _wrapped(text: str, width: int, font: Font, most: int = 3) -> list[str]:
+    lines: list[str] = []
+    while text and len(lines) < most:
+        end = next((n for n in range(1, len(text)) if font.getlength(f"{text[: n + 1]}...") > width), len(text))
+        if end < len(text) and " " in text[1:end]:
+            end = text.rindex(" ", 1, end)
+        lines.append(text[:end])
+        text = text[end:].lstrip()
+    return [*lines[:-1], f"{lines[-1]}..."] if text else lines

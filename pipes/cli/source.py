@@ -1,0 +1,80 @@
+"""From the words of a command to the pipes that they name."""
+
+from argparse import Namespace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..config import yaml_file
+from ..config.flows import read_flows, with_dotted
+from ..config.load import _build, _within, is_yaml_path
+from ..errors import RecipeError
+from ..pipe import Pipe
+from ..storage import paths
+
+_FLAGS = "num_workers", "persistent_workers", "seed"
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    config: dict[str, Any]
+    where: str | None = None  # in a file
+    variables: Collection[str] = ()  # keys that only serve `${...}`
+
+    def parts(self) -> tuple[Pipe, dict[str, Any]]:
+        """The pipe, and the Loader's options."""
+        if self.where is None:
+            return _build(self.config)
+        with _within(self.where):
+            return _build(self.config, variables=self.variables)
+
+
+def split(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+    """The recipe or file, and the overrides, typed as YAML types them."""
+    sources, overrides = [], {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not key.replace(".", "_").replace("-", "_").isidentifier():
+            sources.append(word)
+        elif key == "config":
+            sources.append(text)
+        else:
+            overrides[key] = _typed(key, text)
+    if len(sources) > 1:
+        raise RecipeError(f"give one recipe or YAML file. Write {sources[1]!r} as key=value, such as data_dir=DIR.")
+    return next(iter(sources), None), overrides
+
+
+def _typed(key: str, text: str) -> Any:
+    """Only brackets and quotes make structure, so a path with `#` or `: ` in it stays as it is."""
+    if text[:1] + text[-1:] in ("[]", "{}", '""', "''"):
+        return yaml_file.parse(text, key)
+    return yaml_file.parse(text, key) if text.replace(".", "").removeprefix("-").isalnum() or not text else text
+
+
+def all_named(args: Namespace) -> list[Named]:
+    source, overrides = split(args.words)
+    overrides |= {name: value for name in _FLAGS if (value := getattr(args, name, None)) is not None}
+    if source is None:
+        raise RecipeError("name a recipe or a YAML file. `latentpipes recipes` lists the recipes.")
+    if not is_yaml_path(source) and f"config={source}" not in args.words:
+        if args.flows is not None:
+            raise RecipeError("--flows needs a trainer's config. Give config=FILE.")
+        return [Named(source, with_dotted({"recipe": source}, overrides))]
+    content, shown = yaml_file.read(source), paths.redact(source)
+    with _within(shown):
+        if args.flows is None and content.keys() & {"recipe", "stages"}:
+            dotted = {key: overrides.pop(key) for key in list(overrides) if "." in key}
+            config = with_dotted(yaml_file.resolve(content, overrides), dotted)
+            return [Named(shown, config, shown, yaml_file.variables(content))]
+        flows = read_flows(content, [name.strip() for name in (args.flows or "all").split(",")], overrides)
+    return [Named(name, config, f"{shown}, flow {name}") for name, config in flows.items()]
+
+
+def one_named(args: Namespace) -> Named:
+    first, *others = all_named(args)
+    if others:
+        names = ", ".join(named.name for named in (first, *others))
+        raise RecipeError(f"{args.command} takes one flow at a time. Give --flows with one of {names}.")
+    return first

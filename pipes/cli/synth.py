@@ -1,0 +1,17 @@
+"""`latentpipes synth`"""
+
+import shlex
+from argparse import Namespace
+
+from ..synth import synthesize
+from .text import counted, say, say_json
+
+
+def main(args: Namespace) -> int:
+    data_dir = synthesize(args.recipe, args.folder, args.samples, args.seed, args.full_size)
+    command = shlex.join(["latentpipes", "run", args.recipe, f"data_dir={data_dir}", "batch_size=4"])
+    if args.json:
+        say_json({"recipe": args.recipe, "data_dir": str(data_dir), "samples": args.samples, "next": command})
+    else:
+        say(f"Wrote {counted(args.samples, 'sample')} to {args.folder}. Try:", f"  {command}")
+    return 0

@@ -1,0 +1,43 @@
+"""Printing. Names and captions come from the data, so nothing in them is taken for markup or a terminal's code."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def plain(value: object, keep: str = "") -> str:
+    """With control characters, except those in `keep`, spelled out."""
+    text = "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(value))
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(*lines: object) -> None:
+    for line in lines:
+        print(plain(line), flush=True)
+
+
+def say_json(facts: Any) -> None:
+    print(json.dumps(facts, indent=2, default=str))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
+    """The last `numbers` columns are set flush right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False)
+    for place, header in enumerate(headers, 1):
+        grid.add_column(header, justify="right" if place > len(headers) - numbers else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(plain(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)  # a log's lines stay whole
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
