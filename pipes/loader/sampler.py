@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from ..errors import RecipeError, StateError
+from ..errors import RecipeError, StateError, warn
 from .position import Position
 
 _ACCELERATE = (
@@ -28,20 +28,28 @@ class EpochSampler(DistributedSampler[int]):
         if rebuilt:
             raise RecipeError(_REBUILT)
         self._position = position
+        self._resumed: int | None = None  # the epoch at whose start the last call put a restored loader
         sizes = set(position.plan.sizes)
         self.batch_size = int(sizes.pop()) if len(sizes) == 1 else None
         self.drop_last = position.plan.drop_last
 
     def set_epoch(self, epoch: int) -> None:
         position, epoch = self._position, int(epoch)
-        cursor = position.cursor
-        if cursor == position.anchor and 0 <= epoch < cursor.epoch - (cursor.step == 0):
+        cursor, restored = position.cursor, position.cursor == position.anchor
+        if restored and 0 <= epoch < cursor.epoch - (cursor.step == 0):
             raise StateError(
                 f"sampler.set_epoch({epoch}) would drop the state just restored, which is in epoch {cursor.epoch}. "
                 "Count epochs from loader.epoch. With Lightning, resume through ckpt_path; with Fabric, leave the "
                 "loader out of setup_dataloaders(). To go back on purpose, call loader.set_epoch."
             )
+        if self._resumed == cursor.epoch < epoch and cursor.step <= 1:
+            warn(
+                f"The trainer resumed in epoch {cursor.epoch} and left it after {cursor.step} of its {len(self):,} "
+                "steps, so the rest is skipped. Lightning does that when max_steps is set and the checkpoint is from "
+                "an epoch's end. To resume exactly, save with every_n_train_steps, or set only max_epochs."
+            )
         position.set_epoch(epoch)
+        self._resumed = epoch if restored and (position.cursor.epoch, position.cursor.step) == (epoch, 0) else None
 
     def __len__(self) -> int:
         return len(self._position.schedule())

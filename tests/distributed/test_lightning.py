@@ -1,0 +1,167 @@
+"""From every checkpoint that Lightning can write, it resumes with the batches of the whole run, or is told."""
+
+import logging
+import multiprocessing
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import latentpipes as lp
+from tests.helpers import ids, numbers
+
+STEPS = 3  # an epoch
+
+
+def train_loader(world_size, **options):
+    return lp.Loader(numbers(4 * STEPS).shuffle().batch(4 // world_size), **options)
+
+
+def val_loader():
+    return lp.Loader(numbers(8, first=100).batch(1))
+
+
+def noted(batch):
+    return [batch["id"].tolist(), batch["noise"].tolist()]
+
+
+def fit(world_size, folder=None, resume=None, module=False, val=None, workers=0, **options):
+    """What the model saw, and the trainer. With `folder`, a checkpoint goes there at each place where one can."""
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen, self.checked = torch.nn.Parameter(torch.ones(3)), [], []
+
+        def training_step(self, batch):
+            self.seen.append([self.current_epoch, *noted(batch)])
+            return (self.weight - batch["noise"]).square().mean()
+
+        def validation_step(self, batch, index):
+            if not self.trainer.sanity_checking:
+                self.checked += [[]] * (index == 0)
+                self.checked[-1] += batch["id"].tolist()
+
+        def predict_step(self, batch):
+            return batch
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return train_loader(world_size, num_workers=workers)
+
+        def val_dataloader(self):
+            return val()
+
+    class Saver(lightning.pytorch.callbacks.Checkpoint):
+        def save(self, trainer, place):
+            if folder and not trainer.sanity_checking:
+                trainer.save_checkpoint(f"{folder}/{len(model.seen):02}-{place}.ckpt")
+
+        def on_train_batch_end(self, trainer, *_):
+            self.save(trainer, "batch")
+
+        def on_validation_end(self, trainer, _):
+            self.save(trainer, "validation")
+
+        def on_train_epoch_end(self, trainer, _):
+            self.save(trainer, "epoch")
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    model = Model()
+    data = {"train_dataloaders": train_loader(world_size, num_workers=workers), "val_dataloaders": val and val()}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    strategy = "ddp" if world_size > 1 else "auto"
+    options = {"max_epochs": 3, "limit_val_batches": 1.0 if val else 0, "callbacks": [Saver()]} | options
+    trainer = lightning.Trainer(accelerator="cpu", devices=world_size, strategy=strategy, **quiet, **options)
+    trainer.fit(model, ckpt_path=resume, **({"datamodule": Data()} if module else data))
+    return model, trainer
+
+
+CASES = {
+    "plain": {},
+    "limited": {"limit_train_batches": 2},
+    "by steps": {"max_epochs": -1, "max_steps": 8},
+    "limited, by steps": {"max_epochs": -1, "max_steps": 6, "limit_train_batches": 2},
+    "validated": {"val": val_loader},
+    "validated, by steps": {"max_epochs": -1, "max_steps": 8, "val": val_loader},
+    "validated often": {"val": val_loader, "val_check_interval": 2},
+    "limited and validated": {"val": val_loader, "limit_train_batches": 2},
+    "reloaded": {"val": val_loader, "module": True, "reload_dataloaders_every_n_epochs": 1},
+}
+
+
+def resume_everywhere(world_size, cases):
+    warnings.simplefilter("ignore")
+    rank, wrong = int(os.environ.get("RANK", 0)), []
+    for case in cases:
+        options = CASES[case]
+        whole, _ = fit(world_size, case, workers=1, **options)
+        loader, limit = train_loader(world_size, rank=rank), options.get("limit_train_batches", STEPS)
+        expected = [[epoch, *noted(loader.batch_at(epoch, step))] for epoch in range(3) for step in range(limit)]
+        assert whole.seen == expected[: options.get("max_steps")], case
+        assert len(whole.seen[0][1]) == 4 // world_size
+        validations = len(whole.seen) // limit if "val" in options else 0
+        assert whole.checked == [list(range(100 + rank, 108, world_size))] * validations, case
+        paths = sorted(Path(case).glob("0[1-6]-*.ckpt"))
+        assert len(paths) >= 8
+        for path in paths:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", lp.PipeWarning)
+                resumed, _ = fit(world_size, resume=path, **options)
+            told = any("save with every_n_train_steps" in str(warning.message) for warning in caught)
+            exact = resumed.seen == whole.seen[int(path.name[:2]) :] and torch.equal(resumed.weight, whole.weight)
+            miscounted = "max_steps" in options and "epoch" in path.name  # Lightning ends that epoch a second time
+            if exact == told or not (exact or miscounted):
+                wrong.append(f"{path}: {told=}, {[step[:2] for step in resumed.seen]}")
+    assert not wrong, "\n".join(wrong)
+
+
+def test_one_process_resumes_from_every_checkpoint(launch):
+    launch.ranks(1, resume_everywhere, world_size=1, cases=list(CASES))
+
+
+def move_to_one_process():
+    resumed, _ = fit(1, resume="plain/04-batch.ckpt")
+    assert resumed.seen == fit(1)[0].seen[4:]
+
+
+def test_ddp_resumes_from_every_checkpoint_and_on_fewer_ranks(launch):
+    launch.ranks(2, resume_everywhere, world_size=2, cases=["plain", "limited", "reloaded"])
+    launch.ranks(1, move_to_one_process)
+
+
+def misuse():
+    import lightning
+
+    shuffled = numbers(8).shuffle().batch(1)
+    with pytest.warns(UserWarning, match="turn shuffling off"):
+        fit(1, val=lambda: lp.Loader(shuffled))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*shuffling")
+        model, trainer = fit(1, val=lambda: lp.Loader(shuffled, fixed_epoch=0))
+    assert model.checked == [ids(lp.Loader(shuffled))] * 3
+
+    with pytest.raises(lp.RecipeError, match=r"predict\(\) iter\(loader\)"):
+        trainer.predict(model, val_loader())
+    assert ids(trainer.predict(model, iter(val_loader()))) == list(range(100, 108))
+    with pytest.raises(lp.RecipeError, match=r"overfit_batches use pipe\.take"):
+        fit(1, overfit_batches=2)
+
+    loader = train_loader(1)
+    loader.seek(STEPS + 1)
+    with pytest.raises(lp.StateError, match="leave the loader out of setup_dataloaders"):
+        next(iter(lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)))
+    assert (loader.epoch, loader.step) == (1, 1)
+
+    kept = fit(1, workers=1, **CASES["reloaded"])
+    assert len(multiprocessing.active_children()) <= 1, kept  # those of earlier epochs' loaders have gone
+
+
+def test_what_cannot_work_says_what_to_do(launch):
+    launch.ranks(1, misuse)
