@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..errors import RecipeError, some, warn
 from ..order.hashing import Ints
@@ -30,6 +31,9 @@ def make_buckets(
         if not quota:
             continue
         table = stream.table
+        if "stream" in by:  # a column that only other sources have divides nothing here
+            for name in {name for other in streams for name in other.table.names if name in by} - set(table.names):
+                table = table.with_column(name, pa.nulls(len(table), pa.string()))
         groups = _groups(table, number, by)
         sizes = [len(table) if rows is None else len(rows) for rows in groups.values()]
         if quota < len(groups):

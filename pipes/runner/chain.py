@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ..errors import RecipeError
-from ..stages.base import BatchStage, RowsStage, Source, Stage, TableStage
+from ..stages.arguments import as_list
+from ..stages.base import BatchStage, RowsStage, SampleStage, Source, Stage, TableStage
 from ..stages.collate import Collate
 from ..stages.devices import Pin, ToDevice
 from ..stages.names import matching
 from ..stages.ordering import Batch, Mix, Shuffle
+from ..stages.sources import GetItem
 
 S = TypeVar("S", Batch, Shuffle)
 
@@ -29,7 +31,9 @@ class Chain:
     @classmethod
     def of(cls, stages: Sequence[Stage]) -> "Chain":
         if not stages or not isinstance(stages[0], Source | Mix):
-            start = f", not {stages[0].stage_name()}" if stages else ""
+            start = (
+                f", not {stages[0].stage_name() if isinstance(stages[0], Stage) else repr(stages[0])}" if stages else ""
+            )
             raise RecipeError(f"a pipe starts with a source such as list_files or read_manifest{start}.")
         chain = cls(stages[0])
         for source in stages[0].sources if isinstance(stages[0], Mix) else ():
@@ -42,16 +46,21 @@ class Chain:
         if inner.collate is not None:
             raise RecipeError("a source of a mix must end with samples. Put collate and what follows after mix.")
         self.inner.append(inner)
-        self.batch = _merged(self.batch, inner.batch)
+        self._add(inner.batch)
         if inner.shuffle is not None:
             self._add(inner.shuffle)
 
     def _add(self, stage: Stage) -> None:
         if isinstance(stage, type) or not isinstance(stage, Stage):
             raise RecipeError(f"{stage!r} is not a stage. Pass an instance of a SampleStage, or use map.")
+        if isinstance(stage, SampleStage) and not callable(stage):
+            raise RecipeError(f"{stage.stage_name()} does nothing yet. Give it a method __call__(self, sample).")
         if isinstance(stage, Shuffle):
             self.shuffle = _merged(self.shuffle or stage, stage)
         elif isinstance(stage, Batch):
+            if self.inner and self.batch.by and stage.by and self.batch.by != stage.by:  # each source keeps its buckets
+                by = list(dict.fromkeys(["stream", *as_list(self.batch.by), *as_list(stage.by)]))
+                self.batch, stage = dataclasses.replace(self.batch, by=by), dataclasses.replace(stage, by=by)
             self.batch = _merged(self.batch, stage)
         elif isinstance(stage, TableStage):
             self._check_sees_table(stage)
@@ -83,6 +92,11 @@ class Chain:
         for earlier in self._all_samples():
             written = earlier.fields_written()
             if read is None or any(matching(pattern, read) for pattern in written):
+                if isinstance(earlier, GetItem):
+                    raise RecipeError(
+                        f"{stage.stage_name()} runs on the table, at start, and cannot see a dataset's items. Give a "
+                        "condition on the column 'index', or wrap the dataset in torch.utils.data.Subset."
+                    )
                 raise RecipeError(
                     f"{stage.stage_name()} runs on the table, at start, and cannot see what {earlier.stage_name()} "
                     "loads or changes. Move it before that stage; for shapes use probe, and to drop samples by "
