@@ -36,7 +36,9 @@ class Location(os.PathLike[str]):
 
     @property
     def parent(self) -> "Location":
-        return self / paths.parent(self._path)
+        """A bucket or a host is its own parent, as / is."""
+        above = paths.parent(self._path)
+        return self if above.endswith(":/") else self / above
 
     def is_file(self) -> bool:
         return self._storage.is_file(self._path)

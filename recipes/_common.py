@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
+from .. import Location, RecipeError
+
 Path = str | os.PathLike[str]
 Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 
@@ -12,3 +14,12 @@ Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 def working_dtype(dtype: Dtypes, field: str) -> str | None:
     """For arithmetic on `field`: float32 if the closing cast will round it, else as stored. It rounds once."""
     return None if (dtype.get(field) if isinstance(dtype, Mapping) else dtype) is None else "float32"
+
+
+def first_file(root: Location, *names: Path) -> Location:
+    """The first of `names` that is in `root`. A layout cannot do without it, so none is an error."""
+    for name in names:
+        if (root / name).is_file():
+            return root / name
+    wanted = " or ".join(str(root / name) for name in names)
+    raise RecipeError(f"there is no {wanted}. Give as data_dir the folder that holds it.")

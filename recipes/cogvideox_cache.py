@@ -1,5 +1,5 @@
 from .. import Location, Pipe, RecipeError, read_manifest
-from ._common import Path
+from ._common import Path, first_file
 
 
 def cogvideox_cache(
@@ -30,8 +30,8 @@ def cogvideox_cache(
             raise RecipeError(f"{cache} has {', '.join(folders)}. Say which with model and resolution.")
         model, resolution = folders[0].split("/")
     pipe = (
-        read_manifest(root / "videos.txt", names=["video"], key="video")
-        .join(root / "prompts.txt", names=["prompt"])
+        read_manifest(first_file(root, "videos.txt"), names=["video"], key="video")
+        .join(first_file(root, "prompts.txt"), names=["prompt"])
         .derive("stem", field="video", stem=True)
         .derive("hash", field="prompt", hash="sha256")
         .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent")

@@ -1,5 +1,5 @@
 from .. import Location, Pipe, RecipeError, read_manifest
-from ._common import Path
+from ._common import Path, first_file
 
 
 def i2v_flow(
@@ -32,8 +32,7 @@ def i2v_flow(
         trainer_keys: call two fields images and encoded_videos, as FloVD's trainers do
     """
     root = Location(data_dir)
-    manifest = root / "metadata_revised.jsonl"
-    manifest = manifest if manifest.is_file() else root / "metadata.jsonl"
+    manifest = first_file(root, "metadata_revised.jsonl", "metadata.jsonl")
     if prompt_dir is None:
         found = [name for name in ("prompt_embeddings_revised", "prompt_embeddings") if (root / name).is_dir()]
         if len(found) > 1:

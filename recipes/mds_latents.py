@@ -1,7 +1,7 @@
 import os
 from collections.abc import Sequence
 
-from .. import Pipe, mds_rows, mix
+from .. import Location, Pipe, RecipeError, mds_rows, mix
 from ._common import Dtypes, Path
 
 
@@ -51,7 +51,7 @@ def mds_latents(
     keys += [key for key in (caption_key, video_key) if key is not None]
     pipe = (
         mix(
-            [mds_rows(folder) for folder in folders],
+            [mds_rows(_indexed(Location(folder))) for folder in folders],
             proportion=[proportion] * len(folders) if isinstance(proportion, int | float) else proportion,
             repeat=[repeat] * len(folders) if isinstance(repeat, int | float) else repeat,
             choose=[choose] * len(folders) if isinstance(choose, int) else choose,
@@ -63,3 +63,11 @@ def mds_latents(
         .cast(dtype)
     )
     return pipe.batch(by="stream") if per_stream else pipe
+
+
+def _indexed(folder: Location) -> Location:
+    if (folder / "index.json").is_file():
+        return folder
+    inner = ", ".join(name.removesuffix("/index.json") for name in folder.find("*/index.json"))
+    advice = f"Give data_dir a list of the folders in it: {inner}" if inner else "Give the folder that MDSWriter wrote"
+    raise RecipeError(f"there is no {folder / 'index.json'}. {advice}.")

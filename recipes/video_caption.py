@@ -59,7 +59,8 @@ def video_caption(
     roots = [root / "video", root] if (root / "video").is_dir() else [root]
     return (
         read_manifest([root / name for name in names], columns=[video_column, caption], key=key, folder_to="folder")
-        .derive("nearby", template=f"{{folder}}/{{{video_column}}}")
+        .derive("listed", field=video_column)  # a template cannot spell every column's name
+        .derive("nearby", template="{folder}/{listed}")
         .pair(places, root=roots, to="clip")
         .decode_frames(
             "clip",
@@ -73,8 +74,14 @@ def video_caption(
         )
         .normalize("frames", mean=127.5, std=127.5)
         .select(video="frames", captions=caption)
+        .map(_or_empty, field="captions")
         .collate_as({"captions": "list"})
     )
+
+
+def _or_empty(caption: object) -> object:
+    """An empty cell is null in the table, which no tokenizer takes."""
+    return "" if caption is None else caption
 
 
 def _find(root: Location, skip_configs: Sequence[str]) -> list[str]:

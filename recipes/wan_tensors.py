@@ -1,5 +1,5 @@
 from .. import Location, Pipe, read_manifest
-from ._common import Path
+from ._common import Path, first_file
 
 
 def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
@@ -18,7 +18,7 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
     """
     root = Location(data_dir)
     return (
-        read_manifest(root / manifest, columns=["file_name"], key="file_name")
+        read_manifest(first_file(root, manifest), columns=["file_name"], key="file_name")
         .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
         .select("tensors")
         .load_torch("tensors", keys=["latents", "prompt_emb", "*"])  # early files have no image_emb

@@ -38,5 +38,7 @@ def video_caption(root: Path, make: Maker) -> Path:
     with inside(root / "captions.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("video", "caption"), *rows])
     for name, _ in rows:
-        write_clip(inside(root / "video" / name), make.frames(*make.size((24, 64, 96), (120, 720, 1280))))
+        frames = make.frames(*make.size((24, 64, 96), (120, 720, 1280)))
+        # With mbtree, x264 can read memory that it never set, and one seed gives different clips.
+        write_clip(inside(root / "video" / name), frames, options=make.size({"mbtree": "0"}, {}))
     return root
