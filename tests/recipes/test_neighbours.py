@@ -72,7 +72,10 @@ MUSUBI = {
     "hv": (["latents_2x4x4_float16"], ["llm_float16", "llm_mask", "clipL_float16"]),
     "wan": (["latents_2x4x4_bfloat16", "latents_image_2x4x4_float32", "f_indices_int32"], ["varlen_t5_float8_e4m3fn"]),
     "fp": (["latents_2x4x4_float32", "latents_clean_2x_2x4x4_float32", "clean_latent_2x_indices_int64"], ["a_mask"]),
-    "f2k4b": (["latents_4x4_bfloat16", "latents_control_0_8x8_bfloat16"], ["varlen_vl_embed_bfloat16", "varlen_a_mask"]),
+    "f2k4b": (
+        ["latents_4x4_bfloat16", "latents_control_0_8x8_bfloat16"],
+        ["varlen_vl_embed_bfloat16", "varlen_a_mask"],
+    ),
 }
 
 
