@@ -3,11 +3,11 @@
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
 
-from torch.utils.data import MapDataPipe
+from torch.utils.data import MapDataPipe, get_worker_info
 
 from .errors import RecipeError, suggest, warn
 from .order.order import Order
@@ -86,7 +86,7 @@ class Pipe(_Base):
         self._stages = tuple(stages)
         self._chain = Chain.of(self._stages)
         self._built: list[Tables] = []  # shared by pipes with the same table stages
-        self._owes_warning: bool | None = None  # None until a stock loader may have it
+        self._warns_in: Literal["trainer", "worker", "nowhere"] | None = None  # None until a stock loader may have it
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -99,7 +99,7 @@ class Pipe(_Base):
     def samples(self) -> "Pipe":
         """Without the order and batch stages, for a stock `DataLoader` or `StatefulDataLoader`."""
         pipe = self._like(_without_batching(self._stages), same_table=True)
-        pipe._owes_warning = True
+        pipe._warns_in = "trainer"
         return pipe
 
     pair = _method(pair.Pair)
@@ -142,27 +142,29 @@ class Pipe(_Base):
     to_device = _method(devices.ToDevice)
 
     def __len__(self) -> int:
+        self._warn_once()  # a stock loader asks for the length in the trainer, and for samples in each worker
         return sum(self._quotas)
 
     def __getitem__(self, index: int) -> Any:
-        position = range(len(self))[operator.index(index)]
-        if self._owes_warning:
-            self._owes_warning = False
-            if random := {stage.stage_name() for s in self._streams for stage, _ in s.stages if stage.is_random()}:
-                warn(
-                    f"Under a stock DataLoader, {', '.join(sorted(random))} repeats the same noise each epoch. "
-                    "Use lp.Loader for fresh noise and exact resuming."
-                )
-        return self._runner.samples(self._runner.pick(0, 0, [position]))[0]
+        count = len(self)
+        if not -count <= operator.index(index) < count:
+            raise IndexError(f"there is no sample {index} in a pipe of {count:,}")
+        return self._runner.samples(self._runner.pick(0, 0, [operator.index(index) % count]))[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Without this, an IndexError in a user's stage would end a loop in silence."""
+        return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return "\n".join(["Pipe(", *_lines(self._stages, "  "), ")"])
 
     __str__ = __repr__
 
-    def __getattr__(self, name: str) -> NoReturn:
-        advice = "Combine pipes with lp.mix." if name in ("concat", "zip") else suggest(name, STAGES)
-        raise AttributeError(f"a Pipe has no stage {name!r}. {advice}")
+    if not TYPE_CHECKING:  # which would then accept any misspelt stage
+
+        def __getattr__(self, name):
+            advice = "Combine pipes with lp.mix." if name in ("concat", "zip") else suggest(name, STAGES)
+            raise AttributeError(f"a Pipe has no stage {name!r}. {advice}")
 
     def __dir__(self) -> list[str]:
         return list(object.__dir__(self))
@@ -179,8 +181,21 @@ class Pipe(_Base):
                 "a stock DataLoader would ignore this pipe's shuffle, batch and collate stages. "
                 "Use lp.Loader(pipe), or give it pipe.samples()."
             )
-        self._owes_warning = self._owes_warning is not False
+        self._warns_in = self._warns_in or ("worker" if get_worker_info() else "trainer")
         return {}
+
+    def _warn_once(self) -> None:
+        if self._warns_in in (None, "nowhere"):
+            return
+        worker = get_worker_info()
+        is_mine = worker is None or (self._warns_in == "worker" and worker.id == 0)
+        self._warns_in = "nowhere"
+        random = {stage.stage_name() for stream in self._streams for stage, _ in stream.stages if stage.is_random()}
+        if random and is_mine:
+            warn(
+                f"Under a stock DataLoader, {', '.join(sorted(random))} repeats the same noise each epoch. "
+                "Use lp.Loader for fresh noise and exact resuming."
+            )
 
     def _like(self, stages: Sequence[Stage], same_table: bool) -> "Pipe":
         pipe = Pipe(stages)
@@ -190,7 +205,10 @@ class Pipe(_Base):
     @property
     def _tables(self) -> Tables:
         if not self._built:
-            self._built.append(build_tables(self._chain))
+            try:
+                self._built.append(build_tables(self._chain))
+            except AttributeError as error:  # from a user's function; `__getattr__` would hide it
+                raise RecipeError(f"building the table raised {error!r}") from error
         return self._built[0]
 
     @cached_property

@@ -1,9 +1,8 @@
 """`load_recipe`: a name or a YAML file, and options, to a Loader."""
 
-import functools
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..errors import RecipeError, suggest
 from ..loader import Loader
 from ..pipe import Pipe
-from ..stages.arguments import call, conform, hints
+from ..stages.arguments import call, conform, hints, with_arguments
 from ..stages.base import Stage
 from ..stages.ordering import Mix
 from ..stages.values import Map
@@ -47,7 +46,7 @@ def load_parts(source: Source, overrides: Mapping[str, Any]) -> tuple[Pipe, dict
         return _build({**overrides, "recipe": source})
     content = yaml_file.read(source)
     with _within(paths.redact(os.fspath(source))):
-        return _build(yaml_file.resolve(content, overrides))
+        return _build(yaml_file.resolve(content, overrides), variables=yaml_file.variables(content))
 
 
 def is_yaml_path(source: paths.PathLike) -> bool:
@@ -62,12 +61,16 @@ def _within(where: str) -> Iterator[None]:
         raise RecipeError(f"{where}: {error}") from None
 
 
-def _build(config: Mapping[str, Any], is_source: bool = False) -> tuple[Pipe, dict[str, Any]]:
+def _build(
+    config: Mapping[str, Any], is_source: bool = False, variables: Collection[str] = ()
+) -> tuple[Pipe, dict[str, Any]]:
     config = {str(key): value for key, value in config.items()}
     forms = {key: config.pop(key) for key in ("recipe", "stages") if key in config}
     if len(forms) != 1:
-        near = [f" {key!r} is not it." for key in config if suggest(key, ("recipe", "stages")).startswith("Did")]
-        raise RecipeError(f"give either `recipe:` or `stages:`.{''.join(near[:1]) if not forms else ''}")
+        for key in () if forms else config:
+            if (advice := suggest(key.lower(), ("recipe", "stages"))).startswith("Did"):
+                raise RecipeError(f"there is no option {key!r}. {advice}")
+        raise RecipeError("give either `recipe:` or `stages:`.")
     recipe = forms.get("recipe")
     if "recipe" in forms and not callable(recipe):
         recipe = find_recipe(conform(recipe, str, "recipe").strip())
@@ -75,6 +78,7 @@ def _build(config: Mapping[str, Any], is_source: bool = False) -> tuple[Pipe, di
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     common = SOURCE_OPTIONS if is_source else PIPE_OPTIONS + LOADER_OPTIONS
     params = {key: config.pop(key) for key in list(config) if key in declared or key not in common}
+    params = {key: value for key, value in params.items() if key in declared or key not in variables}
     for key in params:
         if key not in declared and key in PIPE_OPTIONS + LOADER_OPTIONS:
             raise RecipeError(f"{key} is for the whole mix. Move it out of the source.")
@@ -88,7 +92,7 @@ def _build(config: Mapping[str, Any], is_source: bool = False) -> tuple[Pipe, di
         pipe = call(recipe, _name(recipe), (), params) if recipe else _chain(forms["stages"])
         if not isinstance(pipe, Pipe):
             raise RecipeError(f"the recipe {_name(recipe)} returned a {type(pipe).__name__}, not a Pipe.")
-        pipe = options.on_samples(pipe, list(_stages(options.extra_stages, "extra_stages")))
+        pipe = options.on_samples(pipe, list(_stages(options.extra_stages or (), "extra_stages")))
         return (pipe if is_source else options.on_batches(pipe)), running
 
 
@@ -124,7 +128,9 @@ def _stage(entry: Any) -> Stage:
     [(name, arguments)] = entry.items()
     stage = find_stage(str(name))
     if not isinstance(stage, type):
-        return Map(functools.partial(stage, **conform(arguments or {}, Mapping[str, Any], name)))
+        return Map(
+            with_arguments(stage, name, conform({} if arguments is None else arguments, Mapping[str, Any], name))
+        )
     first = next(iter(inspect.signature(stage).parameters.values()), None)
     if isinstance(arguments, Mapping) or arguments is None:
         args, kwargs = [], {str(key): value for key, value in (arguments or {}).items()}
@@ -134,8 +140,8 @@ def _stage(entry: Any) -> Stage:
         args, kwargs = [arguments], {}
     if stage is Mix and (args or "sources" in kwargs):
         kwargs["sources"] = list(_sources(args.pop() if args else kwargs["sources"]))
-    made: Stage = call(stage, name, args, kwargs)
-    return made
+    made = call(stage, name, args, kwargs)
+    return made if isinstance(made, Stage) else Map(made)
 
 
 def _sources(entries: Any) -> Iterator[Pipe]:

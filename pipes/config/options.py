@@ -36,7 +36,9 @@ class Options:
     shuffle: bool | None = _option(None, "a new order each epoch; true if unset")
     shuffle_window: int | None = _option(None, "mix only this many shards at a time, for a small cache")
     drop_last: bool | None = _option(None, "leave out each bucket's short last step; false if unset")
-    extra_stages: Sequence[Any] = _option((), "more stages for each sample, before the closing cast and nesting")
+    extra_stages: Sequence[Any] | None = _option(
+        None, "more stages for each sample, before the closing cast and nesting"
+    )
     device: torch.device | str | int | None = _option(None, "where batches go; auto is this rank's accelerator")
     dtype: Dtypes = _option(None, "for all floats, or a mapping by field, or null for as stored")
     pin_memory: bool | None = _option(None, "copy batches to pinned memory; true if unset and a device is given")
@@ -75,7 +77,7 @@ class Options:
         batch = replace(chain.batch, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
         stages = [*_without_order(pipe.stages), batch]
         if self.shuffle is not False:
-            stages.append(Shuffle(self.shuffle_window) if self.shuffle_window else chain.shuffle or Shuffle())
+            stages.append((chain.shuffle or Shuffle()) if self.shuffle_window is None else Shuffle(self.shuffle_window))
         moves = [place for place, stage in enumerate(stages) if isinstance(stage, ToDevice)]
         if self.device is not None:
             if moves:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from ..errors import RecipeError, suggest
 from ..pipe import STAGES, Pipe
-from ..stages.arguments import import_object
 from ..stages.base import Stage
+from ..stages.importing import import_object
 
 Recipe = Callable[..., Pipe]
 R = TypeVar("R", bound=Recipe)

@@ -1,5 +1,6 @@
 """YAML as people type it. A scalar stays text unless it is plainly something else; arguments convert it later."""
 
+import os
 import re
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
@@ -24,6 +25,7 @@ _PLAIN = {
     "float": _FLOAT,
     "merge": "<<",
 }
+_FROM_ENV = re.compile(rf"\[.*\]|null|{_PLAIN['bool']}|{_PLAIN['int']}|{_FLOAT}")
 
 
 class _Loader(yaml.SafeLoader):
@@ -55,6 +57,8 @@ def parse(text: str, where: str) -> Any:
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "escape" in str(error.problem):
             advice = " Write a path with backslashes in single quotes."
+        if "alias" in f"{error.context} {error.problem}":
+            advice = ' Put a pattern that starts with * in quotes: "*.pt".'
         line = f", line {mark.line + 1}" if mark else ""
         raise RecipeError(f"{where}{line}: not valid YAML: {error.problem}.{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -104,13 +108,31 @@ def resolve(content: Mapping[str, Any], overrides: Mapping[str, Any], only: str 
         for key in [only] if only else [key for key in content if key not in overrides]:
             value = config[key]
             is_container = OmegaConf.is_config(value)
-            resolved[key] = (
-                OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_container else value
-            )
+            value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_container else value
+            resolved[key] = _typed(value, None if key in overrides else content[key], key)
     except (OmegaConfBaseException, RecursionError) as error:
         key = getattr(error, "full_key", None) or "a value"
         raise RecipeError(f"{key}: {str(error).splitlines()[0]}") from None
     return resolved[only] if only else resolved | dict(overrides)
+
+
+def variables(content: Mapping[str, Any]) -> set[str]:
+    """The keys that `${...}` refers to. Those need not be options."""
+    return set(re.findall(r"\$\{\s*([\w-]+)[.\[}\s]", repr(content)))
+
+
+def _typed(value: Any, written: Any, key: object) -> Any:
+    """`value`, where a number, a bool or a list from `${oc.env:...}` is read as if it stood in the file."""
+    if key == "storage_options":  # a password may look like any of them
+        return value
+    if isinstance(written, dict) and isinstance(value, dict):
+        return {name: _typed(item, written.get(name), name) for name, item in value.items()}
+    if isinstance(written, list) and isinstance(value, list):
+        return [_typed(item, own, key) for item, own in zip(value, written, strict=True)]
+    is_one_lookup = isinstance(written, str) and written.startswith("${") and written.endswith("}")
+    if is_one_lookup and "${oc.env:" in written and isinstance(value, str) and _FROM_ENV.fullmatch(value.strip()):
+        return parse(value, f"{key}: {written}")
+    return value
 
 
 def _quoted(value: Any) -> Any:
@@ -119,4 +141,6 @@ def _quoted(value: Any) -> Any:
         return {key: _quoted(item) for key, item in value.items() if isinstance(key, str | int)}
     if isinstance(value, list | tuple):
         return [_quoted(item) for item in value]
-    return value if value is None or isinstance(value, int | float) else str(value).replace("${", "\\${")
+    if value is None or isinstance(value, int | float):
+        return value
+    return str(os.fspath(value) if isinstance(value, os.PathLike) else value).replace("${", "\\${")

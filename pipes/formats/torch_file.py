@@ -8,6 +8,9 @@ import pickle
 import re
 import struct
 import zipfile
+import zlib
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from ..tensors.tree import map_tensors
 
 _MAX_CACHED_PICKLE = 1 << 16
 _MAX_OUTLINES = 256
+_MAX_DEFLATE = 1032  # the most that deflate can shrink anything by
 
 # The files of a dataset mostly hold the very same pickle, so its outcome is kept: the object with meta
 # tensors in it, and the record that each storage stands for.
@@ -38,32 +42,37 @@ def read_torch(file: File, allow_pickle: bool = False) -> Any:
             raise
         except Exception:  # the whole load succeeds, or gives the real cause
             loaded = torch.load(file.stream(), map_location="cpu", weights_only=not allow_pickle)
-            return map_tensors(lambda tensor: tensor.detach(), loaded)
+            return map_tensors(lambda tensor: _plain(file, tensor), loaded)
     except (PipeError, MemoryError, ImportError):
         raise
     except Exception as error:
-        if "can't allocate memory" in str(error):
+        asked = re.search(r"tried to allocate (\d+) bytes", str(error))
+        if asked and int(asked[1]) <= file.size * _MAX_DEFLATE:  # more cannot be in the file
             raise MemoryError(f"{file.path}: {error}") from None
         raise _explain(file, error) from None
+
+
+def _plain(file: File, tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a tensor that can be copied into a batch."""
+    if tensor.is_meta or tensor.is_nested:
+        kind = "meta tensor, which has no values" if tensor.is_meta else "nested tensor, which has no one shape"
+        raise file.bad(f"it holds a {kind}. Save ordinary tensors.")
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return tensor.resolve_conj().resolve_neg()
 
 
 def _in_place(file: File) -> Any:
     with zipfile.ZipFile(file.stream()) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
-            raise _NotInPlace
-        pickled = archive.read(entries["data.pkl"])
+    pickled = _record(file, entries["data.pkl"])
+    if entries["data.pkl"].CRC not in (0, zlib.crc32(pickled)):  # torch may write none, and never checks
+        raise file.bad("the file is damaged (the checksum of its shapes is wrong). Copy or write it again.")
+    if "byteorder" in entries and _record(file, entries["byteorder"]) != b"little":
+        raise _NotInPlace
     storages = {name: entry for name, entry in entries.items() if name.startswith("data/")}
     starts = {name: _start(file, entry) for name, entry in storages.items()}
     key = pickled, tuple((name, entry.file_size) for name, entry in storages.items())
-    if (found := _outlines.get(key)) is None:
-        outline = torch.load(file.stream(), map_location="meta", weights_only=True)
-        found = outline, {start: name for name, start in starts.items()}
-        if len(pickled) <= _MAX_CACHED_PICKLE:
-            if len(_outlines) >= _MAX_OUTLINES:
-                _outlines.clear()
-            _outlines[key] = found
-    outline, records = found
+    outline, records = _outlines.get(key) or _outline(file, starts)
 
     def reference(tensor: torch.Tensor) -> Ref:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
@@ -76,10 +85,24 @@ def _in_place(file: File) -> Any:
             raise _NotInPlace
         return Ref(file, starts[name], tensor.dtype, ()).restrided(skip, shape, strides)
 
-    return _rebuilt(outline, reference)
+    content = _rebuilt(outline, reference)
+    if key not in _outlines and len(pickled) <= _MAX_CACHED_PICKLE:  # only now is it known to be right
+        if len(_outlines) >= _MAX_OUTLINES:
+            _outlines.clear()
+        _outlines[key] = outline, records
+    return content
 
 
-def _rebuilt(outline: Any, reference: Any) -> Any:
+def _outline(file: File, starts: dict[str, int]) -> tuple[Any, dict[int, str]]:
+    # torch works out each offset as if its own writer had laid the records out. In another order, an offset
+    # could be another record's.
+    if any(starts[f"data/{a}"] > starts[f"data/{b}"] for a, b in pairwise(range(len(starts)))):
+        raise _NotInPlace
+    outline = torch.load(file.stream(), map_location="meta", weights_only=True)
+    return outline, {start: name for name, start in starts.items()}
+
+
+def _rebuilt(outline: Any, reference: Callable[[torch.Tensor], Ref]) -> Any:
     """A copy with references. Any other kind of object might hide a meta tensor."""
     if type(outline) in (torch.Tensor, torch.nn.Parameter):
         return reference(outline)
@@ -90,6 +113,10 @@ def _rebuilt(outline: Any, reference: Any) -> Any:
     if outline is None or isinstance(outline, str | bytes | int | float | torch.Size | torch.dtype):
         return outline
     raise _NotInPlace
+
+
+def _record(file: File, entry: zipfile.ZipInfo) -> bytes:
+    return file.read(_start(file, entry), entry.file_size)
 
 
 def _start(file: File, entry: zipfile.ZipInfo) -> int:
@@ -104,11 +131,18 @@ def _start(file: File, entry: zipfile.ZipInfo) -> int:
 def _explain(file: File, error: Exception) -> PipeError:
     file.check_content("a torch file")
     head = file.read(0, min(file.size, 2))
-    if head[:1] != b"\x80" and head != b"PK":
+    if head[:1] != b"\x80" and head not in (b"PK", b"L1"):  # L1: the old format in pickle protocols 0 and 1
         return file.bad("this is not a file of torch.save. Use the stage for its format, or write it again.")
     if isinstance(error, pickle.UnpicklingError) and (name := re.search(r"GLOBAL (\S+)", str(error))):
         return file.bad(
             f"it holds a pickled {name[1]}, and unpickling can run code. If you trust the file, pass allow_pickle=True."
         )
+    if isinstance(error, pickle.UnpicklingError) and "weights_only" in str(error).lower():
+        return file.bad(
+            "it is damaged, or saved with objects or a pickle_protocol that torch does not load safely. "
+            "Write it again, or if you trust the file, pass allow_pickle=True."
+        )
+    if isinstance(error, AttributeError) and "get attribute" in str(error):
+        return file.bad(f"it holds an object of a class that is not defined here ({error}). Import that class.")
     detail = str(error).strip().partition("\n")[0][:160] or type(error).__name__
     return file.bad(f"the file is cut off or damaged ({detail}). Copy or write it again.")

@@ -11,7 +11,8 @@ from ..errors import PipeError, RecipeError, SampleError
 from ..order.hashing import Ints
 from ..order.order import Order
 from ..stages.base import Stage
-from ..stages.collate import Allocate, Collate, Mismatch, summary
+from ..stages.collate import Collate
+from ..stages.collator import Allocate, Mismatch, summary
 from ..stages.rows import ABSENT, Rows, origin
 from ..tensors.dtypes import Dtypes
 from ..tensors.lazy import Shape

@@ -1,20 +1,22 @@
 """Arguments checked against a function's own signature, the same way for Python and for YAML."""
 
 import collections.abc as abc
-import importlib
+import dataclasses
 import inspect
 import numbers
 import os
-import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from ..errors import RecipeError, suggest
 
 T = TypeVar("T")
 
+_LATER = object()  # stands for an argument that the runner gives
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
@@ -25,6 +27,23 @@ class _MismatchError(Exception):
 
 def call(function: Callable[..., T], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
     """Call `function`, which users know as `name`, with arguments of the declared types."""
+    bound = _bound(function, name, args, kwargs)
+    return function(*bound.args, **bound.kwargs)
+
+
+def with_arguments(function: Callable[..., T], name: str, kwargs: Mapping[str, Any]) -> Callable[..., T]:
+    """A user's function of a sample, with its other arguments checked and filled in."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # a builtin
+        return partial(function, **kwargs)
+    bound = _bound(function, name, [_LATER], {**kwargs, **({"rng": _LATER} if "rng" in parameters else {})})
+    return partial(function, **{key: bound.arguments.get(key, value) for key, value in kwargs.items()})
+
+
+def _bound(
+    function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> inspect.BoundArguments:
     signature = inspect.signature(function)
     parameters = signature.parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -38,17 +57,25 @@ def call(function: Callable[..., T], name: str, args: Sequence[Any], kwargs: Map
     declared = hints(function)
     for key, value in bound.arguments.items():
         parameter = parameters[key]
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
-            guess = float if type(parameter.default) is float and isinstance(value, str) else Any
+        collects = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if not collects and value is not _LATER and value is not parameter.default:
+            guess = float if type(parameter.default) in (int, float) and isinstance(value, str) else Any
             bound.arguments[key] = conform(value, declared.get(key, guess), f"{name}: {key}")
-    return function(*bound.args, **bound.kwargs)
+    return bound
 
 
-def hints(function: Callable[..., Any]) -> dict[str, Any]:
-    try:
+def hints(function: Any) -> dict[str, Any]:
+    """The type of each argument, less those that only a type checker can resolve."""
+    plain_class = isinstance(function, type) and not dataclasses.is_dataclass(function)
+    function = function.__init__ if plain_class else function
+    with suppress(NameError, TypeError):
         return typing.get_type_hints(function)
-    except (NameError, TypeError):  # annotations that only a type checker can resolve
-        return {}
+    found: dict[str, Any] = {}
+    names = getattr(inspect.getmodule(function), "__dict__", {})
+    for key, annotation in getattr(function, "__annotations__", {}).items():
+        with suppress(NameError, TypeError):
+            found |= typing.get_type_hints(types.SimpleNamespace(__annotations__={key: annotation}), names)
+    return found
 
 
 def conform(value: Any, hint: Any, where: str) -> Any:
@@ -137,27 +164,6 @@ def describe(hint: Any) -> str:
         return f"a list ({describe(args[0])})" if args and args[0] is not Any else "a list"
     plain = _NAMES | {abc.Mapping: "a mapping", dict: "a mapping", abc.Callable: "a function"}
     return "a path" if origin is os.PathLike else plain.get(origin) or f"a {getattr(origin, '__name__', '')}"
-
-
-def import_object(name: str) -> Any:
-    """What "package.module:attribute" names. The working folder is searched too, as `python -m` does."""
-    module, _, attribute = name.partition(":")
-    if not module or not attribute:
-        raise RecipeError(f"{name!r} must have the form 'module:name'.")
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # stays, because spawned workers import by this path too
-    try:
-        found: Any = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise RecipeError(f"{name}: there is no module {module!r}. Add its folder to PYTHONPATH.") from None
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            public = [key for key in dir(found) if not key.startswith("_")]
-            raise RecipeError(f"{name}: {module} has no {part!r}. {suggest(part, public)}")
-        found = getattr(found, part)
-    return found
 
 
 def as_list(value: object) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -10,8 +11,8 @@ from ..errors import SampleError
 from ..tensors.computed import Constant
 from ..tensors.lazy import Tensorlike
 from ..tensors.ref import Ref
-from ..tensors.tree import map_tensors, materialize, tensors
-from .arguments import as_list
+from ..tensors.tree import from_numpy, map_tensors, materialize, tensors
+from .arguments import as_list, conform
 from .base import Fields, RowsStage
 from .rows import ABSENT, Rows, channel_dim, origin
 
@@ -42,22 +43,27 @@ class Dropout(RowsStage):
             rows[name] = [self._blank(x) if hit else x for x, hit in zip(rows[name], hits, strict=True)]
 
     def _blank(self, old: Any) -> Any:
+        old = from_numpy(old)
+        if old is ABSENT:
+            return old
         if next(tensors(old), None):
             return map_tensors(self._constant, old)
         if isinstance(old, int | float):
-            return type(old)(self._number())
+            number = self._number()
+            self.insist(isinstance(old, float) or number % 1 == 0, "the value must be a whole number, like the field")
+            return type(old)(number)
         if isinstance(self.value, str):
             return self.value
-        return old if old is ABSENT or old is None else type(old)()
+        self.insist(isinstance(old, str | bytes | list | dict | None), f"a {type(old).__name__} cannot be blanked")
+        return old if old is None else type(old)()
 
     def _number(self) -> float:
-        self.insist(not isinstance(self.value, str), "a tensor or a number cannot be set to text")
-        return self.value  # type: ignore[return-value]
+        number: float = conform(self.value, float, "the value for a tensor or a number")
+        return number
 
     def _constant(self, old: Tensorlike) -> Constant:
         constant = Constant(self._number(), tuple(old.shape), old.dtype)
-        fits = old.dtype.is_floating_point or constant.scalar().item() == self.value
-        self.insist(fits, f"the value does not fit {old.dtype}. Cast the field first")
+        self.insist(constant.fits(), f"the value does not fit {old.dtype}. Cast the field first")
         return constant
 
 
@@ -73,7 +79,8 @@ class Choose(RowsStage):
         self.insist(self.fields, "give the fields to choose from")
         if self.weights is not None:
             self.insist(len(self.weights) == len(self.fields), "give one weight for each field")
-            self.insist(min(self.weights) >= 0 and sum(self.weights) > 0, "weights must be from 0 up, not all 0")
+            usable = min(self.weights) >= 0 and 0 < sum(self.weights) < math.inf
+            self.insist(usable, "weights must be finite, from 0 up, and not all 0")
 
     def is_random(self) -> bool:
         return True
@@ -87,14 +94,18 @@ class Choose(RowsStage):
         for name in self.fields:
             rows.columns.pop(name, None)
         picks = [bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1])) for rng in rows.rngs()]
+        for index, pick in enumerate(picks):
+            if options[pick][index] is ABSENT:
+                raise SampleError(f"it has no {self.fields[pick]!r}, unlike other samples.", kind="missing_key")
         rows[self.to] = [options[pick][index] for index, pick in enumerate(picks)]
 
 
 @dataclass(frozen=True)
 class Narrow(RowsStage):
-    """Keep `length` entries of `fields` along `dim`, `step` apart, from `start` on. Only those are read.
+    """Keep `length` entries of `fields` along `dim`, `step` apart, from `start` on.
 
-    `start` is a number (negative: from the end), "center" or "random"; all fields get the same window.
+    `start` is a number (negative: from the end), "center" or "random"; all fields get the same window. Only
+    the window is read, unless a stage that computes comes first.
     """
 
     fields: Fields

@@ -17,6 +17,15 @@ from .build import Build
 from .table import CHUNK, TEXT, Table
 
 
+class _Formatter(string.Formatter):
+    """A CSV holds numbers as text, and Python pads the text 7 to 70000."""
+
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"0\d+|.*[dfx]", format_spec):
+            value = float(value) if format_spec.endswith("f") else int(value)
+        return format(value, format_spec)
+
+
 @dataclass(frozen=True)
 class Derive(TableStage):
     """Add the text column `to`, from the column `field` or from a `template` such as "{id:05}_{name}".
@@ -71,12 +80,16 @@ class Derive(TableStage):
         column = pa.chunked_array(chunks, TEXT).combine_chunks()
         return table.with_column(self.to, column).marked(column.is_null().to_numpy(zero_copy_only=False))
 
+    @staticmethod
+    def _filled(template: str, values: dict[str, Any]) -> str:
+        return _Formatter().vformat(template, (), values) if ":" in template else template.format_map(values)
+
     def _derive(self, values: dict[str, Any]) -> str:
         for name, value in values.items():
             if value is None:
                 raise SampleError(f"{name!r} is empty. Fill it in, or filter such samples out.", kind="missing_key")
         try:
-            text: str = values[self.field] if self.field else (self.template or "").format_map(values)
+            text: str = values[self.field] if self.field else self._filled(self.template or "", values)
         except (ValueError, LookupError, AttributeError, TypeError) as error:
             raise RecipeError(f"{self.describe()}: the template does not fit {values}: {error}.") from None
         if self.stem:

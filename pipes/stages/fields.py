@@ -19,7 +19,7 @@ class Select(RowsStage):
 
     A named value may nest fields in dicts, lists and tuples; in a list or tuple a glob stands for its matches,
     in numeric order. One tuple, list or dict alone is the whole sample: `select(("latents", "labels"))`. YAML
-    writes a tuple as `{tuple: [...]}`.
+    writes a tuple as `{tuple: [...]}`, and both kinds together as `[z_0, {images: image}]`.
     """
 
     fields: tuple[Any, ...]
@@ -28,9 +28,8 @@ class Select(RowsStage):
     works_on_batches = True
 
     def __init__(self, /, *fields: Any, **named: Any) -> None:
-        if len(fields) == 1 and isinstance(fields[0], Mapping) and not named:
-            named = dict(fields[0])
-            fields = fields[1:]
+        named = {name: item for given in fields if isinstance(given, Mapping) for name, item in given.items()} | named
+        fields = tuple(given for given in fields if not isinstance(given, Mapping))
         if set(named) == {"tuple"} and isinstance(named["tuple"], list) and not fields:
             fields, named = (tuple(named["tuple"]),), {}
         vars(self).update(fields=fields, named=named)
@@ -57,14 +56,13 @@ class Select(RowsStage):
 
 
 def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
-    modes = {"*": rows.modes["*"]} if "*" in rows.modes else {}
+    modes = _moved_modes(rows, "*", "*")
 
     def column(item: Any, path: str, top: bool = False) -> list[Any]:
         if isinstance(item, str):
             names = rows.names([item]) if is_glob(item) else [item]
             stage.insist(len(names) == 1, f"{item!r} must match one field, not {names}")
-            if names[0] in rows.modes:
-                modes[path] = rows.modes[names[0]]
+            modes.update(_moved_modes(rows, names[0], path))
             if not top and any(value is ABSENT for value in rows[names[0]]):
                 raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
             return rows[names[0]]
@@ -83,8 +81,13 @@ def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
             return [dict(zip(keys, values, strict=True)) for values in zipped]
         return list(zipped if isinstance(item, tuple) else map(Group, zipped))
 
-    rows.columns = {name: column(item, name, top=True) for name, item in layout.items()}
+    rows.columns = {name: column(item, "" if name == WHOLE else name, top=True) for name, item in layout.items()}
     rows.modes = modes
+
+
+def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, str]:
+    """What `collate_as` said of the field `old` and of the paths inside it, for its `new` place."""
+    return {new + path[len(old) :]: mode for path, mode in rows.modes.items() if f"{path}.".startswith(f"{old}.")}
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,9 @@ class Rename(RowsStage):
             raise RecipeError(f"{self.describe()}: {error}.") from None
 
     def run(self, rows: Rows) -> None:
+        self.insist(WHOLE not in rows.columns, "the sample is no longer a dict here")
         columns: dict[str, list[Any]] = {}
+        modes = _moved_modes(rows, "*", "*")
         for old, values in rows.columns.items():
             new = re.sub(self.pattern, self.replacement, old)
             if new in columns:  # fine if no sample has both, as with a shape in the name
@@ -125,9 +130,8 @@ class Rename(RowsStage):
                 self.insist(all(a is ABSENT or b is ABSENT for a, b in pairs), f"two fields would be {new!r}")
                 values = [b if a is ABSENT else a for a, b in pairs]
             columns[new] = values
-            if old in rows.modes:
-                rows.modes[new] = rows.modes.pop(old)
-        rows.columns = columns
+            modes |= _moved_modes(rows, old, new)
+        rows.columns, rows.modes = columns, modes
 
 
 @dataclass(frozen=True)

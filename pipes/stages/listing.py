@@ -15,7 +15,7 @@ def find(storage: Storage, root: str, patterns: Sequence[str], recursive: bool =
     A pattern without a slash is for the file's name: at any depth if `recursive`. One with a slash is for
     the whole relative path, where `**` stands for any folders.
     """
-    split = [(["**"] if recursive and "/" not in pattern else []) + pattern.split("/") for pattern in patterns]
+    split = [(["**"] if recursive and "/" not in pattern else []) + _parts(pattern) for pattern in patterns]
     deepest = None if any("**" in parts for parts in split) else max(map(len, split), default=1) - 1
     found: list[str] = []
     for prefix, names in storage.walk(root, deepest):
@@ -25,6 +25,11 @@ def find(storage: Storage, root: str, patterns: Sequence[str], recursive: bool =
             found += [prefix + name for name in filter(match, names)]
     found.sort()
     return found
+
+
+def _parts(pattern: str) -> list[str]:
+    parts = [part for part in pattern.split("/") if part != "."] or [pattern]
+    return [*parts, "*"] if parts[-1] == "**" else parts
 
 
 def _folders_match(patterns: Sequence[str], folders: Sequence[str]) -> bool:

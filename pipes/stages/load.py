@@ -16,7 +16,7 @@ from .arguments import as_list, call
 from .base import Fields, RowsStage
 from .chance import Narrow
 from .names import is_glob, matching
-from .rows import ABSENT, Rows
+from .rows import ABSENT, Rows, spread
 
 Keys = Fields | Mapping[str, str] | None
 
@@ -115,7 +115,7 @@ class _Load(RowsStage):
         return claimed
 
     def _column(self, rows: Rows, paths: list[Any], values: dict[Any, Any]) -> list[Any]:
-        return [values[path] for path in paths]
+        return spread(paths, values)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ class LoadTorch(_Load):
     `keys` are the fields to make: names, globs, or a mapping from field to key, where "y_feat.0" reaches into
     dicts and lists. Without `keys`, a dict gives a field for each entry, and anything else replaces `field`;
     `to` takes the whole content instead. `slice` holds arguments of `narrow` for the loaded tensors. Only
-    tensors and plain values are unpickled, unless `allow_pickle` is set.
+    tensors and plain values are unpickled, unless `allow_pickle` is set. Sparse tensors become dense, and
+    quantised ones float32.
     """
 
     _: KW_ONLY
@@ -164,7 +165,9 @@ class LoadSafetensors(_Load):
     row: str | None = None
 
     def _read(self, file: File) -> Any:
-        return dict(read_header(file).tensors)
+        if not (content := read_header(file).tensors):
+            raise file.bad("it holds no tensor. Write it again.")
+        return dict(content)
 
     def _column(self, rows: Rows, paths: list[Any], values: dict[Any, Any]) -> list[Any]:
         column = self.row or rows.table.row_columns.get(self.field)
@@ -191,4 +194,4 @@ class LoadFile(RowsStage):
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
             loaded = rows.read(name, lambda file: claim(read_any(file, self.allow_pickle), self), whole=True)
-            rows[name] = [loaded[path] for path in rows[name]]
+            rows[name] = spread(rows[name], loaded)

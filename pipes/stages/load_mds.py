@@ -48,10 +48,11 @@ class LoadMds(RowsStage):
         return list(self.columns) if isinstance(self.columns, Mapping) else as_list(self.columns)
 
     def run(self, rows: Rows) -> None:
+        is_shard = rows.table.format == "mds" and self.field in rows.table.row_columns
+        self.insist(is_shard, "the field must be the shard column of mds_rows")
         places: dict[str, list[int]] = {}
         for place, path in enumerate(rows[self.field]):
             places.setdefault(path, []).append(place)
-        self.insist(self.field in rows.table.row_columns, "the field must be the shard column of mds_rows")
         root, numbers = rows.table.roots[self.field], rows[rows.table.row_columns[self.field]]
 
         def read(path: str) -> dict[str, list[Any]]:

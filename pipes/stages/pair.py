@@ -37,6 +37,9 @@ class Pair(TableStage):
 
     adds_columns_only = True
 
+    def __post_init__(self) -> None:
+        self.insist(self.field, "name the field to pair")
+
     def columns_read(self) -> Sequence[str]:
         return as_list(self.field)
 
@@ -78,6 +81,8 @@ class Pair(TableStage):
             ending = re.escape(self.strip)
         elif self.suffix is not None and field in table.roots:
             listed = table.endings.get(field, ())
+            if self.suffix.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
+                listed = [re.sub(r"^[^\W_][^.]*", "", ending) for ending in listed]
             ending = "|".join(map(re.escape, listed)) if listed and all(listed) else r"\.[^./]*"
         else:
             ending = ""

@@ -15,7 +15,7 @@ from ..formats.video import read_frames
 from .arguments import as_list
 from .base import Fields, RowsStage
 from .rng import Rng
-from .rows import Rows
+from .rows import Rows, spread
 
 Size = int | tuple[int, int] | Sequence[tuple[int, int]]
 Mode = Literal["stretch", "cover"]
@@ -78,7 +78,7 @@ class LoadImage(_Pixels):
     def run(self, rows: Rows) -> None:
         fit = fit_for(self.size, self.mode)
         images = rows.read(self.field, lambda file: read_image(file, fit), whole=True)
-        rows[self.to or self.field] = [images[path] for path in rows[self.field]]
+        rows[self.to or self.field] = spread(rows[self.field], images)
 
 
 @dataclass(frozen=True)

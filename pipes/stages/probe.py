@@ -15,7 +15,7 @@ from ..formats.image import image_size
 from ..formats.video import video_info
 from ..progress import progress
 from ..storage import File, Storage, paths
-from ..tensors.tree import tensors
+from ..tensors.tree import from_numpy, tensors
 from .arguments import as_list
 from .base import Fields, TableStage
 from .build import Build
@@ -41,8 +41,13 @@ class Probe(TableStage):
     _: KW_ONLY
     to: Fields = "shape"
     size: Size | None = None
+    allow_pickle: bool = False
 
     adds_columns_only = True
+
+    def __post_init__(self) -> None:
+        self.insist(self.to, "name the column to add")
+        fit_for(self.size, "cover")
 
     def apply(self, table: Table, build: Build) -> Table:
         codes, names = table.codes(self.field)
@@ -81,7 +86,9 @@ class Probe(TableStage):
         """For each file its shapes, or an error."""
         root = table.roots.get(self.field) or paths.normalize(".")
         note = json.dumps(["probe", root, self.field, self.key, self.field in table.row_columns])
-        storage.check_outside(root)
+        if self.field in table.roots:
+            storage.check_outside(root)
+        is_mds = table.format == "mds" and self.field in table.row_columns
         known: dict[str, tuple[str, Any]] = json.loads(storage.remembered(note) or "{}")
         fresh: dict[str, tuple[str, Any]] = {}
 
@@ -89,7 +96,7 @@ class Probe(TableStage):
             try:
                 if name is None:
                     raise SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
-                shard = mds.find_shard(storage, root, name) if table.format == "mds" else None
+                shard = mds.find_shard(storage, root, name) if is_mds else None
                 file = mds.open_shard(storage, root, shard) if shard else storage.open(paths.join(root, name))
                 if name in known and known[name][0] == file.stamp:
                     return known[name][1]
@@ -120,12 +127,12 @@ class Probe(TableStage):
         kind = format_of(file)
         if kind in ("image", "video"):
             return list(image_size(file) if kind == "image" else video_info(file))
-        content = read_any(file)
+        content = read_any(file, self.allow_pickle)
         shape = self._shape(content if self.key is None else look_up(content, self.key, file.path), file)
         return shape[1:] if self.field in table.row_columns else shape
 
     def _shape(self, content: Any, file: File) -> list[int]:
-        found = dict(tensors(content))
+        found = dict(tensors(from_numpy(content)))
         if len(found) != 1:
             cause = f"probe needs one tensor, and there are {len(found)}: {list(found)}. Name it with `key`."
             raise SampleError(cause, file=file.path, kind="missing_key")

@@ -1,6 +1,6 @@
 """The samples of one batch, a list a field, so that a stage's overhead is paid once a batch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,14 +10,14 @@ from ..errors import RecipeError, SampleError, suggest
 from ..order.hashing import Ints, key_of, words
 from ..storage import File, MemoryFile, Storage
 from ..tensors.lazy import Lazy, Tensorlike
-from ..tensors.tree import TENSORS, materialize, tensors
+from ..tensors.tree import TENSORS, from_numpy, materialize, tensors, unshared
 from .names import is_glob, matching
 from .rng import Rng
 from .table import Table
 
 T = TypeVar("T")
 
-WHOLE = ""  # the only field of a sample that is not a dict
+WHOLE = "__whole__"  # the only field of a sample that is not a dict
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # a field that only others have
 
 
@@ -38,7 +38,9 @@ class Rows:
         if name not in self.columns:
             if WHOLE in self.columns:
                 raise RecipeError(f"there is no field {name!r}: the sample is no longer a dict here.")
-            raise RecipeError(f"there is no field {name!r}. {suggest(name, self.columns)}")
+            files = {origin(column[0]) for column in self.columns.values()} - {None}
+            where = f" in the sample from {files.pop()}" if len(files) == 1 else ""
+            raise RecipeError(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
         return self.columns[name]
 
     def __setitem__(self, name: str, values: list[Any]) -> None:
@@ -50,7 +52,8 @@ class Rows:
         return list(dict.fromkeys(name for names in found for name in names))
 
     def tensors(self, name: str) -> list[Tensorlike]:
-        for value in self[name]:
+        values = [value if isinstance(value, TENSORS) else from_numpy(value) for value in self[name]]
+        for value in values:
             if value is ABSENT:
                 raise SampleError(f"it has no {name!r}, unlike other samples.", kind="missing_key")
             if not isinstance(value, TENSORS):
@@ -58,7 +61,7 @@ class Rows:
                     f"{name!r} is a {type(value).__name__} where a tensor is needed. Load it first, or give "
                     f"the key of a tensor inside it, such as '{name}.0'."
                 )
-        return self[name]
+        return values
 
     def rngs(self) -> list[Rng]:
         return [Rng(key) for key in words(key_of(*self.place, self.identity), self.positions).tolist()]
@@ -102,11 +105,19 @@ class Rows:
 
     def replace(self, samples: Sequence[Any]) -> None:
         self.columns = {}
-        self.update([sample if isinstance(sample, dict) else {WHOLE: sample} for sample in samples])
+        self.update([sample if isinstance(sample, dict | Mapping) else {WHOLE: sample} for sample in samples])
+        if WHOLE in self.columns and len(self.columns) > 1:
+            raise RecipeError("some samples are dicts and others are not. Give all of them one form.")
 
-    def update(self, fields: Sequence[dict[str, Any]]) -> None:
+    def update(self, fields: Sequence[Mapping[str, Any]]) -> None:
         for name in dict.fromkeys(name for sample in fields for name in sample):
             self.columns[name] = [sample.get(name, ABSENT) for sample in fields]
+
+
+def spread(paths: Sequence[Any], contents: Mapping[Any, Any]) -> list[Any]:
+    """Each sample's content, by its path. Samples of one file get a copy each, as they would in two batches."""
+    left = dict(contents)
+    return [left.pop(path) if path in left else unshared(contents[path]) for path in paths]
 
 
 def origin(value: Any) -> str | None:

@@ -10,9 +10,10 @@ from torch.utils.data import Dataset
 
 from ..errors import RecipeError
 from ..storage import paths
-from .arguments import as_list, import_object
+from .arguments import as_list
 from .base import Fields, RowsStage, Source
 from .build import Build
+from .importing import import_object
 from .listing import find_some
 from .rows import Rows
 from .table import NAME, ROW, TEXT, Table, shard_columns

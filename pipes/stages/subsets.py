@@ -4,6 +4,7 @@ import fnmatch
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -14,13 +15,15 @@ import pyarrow.compute as pc
 from ..errors import RecipeError, suggest
 from ..order.hashing import fractions, key_of, words
 from ..order.quotas import apportion
-from .arguments import as_list, conform, import_object
+from .arguments import as_list, conform
 from .base import TableStage
 from .build import Build
+from .importing import import_object
 from .table import NAME, TEXT, Mask, Table
 
 _ORDERINGS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 _TESTS = ("eq", "ne", "in", "not_in", *_ORDERINGS, "glob", "matches", "present")
+_NUMERAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,11 @@ class Filter(TableStage):
     def __post_init__(self) -> None:
         if isinstance(self.where, str):
             vars(self)["where"] = import_object(self.where)
-        for _, test, _ in self._conditions():
+            self.insist(callable(self.where), "it must name a function")
+        for _, test, value in self._conditions():
             self.insist(test in _TESTS, f"there is no test {test!r}. {suggest(test, _TESTS)[:-1]}")
+            if test in (*_ORDERINGS, "glob", "matches"):
+                self.insist(value is not None and not isinstance(value, list | tuple | set), f"{test} takes one value")
 
     def columns_read(self) -> Sequence[str] | None:
         return list(self.where) if isinstance(self.where, Mapping) else None
@@ -70,16 +76,20 @@ def _holds(table: Table, name: str, test: str, value: Any) -> Mask:
     if test == "present" or value is None:
         passed = column.is_valid() if conform(value or False, bool, f"filter: {name}") else column.is_null()
     elif test in ("glob", "matches"):
-        search = re.compile(f"^{fnmatch.translate(value)}" if test == "glob" else value).search
+        search = re.compile(f"^{fnmatch.translate(str(value))}" if test == "glob" else str(value)).search
         codes, texts = table.codes(name)
         return np.array([text is not None and bool(search(text)) for text in texts], bool)[codes]
     else:
         wanted = list(value) if isinstance(value, set | frozenset) else as_list(value)
         is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        is_numeric |= test in _ORDERINGS and bool(_NUMERAL.fullmatch(str(value)))  # as text, 10 is below 2.50
         if pa.types.is_boolean(column.type) or any(isinstance(item, bool) for item in wanted):
             column, values = column.cast(pa.bool_()), pa.array(conform(wanted, list[bool], f"filter: {name}"))
         elif is_numeric or any(isinstance(item, int | float) for item in wanted):  # CSV holds numbers as text
             values = pa.array(conform(wanted, list[float], f"filter: {name}"))
+            if pa.types.is_integer(values.type) and not pa.types.is_primitive(column.type):
+                with suppress(pa.ArrowInvalid):  # a long id has more digits than a float
+                    column = column.cast(pa.int64())
             if not (pa.types.is_integer(column.type) and pa.types.is_integer(values.type)):
                 kind = column.type if pa.types.is_float32(column.type) else pa.float64()
                 column, values = column.cast(kind, safe=False), values.cast(kind, safe=False)

@@ -12,15 +12,19 @@ from ..errors import SampleError
 from ..tensors import computed
 from ..tensors.dtypes import Dtypes, check_dtypes, target
 from ..tensors.lazy import Lazy, Tensorlike
-from ..tensors.tree import from_numpy, map_tensors, materialize, tensors
-from .arguments import as_list, import_object
+from ..tensors.tree import as_tensors, from_numpy, leaves, map_tensors
+from .arguments import as_list
 from .base import Fields, RowsStage, apply_function, wants_rng
-from .rows import Rows, origin
+from .importing import import_object
+from .rows import ABSENT, Rows, origin
 
 
 @dataclass(frozen=True)
 class Cast(RowsStage):
-    """Give every floating-point tensor the `dtype`, or give the fields of a mapping each their own."""
+    """Give every floating-point tensor the `dtype`, or give the fields of a mapping each their own.
+
+    A named field may also hold a number, a list of numbers, or a numeral from a CSV.
+    """
 
     dtype: Dtypes
 
@@ -32,17 +36,12 @@ class Cast(RowsStage):
     def run(self, rows: Rows) -> None:
         if self.dtype is None:
             return
-        named = isinstance(self.dtype, Mapping)
+        named = self.dtype if isinstance(self.dtype, Mapping) else dict.fromkeys(rows.columns)
         seen: dict[Any, dict[int, Any]] = {}
-        for name in list(self.dtype if isinstance(self.dtype, Mapping) else rows.columns):
-            convert = partial(self._convert, name)
-            memo = seen.setdefault(self.dtype[name] if isinstance(self.dtype, Mapping) else None, {})
-            values = (self._as_tensor(value, named) for value in rows[name])
+        for name, dtype in named.items():
+            convert, memo = partial(self._convert, name), seen.setdefault(dtype, {})
+            values = (from_numpy(value) if dtype is None else as_tensors(value, name) for value in rows[name])
             rows[name] = [map_tensors(convert, value, memo) for value in values]
-
-    @staticmethod
-    def _as_tensor(value: Any, numbers_too: bool) -> Any:
-        return from_numpy(np.asarray(value) if numbers_too and isinstance(value, int | float) else value)
 
     def _convert(self, name: str, value: Tensorlike) -> Tensorlike:
         dtype = target(self.dtype, name, value.dtype)
@@ -61,10 +60,9 @@ class CheckFinite(RowsStage):
         for name in rows.names(as_list(self.fields)):
             loaded = rows.loaded(rows[name])
             for unread, value in zip(rows[name], loaded, strict=True):
-                for (path, tensor), (_, source) in zip(tensors(value, name), tensors(unread), strict=True):
-                    require_finite(materialize(tensor), path, origin(source))
-                if isinstance(value, float | np.ndarray):
-                    require_finite(from_numpy(np.asarray(value)), name, None)
+                for (path, item), (_, source) in zip(leaves(value, name), leaves(unread), strict=True):
+                    tensor = from_numpy(np.float64(item) if isinstance(item, float) else item)
+                    require_finite(tensor, path, origin(source))
             rows[name] = loaded
 
 
@@ -121,4 +119,6 @@ class Map(RowsStage):
         if self.field is None:
             rows.replace(apply_function(self._function, rows.samples(), rows))
         else:
+            if any(value is ABSENT for value in rows[self.field]):
+                raise SampleError(f"it has no {self.field!r}, unlike other samples.", kind="missing_key")
             rows[self.field] = apply_function(self._function, rows[self.field], rows)

@@ -31,6 +31,10 @@ class Constant(Lazy):
     def scalar(self) -> torch.Tensor:
         return torch.tensor(self.value, dtype=torch.float64, device="cpu").to(self.dtype)
 
+    def fits(self) -> bool:
+        """A float may be rounded; a whole number or a bool must be the value."""
+        return self.dtype.is_floating_point or self.scalar().item() == self.value
+
 
 class Cast(Lazy):
     __slots__ = ("source",)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..errors import SampleError
 from .lazy import Lazy, Tensorlike
 
 TENSORS = (Lazy, torch.Tensor)
@@ -17,6 +18,8 @@ class Group(list[Any]):
 
 def like(container: list[Any] | tuple[Any, ...], items: Iterable[Any]) -> Any:
     """`items` in a container of the same type."""
+    if isinstance(container, torch.Size):  # which cannot hold tensors
+        return tuple(items)
     return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
 
 
@@ -34,7 +37,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, seen: dict[int, Any]
         copy = value.copy()
         copy.update(items)
         return copy
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         return like(value, [map_tensors(function, item, seen) for item in value])
     return value
 
@@ -63,8 +66,29 @@ def materialize(value: Any) -> Any:
     return map_tensors(lambda item: item.tensor() if isinstance(item, Lazy) else item, value)
 
 
+def unshared(value: Any) -> Any:
+    """A copy that a user's function can change in place."""
+    return map_tensors(lambda item: item if isinstance(item, Lazy) else item.clone(), value)
+
+
 def from_numpy(value: Any) -> Any:
     """A tensor for a numeric NumPy array or scalar; anything else as it is."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
     return value
+
+
+def as_tensors(value: Any, field: str) -> Any:
+    """For a field that is given a dtype by name: numbers, lists of them and a CSV's numerals become tensors."""
+    if value is None or isinstance(value, int | float | str) or (type(value) is list and not is_structure(value)):
+        try:
+            array = np.asarray(value)
+            if array.dtype.kind == "U":
+                whole = all(text.strip().lstrip("+-").isdecimal() for text in array.flat)
+                array = array.astype(np.int64 if whole else np.float64)
+            if array.dtype.kind in "biuf":
+                return from_numpy(array)
+        except (ValueError, OverflowError):
+            pass
+        raise SampleError(f"{field!r} is given a dtype, but {value!r:.60} is no number. Correct it.", kind="dtype")
+    return from_numpy(value)
