@@ -92,7 +92,7 @@ class Crew(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[misc]
         if self._worker_result_queue is not None:
             self._worker_result_queue._reader.close()
             self._worker_result_queue._writer.close()
-        vars(self).clear()  # a traceback may keep this object, which must not keep descriptors and semaphores
+        self.__dict__.clear()  # a traceback may keep this object, which must not keep descriptors and semaphores
 
     def _shutdown_workers(self) -> None:
         """That is left to `kill`."""

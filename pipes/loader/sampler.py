@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from ..errors import RecipeError, StateError, warn
@@ -58,7 +59,7 @@ class EpochSampler(DistributedSampler[int]):
         raise RecipeError(_REBUILT)
 
 
-class ShuffledSampler(EpochSampler, RandomSampler):  # type: ignore[misc]
+class ShuffledSampler(EpochSampler, RandomSampler):
     """By this class Lightning warns of a shuffled validation loader, whose first batches its sanity check uses up."""
 
 
@@ -73,6 +74,13 @@ class Facade:
         vars(self).update(  # torch refuses to set these after its constructor
             sampler=sampler, batch_sampler=sampler, batch_size=sampler.batch_size, drop_last=sampler.drop_last
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A generator does not survive the way to a spawned rank, and ours is seeded anew for each set of workers."""
+        return vars(self) | {"generator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, generator=torch.Generator())
 
     if not TYPE_CHECKING:  # where it would make every attribute valid
 

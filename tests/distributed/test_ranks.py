@@ -1,12 +1,14 @@
 """Which rank a loader takes itself for, and what ranks learn of each other."""
 
 import copy
+import json
 import os
 import pickle
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+import torch.multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
 
 import latentpipes as lp
@@ -156,6 +158,23 @@ def test_a_copy_goes_on_from_the_same_place_by_itself(clone, workers):
     other.close()
     assert (other.epoch, loader.epoch, len(rest)) == (5, 0, 11)
     assert_same(list(batches), rest)
+
+
+def as_spawned_rank(_, loader):
+    os.environ.update(RANK="1", WORLD_SIZE="2")
+    Path("ids").write_text(json.dumps(ids(loader)))
+
+
+def spawn_a_rank():
+    loader = lp.Loader(pipe(), num_workers=1, multiprocessing_context="fork")
+    next(iter(loader))  # with live workers
+    loader.seek(0)
+    torch.multiprocessing.spawn(as_spawned_rank, (loader,))
+    return json.loads(Path("ids").read_text())
+
+
+def test_a_loader_can_be_sent_to_a_spawned_rank(launch):
+    assert launch.start(spawn_a_rank).result() == share(1, 2)
 
 
 def test_what_frameworks_read():
