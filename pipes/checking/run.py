@@ -153,7 +153,7 @@ def _work(job: _Job, workers: int) -> Tally:
 
 
 def _gathered(own: Tally, digests: list[str]) -> Tally:
-    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
     parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, (digests, own), group)
     dist.destroy_process_group(group)

@@ -1,6 +1,5 @@
 """Examining one sample: its files, the values in them, and what the stages make of those."""
 
-import math
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -118,7 +117,7 @@ class _Examination:
                 self.lineage.note(value, self.lineage.of(value, before.get(path), getattr(stage, "dim", None)))
         if self.settings.quick:
             return
-        held = self._hold([value for value in new.values() if isinstance(value, Lazy) and math.prod(value.shape)], rows)
+        held = self._hold([value for value in new.values() if isinstance(value, Lazy) and 0 not in value.shape], rows)
         for path, value in new.items() if loads else ():
             self._require_finite(held.get(id(value), value), path, stage.stage_label())
 
@@ -159,7 +158,7 @@ class _Examination:
             origin = self.lineage.of(value)
             raw, dim = origin.raw or (_uncast(value), None)
             name = origin.name if path.isdecimal() or not path else path
-            if raw.dtype.is_floating_point and len(raw.shape) and math.prod(raw.shape):
+            if raw.dtype.is_floating_point and len(raw.shape) and 0 not in raw.shape:
                 spatial = len(raw.shape) - channel_dim(raw.shape, None) >= 3
                 rank = origin.sampled, name == "latents", bool(_LATENTS.search(name)), spatial
                 if self.settings.latents in (path, name) if self.settings.latents else any(rank):

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from ..checking.report import writable, write_file
@@ -16,7 +18,9 @@ from ..errors import RecipeError, warn
 from ..loader import Loader
 from ..loader.replay import keys_of
 from ..pipe import Pipe
-from ..stages.manifests import Join, ReadManifest
+from ..stages.build import Build
+from ..stages.manifests import ReadManifest
+from ..stages.table import KEY, TEXT
 from ..storage import paths
 from ..tensors.tree import TENSORS, leaves, materialize, tensors
 from .pictures import Frames, frames_of, projected
@@ -33,7 +37,8 @@ def main(args: Namespace) -> int:
     writable(output)
     named = one_named(args)
     pipe, options = named.parts()
-    loader = Loader(_with_captions(pipe), **options | {"num_workers": 0})
+    options["num_workers"] = 0
+    loader = Loader(pipe, **options)
     if args.output is None:
         _refuse_inside(loader.pipe)
     runner = loader._plan.runner
@@ -42,12 +47,14 @@ def main(args: Namespace) -> int:
     size = len(picks)
     picks = picks.only(list(range(min(args.max_samples or size, size))))
     cards, found = [], []
-    for place, key in enumerate(keys_of(runner, picks)):
+    keys = keys_of(runner, picks)
+    unread = _in_manifest(pipe, [key.key for key in keys])
+    for place, key in enumerate(keys):
         one = picks.only([place])
         [sample] = runner.rows(one).samples()
         table = runner.streams[key.source].table
         row = {name: values[0] for name, values in table.fetch(one.rows).items() if name not in table.roots}
-        cards.append(Card(key.key, _caption(sample, row)))
+        cards.append(Card(key.key, _caption(sample, unread.get(key.key, {}) | row)))
         distinct = {id(tensor): (path, tensor) for path, tensor in reversed(list(tensors(sample)))}
         found.append({path: frames for path, tensor in reversed(distinct.values()) if (frames := frames_of(tensor))})
     _add_strips(cards, found)
@@ -65,14 +72,15 @@ def main(args: Namespace) -> int:
     return 0
 
 
-def _with_captions(pipe: Pipe) -> Pipe:
-    """A recipe that trains on embeddings leaves its manifest's captions unread."""
-    source, *rest = pipe.stages
-    if not isinstance(source, ReadManifest) or source.columns is None or any(isinstance(x, Join) for x in rest):
-        return pipe
-    more = [name for name in _CAPTIONS if name not in (*source.columns, *source.optional)]
-    with source.storage:
-        return Pipe([replace(source, optional=[*source.optional, *more]), *rest])
+def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:
+    """The captions of these samples, which a recipe that trains on embeddings leaves unread in its manifest."""
+    source = pipe.stages[0]
+    if not isinstance(source, ReadManifest) or source.columns is None or set(_CAPTIONS) & set(source.columns):
+        return {}
+    table = replace(source, optional=_CAPTIONS, paths=()).table(Build(source.storage, problems=[]))
+    rows = pc.index_in(pa.array(keys, TEXT), value_set=table.text(KEY)).to_numpy()
+    columns = table.fetch(rows)
+    return {key: {name: values[place] for name, values in columns.items()} for place, key in enumerate(keys)}
 
 
 def _refuse_inside(pipe: Pipe) -> None:

@@ -36,7 +36,7 @@ class Outcome:
 
 
 def main(args: Namespace) -> int:
-    outcomes = []
+    outcomes: list[Outcome] = []
     for named in all_named(args):
         if not args.json:
             say(*[""] * bool(outcomes), f"== {named.name}")
@@ -53,7 +53,8 @@ def _run(named: Named, args: Namespace) -> Outcome:
     outcome, start = Outcome(named.name), time.perf_counter()
     try:
         pipe, options = named.parts()
-        loader = Loader(pipe, **options | ({"profile": True} if args.profile else {}))
+        options["profile"] = args.profile or options.get("profile", False)
+        loader = Loader(pipe, **options)
         steps = args.max_batches or len(loader)
     except Exception as error:
         outcome.status, outcome.error, outcome.failures = COULD_NOT_RUN, complain(error), 1

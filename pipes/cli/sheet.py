@@ -57,7 +57,7 @@ def _strip(label: str, frames: torch.Tensor, font: Font) -> Image.Image:
     strip = Image.new("RGB", (max(count * (size[0] + GAP) - GAP, int(font.getlength(label)) + 1), TILE + LINE), _CARD)
     for place, frame in enumerate(frames):
         strip.paste(Image.fromarray(frame.contiguous().numpy()).resize(size, method), (place * (size[0] + GAP), 0))
-    ImageDraw.Draw(strip).text((0, TILE + GAP), label, _FAINT, font)
+    ImageDraw.Draw(strip).text((0, TILE + 1), label, _FAINT, font)
     return strip
 
 

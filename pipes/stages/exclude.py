@@ -60,8 +60,8 @@ class Exclude(TableStage):
         _, firsts = np.unique(np.array(table.keys(repeated), str), return_index=True)
         out[np.delete(repeated, firsts)] = True
         if out.any() or build.forgiven:
-            earlier = f", and passed over {len(build.forgiven):,} faults found at start," if build.forgiven else ""
-            warn(f"Left out {out.sum():,} samples of {table.source()}{earlier} that {self.describe()} names.")
+            earlier = f" Faults at start that it excuses: {len(build.forgiven):,}." if build.forgiven else ""
+            warn(f"Left out {out.sum():,} samples of {table.source()} that {self.describe()} names.{earlier}")
             build.forgiven.clear()
         return table.keep(~out)
 
