@@ -28,6 +28,7 @@ LOADED = FILES.load_torch("path", ["mean", "logvar"])
         (lambda: LOADED.filter(lambda row: True), "Move it before"),
         (lambda: LOADED.filter({"mean": 1}), "cannot see what load_torch"),
         (lambda: lp.mix([LOADED]).derive("x", field="mean"), "cannot see what load_torch"),
+        (lambda: FILES.map(print).filter({"path": "a"}), "cannot see what map"),
         (lambda: numbers(3).filter(bool), "cannot see a dataset's items"),
         (lambda: LOADED.to_device("cpu").sample_latent(), "Move it before collate"),
         (lambda: LOADED.collate().collate(), "already collated"),
@@ -77,6 +78,7 @@ LOADED = FILES.load_torch("path", ["mean", "logvar"])
         (lambda: FILES.load_mds(shape={"x": [1]}), "have a view"),
         (lambda: FILES.collate("concat"), "Did you mean 'cat'"),
         (lambda: FILES.to_device("gpu"), "not a device"),
+        (lambda: FILES.to_device(-1), "not a device"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -83,11 +83,21 @@ def _check_size(text: str) -> None:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
+def _as_pasted(text: str, where: str) -> str:
+    """Undo what a web page or a word processor does to YAML, or name it. No line moves."""
+    text = re.sub(r"\A(\s*)```[\w-]*(.*)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
+    text = re.sub(r"(?m)(?:^[ -]*|:)\xa0[\xa0 -]*", lambda match: match[0].replace("\xa0", " "), text)
+    if curly := re.search(r"(?m)^[^#\"'\n]*(?:^|: |- |[\[{,]) *[“‘„]", text):
+        line = text.count("\n", 0, curly.end()) + 1
+        raise RecipeError(f'{where}, line {line}: YAML keeps curly quotes as part of the text. Use straight ones (").')
+    return text
+
+
 def read(path: paths.PathLike) -> dict[str, Any]:
     """The file's mapping, with `${...}` unresolved."""
     try:
         file = Storage.current().open(paths.normalize(path))
-        content = parse(decode_text(file, MAX_BYTES), file.path)
+        content = parse(_as_pasted(decode_text(file, MAX_BYTES), file.path), file.path)
     except SampleError as error:
         cause = "no such file. Correct the path." if error.kind == "missing" else error.cause
         raise RecipeError(f"{error.file}: {cause}") from None

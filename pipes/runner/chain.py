@@ -13,6 +13,8 @@ from ..stages.devices import Pin, ToDevice
 from ..stages.names import matching
 from ..stages.ordering import Batch, Mix, Shuffle
 from ..stages.sources import GetItem
+from ..stages.subsets import Filter
+from ..stages.values import Map
 
 S = TypeVar("S", Batch, Shuffle)
 
@@ -89,8 +91,12 @@ class Chain:
     def _check_sees_table(self, stage: TableStage) -> None:
         """It runs before any sample stage wherever it is written, so it must not seem to use their work."""
         read = stage.columns_read()
-        for earlier in self._all_samples():
-            written = earlier.fields_written()
+        samples = self._all_samples()
+        # A user's code may change any column, though that on a dataset's items has none to change.
+        wary = isinstance(stage, Filter) and not any(isinstance(earlier, GetItem) for earlier in samples)
+        for earlier in samples:
+            is_users = isinstance(earlier, SampleStage) or (isinstance(earlier, Map) and earlier.field is None)
+            written = ["*"] if wary and is_users else earlier.fields_written()
             if read is None or any(matching(pattern, read) for pattern in written):
                 if isinstance(earlier, GetItem):
                     raise RecipeError(

@@ -79,7 +79,7 @@ class Collator:
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
         kinds = set(map(type, values))
-        if any(issubclass(kind, _NUMPY) for kind in kinds):
+        if any(issubclass(kind, _NUMPY) for kind in kinds) or (list in kinds and _starts_with_array(values[0])):
             values = [from_numpy(value) for value in values]
             kinds = set(map(type, values))
         first = values[0]
@@ -173,6 +173,10 @@ def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
             fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
             raise Mismatch(path, (0, place), values, fix, "shape")
     return [value.shape[dim] for value in values]
+
+
+def _starts_with_array(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], np.ndarray)
 
 
 def _outline(value: Any) -> object:

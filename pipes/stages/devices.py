@@ -40,9 +40,9 @@ class ToDevice(Stage):
 
     def __post_init__(self) -> None:
         check_dtypes(self.dtype)
-        if isinstance(self.device, str) and self.device != "auto":
+        if isinstance(self.device, str | int) and self.device != "auto":
             try:
-                torch.device(self.device)
+                torch.device(self.device if isinstance(self.device, str) else f"cuda:{self.device}")
             except RuntimeError:
                 raise RecipeError(f"{self.device!r} is not a device. Try 'cuda', 'cuda:1', 'cpu' or 'auto'.") from None
 

@@ -26,7 +26,7 @@ def pick(content: Any, keys: Keys, file: str) -> dict[str, Any]:
     if isinstance(keys, Mapping):
         return {name: look_up(content, key, file) for name, key in keys.items()}
     names = [x for key in as_list(keys) for x in (matching(key, _keys(content)) if is_glob(key) else [key])]
-    return {name: look_up(content, name, file) for name in names}
+    return {name: look_up(content, name, file) for name in names or as_list(keys)}  # some key must match
 
 
 def look_up(content: Any, key: str, file: str) -> Any:
@@ -96,8 +96,10 @@ class _Load(RowsStage):
         paths = rows[self.field]
         loaded = rows.read(self.field, self._fields, self.needs_whole_file and self.slice is None)
         names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
-        for name in names:
-            rows[name] = self._column(rows, paths, {path: fields.get(name, ABSENT) for path, fields in loaded.items()})
+        rows.columns |= {  # together, because a tensor may have the name of the column of rows
+            name: self._column(rows, paths, {path: fields.get(name, ABSENT) for path, fields in loaded.items()})
+            for name in names
+        }
         if self.slice is not None:
             narrow = self._narrow([name for name in names if next(tensors(rows[name][0]), None)])
             assert narrow is not None

@@ -19,8 +19,10 @@ def matching(pattern: str, names: Iterable[str]) -> tuple[str, ...]:
 def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
     if pattern in names:
         return (pattern,)
-    found = [name for name in names if isinstance(name, str) and fnmatch.fnmatchcase(name, pattern)]
-    return tuple(found if pattern == "*" else sorted(found, key=_natural))
+    if pattern == "*":
+        return names
+    found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+    return tuple(sorted(found, key=_natural))
 
 
 def _natural(name: str) -> list[str | int]:

@@ -111,6 +111,8 @@ class Rows:
 
     def update(self, fields: Sequence[Mapping[str, Any]]) -> None:
         for name in dict.fromkeys(name for sample in fields for name in sample):
+            if not isinstance(name, str):
+                raise RecipeError(f"a field's name must be text, not {name!r}. Nest such a dict inside a field.")
             self.columns[name] = [sample.get(name, ABSENT) for sample in fields]
 
 

@@ -72,7 +72,13 @@ def unshared(value: Any) -> Any:
 
 
 def from_numpy(value: Any) -> Any:
-    """A tensor for a numeric NumPy array or scalar; anything else as it is."""
+    """`value` with a tensor for each numeric NumPy array or scalar in it."""
+    if isinstance(value, TENSORS):
+        return value
+    if type(value) is dict:
+        return {key: from_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return like(value, map(from_numpy, value))
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
     return value

@@ -159,6 +159,11 @@ def test_files_as_windows_saves_them(load, encoding):
     assert (loader.pipe[0]["text"], loader.seed, "shuffle" in str(loader.pipe)) == ("café", 2, False)
 
 
+def test_text_pasted_from_a_web_page(load):
+    text = "```yaml\nrecipe:\xa0HERE:echo\nanything:\n\xa0\xa0-\xa0a\xa0b\ntext: 'a, “b”' # c: “d”\n```\n"
+    assert load(text).pipe[0] == {"anything": ["a\xa0b"], "text": "a, “b”"}
+
+
 STAGES = "stages:\n- list_files: data\n"
 BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
 
@@ -201,6 +206,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         ('recipe: x\ndata_dir: "C:\\data"', ["line 2", "single quotes"]),
         ("stages:\n- list_files:\n    pattern: *.pt", ["line 3", "quotes"]),
         ("recipe: !!python/name:os.getcwd ''", ["line 1"]),
+        (STAGES + "- drop: [a, “b”]", ["line 3", "curly quotes"]),
         ("", ["must be a mapping"]),
         ("a: " + "[" * 5000, ["nested"]),
         ("a: &a [*a]", ["nested"]),

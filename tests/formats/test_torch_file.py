@@ -150,7 +150,7 @@ def test_pickle_needs_an_opt_in(tmp_path, extra, options):
         read(tmp_path, data)
     content = read(tmp_path, data, allow_pickle=True)
     assert_same(content["x"], randn(2))
-    assert np.all(content["extra"] == extra)
+    assert_same(content["extra"], torch.from_numpy(extra) if isinstance(extra, np.ndarray) else extra)
 
 
 def test_no_code_runs_without_the_opt_in(tmp_path):

@@ -53,6 +53,13 @@ def test_a_missing_key_names_file_sample_and_stage(tmp_path, keys, cause):
     assert error.kind == "missing_key"
 
 
+def test_a_glob_may_match_nothing_unless_all_do(tmp_path):
+    files = saved(tmp_path, [{"mean": MEAN}])
+    assert set(files.load_safetensors("path", ["mean", "extra*"])[0]) == {"path", "mean"}
+    with pytest.raises(lp.SampleError, match=r"000\.safetensors: it has no key 'extra\*'"):
+        files.load_safetensors("path", "extra*")[0]
+
+
 def test_a_file_that_lacks_a_later_stage_s_field_is_named(tmp_path):
     pipe = loaded(tmp_path, [{"mean": MEAN, "logvar": SPREAD}, {"mean": MEAN}]).sample_latent()
     for read in (whole, list):
@@ -234,6 +241,12 @@ def test_a_named_dtype_makes_tensors_of_numerals_and_lists(cast):
             whole(wrong)
 
 
+def test_nested_arrays_are_tensors_to_every_stage():
+    pipe, ones = lp.from_dataset([({"y": np.ones(2)}, [np.ones(2)])]), torch.ones(1, 2, dtype=torch.float64)
+    assert_same(whole(pipe), ({"y": ones}, [ones]))
+    assert_same(whole(pipe.cast("float16")), ({"y": ones.half()}, [ones.half()]))
+
+
 def test_arranging_fields():
     pipe = one(a=1, e10=2, e2=3)
     assert pipe.select("e*", b="a")[0] == pipe.select("e*", {"b": "a"})[0] == {"e2": 3, "e10": 2, "b": 1}
@@ -249,6 +262,7 @@ def test_arranging_fields():
         (pipe.rename(r"\d"), "two fields would be 'e'"),
         (pipe.select(("a",)).select("a"), "no longer a dict"),
         (pipe.select(("a",)).rename("^", "x"), "no longer a dict"),
+        (pipe.map(lambda sample: {1: 2}).select("*"), "must be text"),
         (pipe.map(lambda sample: None), "returned None"),
     ]:
         with pytest.raises(lp.RecipeError, match=message):

@@ -77,6 +77,13 @@ def test_an_odd_shard_is_named_at_start(tmp_path, odd, arguments, cause):
         len(lp.safetensors_rows(tmp_path, **arguments))
 
 
+def test_a_tensor_may_be_named_row(tmp_path):
+    tensors = shard(tmp_path, "a", 3, row=torch.arange(3).flip(0))
+    assert_same(
+        whole(lp.safetensors_rows(tmp_path).load_safetensors("shard", ["row", "x", "n"]).drop("shard")), tensors
+    )
+
+
 def test_tar_rows(tmp_path):
     def members(name, n):
         data = {"npy": npy(randn(n + 1).numpy()), "latent.pth": encoded(torch.save, {"z": randn(2, seed=n)})}
