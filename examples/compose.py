@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 import latentpipes as lp
-from latentpipes.synth import synthesize
 
 
 def make_pipe(root: Path) -> lp.Pipe:
@@ -27,7 +26,7 @@ def make_pipe(root: Path) -> lp.Pipe:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        synthesize("mochi_latents", folder, samples=16)
+        lp.synthesize("mochi_latents", folder, samples=16)
         pipe = make_pipe(Path(folder))
         print(pipe)
 

@@ -7,13 +7,12 @@ from pathlib import Path
 import torch
 
 import latentpipes as lp
-from latentpipes.synth import synthesize
 
 
 def main() -> None:
     here = Path(__file__).parent
     with tempfile.TemporaryDirectory() as folder:
-        synthesize("mochi_latents", folder, samples=16)
+        lp.synthesize("mochi_latents", folder, samples=16)
         os.environ["DATA"] = folder  # both files say ${oc.env:DATA}
 
         by_name = lp.load_recipe(here / "recipe.yaml", batch_size=8)  # keywords win over the file

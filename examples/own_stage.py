@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 import latentpipes as lp
-from latentpipes.synth import synthesize
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class AddNoise(lp.SampleStage):
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        data_dir = synthesize("repa_moments", folder, samples=16)
+        data_dir = lp.synthesize("repa_moments", folder, samples=16)
         pipe = lp.recipes.repa_moments(data_dir, latent_scale=0.18215).then(AddNoise("latents", shift=3.0))
         loader = lp.Loader(pipe.shuffle().batch(4), seed=0)
         for step, batch in enumerate(loader):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import latentpipes as lp
-from latentpipes.synth import synthesize
 
 _scratch = tempfile.TemporaryDirectory()
 
@@ -32,7 +31,7 @@ def add_noise(sample, rng):
 def make_loader(args, world_size, device="cpu"):
     if args.global_batch % world_size:
         raise SystemExit(f"--global-batch must be a multiple of the {world_size} ranks.")
-    data_dir = args.data_dir or synthesize("repa_moments", tempfile.mkdtemp(dir=_scratch.name), samples=48)
+    data_dir = args.data_dir or lp.synthesize("repa_moments", tempfile.mkdtemp(dir=_scratch.name), samples=48)
     pipe = lp.recipes.repa_moments(data_dir, latent_scale=0.18215, dtype="float32").map(add_noise)
     pipe = pipe.shuffle().batch(args.global_batch // world_size).to_device(device)
     return lp.Loader(pipe, num_workers=args.workers, seed=0)  # the same seed on every rank

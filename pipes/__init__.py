@@ -11,6 +11,7 @@ from .errors import (
     SampleError,
     StateError,
     StorageError,
+    WorkerError,
 )
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from .stages.base import BatchStage, Sample, SampleStage
     from .stages.rng import Rng
     from .storage import Storage
+    from .synth import synthesize
 
 __version__ = "0.1.0"
 
@@ -46,6 +48,7 @@ __all__ = [
     "Stats",
     "Storage",
     "StorageError",
+    "WorkerError",
     "check",
     "from_dataset",
     "list_files",
@@ -58,11 +61,12 @@ __all__ = [
     "register_recipe",
     "register_stage",
     "safetensors_rows",
+    "synthesize",
     "tar_rows",
 ]
 
 # Imported on first use, so that `latentpipes --help` does not wait for torch.
-_HOMES = ("storage", "stages.rng", "stages.base", "location", "pipe", "loader", "config", "checking")
+_HOMES = ("storage", "stages.rng", "stages.base", "location", "pipe", "loader", "config", "checking", "synth")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import pickle
+import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
@@ -28,6 +30,10 @@ class StorageError(PipeError):
 
 class MissingPackageError(PipeError, ImportError):
     """An optional package is needed and not installed."""
+
+
+class WorkerError(PipeError, RuntimeError):
+    """A worker died or timed out. The state is intact, and asking for the batch again starts new workers."""
 
 
 class PipeWarning(UserWarning):
@@ -61,6 +67,18 @@ class SampleError(PipeError):
         text = f"{self.file}: {self.cause}" if self.file else self.cause
         where = [f"{label} {value}" for label, value in (("sample", self.key), ("stage", self.stage)) if value]
         return f"{text} [{', '.join(where)}]" if where else text
+
+
+def portable(error: Exception) -> Exception:
+    """A copy that is sure to reach another process, with its traceback as text."""
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return PipeError(f"a worker raised an error that cannot be pickled:\n{trace}")
+    if not isinstance(error, PipeError):
+        copy.add_note(f"In the worker:\n{trace}")
+    return copy
 
 
 def warn(message: str) -> None:

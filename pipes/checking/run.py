@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..config.load import Source, load_parts
-from ..errors import RecipeError, StateError, suggest
+from ..errors import RecipeError, StateError, portable, suggest
 from ..loader.delivery import fold_cast
-from ..loader.job import _portable
+from ..loader.job import as_it_is
 from ..order.hashing import Ints
 from ..pipe import Pipe
 from ..progress import progress
@@ -118,14 +118,10 @@ class _Job(Dataset[Tally]):
         try:
             found = stream.storage.each(lambda row: examine(stream, number, row, self.settings), rows, like)
         except Exception as error:  # as a value, so that it keeps its type and reaches every rank
-            return Tally(error=_portable(error) if get_worker_info() or dist.is_initialized() else error)
+            return Tally(error=portable(error) if get_worker_info() or dist.is_initialized() else error)
         for row, key, findings in zip(rows, stream.table.keys(np.array(rows)), found, strict=True):
             tally.note(bucket, number, row, key, findings)
         return tally
-
-
-def _as_it_is(tally: Any) -> Any:
-    return tally
 
 
 def _cores() -> int:
@@ -138,7 +134,7 @@ def _work(job: _Job, workers: int) -> Tally:
     results = DataLoader(
         job,
         batch_size=None,
-        collate_fn=_as_it_is,
+        collate_fn=as_it_is,
         num_workers=workers if workers > 1 else 0,
         prefetch_factor=8 if workers > 1 else None,  # results are small, and one slow sample should stall nobody
         generator=torch.Generator(),  # else it draws from the global one

@@ -13,7 +13,7 @@ from ..runner.streams import Stream
 from ..stages.base import RowsStage
 from ..stages.chance import Choose
 from ..stages.collate import Collate
-from ..stages.rows import Rows, channel_dim
+from ..stages.rows import NoSuchField, Rows, channel_dim
 from ..stages.rows import origin as unread_file
 from ..stages.sources import GetItem
 from ..stages.values import require_finite
@@ -97,9 +97,7 @@ class _Examination:
                     continue
                 except SampleError as error:
                     self._add(error, self.column_of.get(source))
-                except RecipeError as error:
-                    if "there is no field" not in str(error):
-                        raise
+                except NoSuchField as error:
                     self.found.unknown_field = error
                     self._add(SampleError(str(error), kind="missing_key", stage=step.stage_label()), None)
                 whole = False

@@ -1,7 +1,7 @@
 """Every command's arguments. Nothing heavy is imported here, so that `--help` is instant."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import __version__
 
@@ -12,7 +12,8 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The program's parser, and each command's."""
     parser = argparse.ArgumentParser(
         prog="latentpipes", description="Run, check and look at datasets of precomputed latents.", allow_abbrev=False
     )
@@ -62,10 +63,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     preview.add_argument("--max-samples", type=count, default=32, metavar="N", help="0 is all; default: 32")
 
     command("demo", "kill a training run mid-epoch, resume it, and compare the batches")
+    return parser, commands.choices
 
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, commands = build_parser()
     args, rest = parser.parse_known_args(argv)  # so that overrides may also follow options
     if unknown := [word for word in rest if word.startswith("-") or "words" not in args]:
         advice = " Params are written key=value." if "words" in args else ""
-        commands.choices[args.command].error(f"unknown arguments: {' '.join(unknown)}.{advice}")
+        commands[args.command].error(f"unknown arguments: {' '.join(unknown)}.{advice}")
     args.words = [*getattr(args, "words", ()), *rest]
     return args

@@ -1,8 +1,7 @@
 """The `StatefulDataLoader` subclass, its state, its workers and their buffers."""
 
-from .crew import WorkerError
 from .loader import Loader
 from .replay import SampleKey
 from .stats import Stats
 
-__all__ = ["Loader", "SampleKey", "Stats", "WorkerError"]
+__all__ = ["Loader", "SampleKey", "Stats"]

@@ -10,13 +10,9 @@ from typing import Any
 import torch
 from torchdata.stateful_dataloader.stateful_dataloader import _StatefulMultiProcessingDataLoaderIter
 
-from ..errors import PipeError
+from ..errors import WorkerError
 
 _SERVER_GONE = 255  # multiprocessing's exit code for the children of a fork server that has died
-
-
-class WorkerError(PipeError, RuntimeError):
-    """A worker died or timed out. The state is intact, and asking for the batch again starts new workers."""
 
 
 class Terminated(WorkerError):

@@ -3,10 +3,8 @@
 import gc
 import multiprocessing
 import os
-import pickle
 import signal
 import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -14,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from ..errors import PipeError, RecipeError, SampleError
+from ..errors import RecipeError, SampleError, portable
 from ..runner.runner import Runner, fresh
 from ..tensors.timing import Cost, recording, timed
 from .parcel import Parcel
@@ -76,25 +74,14 @@ class Job:
                 with timed("send"):
                     result.batch = Parcel.pack(batch, pool) if worker and pool else batch
         except Exception as error:
-            result.error = _portable(error) if worker else error
+            result.error = portable(error) if worker else error
         finally:
             if pool is not None:
                 pool.leases.clear()
         return result
 
 
-def _portable(error: Exception) -> Exception:
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return PipeError(f"a worker raised an error that cannot be pickled:\n{trace}")
-    if not isinstance(error, PipeError):
-        copy.add_note(f"In the worker:\n{trace}")
-    return copy
-
-
-def as_it_is(result: Result) -> Result:
+def as_it_is(result: Any) -> Any:
     return result
 
 

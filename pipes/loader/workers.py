@@ -4,9 +4,12 @@ import pickle
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import chain
 from multiprocessing.util import Finalize
 from typing import Any
+
+import torch
 
 from ..errors import RecipeError
 from ..order.hashing import key_of
@@ -63,7 +66,9 @@ class Workers:
 
     def _next(self) -> Result:
         if not self._begun or self._iterator is None:
-            self._guarded(self._begin)
+            # torch draws the workers' seed on the default device, and forked workers would inherit that device.
+            with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+                self._guarded(self._begin)
         return self._receive()
 
     def _begin(self) -> None:

@@ -21,6 +21,10 @@ WHOLE = "__whole__"  # the only field of a sample that is not a dict
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # a field that only others have
 
 
+class NoSuchField(RecipeError):
+    """The pipe's fault, unless other samples do have the field."""
+
+
 @dataclass
 class Rows:
     columns: dict[str, list[Any]]
@@ -37,10 +41,10 @@ class Rows:
     def __getitem__(self, name: str) -> list[Any]:
         if name not in self.columns:
             if WHOLE in self.columns:
-                raise RecipeError(f"there is no field {name!r}: the sample is no longer a dict here.")
+                raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
             files = {origin(column[0]) for column in self.columns.values()} - {None}
             where = f" in the sample from {files.pop()}" if len(files) == 1 else ""
-            raise RecipeError(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
+            raise NoSuchField(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
         return self.columns[name]
 
     def __setitem__(self, name: str, values: list[Any]) -> None:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import latentpipes as lp
-from latentpipes.loader import WorkerError
+from latentpipes import WorkerError
 from tests.distributed.processes import gone, until
 from tests.helpers import assert_same, numbers
 

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -125,7 +126,7 @@ def test_slots_never_overlap_or_cross_a_segment():
     assert [(tensor[0], tensor[-1]) for tensor in tensors] == [(number, number) for number in range(7)]
     spans = sorted((slot.offset, len(tensor)) for tensor, slot, _ in pool.leases.values())
     assert len(spans) == 7
-    assert all(start + size <= following for (start, size), (following, _) in zip(spans, spans[1:], strict=False))
+    assert all(start + size <= following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
 def test_2000_shards_and_2000_kept_batches_under_256_descriptors(tmp_path):

@@ -95,9 +95,7 @@ def test_the_trainer_s_global_settings_change_nothing(tmp_path, mode):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_pass_under_the_trainer_s_global_settings(tmp_path, mode, workers, request):
-    if mode == "meta":
-        request.applymarker(pytest.mark.xfail(reason="torch's iterator draws its base seed on the default device"))
+def test_a_pass_under_the_trainer_s_global_settings(tmp_path, mode, workers):
     pipe = chained(loaded(tmp_path, [moments((1, 3, 4, 5), "apart", seed) for seed in range(4)], "pt")).batch(2)
     loader = lp.Loader(pipe, num_workers=workers, fixed_epoch=0)
     with MODES[mode]():

@@ -1,0 +1,45 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import latentpipes as lp
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["errors", "progress", "storage", "tensors", "formats", "order", "stages", "runner", "pipe", "location"]
+LAYERS += ["loader", "config", "checking", "synth", "cli", "__main__"]
+
+
+def imports(path):
+    """(module within latentpipes, name) for each import of our own code, inside functions too."""
+    package = list(path.relative_to(ROOT).parts[path.is_relative_to(ROOT / "pipes") : -1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = package[: len(package) - node.level + 1] + (node.module.split(".") if node.module else [])
+            yield from ((module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            assert not any(name.startswith("latentpipes") for name in names), f"{path} needs a relative import"
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    paths = [*(ROOT / "pipes").glob(f"{layer}.py"), *(ROOT / "pipes" / layer).rglob("*.py")]
+    assert paths
+    for path in paths:
+        for module, name in imports(path):
+            target = module[0] if module else name
+            assert target in [*LAYERS[: LAYERS.index(layer) + 1], "__version__"], f"{path} imports {target}"
+
+
+def test_every_part_is_a_layer_and_is_packaged():
+    parts = {path.relative_to(ROOT / "pipes").parts[0] for path in (ROOT / "pipes").rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {*LAYERS, "__init__"}
+    settings = (ROOT / "pyproject.toml").read_text()
+    assert all(f'"latentpipes.{part}"' in settings for part in parts if not part.endswith(".py"))
+
+
+def test_recipes_use_public_names_only():
+    for path in (ROOT / "recipes").glob("*.py"):
+        for module, name in imports(path):
+            assert module[:1] == ["recipes"] or (not module and name in lp.__all__), f"{path} imports {name}"
