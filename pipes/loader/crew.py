@@ -1,6 +1,7 @@
 """One set of worker processes. This file alone relies on the inside of torchdata's iterators."""
 
 import os
+import pickle
 import signal
 import time
 from functools import partial
@@ -40,15 +41,26 @@ class Crew(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[misc]
     def _reset(self, loader: Any, first_iter: bool = False, prime_prefetch: bool = True) -> None:
         if first_iter:
             self._unwatch()
+            for queue in self._index_queues:
+                queue.put = partial(_put_now, queue)
             self._reader = self._worker_result_queue._reader
             if os.name == "posix":  # a worker that dies halfway through a message would block a read for ever
                 os.set_blocking(self._reader.fileno(), False)
                 self._reader._recv = partial(self._reader._recv, read=self._read)
         super()._reset(loader, first_iter, prime_prefetch)
 
+    def refill(self) -> None:
+        """Start on the sampler's new tasks. Nothing is in flight, and workers have no state to reset."""
+        for _ in range(self._prefetch_factor * self._num_workers):
+            self._try_put_index()
+
+    def __next__(self) -> Any:
+        return self._next_data()  # torch's wrapper for its profiler costs more than a small batch's bookkeeping
+
     def _get_data(self) -> Any:
         self._deadline = time.monotonic() + self._timeout
-        self._await_bytes()
+        if os.name != "posix":
+            self._await_bytes()
         return self._worker_result_queue.get()
 
     def _read(self, descriptor: int, size: int) -> bytes:
@@ -56,7 +68,8 @@ class Crew(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[misc]
             try:
                 return os.read(descriptor, size)
             except BlockingIOError:
-                self._await_bytes()
+                pass  # the wait stands outside, so that its errors are not chained to this one
+            self._await_bytes()
 
     def _await_bytes(self) -> None:
         while True:
@@ -84,7 +97,9 @@ class Crew(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[misc]
         for worker in self._workers:
             worker.join()
         for queue in self._index_queues:
-            queue.close()
+            vars(queue).pop("put", None)
+            queue._reader.close()
+            queue._writer.close()
         if self._worker_result_queue is not None:
             self._worker_result_queue._reader.close()
             self._worker_result_queue._writer.close()
@@ -97,6 +112,12 @@ class Crew(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[misc]
         if self._worker_pids_set:
             self._worker_pids_set = False
             torch._C._remove_worker_pids(id(self))
+
+
+def _put_now(queue: Any, task: object) -> None:
+    """Without the queue's thread, which would have to win the GIL from the trainer. Tasks are tiny and few."""
+    queue._sem.acquire()
+    queue._writer.send_bytes(pickle.dumps(task))
 
 
 def _death(number: int, worker: Any) -> WorkerError:

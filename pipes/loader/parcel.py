@@ -50,10 +50,10 @@ class Parcel:
         for place, shape, dtype in self.tensors:
             if isinstance(place, Slot):
                 tensors.append(memory.lease(place, shape, dtype)[0])
+            elif place:
+                tensors.append(torch.frombuffer(bytearray(place), dtype=dtype).view(shape))
             else:
                 tensors.append(fresh(shape, dtype))
-                if place:
-                    bytes_of(tensors[-1])[:] = place
         return _Unpacker(self.outline, tensors).load()
 
 

@@ -74,7 +74,8 @@ class Workers:
     def _begin(self) -> None:
         loader: Any = self._loader()
         if self._iterator is not None:
-            self._iterator._reset(loader)
+            if self.count:
+                self._iterator.refill()
         elif self.count:
             self.job.use(Memory.if_possible(self.count))
             # It seeds the workers' global generators, which must not repeat on another rank or after a resume.

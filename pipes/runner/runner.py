@@ -115,7 +115,7 @@ class Runner:
                     column[place] = value
         if any(mode != modes[0] for mode in modes) and self.collate.mode is None:
             raise RecipeError(f"the sources of the mix are collated differently ({modes}). Use batch(by='stream').")
-        part.columns, part.positions = columns, picks.positions
+        part.columns, part.positions = {**columns}, picks.positions
         return part
 
     def _stream_rows(self, stream: Stream, picks: Picks, watch: Callable[[Stage, Rows], None] | None) -> Rows:

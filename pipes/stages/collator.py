@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import RecipeError, SampleError
+from ..tensors.columns import Nested, RowsOf
 from ..tensors.computed import Cast, Constant
 from ..tensors.dtypes import Dtypes, name_of, target
 from ..tensors.lazy import Shape, Tensorlike, fill
@@ -78,6 +79,13 @@ class Collator:
         return batch
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
+        if isinstance(values, RowsOf) and mode == "stack":
+            return self.rows(values, top)
+        if isinstance(values, Nested) and mode != "list":
+            if values.form is dict:
+                return self.fields(dict(zip(values.keys, values.parts, strict=True)), path, top, mode)
+            items = self.items(values.parts, path, top, mode)
+            return tuple(items) if values.form is tuple else items
         kinds = set(map(type, values))
         if any(issubclass(kind, _NUMPY) for kind in kinds) or (list in kinds and _starts_with_array(values[0])):
             values = [from_numpy(value) for value in values]
@@ -104,10 +112,20 @@ class Collator:
             return self.fields({name: [value[name] for value in values] for name in first}, path, top, mode)
         if not is_structure(first):
             return list(values)
-        paths = [f"{path}.{place}" if path else str(place) for place in range(len(first))]
-        parts = zip(zip(*values, strict=True), paths, strict=True)
-        items = [self.column(part, inner, top or inner, self.mode(inner, mode)) for part, inner in parts]
+        items = self.items(list(zip(*values, strict=True)), path, top, mode)
         return items if isinstance(first, Group) else like(first, items)
+
+    def items(self, columns: Sequence[Sequence[Any]], path: str, top: str, mode: str) -> list[Any]:
+        paths = [f"{path}.{place}" if path else str(place) for place in range(len(columns))]
+        parts = zip(columns, paths, strict=True)
+        return [self.column(part, inner, top or inner, self.mode(inner, mode)) for part, inner in parts]
+
+    def rows(self, values: RowsOf, top: str) -> Any:
+        dtype = target(self.dtypes, top, values.dtype)
+        if (key := (id(values), dtype)) not in self.made:
+            self.made[key] = values, self.allocate((len(values), *values.shape), dtype)
+            values.write(self.made[key][1])
+        return self.made[key][1]
 
     def alone(self, value: Tensorlike, top: str) -> torch.Tensor:
         out = self.allocate(tuple(value.shape), target(self.dtypes, top, value.dtype))

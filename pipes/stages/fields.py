@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import RecipeError, SampleError
+from ..tensors.columns import Column, Nested
 from ..tensors.tree import Group
 from .arguments import as_list
 from .base import Fields, RowsStage
@@ -58,12 +59,12 @@ class Select(RowsStage):
 def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
     modes = _moved_modes(rows, "*", "*")
 
-    def column(item: Any, path: str, top: bool = False) -> list[Any]:
+    def column(item: Any, path: str, top: bool = False) -> Sequence[Any]:
         if isinstance(item, str):
             names = rows.names([item]) if is_glob(item) else [item]
             stage.insist(len(names) == 1, f"{item!r} must match one field, not {names}")
             modes.update(_moved_modes(rows, names[0], path))
-            if not top and any(value is ABSENT for value in rows[names[0]]):
+            if not top and not isinstance(rows[names[0]], Column) and any(x is ABSENT for x in rows[names[0]]):
                 raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
             return rows[names[0]]
         if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
@@ -76,10 +77,8 @@ def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
         else:
             raise RecipeError(f"{stage.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
         parts = [column(x, f"{path}.{key}" if path else str(key)) for key, x in zip(keys, items, strict=True)]
-        zipped = zip(*parts, strict=True) if parts else [()] * len(rows)
-        if isinstance(item, Mapping):
-            return [dict(zip(keys, values, strict=True)) for values in zipped]
-        return list(zipped if isinstance(item, tuple) else map(Group, zipped))
+        form = dict if isinstance(item, Mapping) else tuple if isinstance(item, tuple) else Group
+        return Nested(parts, len(rows), form, keys)
 
     rows.columns = {name: column(item, "" if name == WHOLE else name, top=True) for name, item in layout.items()}
     rows.modes = modes
@@ -121,7 +120,7 @@ class Rename(RowsStage):
 
     def run(self, rows: Rows) -> None:
         self.insist(WHOLE not in rows.columns, "the sample is no longer a dict here")
-        columns: dict[str, list[Any]] = {}
+        columns: dict[str, Sequence[Any]] = {}
         modes = _moved_modes(rows, "*", "*")
         for old, values in rows.columns.items():
             new = re.sub(self.pattern, self.replacement, old)

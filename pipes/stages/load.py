@@ -10,6 +10,7 @@ from ..formats.numpy import read_numpy
 from ..formats.safetensors import read_header
 from ..formats.torch_file import read_torch
 from ..storage import File
+from ..tensors.columns import Picked, RowsOf
 from ..tensors.ref import Ref
 from ..tensors.tree import from_numpy, tensors
 from .arguments import as_list, call
@@ -93,13 +94,10 @@ class _Load(RowsStage):
         return list(self.keys) if isinstance(self.keys, Mapping) else as_list(self.keys)
 
     def run(self, rows: Rows) -> None:
-        paths = rows[self.field]
         loaded = rows.read(self.field, self._fields, self.needs_whole_file and self.slice is None)
         names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
-        rows.columns |= {  # together, because a tensor may have the name of the column of rows
-            name: self._column(rows, paths, {path: fields.get(name, ABSENT) for path, fields in loaded.items()})
-            for name in names
-        }
+        by_name = {name: {path: fields.get(name, ABSENT) for path, fields in loaded.items()} for name in names}
+        rows.columns |= self._columns(rows, by_name)
         if self.slice is not None:
             narrow = self._narrow([name for name in names if next(tensors(rows[name][0]), None)])
             assert narrow is not None
@@ -116,8 +114,9 @@ class _Load(RowsStage):
         claimed: dict[str, Any] = claim({name: from_numpy(value) for name, value in fields.items()}, self)
         return claimed
 
-    def _column(self, rows: Rows, paths: list[Any], values: dict[Any, Any]) -> list[Any]:
-        return spread(paths, values)
+    def _columns(self, rows: Rows, by_name: dict[str, dict[Any, Any]]) -> dict[str, Sequence[Any]]:
+        """From each field's value in each file."""
+        return {name: spread(rows[self.field], values) for name, values in by_name.items()}
 
 
 @dataclass(frozen=True)
@@ -171,13 +170,24 @@ class LoadSafetensors(_Load):
             raise file.bad("it holds no tensor. Write it again.")
         return dict(content)
 
-    def _column(self, rows: Rows, paths: list[Any], values: dict[Any, Any]) -> list[Any]:
+    def _columns(self, rows: Rows, by_name: dict[str, dict[Any, Any]]) -> dict[str, Sequence[Any]]:
         column = self.row or rows.table.row_columns.get(self.field)
         if column is None:
-            return super()._column(rows, paths, values)
+            return super()._columns(rows, by_name)
         self.insist(self.to is None, "rows are loaded by `keys`, not `to`")
-        takers = {path: (lambda row: ABSENT) if ref is ABSENT else ref.row_taker() for path, ref in values.items()}
-        return [takers[path](row) for path, row in zip(paths, rows[column], strict=True)]
+        paths, numbers = rows[self.field], rows[column]
+        picked: dict[Any, Picked] = {path: ([], []) for path in dict.fromkeys(paths)}
+        for place, path in enumerate(paths):
+            places, own = picked[path]
+            places.append(place)
+            own.append(numbers[place])
+        are_numbers = set(map(type, numbers)) == {int}
+
+        def one_by_one(refs: dict[Any, Any]) -> list[Any]:
+            takers = {path: (lambda row: ABSENT) if ref is ABSENT else ref.row_taker() for path, ref in refs.items()}
+            return [takers[path](row) for path, row in zip(paths, numbers, strict=True)]
+
+        return {name: (are_numbers and RowsOf.of(refs, picked)) or one_by_one(refs) for name, refs in by_name.items()}
 
 
 @dataclass(frozen=True)

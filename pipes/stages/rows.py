@@ -27,7 +27,7 @@ class NoSuchField(RecipeError):
 
 @dataclass
 class Rows:
-    columns: dict[str, list[Any]]
+    columns: dict[str, Sequence[Any]]
     positions: Ints
     place: tuple[int, int, int]  # seed, epoch, bucket
     storage: Storage
@@ -38,7 +38,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, name: str) -> list[Any]:
+    def __getitem__(self, name: str) -> Sequence[Any]:
         if name not in self.columns:
             if WHOLE in self.columns:
                 raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
@@ -47,7 +47,7 @@ class Rows:
             raise NoSuchField(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
         return self.columns[name]
 
-    def __setitem__(self, name: str, values: list[Any]) -> None:
+    def __setitem__(self, name: str, values: Sequence[Any]) -> None:
         self.columns[name] = values
 
     def names(self, patterns: Iterable[str]) -> list[str]:
@@ -84,7 +84,7 @@ class Rows:
         try:
             distinct = list(dict.fromkeys(self[name]))
         except TypeError:
-            distinct = self[name]  # not paths, as `open` will say
+            distinct = list(self[name])  # not paths, as `open` will say
         results = self.each(lambda value: read(self.open(name, value, whole)), distinct, name)
         return dict(zip(distinct, results, strict=True))
 
@@ -99,7 +99,7 @@ class Rows:
         with self.storage.prefetch(span for item in lazy for span in item.ranges()):
             return [materialize(value) for value in values]
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> Sequence[Any]:
         if WHOLE in self.columns:
             return self.columns[WHOLE]
         items = self.columns.items()

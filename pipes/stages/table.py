@@ -114,7 +114,7 @@ class Table:
             return self
         return replace(self, data=self.data.drop_columns([GONE])).keep(~self.gone())
 
-    def fetch(self, rows: Ints) -> dict[str, list[Any]]:
+    def fetch(self, rows: Ints) -> dict[str, Sequence[Any]]:
         """Python values of the visible columns, with whole paths."""
         return {name: self._getters[name](rows) for name in self.names}
 

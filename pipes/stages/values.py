@@ -10,6 +10,7 @@ import torch
 
 from ..errors import SampleError
 from ..tensors import computed
+from ..tensors.columns import RowsOf
 from ..tensors.dtypes import Dtypes, check_dtypes, target
 from ..tensors.lazy import Lazy, Tensorlike
 from ..tensors.tree import as_tensors, from_numpy, leaves, map_tensors
@@ -39,8 +40,11 @@ class Cast(RowsStage):
         named = self.dtype if isinstance(self.dtype, Mapping) else dict.fromkeys(rows.columns)
         seen: dict[Any, dict[int, Any]] = {}
         for name, dtype in named.items():
+            column = rows[name]
+            if isinstance(column, RowsOf) and target(self.dtype, name, column.dtype) == column.dtype:
+                continue
             convert, memo = partial(self._convert, name), seen.setdefault(dtype, {})
-            values = (from_numpy(value) if dtype is None else as_tensors(value, name) for value in rows[name])
+            values = (from_numpy(value) if dtype is None else as_tensors(value, name) for value in column)
             rows[name] = [map_tensors(convert, value, memo) for value in values]
 
     def _convert(self, name: str, value: Tensorlike) -> Tensorlike:

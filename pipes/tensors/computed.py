@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Self, TypeVar
 
 import torch
@@ -78,7 +79,8 @@ class Affine(Lazy):
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
         shift, divisor, factor = values[0].terms
         for group, place in _groups([value.source for value in values], out):
-            with scratch(place.shape, torch.float32) as block:
+            in_place = values[0].dtype == out.dtype == torch.float32
+            with nullcontext(place) if in_place else scratch(place.shape, torch.float32) as block:
                 fill(group, block)
                 if shift is not None:
                     block.sub_(shift)
@@ -86,7 +88,8 @@ class Affine(Lazy):
                     block.div_(divisor)
                 if factor != 1:
                     block.mul_(factor)
-                _round(block, values[0].dtype, place)
+                if not in_place:
+                    _round(block, values[0].dtype, place)
 
 
 class Gaussian(Lazy):
@@ -116,31 +119,31 @@ class Gaussian(Lazy):
                 for value, row in zip(group, noise, strict=True):
                     # One draw a sample: drawing block by block would give other values.
                     row.normal_(generator=generator.manual_seed(value.seed))
-                first = group[0]
-                for dim, start, length in _tiles(first.mean, first.spread):
-                    moments = [(value.mean, value.spread) for value in group]
-                    if dim is None:
-                        first._combine(moments, noise, place)
-                    else:
-                        moments = [tuple(narrow(x, dim, start, length) for x in pair) for pair in moments]  # type: ignore[misc]
-                        first._combine(moments, *(x.narrow(dim + 1, start, length) for x in (noise, place)))
+                group[0]._combine(group, noise, place)
 
-    def _combine(
-        self, moments: Sequence[tuple[Tensorlike, Tensorlike]], noise: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def _combine(self, group: Sequence[Self], noise: torch.Tensor, out: torch.Tensor) -> None:
         is_logvar, clamp = self.form
-        with scratch((len(moments), 2, *out.shape[1:]), torch.float32) as block:
-            joined = [_joined(*pair) for pair in moments]
-            if all(ref is not None for ref in joined):
-                fill(joined, block)  # type: ignore[arg-type]
-            else:
-                fill([x for pair in moments for x in pair], block.flatten(0, 1))
-            mean, std = block.unbind(1)
-            if clamp is not None:
-                std.clamp_(*clamp)
-            if is_logvar:
-                std.mul_(0.5).exp_()
-            _round(std.mul_(noise).add_(mean), self.dtype, out)  # not addcmul, which may round only once
+        pairs = [ref for value in group if (ref := _joined(value.mean, value.spread))]
+        are_joined = len(pairs) == len(group)
+        sources = pairs if are_joined else [x for value in group for x in (value.mean, value.spread)]
+        dim, length = _tiling(self.mean, self.spread)
+        tiles = (
+            [(noise, out)]
+            if dim is None
+            else zip(noise.split(length, dim + 1), out.split(length, dim + 1), strict=True)
+        )
+        for number, (own_noise, place) in enumerate(tiles):
+            parts: Sequence[Tensorlike] = sources
+            if dim is not None:
+                parts = [narrow(x, dim + are_joined, number * length, place.shape[dim + 1]) for x in sources]
+            with scratch((len(group), 2, *place.shape[1:]), torch.float32) as block:
+                fill(parts, block if are_joined else block.flatten(0, 1))
+                mean, std = block.unbind(1)
+                if clamp is not None:
+                    std.clamp_(*clamp)
+                if is_logvar:
+                    std.mul_(0.5).exp_()
+                _round(std.mul_(own_noise).add_(mean), self.dtype, place)  # not addcmul, which may round only once
 
 
 def _ranges(value: Tensorlike) -> Iterator[tuple[File, int, int]]:
@@ -158,18 +161,14 @@ def _groups(values: Sequence[T], out: torch.Tensor) -> Iterator[tuple[Sequence[T
         yield values[start : start + together], out[start : start + together]
 
 
-def _tiles(mean: Tensorlike, spread: Tensorlike) -> Iterator[tuple[int | None, int, int]]:
-    """Block-sized (dim, start, length) cuts along the dimension that varies slowest in the file."""
+def _tiling(mean: Tensorlike, spread: Tensorlike) -> tuple[int | None, int]:
+    """The dimension that varies slowest in the file, and how much of it fits a block. None: all at once."""
     count = math.prod(mean.shape)
     if count <= BLOCK or not isinstance(mean, Ref) or not isinstance(spread, Ref):
-        yield None, 0, 0
-        return
+        return None, 0
     strides = mean.steps()
     dim = max(range(len(strides)), key=lambda d: strides[d] * (mean.shape[d] > 1))
-    size = mean.shape[dim]
-    length = max(BLOCK * size // count, 1)
-    for start in range(0, size, length):
-        yield dim, start, min(length, size - start)
+    return dim, max(BLOCK * mean.shape[dim] // count, 1)
 
 
 def _joined(first: Tensorlike, second: Tensorlike) -> Ref | None:

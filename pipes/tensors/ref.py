@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -14,8 +15,28 @@ from .scratch import BLOCK, bytes_of, scratch
 MAX_GAP = 512  # bytes between two wanted runs that cost less to read than a second system call
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@lru_cache(maxsize=1024)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
+
+
+@lru_cache(maxsize=64)
+def _runs(shape: Shape, steps: Shape, size: int) -> tuple[list[int], int, Shape]:
+    """Where each run of bytes starts, its length in elements, and the strides once the runs are packed."""
+    strides, starts, extent = list(steps), [0], 1
+    for dim in sorted(range(len(steps)), key=steps.__getitem__):
+        count, stride = shape[dim], steps[dim]
+        if len(starts) == 1 and (stride - extent) * size <= MAX_GAP:
+            extent += (count - 1) * stride
+        elif count > 1:
+            strides[dim] = len(starts) * extent
+            starts = [start + index * stride * size for index in range(count) for start in starts]
+    return starts, extent, tuple(strides)
 
 
 class Ref(Lazy):
@@ -44,9 +65,8 @@ class Ref(Lazy):
 
     def restrided(self, skip: int, shape: Shape, strides: Shape) -> "Ref":
         """Another view of the same elements, starting `skip` elements on."""
-        dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
         offset = self.offset + skip * self.dtype.itemsize
-        return Ref(self.file, offset, self.dtype, shape, None if dense else strides, self.stage)
+        return Ref(self.file, offset, self.dtype, shape, None if _is_dense(shape, strides) else strides, self.stage)
 
     def steps(self) -> Shape:
         return self.strides or row_major(self.shape)
@@ -96,23 +116,14 @@ class Ref(Lazy):
             raise
 
     def _runs(self) -> tuple[list[int], int, Shape]:
-        """Where each run of bytes starts, its length in elements, and the strides once runs are packed."""
-        size, strides = self.dtype.itemsize, list(self.steps())
-        offsets, extent = [self.offset], 1
-        for dim in sorted(range(len(strides)), key=strides.__getitem__):
-            count, stride = self.shape[dim], strides[dim]
-            if len(offsets) == 1 and (stride - extent) * size <= MAX_GAP:
-                extent += (count - 1) * stride
-            elif count > 1:
-                strides[dim] = len(offsets) * extent
-                offsets = [offset + index * stride * size for index in range(count) for offset in offsets]
-        return offsets, extent, tuple(strides)
+        starts, extent, strides = _runs(self.shape, self.steps(), self.dtype.itemsize)
+        return [self.offset + start for start in starts], extent, strides
 
     def _write_strided(self, out: torch.Tensor) -> None:
         offsets, extent, strides = self._runs()
         length = extent * self.dtype.itemsize
         places = range(0, len(offsets) * length, length)
-        if self.dtype == out.dtype and self.restrided(0, self.shape, strides).strides is None:
+        if self.dtype == out.dtype and _is_dense(self.shape, strides):
             self.file.scatter(offsets, length, bytes_of(out), places)
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:

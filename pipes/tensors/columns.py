@@ -1,0 +1,101 @@
+"""Columns that make no object for each sample until a stage asks for one. With small rows, that is most of the cost."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..errors import SampleError
+from .lazy import Shape, fill
+from .ref import Ref
+from .scratch import bytes_of
+from .timing import timed
+from .tree import Group
+
+
+class Column(Sequence[Any]):
+    @abstractmethod
+    def _expand(self) -> list[Any]: ...
+
+    @cached_property
+    def _items(self) -> list[Any]:
+        return self._expand()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+
+@dataclass(eq=False)
+class Nested(Column):
+    """Columns side by side. Each sample is a dict with the `keys`, or else a tuple or a `Group`."""
+
+    parts: Sequence[Sequence[Any]]
+    length: int
+    form: type[tuple[Any, ...]] | type[Group] | type[dict[Any, Any]]
+    keys: Sequence[Any]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def _expand(self) -> list[Any]:
+        zipped = zip(*self.parts, strict=True) if self.parts else [()] * self.length
+        if self.form is dict:
+            return [dict(zip(self.keys, values, strict=True)) for values in zipped]
+        return list(map(self.form, zipped))
+
+
+Picked = tuple[list[int], list[int]]  # places in the batch, and the rows that go there
+
+
+@dataclass(eq=False)
+class RowsOf(Column):
+    """Rows of contiguous tensors that agree in everything but their length."""
+
+    shards: Sequence[tuple[Ref, Picked]]
+    length: int
+    shape: Shape
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, Picked]) -> "RowsOf | None":
+        """None unless the shards, which both have as keys, are alike and have all the rows."""
+        shards = [(tensors[shard], picks) for shard, picks in picked.items()]
+        first = shards[0][0]
+        for ref, (_, rows) in shards:
+            if type(ref) is not Ref or ref.strides or not ref.shape or not 0 <= min(rows) <= max(rows) < ref.shape[0]:
+                return None
+            if ref.dtype != first.dtype or ref.shape[1:] != first.shape[1:]:
+                return None
+        return cls(shards, sum(len(rows) for _, rows in picked.values()), first.shape[1:], first.dtype)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def _expand(self) -> list[Any]:
+        items: list[Any] = [None] * self.length
+        for ref, (places, rows) in self.shards:
+            for place, row in zip(places, map(ref.row_taker(), rows), strict=True):
+                items[place] = row
+        return items
+
+    def write(self, out: torch.Tensor) -> None:
+        """As `fill` does."""
+        if out.dtype != self.dtype or not out.numel():
+            fill(self._items, out)
+            return
+        target, stage = bytes_of(out), self.shards[0][0].stage
+        size = len(target) // self.length
+        try:
+            with timed(stage):
+                for ref, (places, rows) in self.shards:
+                    offsets = [ref.offset + row * size for row in rows]
+                    ref.file.scatter(offsets, size, target, [place * size for place in places])
+        except SampleError as error:
+            error.stage = error.stage or stage
+            raise
