@@ -17,7 +17,7 @@ MAX_BYTES = 16 << 30  # of one file, and of a Parquet file's wanted columns once
 MAX_LINE = 16 << 20  # characters in a line, and in a quoted cell
 MAX_COLUMNS = 4096
 
-RUN = 4096  # records turned into columns at once
+RUN = 512  # rows converted at a time: few enough to be gone before the garbage collector looks at them
 _BLOCK = 1 << 18  # characters parsed at once, so that Python objects never exist for a whole file
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode

@@ -34,8 +34,9 @@ def decode_text(file: File, limit: int | None = None) -> str:
     if data.startswith(_PACKED):
         raise file.bad("this is a compressed or binary file, not text. Unpack it, or save it as plain text.")
     text = _decode(file, data)
-    if "\r" in text:  # CR CR LF is what Python's csv module writes to a text file on Windows
-        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    for ending in ("\r\n", "\r\n", "\r"):  # twice for CR CR LF, which Python's csv module writes on Windows
+        if "\r" in text:
+            text = text.replace(ending, "\n")
     if "\ufeff" in text:  # files that were joined keep their marks
         text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
     if "\0" in text:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import pyarrow as pa
+
 from ..errors import RecipeError, SampleError
 from ..order.quotas import apportion
 from ..stages.base import RowsStage, Source, TableStage
@@ -39,6 +41,7 @@ def build_tables(chain: Chain, problems: list[SampleError] | None = None) -> Tab
     result = Tables()
     _build(chain, result, [], problems)
     result.tables = [table.settled() for table in result.tables]
+    pa.default_memory_pool().release_unused()  # of the tables in between
     return result
 
 

@@ -114,6 +114,7 @@ class Pair(TableStage):
 def _exist(build: Build, root: str, names: pa.Array) -> Mask:
     exists = np.zeros(len(names), bool)
     prefix = f"{root.rstrip('/')}/"
-    wanted = [name if paths.is_absolute(name) else prefix + name for name in names.drop_null().to_pylist()]
+    known = names.drop_null().to_pylist()
+    wanted = [paths.join(root, name) if ":" in name or name[:1] == "/" else prefix + name for name in known]
     exists[names.is_valid().to_numpy(zero_copy_only=False)] = build.storage.existing(wanted)
     return exists
