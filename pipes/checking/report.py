@@ -32,7 +32,7 @@ class Problem:
     message: str
 
     @classmethod
-    def of(cls, error: SampleError) -> "Problem":
+    def _of(cls, error: SampleError) -> "Problem":
         return cls(error.kind, error.key, error.stream, error.file, error.stage, error.cause)
 
 

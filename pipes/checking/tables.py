@@ -21,7 +21,7 @@ def checked_tables(chain: Chain) -> tuple[Tables, list[Problem]]:
     """The tables without the rows that are at fault."""
     errors: list[SampleError] = []
     tables = build_tables(chain, errors)
-    problems = [Problem.of(error) for error in errors]
+    problems = [Problem._of(error) for error in errors]
     for number, table in enumerate(tables.tables):
         if table.row_numbers() is None:  # else keys are numbered, and cannot repeat
             names = table.text(NAME)

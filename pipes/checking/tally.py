@@ -47,7 +47,7 @@ class Tally:
 
     def note(self, bucket: int, stream: int, row: int, key: str, found: Findings) -> None:
         self.samples += 1
-        self.problems += [replace(Problem.of(error), key=key, source=stream) for error in found.errors]
+        self.problems += [replace(Problem._of(error), key=key, source=stream) for error in found.errors]
         self.unknown_fields += [found.unknown_field] if found.unknown_field else []
         if found.layouts:
             group = self.groups[Likeness(bucket, stream, tuple(found.layouts))]

@@ -6,7 +6,12 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 Span = tuple[int, int]  # start, end
+
+_MANY = 12  # ranges from which NumPy finds them faster
 
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -36,6 +41,8 @@ class Extents:
         starts, ends, shifts = self._starts, self._ends, self._shifts
         found = []
         with _lock:
+            if len(offsets) >= _MANY and starts:
+                return _positions(np.array(offsets), length, starts, ends, shifts)
             for offset in offsets:
                 index = bisect_right(starts, offset) - 1
                 if index < 0 or offset + length > ends[index]:
@@ -57,3 +64,13 @@ class Extents:
 
     def holes(self, start: int, end: int) -> list[Span]:
         return [(first, last) for first, last, position in self.cut(start, end) if position is None]
+
+
+def _positions(offsets: NDArray[np.int64], length: int, *columns: "array[int]") -> list[int] | None:
+    """A function of its own, so that the views, which keep the arrays from growing, are gone when it returns."""
+    starts, ends, shifts = (np.frombuffer(column, np.int64) for column in columns)
+    index = starts.searchsorted(offsets, "right") - 1
+    if index.min() < 0 or (ends[index] - offsets).min() < length:
+        return None
+    found: list[int] = (offsets + shifts[index]).tolist()
+    return found
