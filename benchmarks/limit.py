@@ -1,0 +1,118 @@
+"""The limit: two processes that do only the unavoidable work, into buffers that they reuse.
+
+They read each sample's bytes into a batch-sized buffer, and draw the noise, cast or decode where the job needs
+it. They parse no header, do no arithmetic, transposing or scaling, and hand nothing to a trainer.
+"""
+
+import functools
+import io
+import json
+import math
+import os
+import random
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+
+from .measure import Child
+from .works import I2v, Mds, Mochi, Shards, Video
+
+BLOCK = 1 << 17
+
+
+@functools.cache
+def descriptor(path):
+    return os.open(path, os.O_RDONLY)
+
+
+class Half:
+    def __init__(self, work, half):
+        torch.set_num_threads(1)
+        self.work, self.indices = work, list(range(half, work.samples, 2))
+        self.block = torch.empty(BLOCK)
+        self.block_bytes = self.block.view(torch.uint8).numpy().data
+        steps = {Mochi: self.mochi, Shards: self.shards, I2v: self.i2v, Mds: self.mds, Video: self.video}
+        self.step = next(step for kind, step in steps.items() if isinstance(work, kind))
+        self.out = np.zeros((work.batch, {4: 16 << 20, 2: 1, 64: 802_824, 256: 16_392}[work.batch]), np.uint8)
+        self.places = [row.data for row in self.out]
+        self.halves = torch.from_numpy(self.out).view(torch.bfloat16) if work.batch == 4 else None
+        self.noise = torch.empty(12 * 28 * 60 * 106)
+
+    def epoch(self):
+        random.shuffle(self.indices)
+        step, batch = self.step, self.work.batch
+        for number, index in enumerate(self.indices):
+            step(index, number % batch)
+        return len(self.indices)
+
+    def through_block(self, path, offset, count, out=None):
+        """Read `count` float32 values, and cast them into `out` if there is one."""
+        for start in range(0, count, BLOCK):
+            length = min(BLOCK, count - start)
+            os.preadv(descriptor(path), [self.block_bytes[: 4 * length]], offset + 4 * start)
+            if out is not None:
+                out[start : start + length].copy_(self.block[:length])
+
+    def mochi(self, index, place):
+        latent, caption = self.work.source.items[index]
+        self.through_block(latent, 0, len(self.noise))  # mean and logvar, two bytes each
+        self.halves[place, : len(self.noise)].copy_(self.noise.normal_())
+        self.through_block(caption, 0, 256 * 4096, self.halves[place, len(self.noise) :])
+
+    @functools.cached_property
+    def rows(self):
+        """For each sample: (descriptor, offset, start and end in its place) of each tensor."""
+        found, wanted = [], ["latents", "labels", *self.work.source.features]
+        for path in self.work.source.paths:
+            length = int.from_bytes(os.pread(descriptor(path), 8, 0), "little")
+            header = json.loads(os.pread(descriptor(path), length, 8))
+            count, spans, start = header["labels"]["shape"][0], [], 0
+            for first, last in (header[key]["data_offsets"] for key in wanted):
+                spans.append((8 + length + first, size := (last - first) // count, start))
+                start += size
+            found += [[(descriptor(path), o + row * n, s, s + n) for o, n, s in spans] for row in range(count)]
+        return found
+
+    def shards(self, index, place):
+        target = self.places[place]
+        for number, offset, start, end in self.rows[index]:
+            os.preadv(number, (target[start:end],), offset)
+
+    def i2v(self, index, place):
+        tensors, image = self.work.files(index)
+        start = 480 * 720 * 3 * 4
+        pixels = np.asarray(Image.open(io.BytesIO(image.read_bytes())))
+        self.out[place, :start].view(np.float32)[:] = pixels.reshape(-1)
+        for path in tensors:
+            start += os.preadv(descriptor(path), [self.places[place][start:]], 0)
+
+    def mds(self, index, place):
+        (path, arrays), start = self.work.places[index], 0
+        for offset, shape in arrays.values():
+            self.through_block(path, offset, math.prod(shape), self.halves[place, start:])
+            start += math.prod(shape)
+
+    def video(self, index, place):
+        """Every frame that another may refer to, and of the rest only the wanted ones."""
+        with av.open(self.work.source.items[index][0]) as container:
+            stream = container.streams.video[0]
+            stream.thread_count = 1
+            packets = list(container.demux(stream))
+            times = sorted(packet.pts for packet in packets if packet.pts is not None)
+            wanted = {times[number] for number in np.linspace(0, len(times) - 1, 8).astype(int)}
+            for packet in packets:
+                stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+                wanted -= {frame.pts for frame in packet.decode()}
+            assert not wanted
+
+
+class Limit:
+    def __init__(self, work):
+        self.halves = [Child(Half, work, half) for half in range(2)]
+
+    def epoch(self):
+        for half in self.halves:
+            half.send("epoch")
+        return sum(half.wait() for half in self.halves)
