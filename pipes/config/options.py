@@ -58,6 +58,11 @@ class Options:
                 closing = place
             elif isinstance(stages[place], RowsStage):
                 break
+        if _for_all_floats(self.dtype):  # a later cast of the pipe's own would undo it
+            stages[closing:] = [
+                Cast(self.dtype) if isinstance(stage, Cast) and _for_all_floats(stage.dtype) else stage
+                for stage in stages[closing:]
+            ]
         moves = [place for place, stage in enumerate(stages) if isinstance(stage, ToDevice)]
         if self.dtype is not None and moves:
             stages[moves[0]] = replace(stages[moves[0]], dtype=self.dtype)  # type: ignore[type-var]
@@ -100,6 +105,10 @@ SOURCE_OPTIONS = ("split", "val_fraction", "limit", "missing", "extra_stages", "
 
 def _after_samples(pipe: Pipe, stage: Stage) -> bool:
     return any(stage is own for own in (pipe._chain.collate, *pipe._chain.after))
+
+
+def _for_all_floats(dtypes: Dtypes) -> bool:
+    return dtypes is not None and not isinstance(dtypes, Mapping)
 
 
 def _closes(stage: Stage) -> bool:

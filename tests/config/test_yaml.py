@@ -256,3 +256,9 @@ def test_options_win_over_the_stages_own(tmp_path):
         assert len(lp.load_recipe(lambda: pipe, missing="drop")) == 1
     batch = lp.load_recipe(lambda: numbers(1).to_device("cuda", "bf16"), device="cpu", dtype="float64").peek()
     assert batch["noise"].dtype == torch.float64
+
+
+@pytest.mark.parametrize("collated", [False, True])
+def test_dtype_wins_over_a_closing_cast(collated):
+    pipe = (numbers(1).collate() if collated else numbers(1)).cast("float16")
+    assert_same(lp.load_recipe(lambda: pipe, dtype="float32").peek(), lp.load_recipe(lambda: numbers(1)).peek())
