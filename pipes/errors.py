@@ -1,8 +1,9 @@
-"""The errors that latentpipes raises, and helpers that word them."""
+"""The errors that latentpipes raises, and functions that word them."""
 
 import difflib
 import importlib
 import pickle
+import re
 import traceback
 import warnings
 from collections.abc import Iterable, Sequence
@@ -65,7 +66,8 @@ class SampleError(PipeError):
 
     def __str__(self) -> str:
         text = f"{self.file}: {self.cause}" if self.file else self.cause
-        where = [f"{label} {value}" for label, value in (("sample", self.key), ("stage", self.stage)) if value]
+        key = self.key and redact(str(self.key))  # a manifest's key may be a signed URL
+        where = [f"{label} {value}" for label, value in (("sample", key), ("stage", self.stage)) if value]
         return f"{text} [{', '.join(where)}]" if where else text
 
 
@@ -79,6 +81,12 @@ def portable(error: Exception) -> Exception:
     if not isinstance(error, PipeError):
         copy.add_note(f"In the worker:\n{trace}")
     return copy
+
+
+def redact(text: str) -> str:
+    """`text` without the user, password and query of any URL in it."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+    return re.sub(r"(https?://[^\n?]*)\?[^\s'\"]+", r"\1?***", text)  # a path may hold spaces and quotes
 
 
 def warn(message: str) -> None:

@@ -25,7 +25,7 @@ MAX_TEXT = 1 << 26  # bytes of one caption file
 
 
 def format_of(file: File) -> str:
-    ending = file.path.rpartition(".")[2].lower()
+    ending = file.path.removesuffix("?***").rpartition(".")[2].lower()  # a signed URL's query is shown so
     if ending not in _FORMATS:
         raise RecipeError(f"{file.path}: its format cannot be told from its ending. Use the load stage for its format.")
     return _FORMATS[ending]

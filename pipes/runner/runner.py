@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..errors import PipeError, RecipeError, SampleError
+from ..errors import PipeError, RecipeError, SampleError, redact
 from ..order.hashing import Ints
 from ..order.order import Order
 from ..stages.base import Stage
@@ -113,7 +113,7 @@ class Runner:
                 column = columns.setdefault(name, [ABSENT] * len(picks))
                 for place, value in zip(places.tolist(), values, strict=True):
                     column[place] = value
-        if any(mode != modes[0] for mode in modes) and self.collate.mode is None:
+        if any(mode != modes[0] for mode in modes) and not self.collate._settles(modes, columns):
             raise RecipeError(f"the sources of the mix are collated differently ({modes}). Use batch(by='stream').")
         part.columns, part.positions = {**columns}, picks.positions
         return part
@@ -140,7 +140,7 @@ class Runner:
                 for i, x in zip(odd.places, odd.values, strict=True)
             ]
             cause = (
-                f"{odd.path} is {summary(odd.values[1])}, but {summary(odd.values[0])} for {ones[0].key} "
+                f"{odd.path} is {summary(odd.values[1])}, but {summary(odd.values[0])} for {redact(str(ones[0].key))} "
                 f"({ones[0].file}) in the same batch. {odd.fix}"
             )
             error = SampleError(cause, file=ones[1].file, kind=odd.kind, key=ones[1].key, stage="collate")
@@ -181,7 +181,7 @@ class Runner:
             return self.name(error, one)
         except Exception as error:
             named = self.name(SampleError(""), one)
-            error.add_note(f"The sample is {named.key} ({named.file}).")
+            error.add_note(f"The sample is {redact(str(named.key))} ({named.file}).")
             raise
         return None
 

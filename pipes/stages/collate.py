@@ -1,6 +1,6 @@
 """The stages that say how samples become a batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from ..tensors.dtypes import Dtypes
 from ..tensors.lazy import Lazy
 from ..tensors.tree import leaves, tensors
 from .base import RowsStage, Stage
-from .collator import Allocate, Collator
+from .collator import Allocate, Collator, mode_of
 from .names import is_glob
 from .rows import WHOLE, Rows
 
@@ -44,21 +44,33 @@ class Collate(Stage):
     pad_dim: int | Mapping[str, int] = 0
     pad_value: float | Mapping[str, float] = 0
 
+    def _told(self) -> Mapping[str, str]:
+        return self.mode if isinstance(self.mode, Mapping) else {"*": self.mode} if self.mode else {}
+
+    def _settles(self, hints: Sequence[Mapping[str, str]], fields: Iterable[str]) -> bool:
+        """Whether each field gets one mode, whichever of a mix's sources gives the hints."""
+        told, paths = self._told(), {*fields, *(path for own in hints for path in own)} - {"*"}
+        return all(len({mode_of(path, told, own, _default(told, own)) for own in hints}) == 1 for path in paths)
+
     def run(self, rows: Rows, allocate: Allocate, dtypes: Dtypes) -> Any:
         """`dtypes` is a later cast, applied on the way."""
-        told = self.mode if isinstance(self.mode, Mapping) else {"*": self.mode} if self.mode else {}
+        told = self._told()
         for names in ([name for name in told if not is_glob(name)], self.pad_dim, self.pad_value):
             _check_paths(names if isinstance(names, Iterable) else (), rows)
         for name in dtypes if isinstance(dtypes, Mapping) else ():
             if name not in rows.columns:
                 rows[name.removesuffix("_mask")]  # refuses an unknown one
         collator = Collator(told, rows.modes, self.pad_dim, self.pad_value, allocate, dtypes)
-        default = told.get("*") or rows.modes.get("*", "stack")
+        default = _default(told, rows.modes)
         lazy = (x for column in rows.columns.values() for value in column for _, x in tensors(value))
         with rows.storage.prefetch(span for x in lazy if isinstance(x, Lazy) for span in x.ranges()):
             if WHOLE in rows.columns:
                 return collator.column(rows[WHOLE], "", "", default)
             return collator.fields(rows.columns, "", "", default)
+
+
+def _default(told: Mapping[str, str], hints: Mapping[str, str]) -> str:
+    return told.get("*") or hints.get("*", "stack")
 
 
 def _check_paths(paths: Iterable[str], rows: Rows) -> None:

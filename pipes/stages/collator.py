@@ -42,6 +42,11 @@ def summary(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, list | tuple) else "")
 
 
+def mode_of(path: str, told: Mapping[str, str], hints: Mapping[str, str], inherited: str) -> str:
+    globs = (mode for name, mode in told.items() if name != "*" and fnmatch.fnmatchcase(path, name))
+    return told.get(path) or next(globs, None) or hints.get(path, inherited)
+
+
 @dataclass
 class _Padded:
     values: torch.Tensor
@@ -61,8 +66,7 @@ class Collator:
     made: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)
 
     def mode(self, path: str, inherited: str) -> str:
-        globs = (mode for name, mode in self.told.items() if name != "*" and fnmatch.fnmatchcase(path, name))
-        return self.told.get(path) or next(globs, None) or self.hints.get(path, inherited)
+        return mode_of(path, self.told, self.hints, inherited)
 
     def fields(self, columns: Mapping[Any, Sequence[Any]], path: str, top: str, mode: str) -> dict[Any, Any]:
         batch: dict[Any, Any] = {}

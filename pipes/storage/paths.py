@@ -10,6 +10,7 @@ import re
 from urllib.parse import quote, unquote
 
 from ..errors import RecipeError
+from ..errors import redact as redact
 
 PathLike = str | os.PathLike[str]
 
@@ -66,12 +67,6 @@ def parent(path: str) -> str:
 
 def basename(path: str) -> str:
     return path.rpartition("/")[2]
-
-
-def redact(text: str) -> str:
-    """`text` without the user, password and query of any URL in it."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
-    return re.sub(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", r"\1?***", text)
 
 
 def shown(url: str, listed: bool = False) -> str:

@@ -148,3 +148,11 @@ def test_buckets_by_stream_and_column():
         kinds = {(number >= 100, number % 10 * (number % 2)) for number in batch["id"].tolist()}
         assert len(kinds) == 1
         assert (len(batch["id"]) == 10) == (kinds == {(True, 0)})
+
+
+def test_sources_must_agree_on_each_mode_that_collate_leaves_open():
+    mixed = lp.mix([numbers(2).collate_as({"noise": "cat"}), numbers(2, 100)]).batch(4)
+    for mode in (None, {"id": "list"}):
+        with pytest.raises(lp.RecipeError, match="collated differently"):
+            lp.Loader(mixed.collate(mode)).peek()
+    assert lp.Loader(mixed.collate({"noise": "stack"})).peek()["noise"].shape == (4, 3)
