@@ -4,12 +4,14 @@ torch itself unpickles them, onto the meta device, which reads no tensor. The zi
 each storage lies. Whatever cannot be read in place that way is loaded whole.
 """
 
+import io
 import pickle
 import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -93,10 +95,20 @@ def _in_place(file: File) -> Any:
     return content
 
 
+@cache
+def tells_offsets() -> bool:
+    """Older releases of torch read every storage even for the meta device, and do not say where it lies."""
+    saved = io.BytesIO()
+    torch.save(torch.zeros(1, device="cpu"), saved)
+    saved.seek(0)
+    storage = torch.load(saved, map_location="meta", weights_only=True).untyped_storage()
+    return getattr(storage, "_checkpoint_offset", None) is not None
+
+
 def _outline(file: File, starts: dict[str, int]) -> tuple[Any, dict[int, str]]:
     # torch works out each offset as if its own writer had laid the records out. In another order, an offset
     # could be another record's.
-    if any(starts[f"data/{a}"] > starts[f"data/{b}"] for a, b in pairwise(range(len(starts)))):
+    if not tells_offsets() or any(starts[f"data/{a}"] > starts[f"data/{b}"] for a, b in pairwise(range(len(starts)))):
         raise _NotInPlace
     outline = torch.load(file.stream(), map_location="meta", weights_only=True)
     return outline, {start: name for name, start in starts.items()}

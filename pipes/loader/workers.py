@@ -67,7 +67,7 @@ class Workers:
     def _next(self) -> Result:
         if not self._begun or self._iterator is None:
             # torch draws the workers' seed on the default device, and forked workers would inherit that device.
-            with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+            with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
                 self._guarded(self._begin)
         return self._receive()
 

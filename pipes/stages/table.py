@@ -57,6 +57,8 @@ class Table:
         if name not in self.data.column_names:
             raise RecipeError(f"the table has no column {name!r}. {suggest(name, self.names)}")
         column = self.data[name]
+        if not column.num_chunks:  # older releases of Arrow cannot combine these
+            return pa.nulls(0, column.type)
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
     def column(self, name: str) -> pa.Array:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import latentpipes as lp
+from latentpipes.formats.torch_file import tells_offsets
 from tests.helpers import assert_same
 from tests.stages.tools import loaded, metered, randn, whole
 
@@ -73,11 +74,18 @@ def test_every_container_gives_the_same_content(tmp_path, write):
 
 
 def bytes_for_one_key(folder, data):
+    if not tells_offsets():
+        pytest.skip("this release of torch loads files whole")
     (folder / "x.pt").unlink(missing_ok=True)
     (folder / "x.pt").write_bytes(data)
     with metered() as reading:
         assert_same(lp.list_files(folder).load_torch("path", "small")[0]["small"], randn(3))
     return reading.bytes
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it may load files whole")
+def test_a_current_torch_tells_offsets():
+    assert tells_offsets()
 
 
 def test_cuda_saved_files_are_read_in_place(tmp_path, monkeypatch):
@@ -179,6 +187,8 @@ def test_no_code_runs_without_the_opt_in(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_are_named_with_their_cause(tmp_path, data, cause):
+    if cause == "damaged" and torch.__version__ < "2.13":
+        pytest.skip("this release of torch does not compare a record's size with its tensor's")
     with pytest.raises(lp.SampleError, match=rf"x\.pt: .*{cause}"):
         read(tmp_path, data)
 
