@@ -117,7 +117,7 @@ def test_a_member_larger_than_its_header_says_is_not_unpacked():
     file = CountedFile("a.npz", out.getvalue())
     with pytest.raises(SampleError, match="needs 4 bytes"):
         read_numpy(file)
-    assert file.bytes_read < 50_000
+    assert file.bytes_read < 75_000  # the first 4 KiB, the directory, and one window of 64 KiB read ahead
 
 
 @pytest.mark.filterwarnings("ignore")  # NumPy's and Python's, about the damaged headers
