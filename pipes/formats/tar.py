@@ -106,7 +106,7 @@ def _check_end(file: File, window: "_Window", end: int) -> None:
     while block := window.read(MAX_HEADER):
         if block.count(0) != len(block):
             raise file.bad(
-                f"the tar stops at byte {end:,}, but more data follows: it is damaged, or several were "
+                f"the tar stops at byte {end:,}, but more data follows: it is cut off or damaged, or several were "
                 "joined with `cat`. Write it again, or join them with `tar --concatenate`."
             )
 

@@ -14,6 +14,9 @@ from .pixels import MAX_PIXELS, check_size
 
 KEEP_BYTES = 64 << 20  # packets up to this much are kept between passes, so most clips are read once
 
+# Before release 19, PyAV refuses a clip whose tags are not UTF-8 unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+
 
 class _Source:
     """A `File` for FFmpeg, which treats a failed read as the end. The failure is kept, to be raised later."""
@@ -64,8 +67,8 @@ class Clip:
             "r",
             options={"max_pixels": str(MAX_PIXELS)},
             container_options={"protocol_whitelist": "none"},  # a playlist may not open other files or URLs
-            metadata_errors="replace",
             buffer_size=1 << 20 if self.file.remote else 1 << 16,
+            **_ANY_TAGS,
         )
         if not self.container.streams:
             raise damaged("it has no streams")
