@@ -98,7 +98,7 @@ class Half:
         """Every frame that another may refer to, and of the rest only the wanted ones."""
         with av.open(self.work.source.items[index][0]) as container:
             stream = container.streams.video[0]
-            stream.thread_count = 1
+            stream.codec_context.thread_count = 1
             packets = list(container.demux(stream))
             times = sorted(packet.pts for packet in packets if packet.pts is not None)
             wanted = {times[number] for number in np.linspace(0, len(times) - 1, 8).astype(int)}

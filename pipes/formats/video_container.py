@@ -56,7 +56,7 @@ class Clip:
         self.file = source.file
         self._source = source
         self._open()
-        self.height, self.width = self.stream.height, self.stream.width
+        self.height, self.width = self.stream.codec_context.height, self.stream.codec_context.width
         self.codec = self.stream.codec_context.codec.canonical_name
         self.format = self.container.format.name.partition(",")[0]
 

@@ -32,9 +32,10 @@ def write_clip(
         stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), dict(options or {}))
         if not isinstance(stream, av.VideoStream):
             raise RecipeError(f"{codec!r} is not a video encoder. Use one such as 'libx264'.")
-        stream.height, stream.width, stream.pix_fmt = height, width, layout
-        stream.colorspace, stream.color_range = _BT601, _LIMITED_RANGE
-        stream.thread_count = 1  # the bytes would otherwise depend on the number of cores
+        codec_context = stream.codec_context
+        codec_context.height, codec_context.width, codec_context.pix_fmt = height, width, layout
+        codec_context.colorspace, codec_context.color_range = _BT601, _LIMITED_RANGE
+        codec_context.thread_count = 1  # the bytes would otherwise depend on the number of cores
         for index, pixels in enumerate(frames):
             frame = reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),

@@ -56,8 +56,12 @@ def encode(
     with av.open(str(path), "w", container_options=muxer or {}) as container:
         stream = container.add_stream(codec, 24, dict(options))
         ready = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f, "rgb24") for f in frames]
-        stream.height, stream.width, stream.pix_fmt = ready[0].height, ready[0].width, layout
-        stream.thread_count = 1
+        stream.codec_context.height, stream.codec_context.width, stream.codec_context.pix_fmt = (
+            ready[0].height,
+            ready[0].width,
+            layout,
+        )
+        stream.codec_context.thread_count = 1
         if prepare:
             prepare(stream)
         for index, frame in enumerate(ready):

@@ -201,7 +201,7 @@ def test_colours(tmp_path, tag, red, blue, full, bits, backend):
             np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)[:] = value
 
     def prepare(stream):
-        stream.colorspace, stream.color_range = tag, 1 + full
+        stream.codec_context.colorspace, stream.codec_context.color_range = tag, 1 + full
 
     file = opened(encode(tmp_path / "a.mp4", frames, options={"qp": "0"}, layout=layout, prepare=prepare))
     for fit in (None, Fit(((32, 32),), True)):

@@ -166,3 +166,10 @@ def test_bad_arguments(good, monkeypatch):
     monkeypatch.setitem(sys.modules, "decord", None)
     with pytest.raises(MissingPackageError, match=r"pip install.*decord"):
         read_frames(file, range, backend="decord")
+
+
+def test_tags_that_are_not_utf_8_do_no_harm(good):
+    data = good.read_bytes()
+    assert b"VideoHandler" in data and b"Lavf" in data
+    odd = data.replace(b"VideoHandler", b"Vid\xe9oHandler").replace(b"Lavf", b"L\xe0vf")
+    assert video_info(MemoryFile("odd.mp4", odd)) == video_info(MemoryFile("good.mp4", data))
