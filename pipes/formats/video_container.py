@@ -80,7 +80,7 @@ class Clip:
         for other in self.container.streams:
             if other is not stream:
                 other.discard = Discard.all
-        self.stream = stream
+        self.stream: av.VideoStream = stream
         self._demuxed = (packet for packet in self.container.demux(stream) if packet.size)
         self._kept: list[av.Packet[Any]] | None = []
         self._kept_bytes = 0
