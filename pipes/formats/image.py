@@ -41,9 +41,12 @@ def from_pillow(image: Image.Image, fit: Fit | None = None) -> torch.Tensor:
     if turn is not None:
         image = image.transpose(turn)
     image = fit_pillow(image, fit)
-    if image.mode != "RGB":  # grey is resized as one channel: the same bits for a third of the work
-        image = image.convert("RGB")
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    # A plane at a time: `np.array(image)` copies more often, and leaves a transposition to do. Grey has stayed
+    # one channel until here, which gives the same bits for a third of the work.
+    planes = np.empty((3, image.height, image.width), np.uint8)
+    for plane, band in zip(planes, "RGB" if image.mode == "RGB" else "LLL", strict=True):
+        plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
+    return torch.from_numpy(planes)
 
 
 def image_size(file: File) -> tuple[int, int]:
