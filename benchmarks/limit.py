@@ -19,7 +19,7 @@ from PIL import Image
 from .measure import Child
 from .works import I2v, Mds, Mochi, Shards, Video
 
-BLOCK = 1 << 17
+BLOCK = 1 << 19  # as in the library; smaller blocks make the limit slower
 
 
 @functools.cache

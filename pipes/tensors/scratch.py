@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-BLOCK = 1 << 17  # elements worked on at once: a few float32 blocks fit a core's cache
+BLOCK = 1 << 19  # elements worked on at once: a few blocks fit the processor's cache, and Python's share is small
 
 
 class _Spare(threading.local):
