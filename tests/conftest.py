@@ -15,6 +15,11 @@ os.environ.update(
 )
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold the time, as gzip's do, and parallel workers must all collect the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["LATENTPIPES_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
