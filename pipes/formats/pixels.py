@@ -96,8 +96,9 @@ def resize(pixels: torch.Tensor, fit: Fit) -> torch.Tensor:
     flat = pixels.reshape(-1, 3, height, width)
     if pixels.dtype == torch.uint8:
         fitted = np.empty((len(flat), *target, 3), np.uint8)
-        for place, picture in enumerate(flat.permute(0, 2, 3, 1).numpy(force=True)):
-            fitted[place] = fit_array(picture, fit)
+        for place, picture in enumerate(flat.permute(0, 2, 3, 1)):
+            # Pillow takes several times as long to gather pixels that are not contiguous.
+            fitted[place] = fit_array(picture.contiguous().numpy(force=True), fit)
         result = torch.from_numpy(fitted).permute(0, 3, 1, 2)
     else:
         wide = flat.to(torch.promote_types(flat.dtype, torch.float32))  # no 16-bit kernel on the CPU
