@@ -52,7 +52,16 @@ def setting(change, value, usual):
 
 
 @pytest.mark.parametrize("layout", ["interleaved", "halves", "apart", "expanded"])
-@pytest.mark.parametrize("shape", [(1, 3, 1, 5), (2, 3, 7, 11), (1, 3, 101, 211), (1, 3, BLOCK // 300 + 9, 101)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 3, 1, 5),
+        (2, 3, 7, 11),
+        (1, 3, 101, 211),
+        (1, 3, BLOCK // 700, 101),  # two samples to a block
+        (1, 3, BLOCK // 300 + 9, 101),  # two blocks to a sample
+    ],
+)
 def test_every_route_gives_the_same_bits(tmp_path, shape, layout):
     start = loaded(tmp_path, [moments(shape, layout, seed) for seed in range(4)], "pt")
     pipe = chained(start)
