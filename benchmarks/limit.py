@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from latentpipes.tensors.scratch import BLOCK  # smaller blocks make the limit slower
+
 from .measure import Child
 from .works import I2v, Mds, Mochi, Shards, Video
-
-BLOCK = 1 << 19  # as in the library; smaller blocks make the limit slower
 
 
 @functools.cache

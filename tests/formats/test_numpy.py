@@ -103,7 +103,6 @@ def test_a_member_with_a_long_name():
         (b"", "empty"),
         (b"text", "not a .npy"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusals(data, message):
     with pytest.raises(SampleError, match=message):

@@ -67,7 +67,6 @@ def test_a_tensor_without_a_name_is_one_field_among_others(tmp_path):
         (forged({"x": None}), "damaged"),
         (forged('{"x":' + "[" * 100_000), "damaged"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_are_named_with_their_cause(tmp_path, data, cause):
     with metered() as reading, pytest.raises(lp.SampleError, match=rf"x\.safetensors: .*{cause}"):

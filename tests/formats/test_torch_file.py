@@ -184,7 +184,6 @@ def test_no_code_runs_without_the_opt_in(tmp_path):
         (dumps({"caption": "text"}), "no tensor"),
         (dumps(torch.empty(3, device="meta")), "no values"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_are_named_with_their_cause(tmp_path, data, cause):
     if cause == "damaged" and torch.__version__ < "2.13":
