@@ -1,0 +1,135 @@
+"""Runs that any release can make, with every kind of chance turned on. `python runs.py DATA.json OUT` saves them."""
+
+import functools
+import json
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import latentpipes as lp
+
+RECIPES = {
+    "cogvideox_cache": {"images": True},
+    "i2v_flow": {},
+    "latent_shards": {"flip": True, "use_encoder_features": False, "label_dropout": 0.4, "num_classes": 1000},
+    "mds_latents": {"repeat": 1.5},
+    "mochi_latents": {"caption_dropout": 0.4, "conditioning": True},
+    "musubi_cache": {},
+    "repa_moments": {"latent_scale": 0.18215},
+    "video_caption": {"sample_method": "random", "num_frames": 2, "resolution": 16},
+    "wan_tensors": {"extra_stages": [{"dropout": {"fields": "prompt_emb", "p": 0.4}}]},
+    "webdataset_latents": {"shuffle_window": 2, "extra_stages": [{"dropout": {"fields": "txt", "p": 0.4}}]},
+}
+
+
+def draws(rng):
+    return torch.tensor([rng.uniform(), rng.integers(1000), rng.numpy.random(), *rng.normal([2])])
+
+
+def jitter(value, rng):
+    return value + draws(rng).sum()
+
+
+def add_draws(sample, rng, to="drawn"):
+    return sample | {to: draws(rng)}
+
+
+@dataclass(frozen=True)
+class AddDraws(lp.SampleStage):
+    to: str
+
+    def __call__(self, sample, rng):
+        return add_draws(sample, rng, self.to)
+
+
+@dataclass(frozen=True)
+class Helped(AddDraws):
+    """It uses what a stage inherits, and has fields whose names a later release might want."""
+
+    reads: int = 1
+    writes: int = 2
+
+    def __post_init__(self):
+        self.insist(self.reads < self.writes, self.describe())
+
+    def fields_written(self):
+        return [self.to]
+
+    def random_name(self):
+        return f"my {self.stage_label()}"
+
+
+class BatchDraws(lp.BatchStage):
+    def __call__(self, batch, rng):
+        return add_draws(batch, rng, "of_batch")
+
+
+class Callable:
+    def __call__(self, sample, rng):
+        return add_draws(sample, rng, "of_object")
+
+
+def own_stages(data):
+    pipe = lp.from_dataset([{"x": torch.full((2,), float(number))} for number in range(11)])
+    pipe = pipe.map(add_draws).map(jitter, "x").map(jitter, "x").map(lambda x, rng: x * rng.uniform(), "x")
+    pipe = pipe.map(functools.partial(add_draws, to="of_partial")).map(Callable())
+    pipe = pipe.then(AddDraws("a")).then(AddDraws("b")).then(Helped("c"))
+    return pipe.shuffle().batch(3).collate().map(jitter, "a").then(BatchDraws()).to_device("cpu", "bfloat16")
+
+
+def chance_stages(data):
+    window = {"dim": 2, "length": 2, "start": "random"}
+    pipe = lp.list_files(data["mochi_latents"], "*.latent.pt").load_torch("path", ["mean", "logvar"], slice=window)
+    pipe = pipe.select("mean", "logvar", other="mean").narrow("*", dim=3, length=4, start="random")
+    pipe = pipe.sample_latent(to="z").dropout("z", 0.0).dropout("z", 0.3).dropout("z", 0.3, 7)
+    return pipe.choose(["z", "other"], to="z", weights=[3, 1]).shuffle().batch(4)
+
+
+def clips(data):
+    pipe = lp.list_files(data["video_caption"], "*.mp4").decode_frames("path", 2, to="video", method="clip", size=8)
+    return pipe.select("video").batch(4)
+
+
+def mixed(data):
+    sources = [lp.recipes.repa_moments(data["repa_moments"]), lp.recipes.musubi_cache(data["musubi_cache"])]
+    return lp.mix(sources, repeat=[1.3, 0.6]).map(add_draws).shuffle().batch(2, by="stream")
+
+
+def interleaved(data):
+    sources = [lp.from_dataset(range(size), to="x").map(jitter, "x") for size in (5, 30)]
+    return lp.mix(sources, proportion=[1, 1], epoch_size=20).map(jitter, "x").shuffle().batch(3)
+
+
+PIPES = {make.__name__: make for make in (own_stages, chance_stages, clips, mixed, interleaved)}
+
+
+def loader_for(name, data):
+    if name in RECIPES:
+        return lp.load_recipe(name, data_dir=data[name], batch_size=3, seed=7, **RECIPES[name])
+    return lp.Loader(PIPES[name](data), seed=7, rank=1, world_size=2)
+
+
+def run(loader):
+    """To the end of the second epoch: each batch with the state after it."""
+    return [(batch, loader.state_dict()) for _ in range(loader.epoch, 2) for batch in loader]
+
+
+def plain(value):
+    """Without subclasses, which the other release could not unpickle."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return (list if isinstance(value, list) else tuple)(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def record(name, data):
+    loader = loader_for(name, data)
+    return plain({"steps": run(loader), "sample": loader.pipe[-1]})
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    folders = json.loads(Path(sys.argv[1]).read_text())
+    torch.save({name: record(name, folders) for name in [*RECIPES, *PIPES]} | {"code": lp.__file__}, sys.argv[2])
