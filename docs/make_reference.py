@@ -7,9 +7,9 @@ from pathlib import Path
 
 import latentpipes as lp
 from latentpipes.config.options import SOURCE_OPTIONS, Options
+from latentpipes.core.stage import OrderStage, RowsStage, Source, TableStage
 from latentpipes.pipe import STAGES
-from latentpipes.stages.base import OrderStage, RowsStage, Source, TableStage
-from latentpipes.stages.ordering import Mix
+from latentpipes.stages.batch.order import Mix
 
 NOTICE = "<!-- Written by make_reference.py from the declarations. Edit those. -->\n"
 

@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from . import recipes
     from .checking import Problem, Report, check
     from .config import load_pipe, load_recipe, register_recipe, register_stage
+    from .core.rng import Rng
+    from .core.stage import BatchStage, Sample, SampleStage
     from .loader import Loader, SampleKey, Stats
     from .location import Location
     from .pipe import Pipe, from_dataset, list_files, mds_rows, mix, read_manifest, safetensors_rows, tar_rows
-    from .stages.base import BatchStage, Sample, SampleStage
-    from .stages.rng import Rng
     from .storage import Storage
     from .synth import synthesize
 
@@ -66,7 +66,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `latentpipes --help` does not wait for torch.
-_HOMES = ("storage", "stages.rng", "stages.base", "location", "pipe", "loader", "config", "checking", "synth")
+_HOMES = ("storage", "core.rng", "core.stage", "location", "pipe", "loader", "config", "checking", "synth")
 
 
 def __getattr__(name: str) -> Any:

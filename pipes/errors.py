@@ -1,14 +1,15 @@
-"""The errors that latentpipes raises, and functions that word them."""
+"""The errors and the warning that latentpipes raises."""
 
-import difflib
-import importlib
 import pickle
-import re
+import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
-from types import ModuleType
 from typing import Literal
+
+from .messages import redact
+
+if sys.version_info < (3, 11):
+    import exceptiongroup  # noqa: F401  # it makes tracebacks show notes
 
 Kind = Literal["unreadable", "missing", "missing_key", "not_finite", "shape", "dtype", "index", "duplicate", "orphan"]
 
@@ -71,6 +72,11 @@ class SampleError(PipeError):
         return f"{text} [{', '.join(where)}]" if where else text
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which Python 3.10 lacks."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
 def portable(error: Exception) -> Exception:
     """A copy that is sure to reach another process, with its traceback as text."""
     trace = "".join(traceback.format_exception(error)).rstrip()
@@ -79,39 +85,9 @@ def portable(error: Exception) -> Exception:
     except Exception:
         return PipeError(f"a worker raised an error that cannot be pickled:\n{trace}")
     if not isinstance(error, PipeError):
-        copy.add_note(f"In the worker:\n{trace}")
+        add_note(copy, f"In the worker:\n{trace}")
     return copy
-
-
-def redact(text: str) -> str:
-    """`text` without the user, password and query of any URL in it."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
-    return re.sub(r"(https?://[^\n?]*)\?[^\s'\"]+", r"\1?***", text)  # a path may hold spaces and quotes
 
 
 def warn(message: str) -> None:
     warnings.warn(message, PipeWarning, stacklevel=2)
-
-
-def some(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:
-    """The first `most` items, and how many more there are."""
-    text = separator.join(str(item) for item in items[:most])
-    return text if len(items) <= most else f"{text}{separator}and {len(items) - most:,} more"
-
-
-def suggest(name: object, valid: Iterable[object]) -> str:
-    """A sentence that gives the nearest valid name, or else the choices."""
-    names = [str(item) for item in valid]
-    nearest = difflib.get_close_matches(str(name), names, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {some(names, 40) or 'none'}."
-
-
-def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional package, or say which extra brings it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise MissingPackageError(
-            f"{purpose} needs the package {module.partition('.')[0]!r} ({error}). "
-            f"Install latentpipes with its {extra!r} extra: pip install '.[{extra}]' in its checkout."
-        ) from error

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
+from .core.listing import find, find_some
+from .core.names import matching
 from .formats.safetensors import read_header
 from .formats.text import read_json
-from .stages.listing import find, find_some
-from .stages.names import matching
 from .storage import Storage, paths
 
 

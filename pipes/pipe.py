@@ -9,34 +9,25 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec
 
 from torch.utils.data import MapDataPipe, get_worker_info
 
-from .errors import RecipeError, suggest, warn
+from .core.arguments import call
+from .core.stage import Stage, TableStage
+from .errors import RecipeError, warn
+from .execute.runner import Runner
+from .messages import suggest
 from .order.order import Order
-from .runner.buckets import make_buckets
-from .runner.chain import Chain
-from .runner.runner import Runner
-from .runner.streams import Stream, Tables, build_tables, quotas_of, streams_of
-from .stages import (
-    chance,
-    collate,
-    derive,
-    devices,
-    exclude,
-    fields,
-    latents,
-    load,
-    load_mds,
-    manifests,
-    ordering,
-    pair,
-    pixels,
-    probe,
-    shards,
-    sources,
-    subsets,
-    values,
-)
-from .stages.arguments import call
-from .stages.base import Stage, TableStage
+from .plan.buckets import make_buckets
+from .plan.chain import Chain
+from .plan.tables import Stream, Tables, build_tables, quotas_of, streams_of
+from .stages.batch import collate, devices
+from .stages.batch import order as ordering
+from .stages.load import files as load
+from .stages.load import mds as load_mds
+from .stages.load import pixels
+from .stages.sample import chance, fields, latents, values
+from .stages.sources import files as sources
+from .stages.sources import manifest as manifests
+from .stages.sources import shards
+from .stages.table import derive, exclude, pair, probe, subsets
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset

@@ -6,8 +6,9 @@ import pytest
 import latentpipes as lp
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["errors", "progress", "storage", "tensors", "formats", "order", "stages", "runner", "pipe", "location"]
-LAYERS += ["loader", "config", "checking", "synth", "cli", "__main__"]
+LAYERS = ["messages", "errors", "extras", "progress", "storage", "tensors", "order", "core", "formats", "stages"]
+LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "checking", "previewing", "synth"]
+LAYERS += ["cli", "__main__"]
 
 
 def imports(path):

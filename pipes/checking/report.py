@@ -11,9 +11,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from ..core.table import Table
 from ..errors import RecipeError, SampleError, warn
-from ..stages.exclude import REPORT_VERSION
-from ..stages.table import Table
+from ..stages.table.exclude import REPORT_VERSION
 from ..storage import paths
 from ..storage.file import split_member
 

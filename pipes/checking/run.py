@@ -11,18 +11,19 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from ..config.load import Source, load_parts
-from ..errors import RecipeError, StateError, portable, suggest
-from ..loader.delivery import fold_cast
-from ..loader.job import as_it_is
+from ..config.load import Config, load_parts
+from ..core.arguments import as_list
+from ..errors import RecipeError, StateError, portable
+from ..execute.executor import as_it_is
+from ..execute.trainer_stages import fold_cast
+from ..messages import suggest
 from ..order.hashing import Ints
 from ..pipe import Pipe
+from ..plan.buckets import make_buckets
+from ..plan.tables import Stream, streams_of
 from ..progress import progress
-from ..runner.buckets import make_buckets
-from ..runner.streams import Stream, streams_of
-from ..stages.arguments import as_list
-from ..stages.collate import Collate
-from ..stages.values import Cast
+from ..stages.batch.collate import Collate
+from ..stages.sample.values import Cast
 from .report import Report
 from .sample import Settings, examine
 from .tables import already_excluded, checked_tables
@@ -34,7 +35,7 @@ PATIENCE = timedelta(days=1)  # of a rank that has done its share
 
 
 def check(
-    source: Pipe | Source,
+    source: Pipe | Config,
     /,
     *,
     quick: bool = False,

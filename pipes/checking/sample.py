@@ -7,25 +7,25 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..errors import PipeError, RecipeError, SampleError
-from ..runner.runner import running
-from ..runner.streams import Stream
-from ..stages.base import RowsStage
-from ..stages.chance import Choose
-from ..stages.collate import Collate
-from ..stages.rows import NoSuchField, Rows, channel_dim
-from ..stages.rows import origin as unread_file
-from ..stages.sources import GetItem
-from ..stages.values import require_finite
-from ..tensors.computed import Cast, Gaussian
+from ..core.rows import NoSuchField, Rows, channel_dim
+from ..core.rows import origin as unread_file
+from ..core.stage import RowsStage
+from ..errors import PipeError, RecipeError, SampleError, add_note
+from ..execute.runner import running
+from ..plan.tables import Stream
+from ..stages.batch.collate import Collate
+from ..stages.sample.chance import Choose
+from ..stages.sample.values import require_finite
+from ..stages.sources.files import GetItem
+from ..tensors.computed import Converted, Gaussian
 from ..tensors.lazy import Lazy, Tensorlike
 from ..tensors.ref import Ref
 from ..tensors.tree import from_numpy, map_tensors
-from .held import Held, computed, hold, surely_finite, values_of
-from .layouts import Layout, layout_of
-from .lineage import Lineage, tensors_in
+from .buffered import BufferedFile, buffered, computed, surely_finite, values_of
 from .moments import Moments
+from .provenance import Provenance, tensors_in
 from .report import file_of
+from .schemas import Schema, schema_of
 from .steps import NEEDS_VALUES, opened_by, options_of, steps_of
 
 Stages = Sequence[tuple[RowsStage, object]]
@@ -44,7 +44,7 @@ class Settings:
 @dataclass
 class Findings:
     errors: list[SampleError] = field(default_factory=list)
-    layouts: list[Layout] = field(default_factory=list)  # one for each way through `choose`
+    schemas: list[Schema] = field(default_factory=list)  # one for each way through `choose`
     moments: tuple[str, Moments] | None = None
     unknown_field: RecipeError | None = None  # the pipe's fault if every sample has it, else the sample's
 
@@ -55,14 +55,14 @@ def examine(stream: Stream, number: int, row: int, settings: Settings) -> Findin
             return _Examination(stream, row, settings, memory).run(number)
         except Exception as error:
             if not isinstance(error, PipeError):
-                error.add_note(f"The sample is {stream.table.keys(np.array([row]))[0]}.")
+                add_note(error, f"The sample is {stream.table.keys(np.array([row]))[0]}.")
             raise
 
 
 class _Examination:
     def __init__(self, stream: Stream, row: int, settings: Settings, memory: ExitStack) -> None:
         self.stream, self.row, self.settings, self.memory = stream, row, settings, memory
-        self.found, self.lineage = Findings(), Lineage()
+        self.found, self.provenance = Findings(), Provenance()
         self.bounds: dict[int, float] = {}
         self.columns = stream.table.fetch(np.array([row]))
         self.column_of: dict[object, str] = {self.columns[name][0]: name for name in stream.table.roots}
@@ -76,7 +76,7 @@ class _Examination:
         for option in range(max(choices.values(), default=1)):
             branch = replace(rows, columns=dict(rows.columns), modes=dict(rows.modes))
             if self._through(stages[fork:], branch, option, whole):
-                self.found.layouts.append(layout_of(branch, self.settings.collate, self.lineage))
+                self.found.schemas.append(schema_of(branch, self.settings.collate, self.provenance))
                 if not self.settings.quick:
                     self._results(branch, measure=not option)
         return self.found
@@ -106,13 +106,13 @@ class _Examination:
     def _step(self, stage: RowsStage, rows: Rows, source: str | bytes | None) -> None:
         before = tensors_in(rows)
         stage.run(rows)
-        new = {path: value for path, value in tensors_in(rows).items() if not self.lineage.knows(value)}
+        new = {path: value for path, value in tensors_in(rows).items() if not self.provenance.knows(value)}
         loads = source is not None or isinstance(stage, GetItem)
         for path, value in new.items():
             if loads:
-                self.lineage.loaded(value, self.column_of.get(source), path)
+                self.provenance.loaded(value, self.column_of.get(source), path)
             else:
-                self.lineage.note(value, self.lineage.of(value, before.get(path), getattr(stage, "dim", None)))
+                self.provenance.note(value, self.provenance.of(value, before.get(path), getattr(stage, "dim", None)))
         if self.settings.quick:
             return
         held = self._hold([value for value in new.values() if isinstance(value, Lazy) and 0 not in value.shape], rows)
@@ -121,12 +121,12 @@ class _Examination:
 
     def _hold(self, values: Sequence[Lazy], rows: Rows) -> dict[int, Ref]:
         """Read or draw them now, and put the results in their place. By the id of each."""
-        unread = [value for value in values if isinstance(value, Ref) and not isinstance(value.file, Held)]
+        unread = [value for value in values if isinstance(value, Ref) and not isinstance(value.file, BufferedFile)]
         with rows.storage.prefetch(span for ref in unread for span in ref.ranges()):
-            pairs: list[tuple[Lazy, Ref]] = list(hold(unread, self.memory))
+            pairs: list[tuple[Lazy, Ref]] = list(buffered(unread, self.memory))
         pairs += [(x, computed(x, unread_file(x) or "", self.memory)) for x in values if isinstance(x, Gaussian)]
         for old, new in pairs:
-            self.lineage.note(new, self.lineage.of(old))
+            self.provenance.note(new, self.provenance.of(old))
         held = {id(old): new for old, new in pairs}
         if held:
             rows.columns = {name: map_tensors(lambda x: held.get(id(x), x), v) for name, v in rows.columns.items()}
@@ -139,9 +139,9 @@ class _Examination:
         for name, (value,) in rows.columns.items():
             if isinstance(value, float | np.floating | np.ndarray) and np.asarray(value).dtype.kind == "f":
                 results[name] = from_numpy(np.asarray(value))
-                self.lineage.loaded(results[name], None, name)
+                self.provenance.loaded(results[name], None, name)
         for path, value in results.items():
-            origin = self.lineage.of(value)
+            origin = self.provenance.of(value)
             # What is made of a bad input is the same fault.
             if origin.column is not None or all(error.kind != "not_finite" for error in self.found.errors):
                 source = _uncast(value)
@@ -153,7 +153,7 @@ class _Examination:
         """The latents are the named field, else the sampled one, else known by their name, else by their shape."""
         candidates = []
         for path, value in results.items():
-            origin = self.lineage.of(value)
+            origin = self.provenance.of(value)
             raw, dim = origin.raw or (_uncast(value), None)
             name = origin.name if path.isdecimal() or not path else path
             if raw.dtype.is_floating_point and len(raw.shape) and 0 not in raw.shape:
@@ -172,7 +172,7 @@ class _Examination:
                 require_finite(values_of(value), name, None)
             except SampleError as error:
                 error.stage = stage
-                self._add(error, self.lineage.of(value).column)
+                self._add(error, self.provenance.of(value).column)
 
     def _add(self, error: SampleError, column: str | None) -> None:
         """One fault of each kind for a file: the first is the cause of the others."""
@@ -182,4 +182,4 @@ class _Examination:
 
 
 def _uncast(value: Tensorlike) -> Tensorlike:
-    return _uncast(value.source) if isinstance(value, Cast) else value
+    return _uncast(value.source) if isinstance(value, Converted) else value

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..core.arguments import as_list, call
+from ..core.rows import Rows
+from ..core.stage import RowsStage, SampleStage
 from ..formats.image import image_size
 from ..formats.video import video_info
-from ..stages.arguments import as_list, call
-from ..stages.base import RowsStage, SampleStage
-from ..stages.chance import Choose, Dropout, Narrow
-from ..stages.load import LoadFile, LoadNumpy, LoadSafetensors, LoadTorch
-from ..stages.pixels import DecodeFrames, LoadImage, Resize, fit_for
-from ..stages.rows import Rows
-from ..stages.sources import GetItem
-from ..stages.values import CheckFinite, Map
+from ..stages.load.files import LoadFile, LoadNumpy, LoadSafetensors, LoadTorch
+from ..stages.load.pixels import DecodeFrames, LoadImage, Resize, fit_for
+from ..stages.sample.chance import Choose, Dropout, Narrow
+from ..stages.sample.values import CheckFinite, Map
+from ..stages.sources.files import GetItem
 from ..tensors.computed import Constant
 from ..tensors.tree import tensors
 

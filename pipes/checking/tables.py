@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
+from ..core.stage import Source
+from ..core.table import NAME, Table
 from ..errors import SampleError
-from ..runner.chain import Chain
-from ..runner.streams import Tables, build_tables
-from ..stages.base import Source
-from ..stages.exclude import Exclude
-from ..stages.table import NAME, Table
+from ..plan.chain import Chain
+from ..plan.tables import Tables, build_tables
+from ..stages.table.exclude import Exclude
 from ..storage import Storage
 from .report import Problem
 

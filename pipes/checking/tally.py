@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.table import Table
 from ..errors import RecipeError
-from ..stages.table import Table
-from .layouts import Layout, Majority
 from .moments import Moments
 from .report import ChannelStats, Problem, Report, ShapeCount, file_of
 from .sample import Findings
+from .schemas import Majority, Schema
 from .tables import by_shard
 
 
 class Likeness(NamedTuple):
     bucket: int
     stream: int
-    layouts: tuple[Layout, ...]
+    schemas: tuple[Schema, ...]
 
 
 @dataclass
-class Group:
+class AlikeSamples:
     """Samples that look alike. Whether they are the odd ones is known only at the end."""
 
     rows: "array[int]" = field(default_factory=lambda: array("q"))
@@ -41,7 +41,7 @@ class Group:
 class Tally:
     samples: int = 0
     problems: list[Problem] = field(default_factory=list)
-    groups: dict[Likeness, Group] = field(default_factory=lambda: defaultdict(Group))
+    groups: dict[Likeness, AlikeSamples] = field(default_factory=lambda: defaultdict(AlikeSamples))
     unknown_fields: list[RecipeError] = field(default_factory=list)
     error: Exception | None = None  # that ends the check
 
@@ -49,8 +49,8 @@ class Tally:
         self.samples += 1
         self.problems += [replace(Problem._of(error), key=key, source=stream) for error in found.errors]
         self.unknown_fields += [found.unknown_field] if found.unknown_field else []
-        if found.layouts:
-            group = self.groups[Likeness(bucket, stream, tuple(found.layouts))]
+        if found.schemas:
+            group = self.groups[Likeness(bucket, stream, tuple(found.schemas))]
             group.rows.append(row)
             if found.moments is not None and not found.errors:
                 group.measured(found.moments[0], 1, found.moments[1])
@@ -70,13 +70,13 @@ class Tally:
             raise self.error
         if 0 < self.samples == len(self.unknown_fields):
             raise self.unknown_fields[0]
-        votes: dict[int, list[tuple[int, Layout, int]]] = defaultdict(list)
-        for (bucket, stream, layouts), group in self.groups.items():
-            votes[bucket] += [(stream, layout, len(group.rows)) for layout in layouts]
+        votes: dict[int, list[tuple[int, Schema, int]]] = defaultdict(list)
+        for (bucket, stream, schemas), group in self.groups.items():
+            votes[bucket] += [(stream, schema, len(group.rows)) for schema in schemas]
         majorities = {bucket: Majority(own) for bucket, own in votes.items()}
-        problems, good = list(self.problems), Group()
-        for (bucket, stream, layouts), group in self.groups.items():
-            odd = {each[:2]: each for layout in layouts for each in majorities[bucket].oddities(stream, layout)}
+        problems, good = list(self.problems), AlikeSamples()
+        for (bucket, stream, schemas), group in self.groups.items():
+            odd = {each[:2]: each for schema in schemas for each in majorities[bucket].oddities(stream, schema)}
             if odd:
                 problems += [
                     Problem(kind, key, stream, file_of(tables[stream], row, column), "collate", text)
@@ -91,7 +91,7 @@ class Tally:
     def _shapes(self) -> list[ShapeCount]:
         seen: dict[tuple[str, str, object], Counter[tuple[int, ...]]] = defaultdict(Counter)
         for likeness, group in self.groups.items():
-            for entry in likeness.layouts[0]:
+            for entry in likeness.schemas[0]:
                 if entry.shape is not None:
                     fixed = len(entry.shape) if entry.fixed is None else entry.fixed
                     seen[entry.path, entry.dtype, fixed][entry.shape] += len(group.rows)

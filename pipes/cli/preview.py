@@ -14,17 +14,17 @@ import pyarrow.compute as pc
 import torch
 
 from ..checking.report import writable, write_file
+from ..core.context import TableContext
+from ..core.table import KEY, TEXT
 from ..errors import RecipeError, warn
 from ..loader import Loader
 from ..loader.replay import keys_of
 from ..pipe import Pipe
-from ..stages.build import Build
-from ..stages.manifests import ReadManifest
-from ..stages.table import KEY, TEXT
+from ..previewing.pictures import Frames, frames_of, projected
+from ..previewing.sheet import Card, draw_sheet
+from ..stages.sources.manifest import ReadManifest
 from ..storage import paths
 from ..tensors.tree import TENSORS, leaves, materialize, tensors
-from .pictures import Frames, frames_of, projected
-from .sheet import Card, draw_sheet
 from .source import one_named
 from .text import counted, say, say_json
 
@@ -77,7 +77,7 @@ def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:
     source = pipe.stages[0]
     if not isinstance(source, ReadManifest) or source.columns is None or set(_CAPTIONS) & set(source.columns):
         return {}
-    table = replace(source, optional=_CAPTIONS, paths=()).table(Build(source.storage, problems=[]))
+    table = replace(source, optional=_CAPTIONS, paths=()).table(TableContext(source.storage, problems=[]))
     rows = pc.index_in(pa.array(keys, TEXT), value_set=table.text(KEY)).to_numpy()
     columns = table.fetch(rows)
     return {key: {name: values[place] for name, values in columns.items()} for place, key in enumerate(keys)}

@@ -11,8 +11,9 @@ from typing import Any
 from ..config.load import is_yaml_path, load_pipe
 from ..config.options import Options
 from ..config.registry import Recipe, all_recipes, find_recipe
-from ..errors import RecipeError, suggest
+from ..errors import RecipeError
 from ..loader import Loader
+from ..messages import suggest
 from .source import split
 from .text import say, say_json, table
 

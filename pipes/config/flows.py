@@ -4,7 +4,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import RecipeError, suggest, warn
+from ..errors import RecipeError, warn
+from ..messages import suggest
 from . import yaml_file
 from .options import LOADER_OPTIONS, PIPE_OPTIONS
 

@@ -8,22 +8,23 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..errors import RecipeError, suggest
+from ..core.arguments import call, conform, hints, with_arguments
+from ..core.stage import Stage
+from ..errors import RecipeError
 from ..loader import Loader
+from ..messages import suggest
 from ..pipe import Pipe
-from ..stages.arguments import call, conform, hints, with_arguments
-from ..stages.base import Stage
-from ..stages.ordering import Mix
-from ..stages.values import Map
+from ..stages.batch.order import Mix
+from ..stages.sample.values import Map
 from ..storage import Storage, paths
 from . import yaml_file
 from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options
 from .registry import Recipe, find_recipe, find_stage
 
-Source = paths.PathLike | Recipe | Mapping[str, Any]
+Config = paths.PathLike | Recipe | Mapping[str, Any]
 
 
-def load_recipe(source: Source, /, **overrides: Any) -> Loader:
+def load_recipe(source: Config, /, **overrides: Any) -> Loader:
     """A Loader for a recipe (its name, `module:function` or the function) or a YAML file (its path or content).
 
     `overrides` are the recipe's params, the common options and the Loader's options, and win over the file.
@@ -32,12 +33,12 @@ def load_recipe(source: Source, /, **overrides: Any) -> Loader:
     return Loader(pipe, **options)
 
 
-def load_pipe(source: Source, /, **overrides: Any) -> Pipe:
+def load_pipe(source: Config, /, **overrides: Any) -> Pipe:
     """The pipe that `load_recipe` would run. It opens no sample."""
     return load_parts(source, overrides)[0]
 
 
-def load_parts(source: Source, overrides: Mapping[str, Any]) -> tuple[Pipe, dict[str, Any]]:
+def load_parts(source: Config, overrides: Mapping[str, Any]) -> tuple[Pipe, dict[str, Any]]:
     """The pipe and the Loader's options."""
     if isinstance(source, Mapping):
         content: Any = OmegaConf.to_container(source, resolve=True) if isinstance(source, DictConfig) else source

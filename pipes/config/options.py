@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import torch
 
+from ..core.context import Missing
+from ..core.stage import RowsStage, Stage
 from ..errors import RecipeError
 from ..loader import Loader
 from ..pipe import Pipe
-from ..stages.base import RowsStage, Stage
-from ..stages.build import Missing
-from ..stages.collate import CollateAs
-from ..stages.devices import Pin, ToDevice
-from ..stages.fields import Select
-from ..stages.ordering import Batch, Mix, Shuffle
-from ..stages.values import Cast
+from ..stages.batch.collate import CollateAs
+from ..stages.batch.devices import Pin, ToDevice
+from ..stages.batch.order import Batch, Mix, Shuffle
+from ..stages.sample.fields import Select
+from ..stages.sample.values import Cast
 from ..storage import paths
 from ..tensors.dtypes import Dtypes
 

@@ -4,10 +4,11 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..errors import RecipeError, suggest
+from ..core.importing import import_object
+from ..core.stage import Stage
+from ..errors import RecipeError
+from ..messages import suggest
 from ..pipe import STAGES, Pipe
-from ..stages.base import Stage
-from ..stages.importing import import_object
 
 Recipe = Callable[..., Pipe]
 R = TypeVar("R", bound=Recipe)

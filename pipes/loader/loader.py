@@ -9,18 +9,19 @@ from typing import Any, Literal
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ..errors import RecipeError, suggest, warn
+from ..errors import RecipeError, warn
+from ..execute.executor import Job, Task, as_it_is, start_worker
+from ..execute.trainer_stages import TrainerStages, fold_cast
+from ..messages import suggest
 from ..order.schedule import Cursor
 from ..pipe import Pipe
+from ..plan.plan import Plan, World
 from . import state as states
-from .delivery import Delivery, fold_cast
-from .job import Job, Task, as_it_is, start_worker
-from .passes import Pass
-from .plan import Plan, World
+from .compat import DataLoaderCompat
+from .iterator import Pass
 from .position import Position
 from .ranks import Ranks
 from .replay import SampleKey, keys_of
-from .sampler import Facade
 from .stats import Stats
 from .workers import Feed, Workers
 
@@ -28,7 +29,7 @@ _ON_ERROR = ("raise", "replace")
 _WARN_ABOVE = 0.01  # of an epoch, padded or dropped
 
 
-class Loader(Facade, StatefulDataLoader):  # type: ignore[misc]
+class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
     """Batches of `pipe`, split between ranks, that resume exactly from `state_dict()`.
 
     `rank` and `world_size` default to those of `process_group`, of torch.distributed, then of the launcher's
@@ -65,7 +66,7 @@ class Loader(Facade, StatefulDataLoader):  # type: ignore[misc]
         self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
         dtypes, after = fold_cast(pipe._chain.after)
         self._plan = Plan(pipe, self.seed, fixed_epoch, dtypes)
-        self._delivery = Delivery(after, self._plan.runner.streams[0], self.seed)
+        self._delivery = TrainerStages(after, self._plan.runner.streams[0], self.seed)
         self._ranks = Ranks(rank, world_size, process_group)
         self._position = Position(self._plan, self._ranks)
         self._workers = Workers(Job(self._plan.runner, on_error == "replace", profile), num_workers)

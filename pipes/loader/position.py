@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..errors import RecipeError, StateError
 from ..order.schedule import Cursor, Schedule
-from .plan import Plan, World
+from ..plan.plan import Plan, World
 from .state import State
 
 

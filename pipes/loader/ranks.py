@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..errors import RecipeError, StateError
 from ..order.hashing import key_of
-from .plan import World
+from ..plan.plan import World
 from .state import differences
 
 # SLURM_NTASKS is also set for the single process of an sbatch script, so only srun's own variable counts.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runner.runner import Picks, Runner
+from ..execute.runner import Picks, Runner
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import StateError
 from ..order.hashing import key_of
 from ..order.schedule import Cursor
-from .plan import Plan
+from ..plan.plan import Plan
 
 KEY = "latentpipes"  # the only one, because torch.distributed.checkpoint drops keys that a fresh state lacks
 VERSION = 1

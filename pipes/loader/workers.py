@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from ..errors import RecipeError
+from ..execute.executor import Job, Result, Task
+from ..execute.packed_batch import PackedBatch
+from ..execute.processes import Crew, Terminated
+from ..execute.shared_memory import Memory
 from ..order.hashing import key_of
-from .crew import Crew, Terminated
-from .job import Job, Result, Task
-from .parcel import Parcel
-from .pool import Memory
 
 
 class Feed:
@@ -92,7 +92,7 @@ class Workers:
     def _receive(self) -> Result:
         result: Result = self._guarded(self._iterator.__next__)
         self.feed.in_flight.popleft()
-        if isinstance(result.batch, Parcel):
+        if isinstance(result.batch, PackedBatch):
             assert self.job.memory is not None
             result.batch = result.batch.open(self.job.memory)
         return result

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Sequence
 
 from ..errors import PipeError, SampleError, StorageError
+from .counters import IO_COUNTERS
 from .file import File
-from .meter import METER
 
 MAX_OPEN = 64  # descriptors a process keeps; far below the smallest usual `ulimit -n`
 
@@ -79,7 +79,7 @@ class LocalFile(File):
                     done += more
         except OSError as error:
             raise failure(self.path, error) from None
-        METER.read += length * len(offsets)
+        IO_COUNTERS.read += length * len(offsets)
 
     def _reopen(self) -> Descriptor:
         try:

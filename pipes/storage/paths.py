@@ -10,7 +10,7 @@ import re
 from urllib.parse import quote, unquote
 
 from ..errors import RecipeError
-from ..errors import redact as redact
+from ..messages import redact as redact
 
 PathLike = str | os.PathLike[str]
 

@@ -4,16 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, TypeVar
+
+from typing_extensions import Self
 
 from ..errors import RecipeError, StorageError
 from . import local, paths
-from .cache import Cache
-from .derived import DerivedFile, read_note, write_note
+from .cache.derived import DerivedFile, read_note, write_note
+from .cache.folder import Cache
 from .file import MAX_HANDLES, WHOLE, File, Section, split_member
-from .prefetch import Block
-from .remote import Remote
-from .threads import together
+from .remote.catalog import Remote
+from .remote.prefetch import PrefetchScope
+from .threads import parallel_map
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,9 +49,10 @@ class Storage:
     def current(cls, *settings: Any) -> "Storage":
         """The storage of the innermost `with`, with those of `settings` that are not None put over it."""
         outer = _ambient.get()[-1] if _ambient.get() else cls()
-        if all(setting is None for setting in settings):
-            return outer
-        return cls(*(old if new is None else new for old, new in zip(outer._settings, settings, strict=True)))
+        return outer if all(setting is None for setting in settings) else outer.changed(*settings)
+
+    def changed(self, *settings: Any) -> "Storage":
+        return Storage(*(old if new is None else new for old, new in zip(self._settings, settings, strict=True)))
 
     def __enter__(self) -> Self:
         _ambient.set((*_ambient.get(), self))
@@ -113,7 +116,7 @@ class Storage:
             indices.append(index)
             names.append(name)
         found = [False] * len(paths)
-        answers = together(lambda folder: self._existing_in(folder, folders[folder][1]), list(folders))
+        answers = parallel_map(lambda folder: self._existing_in(folder, folders[folder][1]), list(folders))
         for (indices, _), answer in zip(folders.values(), answers, strict=True):
             for index, exists in zip(indices, answer, strict=True):
                 found[index] = exists
@@ -144,7 +147,7 @@ class Storage:
             if depth is None or len(above) < depth:
                 names = sorted(name for name in folders if not name.startswith("."))
                 if paths.is_url(folder):  # listings are kept, so the visits below wait for none
-                    together(self._remote.listing, [f"{folder}/{name}" for name in names])
+                    parallel_map(self._remote.listing, [f"{folder}/{name}" for name in names])
                 for name in names:
                     yield from visit(f"{prefix}{name}/", (*above, real))
 
@@ -152,14 +155,14 @@ class Storage:
 
     def each(self, function: Callable[[T], R], items: Sequence[T], like: str) -> list[R]:
         """`function` of each item, in order; together if the path `like` is remote, to overlap the waits."""
-        return together(function, items) if paths.is_url(like) else [function(item) for item in items]
+        return parallel_map(function, items) if paths.is_url(like) else [function(item) for item in items]
 
     def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> AbstractContextManager[None]:
         """Fetch these (file, offset, length) ranges together, so that reads inside the block do not wait.
 
         `ranges` is iterated inside the block, by the first read that needs the network, or else never.
         """
-        return Block(ranges)
+        return PrefetchScope(ranges)
 
     def derived(self, source: File, tag: str, make: Callable[[BinaryIO], None], size: int = 0) -> File:
         """What `make` writes for this version of `source`, made once a machine and kept in the cache.

@@ -32,13 +32,13 @@ os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
 
 
 def about_to_wait() -> None:
-    """Let every `together` that this thread works for start on another item meanwhile."""
+    """Let every `parallel_map` that this thread works for start on another item meanwhile."""
     for recruit in _recruiters.get():
         recruit()
 
 
 @contextmanager
-def alone(key: Hashable) -> Iterator[None]:
+def keyed_lock(key: Hashable) -> Iterator[None]:
     """One thread at a time for each `key`."""
     with _process.guard:
         lock = _process.locks.setdefault(key, threading.RLock())
@@ -51,7 +51,7 @@ def alone(key: Hashable) -> Iterator[None]:
         lock.release()
 
 
-def together(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`function` of each item, in order, or the error of the first that fails.
 
     The caller works through the items itself and never waits for a free thread, so nesting cannot deadlock.

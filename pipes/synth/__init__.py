@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import RecipeError, suggest
+from ..errors import RecipeError
+from ..messages import suggest
 from ..storage import paths
 from . import pixels, shards, tensor_files
 from .maker import Maker

@@ -32,7 +32,7 @@ def i2v_flow(root: Path, make: Maker) -> Path:
 
 
 def video_caption(root: Path, make: Maker) -> Path:
-    from ..formats.video_writer import write_clip  # loads FFmpeg
+    from ..formats.video.writer import write_clip  # loads FFmpeg
 
     rows = [(f"clip_{number:05}.mp4", make.caption(number)) for number in range(make.samples)]
     with inside(root / "captions.csv").open("w", newline="") as file:

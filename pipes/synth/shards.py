@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from safetensors.torch import save, save_file
 
-from ..errors import require
+from ..extras import import_extra
 from .maker import Maker, inside
 
 
@@ -35,7 +35,7 @@ def latent_shards(root: Path, make: Maker) -> Path:
 
 
 def mds_latents(root: Path, make: Maker) -> Path:
-    streaming = require("streaming", "mds", "Writing MDS")
+    streaming = import_extra("streaming", "mds", "Writing MDS")
     shape, (length, width) = make.size((16, 3, 8, 12), (16, 9, 60, 104)), make.size((16, 64), (256, 4096))
     arrays = ["latents", "latents_cond", "prompt_embeds", "pooled_prompt_embeds", "prompt_attention_mask"]
     columns = dict.fromkeys(arrays, "ndarray") | {"caption": "str"}

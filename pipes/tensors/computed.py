@@ -3,9 +3,10 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
+from typing_extensions import Self
 
 from ..storage import File
 from .lazy import Lazy, Shape, Tensorlike, fill, narrow
@@ -37,7 +38,7 @@ class Constant(Lazy):
         return self.dtype.is_floating_point or self.scalar().item() == self.value
 
 
-class Cast(Lazy):
+class Converted(Lazy):
     __slots__ = ("source",)
     stage = "cast"
 
@@ -119,9 +120,9 @@ class Gaussian(Lazy):
                 for value, row in zip(group, noise, strict=True):
                     # One draw a sample: drawing block by block would give other values.
                     row.normal_(generator=generator.manual_seed(value.seed))
-                group[0]._combine(group, noise, place)
+                group[0].combine(group, noise, place)
 
-    def _combine(self, group: Sequence[Self], noise: torch.Tensor, out: torch.Tensor) -> None:
+    def combine(self, group: Sequence[Self], noise: torch.Tensor, out: torch.Tensor) -> None:
         is_logvar, clamp = self.form
         pairs = [ref for value in group if (ref := _joined(value.mean, value.spread))]
         are_joined = len(pairs) == len(group)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ..errors import RecipeError, suggest
+from ..errors import RecipeError
+from ..messages import suggest
 
 Dtype = torch.dtype | str
 Dtypes = Dtype | Mapping[str, Dtype | None] | None

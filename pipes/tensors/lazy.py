@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from ..storage import File
 from .timing import timed

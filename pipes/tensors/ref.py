@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from ..errors import SampleError
 from ..storage import File
@@ -106,7 +107,7 @@ class Ref(Lazy):
         try:
             if any(value.strides for value in values):
                 for value, place in zip(values, out, strict=True):
-                    value._write_strided(place)
+                    value.write_strided(place)
             elif first.dtype == out.dtype:
                 _read_dense(values, out)
             else:
@@ -119,7 +120,7 @@ class Ref(Lazy):
         starts, extent, strides = _runs(self.shape, self.steps(), self.dtype.itemsize)
         return [self.offset + start for start in starts], extent, strides
 
-    def _write_strided(self, out: torch.Tensor) -> None:
+    def write_strided(self, out: torch.Tensor) -> None:
         offsets, extent, strides = self._runs()
         length = extent * self.dtype.itemsize
         places = range(0, len(offsets) * length, length)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from ..storage.meter import METER
+from ..storage.counters import IO_COUNTERS
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Recorder:
             self.open.pop()
 
     def _charge(self) -> None:
-        now = time.perf_counter(), METER.read + METER.fetched
+        now = time.perf_counter(), IO_COUNTERS.read + IO_COUNTERS.fetched
         if self.open:
             cost = self.costs.setdefault(self.open[-1], Cost())
             cost.seconds += now[0] - self.mark[0]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import latentpipes as lp
-from latentpipes.storage.meter import METER
+from latentpipes.storage.counters import IO_COUNTERS
 from latentpipes.synth import synthesize
 
 from .faults import append, edit, poisoned
@@ -82,15 +82,15 @@ def test_statistics_are_of_sampled_latents_whatever_the_workers(tmp_path):
     halves = moments.contiguous(memory_format=torch.channels_last).chunk(2, 1)
     pipe = files(tmp_path, *[dict(zip(["mean", "logvar"], halves, strict=True))] * 3).load_torch("path")
     pipe = pipe.sample_latent().normalize("latents", 5, 9).map(torch.tanh, "latents")
-    state, before = torch.get_rng_state(), METER.read
+    state, before = torch.get_rng_state(), IO_COUNTERS.read
     [stats] = lp.check(pipe, num_workers=0).stats
-    assert 1 <= (METER.read - before) / (3 * moments.numel() * 4) < 1.1  # every byte once
+    assert 1 <= (IO_COUNTERS.read - before) / (3 * moments.numel() * 4) < 1.1  # every byte once
     assert np.allclose(stats.mean, mean, atol=0.03) and np.allclose(stats.std, std, rtol=0.01)
     assert lp.check(pipe, num_workers=2).stats == [stats]
     assert torch.equal(torch.get_rng_state(), state)
-    before = METER.read
+    before = IO_COUNTERS.read
     assert lp.check(pipe, quick=True, num_workers=0).stats == []
-    assert METER.read - before < moments.numel()
+    assert IO_COUNTERS.read - before < moments.numel()
 
 
 def test_chance_hides_nothing(tmp_path):

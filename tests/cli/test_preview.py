@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import latentpipes as lp
-from latentpipes.cli.pictures import frames_of, projected
+from latentpipes.previewing.pictures import frames_of, projected
 from latentpipes.synth import synthesize
 
 

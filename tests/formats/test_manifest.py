@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from latentpipes.errors import PipeError, RecipeError, SampleError
-from latentpipes.formats import manifest_parquet
+from latentpipes.formats.manifest import parquet as manifest_parquet
 from latentpipes.formats.manifest import read_manifest
-from latentpipes.formats.manifest_table import MAX_LINE
+from latentpipes.formats.manifest.columns import MAX_LINE
 from latentpipes.storage import MemoryFile
 
 ROWS = [

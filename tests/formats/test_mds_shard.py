@@ -11,8 +11,8 @@ from streaming.base.compression import compress, decompress
 from streaming.base.util import merge_index
 
 from latentpipes.errors import PipeError, RecipeError, SampleError, StorageError
-from latentpipes.formats import mds_shard
 from latentpipes.formats.mds import check_shard, open_shard, read_index, read_rows
+from latentpipes.formats.mds import shard as mds_shard
 from latentpipes.storage import MemoryFile, Storage
 from tests.formats.test_mds import write
 

@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 
 from latentpipes.errors import RecipeError, SampleError
-from latentpipes.formats import video_av, video_container
 from latentpipes.formats.pixels import Fit
+from latentpipes.formats.video import container as video_container
+from latentpipes.formats.video import pyav as video_av
 from latentpipes.formats.video import read_frames, video_info
-from latentpipes.formats.video_writer import write_clip
+from latentpipes.formats.video.writer import write_clip
 from latentpipes.storage import MemoryFile, Section
 
 from .clips import (

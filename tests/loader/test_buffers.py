@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import latentpipes as lp
-from latentpipes.loader.pool import Memory, Pool
+from latentpipes.execute.shared_memory import Memory, Pool
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use torch's shared memory")

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import latentpipes as lp
-from latentpipes.storage import client
+from latentpipes.storage.remote import client
 from tests.helpers import assert_same
 from tests.recipes.tools import RECIPES, root_of, write_mds, write_shard
 from tests.servers import http_server, s3_server

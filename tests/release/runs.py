@@ -84,7 +84,7 @@ def chance_stages(data):
     window = {"dim": 2, "length": 2, "start": "random"}
     pipe = lp.list_files(data["mochi_latents"], "*.latent.pt").load_torch("path", ["mean", "logvar"], slice=window)
     pipe = pipe.select("mean", "logvar", other="mean").narrow("*", dim=3, length=4, start="random")
-    pipe = pipe.sample_latent(to="z").dropout("z", 0.0).dropout("z", 0.3).dropout("z", 0.3, 7)
+    pipe = pipe.sample_latent(to="z", dtype=None).dropout("z", 0.0).dropout("z", 0.3).dropout("z", 0.3, 7)
     return pipe.choose(["z", "other"], to="z", weights=[3, 1]).shuffle().batch(4)
 
 

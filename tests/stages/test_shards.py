@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save, save_file
 
 import latentpipes as lp
-from latentpipes.formats.video_writer import write_clip
+from latentpipes.formats.video.writer import write_clip
 from tests.formats.clips import numbered, numbers
 from tests.helpers import assert_same
 from tests.stages.tools import column, manifest, metered, randn, saved, touch, whole

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import latentpipes as lp
-from latentpipes.storage.meter import METER
+from latentpipes.storage.counters import IO_COUNTERS
 
 
 def randn(*shape, seed=0, dtype=torch.float32):
@@ -50,6 +50,6 @@ def whole(pipe):
 
 @contextmanager
 def metered():
-    reading, before = SimpleNamespace(), METER.read
+    reading, before = SimpleNamespace(), IO_COUNTERS.read
     yield reading
-    reading.bytes = METER.read - before
+    reading.bytes = IO_COUNTERS.read - before

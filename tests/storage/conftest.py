@@ -1,6 +1,6 @@
 import pytest
 
-from latentpipes.storage import client
+from latentpipes.storage.remote import client
 from tests.servers import http_server, s3_server
 
 

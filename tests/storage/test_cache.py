@@ -7,8 +7,9 @@ import time
 import pytest
 
 from latentpipes.errors import RecipeError, SampleError, StorageError
-from latentpipes.storage import MemoryFile, Storage, log
-from latentpipes.storage.cache import parse_limit
+from latentpipes.storage import MemoryFile, Storage
+from latentpipes.storage.cache import log
+from latentpipes.storage.cache.folder import parse_limit
 
 from .tools import content, entries, flip, run_all, used
 

@@ -8,7 +8,8 @@ import traceback
 import pytest
 
 from latentpipes.errors import MissingPackageError, PipeError, RecipeError, SampleError, StorageError
-from latentpipes.storage import Storage, client, paths
+from latentpipes.storage import Storage, paths
+from latentpipes.storage.remote import client
 
 from .tools import entries, write
 

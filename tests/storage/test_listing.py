@@ -6,7 +6,7 @@ import pytest
 
 from latentpipes.errors import SampleError, StorageError
 from latentpipes.storage import Storage, paths
-from latentpipes.storage.driver_http import parse_index
+from latentpipes.storage.remote.driver_http import parse_index
 
 from .tools import content, run_all, write
 

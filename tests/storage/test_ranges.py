@@ -9,8 +9,9 @@ from functools import partial
 import pytest
 
 from latentpipes.errors import RecipeError, SampleError
-from latentpipes.storage import Section, Storage, member_path, pieces, threads
-from latentpipes.storage.meter import METER
+from latentpipes.storage import Section, Storage, member_path, threads
+from latentpipes.storage.counters import IO_COUNTERS
+from latentpipes.storage.remote import byte_ranges as pieces
 
 from .tools import content, entries, flip, read_rows, rows_of, run_all, used, write
 
@@ -32,9 +33,9 @@ def test_rows_cost_their_own_bytes_and_neighbours_one_request(data, publish):
     server, url, options = publish()
     storage = Storage(options)
     file = storage.open(f"{url}/shard")
-    offsets, before = [offset for offset in shuffled_batches(0)[0] if offset > 100_000], METER.fetched
+    offsets, before = [offset for offset in shuffled_batches(0)[0] if offset > 100_000], IO_COUNTERS.fetched
     assert read_rows(storage, file, offsets, ROW) == rows_of(shard, offsets, ROW)
-    assert 1 <= (METER.fetched - before) / (len(offsets) * ROW) <= 1.05
+    assert 1 <= (IO_COUNTERS.fetched - before) / (len(offsets) * ROW) <= 1.05
     server.requests.clear()
     offsets = list(range(200_000, 900_000, ROW + 100))
     assert read_rows(storage, file, offsets, ROW) == rows_of(shard, offsets, ROW)

@@ -1,0 +1,174 @@
+"""Arguments checked against a function's own signature, the same way for Python and for YAML."""
+
+import collections.abc as abc
+import dataclasses
+import inspect
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from ..errors import RecipeError
+from ..messages import suggest
+
+T = TypeVar("T")
+
+_LATER = object()  # stands for an argument that the runner gives
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def call(function: Callable[..., T], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
+    """Call `function`, which users know as `name`, with arguments of the declared types."""
+    bound = _bound(function, name, args, kwargs)
+    return function(*bound.args, **bound.kwargs)
+
+
+def with_arguments(function: Callable[..., T], name: str, kwargs: Mapping[str, Any]) -> Callable[..., T]:
+    """A user's function of a sample, with its other arguments checked and filled in."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # a builtin
+        return partial(function, **kwargs)
+    bound = _bound(function, name, [_LATER], {**kwargs, **({"rng": _LATER} if "rng" in parameters else {})})
+    return partial(function, **{key: bound.arguments.get(key, value) for key, value in kwargs.items()})
+
+
+def _bound(
+    function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> inspect.BoundArguments:
+    signature = inspect.signature(function)
+    parameters = signature.parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in kwargs:
+            if key not in parameters:
+                raise RecipeError(f"{name} has no argument {key!r}. {suggest(key, parameters)}")
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise RecipeError(f"{name}: {error}. It takes {', '.join(parameters)}.") from None
+    declared = hints(function)
+    for key, value in bound.arguments.items():
+        parameter = parameters[key]
+        collects = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if not collects and value is not _LATER and value is not parameter.default:
+            guess = float if type(parameter.default) in (int, float) and isinstance(value, str) else Any
+            bound.arguments[key] = conform(value, declared.get(key, guess), f"{name}: {key}")
+    return bound
+
+
+def hints(function: Any) -> dict[str, Any]:
+    """The type of each argument, less those that only a type checker can resolve."""
+    plain_class = isinstance(function, type) and not dataclasses.is_dataclass(function)
+    function = function.__init__ if plain_class else function
+    with suppress(NameError, TypeError):
+        return typing.get_type_hints(function)
+    found: dict[str, Any] = {}
+    names = getattr(inspect.getmodule(function), "__dict__", {})
+    for key, annotation in getattr(function, "__annotations__", {}).items():
+        with suppress(NameError, TypeError):
+            found |= typing.get_type_hints(types.SimpleNamespace(__annotations__={key: annotation}), names)
+    return found
+
+
+def conform(value: Any, hint: Any, where: str) -> Any:
+    """A copy of `value` of the type `hint`. Text and numbers convert only if nothing fits as it is."""
+    for convert in (False, True):
+        try:
+            return _conform(value, hint, convert)
+        except _MismatchError:
+            continue
+    shown = f"this {type(value).__name__}" if "storage_options" in where else f"{value!r:.200}"
+    choices = _choices(hint)
+    advice = f" {suggest(value, choices)}" if choices and isinstance(value, str) else ""
+    raise RecipeError(f"{where} must be {describe(hint)}, not {shown}.{advice}")
+
+
+def _conform(value: Any, hint: Any, convert: bool) -> Any:
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        for option in args:
+            try:
+                return _conform(value, option, convert)
+            except _MismatchError:
+                continue
+    elif origin is Literal:
+        if isinstance(value, abc.Hashable) and value in args:
+            return value
+    elif origin in (abc.Mapping, dict):
+        if isinstance(value, Mapping):
+            keys, values = args or (Any, Any)
+            return {_conform(k, keys, convert): _conform(v, values, convert) for k, v in value.items()}
+    elif origin in (abc.Sequence, list, tuple):
+        items = value.tolist() if convert and hasattr(value, "tolist") else value
+        if isinstance(items, Sequence) and not isinstance(items, str | bytes):
+            fixed = origin is tuple and args and ... not in args
+            kinds = args if fixed else (args[0] if args else Any,) * len(items)
+            if len(kinds) == len(items):
+                made = [_conform(item, kind, convert) for item, kind in zip(items, kinds, strict=True)]
+                return tuple(made) if origin is tuple else made
+    elif origin in (bool, int, float, str):
+        return _scalar(value, origin, convert)
+    elif _unchecked(origin) or isinstance(value, origin):
+        return value
+    raise _MismatchError
+
+
+def _unchecked(kind: Any) -> bool:
+    return kind is Any or not isinstance(kind, type) or getattr(kind, "_is_protocol", False)
+
+
+def _scalar(value: Any, kind: type, convert: bool) -> Any:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if kind in (bool, str) and isinstance(value, kind):
+        return value
+    if is_number and kind in (int, float) and isinstance(value, numbers.Integral):
+        return int(value)
+    if is_number and kind is float:
+        return float(value)
+    if convert and kind is str and (is_number or isinstance(value, os.PathLike)):
+        return str(value)
+    if convert and kind is bool and str(value).strip().lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).strip().lower()]
+    if convert and kind in (int, float) and (is_number or isinstance(value, str)):
+        try:
+            number = int(value) if isinstance(value, str) and value.strip().isdigit() else float(value)
+        except ValueError:
+            raise _MismatchError from None
+        if kind is float or float(number).is_integer():
+            return kind(number)
+    raise _MismatchError
+
+
+def _choices(hint: Any) -> list[Any]:
+    if typing.get_origin(hint) is Literal:
+        return list(typing.get_args(hint))
+    return [choice for arg in typing.get_args(hint) for choice in _choices(arg)]
+
+
+def describe(hint: Any) -> str:
+    """A type in plain words."""
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(dict.fromkeys(describe(arg) for arg in args))
+    if origin is Literal:
+        return " or ".join(repr(arg) for arg in args)
+    if origin in (abc.Sequence, list, tuple):
+        return f"a list ({describe(args[0])})" if args and args[0] is not Any else "a list"
+    plain = _NAMES | {abc.Mapping: "a mapping", dict: "a mapping", abc.Callable: "a function"}
+    return "a path" if origin is os.PathLike else plain.get(origin) or f"a {getattr(origin, '__name__', '')}"
+
+
+def as_list(value: object) -> list[Any]:
+    """For an argument that takes one item, several, or None."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]

@@ -1,0 +1,141 @@
+"""The samples of one batch, a list a field, so that a stage's overhead is paid once a batch."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import RecipeError, SampleError
+from ..messages import suggest
+from ..order.hashing import Ints, key_of, words
+from ..storage import File, MemoryFile, Storage
+from ..tensors.lazy import Lazy, Tensorlike
+from ..tensors.tree import TENSORS, from_numpy, materialize, tensors, unshared
+from .names import is_glob, matching
+from .rng import Rng
+from .table import Table
+
+T = TypeVar("T")
+
+WHOLE = "__whole__"  # the only field of a sample that is not a dict
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # a field that only others have
+
+
+class NoSuchField(RecipeError):
+    """The pipe's fault, unless other samples do have the field."""
+
+
+@dataclass
+class Rows:
+    columns: dict[str, Sequence[Any]]
+    positions: Ints
+    place: tuple[int, int, int]  # seed, epoch, bucket
+    storage: Storage
+    table: Table  # that they come from
+    modes: dict[str, str] = field(default_factory=dict)  # how `collate` treats a field unless it is told
+    identity: object = None  # of the running stage
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, name: str) -> Sequence[Any]:
+        if name not in self.columns:
+            if WHOLE in self.columns:
+                raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
+            files = {origin(column[0]) for column in self.columns.values()} - {None}
+            where = f" in the sample from {files.pop()}" if len(files) == 1 else ""
+            raise NoSuchField(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
+        return self.columns[name]
+
+    def __setitem__(self, name: str, values: Sequence[Any]) -> None:
+        self.columns[name] = values
+
+    def names(self, patterns: Iterable[str]) -> list[str]:
+        """A glob may match nothing; a plain name is left for the look-up to refuse."""
+        found = [matching(name, self.columns) if is_glob(name) else (name,) for name in patterns]
+        return list(dict.fromkeys(name for names in found for name in names))
+
+    def tensors(self, name: str) -> list[Tensorlike]:
+        values = [value if isinstance(value, TENSORS) else from_numpy(value) for value in self[name]]
+        for value in values:
+            if value is ABSENT:
+                raise SampleError(f"it has no {name!r}, unlike other samples.", kind="missing_key")
+            if not isinstance(value, TENSORS):
+                raise SampleError(
+                    f"{name!r} is a {type(value).__name__} where a tensor is needed. Load it first, or give "
+                    f"the key of a tensor inside it, such as '{name}.0'."
+                )
+        return values
+
+    def rngs(self) -> list[Rng]:
+        return [Rng(key) for key in words(key_of(*self.place, self.identity), self.positions).tolist()]
+
+    def open(self, name: str, value: Any, whole: bool = False) -> File:
+        if isinstance(value, str):
+            return self.storage.open_whole(value) if whole else self.storage.open(value)
+        if isinstance(value, bytes):
+            return MemoryFile("", value)  # the runner names the sample's file in an error
+        if value is None:
+            raise SampleError(f"{name!r} is empty where a path is needed. Fill it in.", kind="missing")
+        raise RecipeError(f"{name!r} must hold paths, not {type(value).__name__}. Is it loaded twice?")
+
+    def read(self, name: str, read: Callable[[File], T], whole: bool = False) -> dict[Any, T]:
+        """`read` of each distinct file in a field, by its path. `whole`: all of each file will be needed."""
+        try:
+            distinct = list(dict.fromkeys(self[name]))
+        except TypeError:
+            distinct = list(self[name])  # not paths, as `open` will say
+        results = self.each(lambda value: read(self.open(name, value, whole)), distinct, name)
+        return dict(zip(distinct, results, strict=True))
+
+    def each(self, function: Callable[[Any], T], items: Sequence[Any], name: str) -> list[T]:
+        """`function` of each item, together if the field `name` holds remote paths."""
+        like = self[name][0]
+        return self.storage.each(function, items, like if isinstance(like, str) else "")
+
+    def loaded(self, values: Sequence[T]) -> list[T]:
+        """`values` with plain tensors in them."""
+        lazy = (item for value in values for _, item in tensors(value) if isinstance(item, Lazy))
+        with self.storage.prefetch(span for item in lazy for span in item.ranges()):
+            return [materialize(value) for value in values]
+
+    def samples(self) -> Sequence[Any]:
+        if WHOLE in self.columns:
+            return self.columns[WHOLE]
+        items = self.columns.items()
+        return [
+            {name: column[index] for name, column in items if column[index] is not ABSENT} for index in range(len(self))
+        ]
+
+    def replace(self, samples: Sequence[Any]) -> None:
+        self.columns = {}
+        self.update([sample if isinstance(sample, dict | Mapping) else {WHOLE: sample} for sample in samples])
+        if WHOLE in self.columns and len(self.columns) > 1:
+            raise RecipeError("some samples are dicts and others are not. Give all of them one form.")
+
+    def update(self, fields: Sequence[Mapping[str, Any]]) -> None:
+        for name in dict.fromkeys(name for sample in fields for name in sample):
+            if not isinstance(name, str):
+                raise RecipeError(f"a field's name must be text, not {name!r}. Nest such a dict inside a field.")
+            self.columns[name] = [sample.get(name, ABSENT) for sample in fields]
+
+
+def spread(paths: Sequence[Any], contents: Mapping[Any, Any]) -> list[Any]:
+    """Each sample's content, by its path. Samples of one file get a copy each, as they would in two batches."""
+    left = dict(contents)
+    return [left.pop(path) if path in left else unshared(contents[path]) for path in paths]
+
+
+def origin(value: Any) -> str | None:
+    """The file that a value will be read from, if it is still unread."""
+    return next((file.path for file, _, _ in value.ranges()), None) if isinstance(value, Lazy) else None
+
+
+def channel_dim(shape: Sequence[int] | torch.Size, dim: int | None) -> int:
+    """`dim` counted from the front; by default the first dimension after any leading ones."""
+    if dim is None:
+        dim = next((place for place, size in enumerate(shape) if size != 1), 0)
+    if not -len(shape) <= dim < len(shape):
+        raise SampleError(f"a tensor of shape {list(shape)} has no dimension {dim}.", kind="shape")
+    return dim % len(shape)

@@ -1,0 +1,200 @@
+"""One Arrow row a sample. No Python object stands for a row, so forked workers share all of it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..errors import RecipeError
+from ..messages import suggest
+from ..order.hashing import Ints
+from ..storage import paths
+
+# A sample's key is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
+NAME, ROW = "__name__", "__row__"
+KEY = "__key__"  # the two as one text, for `derive`, `filter` and `split`
+MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
+GONE = "__gone__"  # true for a row that is about to be dropped
+SHARD = "__shard__"  # its archive, where no other column says so
+_HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD)
+
+TEXT = pa.large_string()
+CHUNK = 1 << 16  # rows turned into Python objects at a time
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    data: pa.Table
+    origin: str  # the data's folder
+    roots: Mapping[str, str] = field(default_factory=dict)  # path columns are stored relative to these
+    endings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that a path column was listed by
+    row_columns: Mapping[str, str] = field(default_factory=dict)  # a column of shards: its column of rows
+    shards: str | None = None  # the column that says which shard a sample is in
+    cached_bytes: Sequence[int] = ()  # the room that each shard takes in the cache
+    complete: bool = True  # no row has been left out yet
+    format: str | None = None  # of the shards, where their names do not tell
+
+    def __len__(self) -> int:
+        return int(self.data.num_rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_getters"}
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.data.column_names if name not in _HIDDEN]
+
+    def stored(self, name: str) -> pa.Array:
+        """A column as one array, possibly of dictionary type."""
+        if name not in self.data.column_names:
+            raise RecipeError(f"the table has no column {name!r}. {suggest(name, self.names)}")
+        column = self.data[name]
+        if not column.num_chunks:  # older releases of Arrow cannot combine these
+            return pa.nulls(0, column.type)
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+    def column(self, name: str) -> pa.Array:
+        """Plain values; paths are relative to their root, so nothing changes when the data moves."""
+        if name == KEY:
+            parts = [self.text(part) for part in (NAME, ROW) if part in self.data.column_names]
+            return pc.binary_join_element_wise(*parts, pa.scalar("#", TEXT))
+        column = self.stored(name)
+        if isinstance(column, pa.ExtensionArray):
+            return column.storage
+        return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+    def text(self, name: str) -> pa.Array:
+        """A column as text; a shape is spelled 16x60x90."""
+        column = self.column(name)
+        try:
+            if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+                return pc.binary_join(column.cast(pa.list_(pa.string())), "x").cast(TEXT)
+            return column.cast(TEXT)
+        except pa.ArrowException:
+            raise RecipeError(f"the column {name!r} ({column.type}) cannot be used as text.") from None
+
+    def codes(self, name: str) -> tuple[NDArray[np.int32], list[Any]]:
+        """The distinct texts of a column, and each row's place among them."""
+        column = self.stored(name) if name != KEY else None
+        if column is None or not pa.types.is_dictionary(column.type) or column.null_count:
+            column = self.text(name).dictionary_encode(null_encoding="encode")
+        return column.indices.to_numpy(), column.dictionary.cast(TEXT).to_pylist()
+
+    def row_numbers(self) -> NDArray[np.integer[Any]] | None:
+        return self.stored(ROW).to_numpy() if ROW in self.data.column_names else None
+
+    def with_column(self, name: str, values: Any, root: str | None = None) -> "Table":
+        data = self.data.drop_columns([name]) if name in self.data.column_names else self.data
+        roots = {key: value for key, value in self.roots.items() if key != name}
+        roots |= {} if root is None else {name: root}
+        endings = {key: value for key, value in self.endings.items() if key != name}
+        return replace(self, data=data.append_column(name, values), roots=roots, endings=endings)
+
+    def keep(self, mask: Mask) -> "Table":
+        return self if mask.all() else replace(self, data=self.data.filter(mask), complete=False)
+
+    def gone(self) -> Mask:
+        if GONE not in self.data.column_names:
+            return np.zeros(len(self), bool)
+        mask: Mask = self.stored(GONE).to_numpy(zero_copy_only=False)
+        return mask
+
+    def marked(self, mask: Mask) -> "Table":
+        """With these rows marked to go. They stay for now, so that their partners are not taken for orphans."""
+        return self.with_column(GONE, pa.array(mask | self.gone())) if mask.any() else self
+
+    def settled(self) -> "Table":
+        if GONE not in self.data.column_names:
+            return self
+        return replace(self, data=self.data.drop_columns([GONE])).keep(~self.gone())
+
+    def fetch(self, rows: Ints) -> dict[str, Sequence[Any]]:
+        """Python values of the visible columns, with whole paths."""
+        return {name: self._getters[name](rows) for name in self.names}
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self), CHUNK):
+            columns = self.fetch(np.arange(start, min(start + CHUNK, len(self))))
+            yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+    def keys(self, rows: Ints) -> list[str]:
+        names = self._getters[NAME](rows)
+        if ROW not in self._getters:
+            return names
+        return [f"{name}#{row}" for name, row in zip(names, self._getters[ROW](rows), strict=True)]
+
+    def files(self, row: int) -> dict[str, str]:
+        found = {name: self._getters[name](np.array([row]))[0] for name in self.roots}
+        return {name: paths.redact(path) for name, path in found.items() if path is not None}
+
+    def where(self, row: int) -> str:
+        """The manifest and line of a row, or else its first file."""
+        if LINE in self._getters:
+            return f"{self.source(row)}, line {self._getters[LINE](np.array([row]))[0]}"
+        return next(iter(self.files(row).values()), self.source())
+
+    def source(self, row: int = 0) -> str:
+        """The manifest of a row, or else the data's folder."""
+        if MANIFEST not in self._getters or not len(self):
+            return paths.redact(self.origin)
+        return paths.redact(paths.join(self.origin, self._getters[MANIFEST](np.array([row]))[0]))
+
+    def digest(self) -> str:
+        """Of the keys in their order. It is part of the state format."""
+        digest = hashlib.blake2b(digest_size=8)
+        names, rows = self.stored(NAME), self.row_numbers()
+        if rows is not None and len(rows):  # each run of consecutive rows of a file stands as one entry
+            codes = self.codes(NAME)[0]
+            starts = np.append(0, np.flatnonzero((codes[1:] != codes[:-1]) | (rows[1:] != rows[:-1] + 1)) + 1)
+            digest.update(np.stack([starts, rows[starts]]).astype("<i8").tobytes())
+            names = names.take(starts)
+        for start in range(0, len(names), CHUNK):
+            digest.update("\0".join([*names[start : start + CHUNK].cast(TEXT).to_pylist(), ""]).encode())
+        return digest.hexdigest()
+
+    @cached_property
+    def _getters(self) -> dict[str, Callable[[Ints], list[Any]]]:
+        return {name: _getter(self.stored(name), self.roots.get(name)) for name in self.data.column_names}
+
+
+def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
+    def plain(values: pa.Array) -> list[Any]:
+        items = values.to_pylist()
+        if isinstance(column.type, pa.JsonType):
+            return [item if item is None else json.loads(item) for item in items]
+        return items if root is None else [item and paths.join(root, item) for item in items]
+
+    if pa.types.is_integer(column.type) and not column.null_count:
+        numbers = column.to_numpy()
+        return lambda rows: numbers[rows].tolist()
+    if pa.types.is_dictionary(column.type) and not column.null_count and len(column.dictionary) <= CHUNK:
+        codes, values = column.indices.to_numpy(), np.array(plain(column.dictionary), object)
+        return lambda rows: values[codes[rows]].tolist()
+    return lambda rows: plain(column.take(rows))
+
+
+def shard_columns(names: Sequence[str], counts: Sequence[int]) -> tuple[pa.Array, pa.Array]:
+    """For files with `counts` rows each: every row's file and its number there, in at most eight bytes."""
+    codes = np.repeat(np.arange(len(names), dtype=np.int16 if len(names) < 1 << 15 else np.int32), counts)
+    rows = np.empty(len(codes), np.int32 if max(counts, default=0) < 1 << 31 else np.int64)
+    start = 0
+    for count in counts:
+        rows[start : start + count] = np.arange(count, dtype=rows.dtype)
+        start += count
+    return pa.DictionaryArray.from_arrays(codes, pa.array(names, TEXT)), pa.array(rows)
+
+
+def forward_slashes(column: pa.Array) -> pa.Array:
+    """Paths as Windows writes them, made portable."""
+    if pc.any(pc.or_(pc.match_substring(column, "\\"), pc.starts_with(column, "./"))).as_py():
+        return pc.replace_substring_regex(pc.replace_substring(column, "\\", "/"), r"^\./", "")
+    return column

@@ -1,0 +1,1 @@
+"""Making batches: the runner, the collator, executors, shared memory and devices."""

@@ -1,0 +1,138 @@
+"""Recycled memory for batches.
+
+All workers share one sparse `memfd`, which the trainer made and no small /dev/shm limits, and which goes when
+the last process does. It starts with a busy flag for each slot; after that each worker has a region, mapped in
+segments that double in size, so that descriptors stay few however many batches are kept. A worker sets a
+slot's flag, and the trainer clears it once the last view of the tensor in it has died.
+"""
+
+import math
+import mmap
+import os
+import sys
+import weakref
+from multiprocessing.reduction import DupFd
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..order.hashing import Ints
+from ..tensors.lazy import Shape
+from .runner import fresh
+
+SMALL = 1 << 15  # bytes below which a slot is not worth it
+_SLOTS = 1 << 20  # of one worker; past that, tensors are ordinary ones
+_REGION = 1 << 40
+_SEGMENT = 1 << 28  # the first
+_IDLE = 256  # allocations after which an unused slot's pages go back to the system
+
+
+class Slot(NamedTuple):
+    flag: int
+    offset: int
+
+
+class Memory:
+    """Shared between the trainer and `workers` processes, or private to this process if that is 0."""
+
+    def __init__(self, workers: int, descriptor: Any = None) -> None:
+        self.workers = workers
+        self._segments: dict[int, mmap.mmap] = {}
+        self._descriptor = -1
+        if workers:
+            self._descriptor = os.memfd_create("latentpipes") if descriptor is None else descriptor.detach()
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            os.ftruncate(self._descriptor, (workers + 1) * _REGION)
+        self.flags = self._map(0, max(workers, 1) * _SLOTS)
+
+    @classmethod
+    def if_possible(cls, workers: int) -> "Memory | None":
+        try:
+            return cls(workers) if sys.platform == "linux" else None
+        except (OSError, AttributeError):  # no memfd, or a limit on file sizes
+            return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memory, (self.workers, DupFd(self._descriptor))
+
+    def _map(self, offset: int, size: int) -> mmap.mmap:
+        if self.workers:
+            return mmap.mmap(self._descriptor, size, offset=offset)
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+    def _locate(self, offset: int) -> tuple[mmap.mmap, int]:
+        """Within a region, a segment starts at its own size."""
+        size = 1 << (offset % _REGION).bit_length() - 1
+        start = offset - offset % size
+        if start not in self._segments:
+            self._segments[start] = self._map(start, size)
+        return self._segments[start], offset - start
+
+    def lease(self, slot: Slot, shape: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
+        """A tensor in the slot, and the finalizer that frees the slot when the tensor's storage dies."""
+        segment, start = self._locate(slot.offset)
+        view = memoryview(segment)[start : start + math.prod(shape) * dtype.itemsize]
+        finalizer = weakref.finalize(view, _free, self.flags, slot.flag, os.getpid())
+        finalizer.atexit = False
+        return torch.frombuffer(view, dtype=dtype).view(shape), finalizer
+
+    def discard(self, offset: int, size: int) -> None:
+        segment, start = self._locate(offset)
+        segment.madvise(mmap.MADV_REMOVE if self.workers else mmap.MADV_DONTNEED, start, size)
+
+
+def _free(flags: mmap.mmap, flag: int, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child's copy of a batch says nothing about the trainer's
+        flags[flag] = 0
+
+
+class Pool:
+    """One process's slots. Their sizes are powers of two; only the pages in use cost memory."""
+
+    def __init__(self, memory: Memory, worker: int) -> None:
+        self.memory = memory
+        self._first_flag = worker * _SLOTS
+        self._region = (worker + 1) * _REGION
+        self._end = _SEGMENT  # of the slots so far, within the region
+        self._busy = np.frombuffer(memory.flags, np.uint8, _SLOTS, self._first_flag)
+        self._offsets: list[int] = []
+        self._by_size: dict[int, Ints] = {}
+        self._used: dict[int, tuple[int, int]] = {}  # slots that hold pages: when last taken, and their size
+        self._clock = 0
+        self.leases: dict[int, tuple[torch.Tensor, Slot, Any]] = {}  # of the batch in the making, by id
+
+    def allocate(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        needed = math.prod(shape) * dtype.itemsize
+        if needed < SMALL or (index := self._take(max(1 << (needed - 1).bit_length(), mmap.PAGESIZE))) is None:
+            return fresh(shape, dtype)
+        slot = Slot(self._first_flag + index, self._offsets[index])
+        tensor, finalizer = self.memory.lease(slot, shape, dtype)
+        self.leases[id(tensor)] = tensor, slot, finalizer
+        return tensor
+
+    def _take(self, size: int) -> int | None:
+        slots = self._by_size.get(size, np.empty(0, np.int64))
+        if len(free := slots[self._busy[slots] == 0]):
+            index = int(free[0])
+        else:
+            start = self._end
+            while start + size > (limit := 1 << start.bit_length()):
+                start = limit
+            if len(self._offsets) == _SLOTS or start + size > _REGION:
+                return None
+            index, self._end = len(self._offsets), start + size
+            self._offsets.append(self._region + start)
+            self._by_size[size] = np.append(slots, index)
+        self._busy[index] = 1
+        self._clock += 1
+        self._used[index] = self._clock, size
+        if self._clock % _IDLE == 0:
+            self._trim()
+        return index
+
+    def _trim(self) -> None:
+        for index, (when, size) in list(self._used.items()):
+            if self._clock - when >= _IDLE and not self._busy[index]:
+                self.memory.discard(self._offsets[index], size)
+                del self._used[index]

@@ -1,0 +1,118 @@
+"""What the manifest formats share: choosing columns by name, and the limits."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import SampleError
+from ...messages import suggest
+from ...storage import File
+
+LINE = "__line__"
+
+MAX_BYTES = 16 << 30  # of one file, and of a Parquet file's wanted columns once unpacked
+MAX_LINE = 16 << 20  # characters in a line, and in a quoted cell
+MAX_COLUMNS = 4096
+
+RUN = 512  # rows converted at a time: few enough to be gone before the garbage collector looks at them
+_BLOCK = 1 << 18  # characters parsed at once, so that Python objects never exist for a whole file
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def fold(name: str) -> str:
+    """The spelling under which column names are compared."""
+    return " ".join(name.split()).lower()
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that a caller asks for, and the `names` for rows that have none."""
+
+    columns: Sequence[str] | None
+    optional: Sequence[str]
+    names: Sequence[str] | None
+
+    def outputs(self, found: Iterable[str]) -> list[str]:
+        """The table's columns, for a file that has `found`."""
+        if self.columns is not None:
+            return list(dict.fromkeys([*self.columns, *self.optional]))
+        spelling = {fold(name): name for name in (*(self.names or ()), *self.optional)}
+        folded = dict.fromkeys(map(fold, (*found, *self.optional)))
+        return [spelling.get(name, name) for name in folded if name != LINE]
+
+    def places(self, file: File, header: Sequence[str], where: str) -> dict[str, int | None]:
+        """The place in `header` of each of the table's columns; None for an absent optional one."""
+        self.check(file, header, where)
+        by_name: dict[str, list[int]] = {}
+        for place, name in enumerate(header):
+            by_name.setdefault(fold(name), []).append(place)
+        places: dict[str, int | None] = {}
+        for name in self.outputs(header):
+            matches = by_name.get(fold(name), [])
+            if len(matches) > 1 and self.columns is not None:
+                matches = [place for place in matches if header[place] == name] or matches
+            if len(matches) > 1:
+                raise file.bad(f"{where} has the column {name!r} {len(matches)} times. Rename all but one.")
+            places[name] = matches[0] if matches else None
+        return places
+
+    def check(self, file: File, found: Sequence[str], where: str) -> None:
+        if len(found) > MAX_COLUMNS:
+            raise file.bad(
+                f"{where} has over {MAX_COLUMNS:,} columns. A manifest has one record for each sample, "
+                "with the same few names in each."
+            )
+        folded = dict.fromkeys(map(fold, found))
+        for name in self.columns or ():
+            if fold(name) not in folded:
+                cause = f"{where} has no column {name!r}. {suggest(fold(name), folded)}"
+                raise SampleError(cause, file=file.path, kind="missing_key")
+
+
+def blocks(file: File, text: str) -> Iterator[tuple[int, slice]]:
+    """Runs of whole lines in `text`, each with the number of its first line."""
+    start, line = 0, 1
+    while start < len(text):
+        end = text.find("\n", start + _BLOCK) + 1 or len(text)
+        last = max(text.rfind("\n", start, end - 1) + 1, start)  # only this line can be longer than a block
+        if end - last > MAX_LINE:
+            line += text.count("\n", start, last)
+            raise file.bad(f"line {line} has over {MAX_LINE:,} characters. Write one record on each line.")
+        yield line, slice(start, end)
+        line += text.count("\n", start, end)
+        start = end
+
+
+def filled_lines(text: str, first: int) -> tuple[list[str], Sequence[int]]:
+    """The stripped lines that are not blank, and their numbers."""
+    lines = list(map(str.strip, text.removesuffix("\n").split("\n")))
+    if all(lines):
+        return lines, range(first, first + len(lines))
+    return list(filter(None, lines)), [number for number, line in enumerate(lines, first) if line]
+
+
+def json_array(values: Sequence[Any]) -> pa.Array:
+    # Starting the encoder costs more than a small value does, so one call encodes all, with marks between.
+    marked: list[Any] = ["\0"] * (2 * len(values) - 1)
+    marked[::2] = values
+    texts = _encode(marked)[1:-1].split(r',"\u0000",')
+    if len(texts) != len(values):  # a value holds the mark
+        texts = list(map(_encode, values))
+    absent = np.array([value is None for value in values], bool)
+    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string(), mask=absent))
+
+
+def make_table(columns: dict[str, list[pa.Array]], lines: Iterable[Sequence[int]]) -> pa.Table:
+    """One table from each column's pieces. A column with none is all null."""
+    runs = [np.arange(run.start, run.stop) if isinstance(run, range) else run for run in lines]
+    numbers = np.concatenate([np.asarray(run, np.int32) for run in runs or [()]])
+    whole = {
+        name: pa.chunked_array(pieces) if pieces else pa.nulls(len(numbers), pa.string())
+        for name, pieces in columns.items()
+    }
+    return pa.table({**whole, LINE: numbers}).combine_chunks()

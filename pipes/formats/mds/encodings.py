@@ -1,0 +1,114 @@
+"""The values in MDS columns."""
+
+import json
+import math
+import pickle
+import struct
+from collections.abc import Callable
+from decimal import Decimal
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ...extras import import_extra
+from ...storage import File
+from ...tensors.ref import Ref
+
+MAX_ARRAY_HEADER = 2 + 63 * 8
+
+_NUMBERS = {  # the byte that marks the dtype in an array, and the code for `struct`
+    "uint8": (8, "B"),
+    "int8": (9, "b"),
+    "uint16": (16, "H"),
+    "int16": (17, "h"),
+    "float16": (18, "e"),
+    "uint32": (32, "I"),
+    "int32": (33, "i"),
+    "float32": (34, "f"),
+    "uint64": (64, "Q"),
+    "int64": (65, "q"),
+    "float64": (66, "d"),
+}
+_DTYPES = {mark: getattr(torch, name) for name, (mark, _) in _NUMBERS.items()}
+
+_PLAIN: dict[str, Callable[[bytes], Any]] = {
+    "str": bytes.decode,
+    "str_int": int,
+    "str_float": float,
+    "str_decimal": lambda data: Decimal(data.decode()),
+    "json": lambda data: json.loads(data.decode()),
+    "pkl": pickle.loads,
+}
+
+
+class RawBytes(Ref):
+    """An unread `bytes` value, as uint8. Its type tells it from an array of uint8."""
+
+    __slots__ = ()
+
+
+class Decoder(NamedTuple):
+    head: int | None  # bytes to read from the start of a value, at most; None for all of it
+    decode: Callable[[bytes, File, int, int], Any]  # of those bytes, and the value's file, offset and size
+
+
+@lru_cache(maxsize=256)
+def decoder(encoding: str) -> Decoder:
+    name, *options = encoding.split(":")
+    if encoding == "bytes":
+        return Decoder(0, lambda _, file, offset, size: RawBytes(file, offset, torch.uint8, (size,)))
+    if name == "ndarray":
+        if len(options) > 2 or (options and options[0] not in _NUMBERS):
+            raise ValueError("there is no such array encoding")
+        dtype = getattr(torch, options[0]) if options else None
+        shape = tuple(map(int, options[1].split(","))) if len(options) == 2 else None
+        return Decoder(0 if shape else MAX_ARRAY_HEADER, partial(_array, dtype, shape))
+    if encoding == "int" or encoding in _NUMBERS:
+        unpack = struct.Struct("<" + _NUMBERS["int64" if encoding == "int" else encoding][1]).unpack
+        return Decoder(None, lambda data, *_: unpack(data)[0])
+    decode = _PLAIN.get(encoding) or partial(_through_streaming, encoding)
+    return Decoder(None, lambda data, *_: decode(data))
+
+
+def _array(
+    dtype: torch.dtype | None, shape: tuple[int, ...] | None, head: bytes, file: File, offset: int, size: int
+) -> Ref:
+    used = 0
+    if dtype is None:
+        if head[0] not in _DTYPES:
+            raise ValueError(f"{head[0]} marks no dtype")
+        dtype, used = _DTYPES[head[0]], 1
+    if shape is None:
+        rank, width = divmod(head[used], 4)
+        shape = struct.unpack_from(f"<{rank}{'BHIQ'[width]}", head, used + 1)
+        used += 1 + (rank << width)
+    if min(shape, default=1) < 1 or math.prod(shape) * dtype.itemsize != size - used:
+        raise ValueError(f"an array of shape {list(shape)} and {dtype} does not have {size - used:,} bytes")
+    return Ref(file, offset + used, dtype, shape)
+
+
+def _through_streaming(encoding: str, data: bytes) -> Any:
+    from PIL import Image
+
+    module = import_extra("streaming.base.format.mds.encodings", "mds", f"Reading an MDS column of {encoding!r}")
+    if encoding == "pil":
+        _check_pixels(data, 0)
+    elif encoding == "list[pil]":
+        (count,) = struct.unpack_from("<I", data, 4)
+        start = 8 + 4 * count
+        for size in struct.unpack_from(f"<{count}I", data, 8):
+            _check_pixels(data, start)
+            start += size
+    value = module.mds_decode(encoding, data)
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, Image.Image):
+            item.load()  # Pillow is lazy, and damage has to show while the sample is known
+    return value
+
+
+def _check_pixels(data: bytes, start: int) -> None:
+    """Pillow allocates a raw image before it looks at the data."""
+    width, height = struct.unpack_from("<II", data, start)
+    if max(width, 1) * max(height, 1) > 8 * len(data):
+        raise ValueError(f"an image of {width} x {height} pixels does not fit in {len(data):,} bytes")

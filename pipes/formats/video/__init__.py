@@ -1,0 +1,52 @@
+"""Frames from video files. A frame's number is its place in the order of display, from 0."""
+
+import numpy as np
+import torch
+
+from ...errors import RecipeError
+from ...messages import suggest
+from ...storage import File
+from ..pixels import Fit
+from .sampling import METHODS, Pick, frame_indices
+
+__all__ = ["BACKENDS", "METHODS", "frame_indices", "read_frames", "video_info"]
+
+BACKENDS = ("av", "decord")
+
+
+def read_frames(
+    file: File, pick: Pick, *, fit: Fit | None = None, max_seconds: float | None = None, backend: str = "av"
+) -> torch.Tensor:
+    """Upright RGB, uint8 [F, 3, H, W].
+
+    `pick` gets the number of frames that start within `max_seconds` of the first one, and returns the
+    indices to read. It must be pure: it is called again if decoding shows that the number was wrong.
+    """
+    # Imported here, so that pipes without video never load FFmpeg.
+    from . import decord, pyav
+    from .container import open_clip
+    from .timeline import scan
+
+    if backend not in BACKENDS:
+        raise RecipeError(f"{backend!r} is not a video backend. {suggest(backend, BACKENDS)}")
+    if max_seconds is not None and not max_seconds > 0:
+        raise RecipeError(f"max_seconds must be above 0, not {max_seconds}.")
+    read = pyav.read if backend == "av" else decord.read
+    with open_clip(file) as clip:
+        frames = read(clip, scan(clip, max_seconds), pick, fit)
+    pixels = np.stack(frames, out=np.empty((len(frames), *frames[0].shape), np.uint8))
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def video_info(file: File) -> tuple[int, int, int]:
+    """(frames, height, width) as `read_frames` sees them.
+
+    The first frame is decoded, because PyAV tells a clip's rotation nowhere else.
+    """
+    from .container import open_clip
+    from .pyav import count_frames, first_turn
+    from .timeline import indexed_length, scan
+
+    with open_clip(file) as clip:
+        frames = indexed_length(clip) or count_frames(clip, scan(clip, None))
+        return frames, *first_turn(clip).size(clip.height, clip.width)

@@ -1,0 +1,163 @@
+"""Opening a video file: its picture stream, its packets, and errors that name it. For both backends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+
+from ...errors import SampleError
+from ...storage import File
+from ..pixels import MAX_PIXELS, check_size
+
+KEEP_BYTES = 64 << 20  # packets up to this much are kept between passes, so most clips are read once
+
+# Before release 19, PyAV refuses a clip whose tags are not UTF-8 unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+
+
+class _Reader:
+    """A `File` for FFmpeg, which treats a failed read as the end. The failure is kept, to be raised later."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.position = 0
+        self.failure: BaseException | None = None
+
+    def read(self, length: int) -> bytes:
+        length = min(length, self.file.size - self.position)
+        if self.failure is not None or length <= 0:
+            return b""
+        try:
+            data = self.file.read(self.position, length)
+        except BaseException as error:  # Ctrl-C too, which PyAV's callback would print and forget
+            self.failure = error
+            return b""
+        self.position += length
+        return data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self.position, self.file.size)[whence]
+        if position < 0:
+            return -1
+        self.position = position
+        return position
+
+    def tell(self) -> int:
+        return self.position
+
+
+class Clip:
+    """The stream that FFmpeg ranks best in an open file. `height` and `width` are before any rotation."""
+
+    def __init__(self, source: _Reader) -> None:
+        self.file = source.file
+        self._source = source
+        self._open()
+        self.height, self.width = self.stream.codec_context.height, self.stream.codec_context.width
+        self.codec = self.stream.codec_context.codec.canonical_name
+        self.format = self.container.format.name.partition(",")[0]
+
+    def _open(self) -> None:
+        self._source.seek(0)
+        self.container: InputContainer = av.open(
+            self._source,
+            "r",
+            options={"max_pixels": str(MAX_PIXELS)},
+            container_options={"protocol_whitelist": "none"},  # a playlist may not open other files or URLs
+            buffer_size=1 << 20 if self.file.remote else 1 << 16,
+            **_ANY_TAGS,
+        )
+        if not self.container.streams:
+            raise damaged("it has no streams")
+        stream = self.container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.disposition & Disposition.attached_pic:
+            raise SampleError("this file has no video stream: it is audio only, or cut off. Leave it out.")
+        if stream.codec_context is None:
+            raise SampleError("FFmpeg has no decoder for this video's codec. Encode it as H.264.")
+        for other in self.container.streams:
+            if other is not stream:
+                other.discard = Discard.all
+        self.stream: av.VideoStream = stream
+        self._demuxed = (packet for packet in self.container.demux(stream) if packet.size)
+        self._kept: list[av.Packet[Any]] | None = []
+        self._kept_bytes = 0
+
+    def packets(self) -> Iterator["av.Packet[Any]"]:
+        """From the first one, in the order of decoding. Each call ends the pass before it.
+
+        A packet is known by its place in this order. That is exact in every container, which
+        FFmpeg's seeking by time is not.
+        """
+        if self._kept is None:
+            self.container.close()
+            self._open()
+        yield from self._kept or ()
+        for packet in self._demuxed:
+            if packet.is_corrupt:
+                raise damaged("a packet is incomplete")
+            self._kept_bytes += packet.size
+            if self._kept is not None and self._kept_bytes <= KEEP_BYTES:
+                self._kept.append(packet)
+            else:
+                self._kept = None
+            yield packet
+
+    def check_whole(self) -> None:
+        """FFmpeg reads a cut-off file as a shorter clip, so compare its size with what it declares."""
+        size, head = self.file.size, self.file.read(0, min(self.file.size, 256))
+        declared = 0
+        if self.format == "mov":
+            declared = max((entry.pos + entry.size for entry in self.stream.index_entries), default=0)
+        elif self.format == "matroska":
+            declared = _segment_end(head)
+        elif self.format == "avi" and head[4:8] != b"\xff" * 4:  # all ones: written to a pipe
+            declared = 8 + int.from_bytes(head[4:8], "little")
+        elif self.format == "mpegts" and all(size % packet for packet in (188, 192, 204)):
+            raise damaged("it ends inside a packet")
+        if declared > size:
+            raise damaged(f"it has {size:,} bytes of at least {declared:,}")
+
+
+def _segment_end(head: bytes) -> int:
+    """Where a Matroska file says that it ends; 0 for a live recording, which does not say."""
+    _, found, rest = head.partition(b"\x18\x53\x80\x67")
+    if not found or not rest:
+        return 0
+    width = 9 - rest[0].bit_length()  # the first set bit tells how many bytes the number has
+    unknown = (1 << 7 * width) - 1
+    length = int.from_bytes(rest[:width], "big") & unknown
+    return 0 if length == unknown else len(head) - len(rest) + width + length
+
+
+def damaged(detail: str) -> SampleError:
+    return SampleError(f"the video is cut off or damaged ({detail}). Copy or encode it again.")
+
+
+@contextmanager
+def open_clip(file: File) -> Iterator[Clip]:
+    """Whatever FFmpeg raises inside the block comes out as this file's `SampleError`."""
+    source, clip = _Reader(file), None
+    try:
+        clip = Clip(source)
+        clip.check_whole()
+        check_size(clip.height, clip.width, "the video")
+        yield clip
+    except SampleError as error:
+        error.file = error.file or file.path
+        raise
+    except MemoryError:
+        raise
+    except av.FFmpegError as error:
+        if source.failure is None:
+            file.check_content("a video")
+        raise file.bad(
+            f"this is not a video, or it is cut off or damaged ({error.strerror}). Copy or encode it again."
+        ) from error
+    finally:
+        if clip is not None:
+            clip.container.close()
+        if source.failure is not None:
+            raise source.failure from None

@@ -1,0 +1,89 @@
+"""What a clip's packets tell without decoding: how many frames it has, and which packets each needs."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from .container import Clip, damaged
+
+_REORDER = 32  # packets; twice as far as H.264 and HEVC may move a frame
+_TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")  # these store times of display
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Unless `exact`, packets are not known to be frames one for one, and only decoding can number them."""
+
+    times: list[int]  # of each packet, in the order of decoding
+    keys: list[int]  # the packets that decoding can start from
+    shown: list[int]  # the packet of each frame, in the order of display
+    whole: bool  # `shown` runs to the clip's end
+    exact: bool
+
+    def runs(self, packets: Iterable[int]) -> list[range]:
+        """The stretches to decode for these packets' frames. Each starts at a keyframe."""
+        runs: list[range] = []
+        for packet in sorted(packets):
+            key = bisect_right(self.keys, packet) - 1
+            while key and self.times[self.keys[key]] > self.times[packet]:
+                key -= 1  # in an open GOP, a frame shown before its keyframe needs the group before
+            start = self.keys[key]
+            while runs and start < runs[-1].stop:
+                start = min(start, runs.pop().start)
+            runs.append(range(start, packet + 1))
+        return runs
+
+
+def scan(clip: Clip, max_seconds: float | None, max_packets: int | None = None) -> Timeline:
+    """Count the packets themselves: the number of frames in a header is often missing or wrong."""
+    tick = float(clip.stream.time_base or 1)
+    step = max(round(1 / (tick * float(clip.stream.guessed_rate or 25))), 1)
+    span = float("inf") if max_seconds is None else max(max_seconds / tick - 1e-6, 1e-6)
+    times: list[int] = []
+    keys: list[int] = []
+    shown: list[int] = []
+    timed, late = clip.format in _TIMED_FORMATS, 0
+    for place, packet in enumerate(islice(clip.packets(), max_packets)):
+        timed = timed and packet.pts is not None
+        time = packet.pts if timed else packet.dts
+        if time is None:
+            time = times[-1] + step if times else 0
+        times.append(time)
+        if packet.is_keyframe:
+            keys.append(place)
+        if not packet.is_discard:  # trimmed by an edit list, and there only for other frames to refer to
+            shown.append(place)
+            late = late + 1 if time - times[shown[0]] >= span else 0
+            if late > _REORDER:
+                break
+    if not shown:
+        raise damaged("it has no frames")
+    shown.sort(key=times.__getitem__)
+    start = times[shown[0]]
+    within = [place for place in shown if times[place] - start < span]
+    exact = timed and keys[:1] == [0] and start >= times[0] and _one_frame_a_packet(clip, times)
+    return Timeline(times, keys, within, len(within) == len(shown), exact)
+
+
+def _one_frame_a_packet(clip: Clip, times: list[int]) -> bool:
+    context = clip.stream.codec_context
+    return not (
+        len(set(times)) < len(times)
+        or clip.codec == "vp8"  # has packets that show nothing
+        or (clip.format == "mpegts" and context.field_order > 1)  # interlaced: may have a packet a field
+        or (context.has_b_frames and times == sorted(times))  # may be stamped in the order of decoding
+    )
+
+
+def indexed_length(clip: Clip) -> int | None:
+    """The number of frames from an MP4's table of samples, if it is complete and nothing is trimmed."""
+    stream, entries = clip.stream, clip.stream.index_entries
+    count = len(entries)
+    if clip.format != "mov" or count != stream.frames or count <= _REORDER:
+        return None
+    # In a fragmented file the table may hold the first fragment only.
+    covered = (entries[count - 1].timestamp - entries[0].timestamp) * (count + 2) / count
+    if covered < (stream.duration or 0) or any(entry.is_discard or not entry.size for entry in entries):
+        return None
+    return count if scan(clip, None, _REORDER).exact else None

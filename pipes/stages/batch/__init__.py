@@ -1,0 +1,1 @@
+"""Stages that say how samples are ordered, collated and brought to a device."""

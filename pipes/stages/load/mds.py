@@ -1,0 +1,106 @@
+"""Columns of MDS rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ...core.arguments import as_list
+from ...core.names import is_glob, matching
+from ...core.rows import ABSENT, Rows
+from ...core.stage import RowsStage
+from ...errors import SampleError
+from ...formats import mds
+from ...formats.image import from_pillow
+from ...tensors.dtypes import Dtype, name_of, to_dtype
+from ...tensors.ref import Ref
+from ...tensors.tree import Group
+from .files import Keys
+
+
+@dataclass(frozen=True)
+class LoadMds(RowsStage):
+    """Load `columns` of each row of `mds_rows`: names, globs, or a mapping from field to column (default: all).
+
+    Arrays become tensors, and images uint8 RGB tensors. `view` gives fields the dtype that their bits really
+    have, such as bfloat16 stored as uint16 or bytes; `shape` gives such fields a shape, as a list (one size may
+    be -1) or as the name of a loaded field. `verify` names a hash in the index to check each shard against.
+    Pickled columns need `allow_pickle`.
+    """
+
+    field: str = "shard"
+    columns: Keys = None
+    _: KW_ONLY
+    view: Mapping[str, Dtype] | None = None
+    shape: Mapping[str, Sequence[int] | str] | None = None
+    verify: str | None = None
+    allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        for dtype in (self.view or {}).values():
+            to_dtype(dtype)
+        self.require(set(self.shape or ()) <= set(self.view or ()), "shape is for fields that have a view")
+
+    def fields_written(self) -> Sequence[str]:
+        return list(self.columns) if isinstance(self.columns, Mapping) else as_list(self.columns)
+
+    def run(self, rows: Rows) -> None:
+        is_shard = rows.table.format == "mds" and self.field in rows.table.row_columns
+        self.require(is_shard, "the field must be the shard column of mds_rows")
+        places: dict[str, list[int]] = {}
+        for place, path in enumerate(rows[self.field]):
+            places.setdefault(path, []).append(place)
+        root, numbers = rows.table.roots[self.field], rows[rows.table.row_columns[self.field]]
+
+        def read(path: str) -> dict[str, list[Any]]:
+            shard = mds.find_shard(rows.storage, root, path.removeprefix(root).lstrip("/"))
+            file = mds.open_shard(rows.storage, root, shard, verify=self.verify)
+            wanted, own = self._wanted(shard), [numbers[place] for place in places[path]]
+            columns = list(dict.fromkeys(wanted.values()))
+            values = mds.read_rows(rows.storage, file, shard, own, columns, allow_pickle=self.allow_pickle)
+            return {name: values[column] for name, column in wanted.items()}
+
+        loaded: dict[str, list[Any]] = {}
+        for own, columns in zip(places.values(), rows.each(read, list(places), self.field), strict=True):
+            for name, values in columns.items():
+                column = loaded.setdefault(name, [ABSENT] * len(rows))
+                for place, value in zip(own, values, strict=True):
+                    column[place] = self._plain(value, name)
+        rows.columns |= loaded
+        for name, dtype in (self.view or {}).items():
+            shape = (self.shape or {}).get(name)
+            shapes = rows.loaded(rows[shape]) if isinstance(shape, str) else [shape] * len(rows)
+            rows[name] = [_view(name, x, to_dtype(dtype), s) for x, s in zip(rows[name], shapes, strict=True)]
+
+    def _wanted(self, shard: mds.Shard) -> Mapping[str, str]:
+        if isinstance(self.columns, Mapping):
+            return self.columns
+        patterns = as_list(self.columns or "*")
+        return {x: x for name in patterns for x in (matching(name, shard.columns) if is_glob(name) else [name])}
+
+    def _plain(self, value: Any, name: str) -> Any:
+        if isinstance(value, Ref):
+            if isinstance(value, mds.RawBytes) and name not in (self.view or ()):
+                return value.file.read(value.offset, value.shape[0])
+            value.stage = self.stage_label()
+        elif isinstance(value, Image.Image):
+            return from_pillow(value)
+        elif isinstance(value, list) and value and all(isinstance(item, Image.Image) for item in value):
+            return Group(map(from_pillow, value))
+        return value
+
+
+def _view(name: str, value: Any, dtype: torch.dtype, shape: Any) -> Ref:
+    if not isinstance(value, Ref):
+        raise SampleError(f"{name!r} is no array or bytes column, so it has no view.", kind="dtype")
+    size = math.prod(value.shape) * value.dtype.itemsize
+    sizes = [*value.shape[:-1], -1] if shape is None else [int(n) for n in shape]
+    if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0:
+        sizes[sizes.index(-1)] = size // dtype.itemsize // others
+    if min(sizes, default=0) < 0 or math.prod(sizes) * dtype.itemsize != size:
+        cause = f"the {size:,} bytes of {name!r} are no {name_of(dtype)} tensor of shape {sizes}. Correct `view`."
+        raise SampleError(cause, file=value.file.path, kind="shape")
+    return Ref(value.file, value.offset, dtype, tuple(sizes), None, value.stage)

@@ -1,0 +1,122 @@
+"""Images and video frames, as uint8 RGB with the channels before the height."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import torch
+
+from ...core.arguments import as_list
+from ...core.rng import Rng
+from ...core.rows import Rows, spread
+from ...core.stage import Fields, RowsStage
+from ...formats.image import read_image
+from ...formats.pixels import Fit, resize
+from ...formats.video import read_frames
+from ...formats.video.sampling import METHODS, frame_indices
+from ...messages import suggest
+
+Size = int | tuple[int, int] | Sequence[tuple[int, int]]
+Mode = Literal["stretch", "cover"]
+
+
+def fit_for(size: Size | None, mode: Mode) -> Fit | None:
+    if size is None:
+        return None
+    sizes = [(size, size)] if isinstance(size, int) else [size] if size and isinstance(size[0], int) else size
+    return Fit(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Resize(RowsStage):
+    """Bring the pixels [..., 3, H, W] of `fields` to `size`, by antialiased bicubic (Pillow's, for uint8).
+
+    `size` is a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken.
+    `mode` "stretch" scales each side; "cover" keeps the aspect ratio and crops the centre.
+    """
+
+    fields: Fields
+    size: Size
+    mode: Mode = "stretch"
+
+    def __post_init__(self) -> None:
+        fit_for(self.size, self.mode)
+
+    def fields_written(self) -> Sequence[str]:
+        return as_list(self.fields)
+
+    def run(self, rows: Rows) -> None:
+        fit = fit_for(self.size, self.mode)
+        assert fit is not None
+        for name in rows.names(as_list(self.fields)):
+            rows[name] = [resize(pixels, fit) for pixels in rows.loaded(rows.tensors(name))]  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _Pixels(RowsStage):
+    field: str
+    _: KW_ONLY
+    to: str | None = None
+    size: Size | None = None
+    mode: Mode = "stretch"
+
+    def __post_init__(self) -> None:
+        fit_for(self.size, self.mode)
+
+    def fields_written(self) -> Sequence[str]:
+        return [self.to or self.field]
+
+
+@dataclass(frozen=True)
+class LoadImage(_Pixels):
+    """Put the image whose path or bytes are in `field` in `to` (default: `field`), upright, as uint8 [3, H, W].
+
+    `size` and `mode` are those of `resize`.
+    """
+
+    def run(self, rows: Rows) -> None:
+        fit = fit_for(self.size, self.mode)
+        images = rows.read(self.field, lambda file: read_image(file, fit), whole=True)
+        rows[self.to or self.field] = spread(rows[self.field], images)
+
+
+@dataclass(frozen=True)
+class DecodeFrames(_Pixels):
+    """Put `num_frames` of the clip in `field` in `to` (default: `field`), upright, as uint8 [F, 3, H, W].
+
+    Of n frames, `method` "uniform" takes linspace(0, n - 1) rounded down, "random" a sorted choice, "stride"
+    every (n // F)-th, and "clip" consecutive ones from a random start; a short clip repeats frames. `indices`
+    names the frames instead. `max_seconds` samples from the clip's start only. `size` and `mode` are those of
+    `resize`, and cost less here.
+    """
+
+    num_frames: int = 8
+    _: KW_ONLY
+    method: str = "uniform"
+    indices: Sequence[int] | None = None
+    max_seconds: float | None = None
+    backend: Literal["av", "decord"] = "av"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.method in METHODS, f"there is no such method. {suggest(self.method, METHODS)[:-1]}")
+        self.require(self.num_frames > 0 and self.indices != [], "ask for at least one frame")
+        self.require(self.max_seconds is None or self.max_seconds > 0, "max_seconds must be above 0")
+
+    def is_random(self) -> bool:
+        return self.indices is None and METHODS[self.method] in ("random", "clip")
+
+    def run(self, rows: Rows) -> None:
+        fit = fit_for(self.size, self.mode)
+
+        def decode(sample: tuple[object, Rng]) -> torch.Tensor:
+            def pick(count: int) -> Sequence[int]:
+                draw = copy.copy(sample[1]).integers  # it may be asked twice
+                return self.indices or frame_indices(self.method, count, self.num_frames, draw)
+
+            file = rows.open(self.field, sample[0], whole=True)
+            return read_frames(file, pick, fit=fit, max_seconds=self.max_seconds, backend=self.backend)
+
+        samples = list(zip(rows[self.field], rows.rngs(), strict=True))
+        rows[self.to or self.field] = rows.each(decode, samples, self.field)

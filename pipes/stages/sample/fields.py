@@ -1,0 +1,149 @@
+"""Stages that name and arrange fields. They copy and read nothing."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.arguments import as_list
+from ...core.names import is_glob
+from ...core.rows import ABSENT, WHOLE, Rows, channel_dim
+from ...core.stage import Fields, RowsStage
+from ...errors import RecipeError, SampleError
+from ...tensors.columns import Column, Nested
+from ...tensors.tree import Group
+
+
+@dataclass(frozen=True, init=False)
+class Select(RowsStage):
+    """Keep `fields` (names or globs), and add the `named` ones: `select("z_0", images="image")`.
+
+    A named value may nest fields in dicts, lists and tuples; in a list or tuple a glob stands for its matches,
+    in numeric order. One tuple, list or dict alone is the whole sample: `select(("latents", "labels"))`. YAML
+    writes a tuple as `{tuple: [...]}`, and both kinds together as `[z_0, {images: image}]`.
+    """
+
+    fields: tuple[Any, ...]
+    named: Mapping[str, Any]
+
+    works_on_batches = True
+
+    def __init__(self, /, *fields: Any, **named: Any) -> None:
+        named = {name: item for given in fields if isinstance(given, Mapping) for name, item in given.items()} | named
+        fields = tuple(given for given in fields if not isinstance(given, Mapping))
+        if set(named) == {"tuple"} and isinstance(named["tuple"], list) and not fields:
+            fields, named = (tuple(named["tuple"]),), {}
+        vars(self).update(fields=fields, named=named)
+        self.require(fields or named, "name the fields to keep")
+        flat = all(isinstance(name, str) for name in fields)
+        self.require(flat or (len(fields) == 1 and not named), "a list or tuple stands alone, or needs a name")
+
+    def describe(self) -> str:
+        shown = [*map(repr, self.fields), *(f"{name}={value!r}" for name, value in self.named.items())]
+        return f"select({', '.join(shown)})"
+
+    def nests(self) -> bool:
+        return not all(isinstance(item, str) for item in (*self.fields, *self.named.values()))
+
+    def fields_written(self) -> Sequence[str]:
+        return [name for name, source in self.named.items() if source != name]
+
+    def run(self, rows: Rows) -> None:
+        if all(isinstance(name, str) for name in self.fields):
+            layout = {name: name for name in rows.names(self.fields)} | dict(self.named)
+        else:
+            layout = {WHOLE: self.fields[0]}
+        _arrange(rows, layout, self)
+
+
+def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
+    modes = _moved_modes(rows, "*", "*")
+
+    def column(item: Any, path: str, top: bool = False) -> Sequence[Any]:
+        if isinstance(item, str):
+            names = rows.names([item]) if is_glob(item) else [item]
+            stage.require(len(names) == 1, f"{item!r} must match one field, not {names}")
+            modes.update(_moved_modes(rows, names[0], path))
+            if not top and not isinstance(rows[names[0]], Column) and any(x is ABSENT for x in rows[names[0]]):
+                raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
+            return rows[names[0]]
+        if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
+            item = tuple(item["tuple"])
+        if isinstance(item, Mapping):
+            keys, items = list(item), list(item.values())
+        elif isinstance(item, list | tuple):
+            items = [x for entry in item for x in (rows.names([entry]) if isinstance(entry, str) else [entry])]
+            keys = list(range(len(items)))
+        else:
+            raise RecipeError(f"{stage.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
+        parts = [column(x, f"{path}.{key}" if path else str(key)) for key, x in zip(keys, items, strict=True)]
+        form = dict if isinstance(item, Mapping) else tuple if isinstance(item, tuple) else Group
+        return Nested(parts, len(rows), form, keys)
+
+    rows.columns = {name: column(item, "" if name == WHOLE else name, top=True) for name, item in layout.items()}
+    rows.modes = modes
+
+
+def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, str]:
+    """What `collate_as` said of the field `old` and of the paths inside it, for its `new` place."""
+    return {new + path[len(old) :]: mode for path, mode in rows.modes.items() if f"{path}.".startswith(f"{old}.")}
+
+
+@dataclass(frozen=True)
+class Drop(RowsStage):
+    """Remove `fields` (names or globs). What is removed unread is never read."""
+
+    fields: Fields
+
+    works_on_batches = True
+
+    def run(self, rows: Rows) -> None:
+        for name in rows.names(as_list(self.fields)):
+            rows[name]  # refuses an unknown one
+            del rows.columns[name]
+
+
+@dataclass(frozen=True)
+class Rename(RowsStage):
+    """Replace the regular expression `pattern` by `replacement` in every field's name."""
+
+    pattern: str
+    replacement: str = ""
+
+    works_on_batches = True
+
+    def __post_init__(self) -> None:
+        try:
+            re.sub(self.pattern, self.replacement, "")
+        except re.error as error:
+            raise RecipeError(f"{self.describe()}: {error}.") from None
+
+    def run(self, rows: Rows) -> None:
+        self.require(WHOLE not in rows.columns, "the sample is no longer a dict here")
+        columns: dict[str, Sequence[Any]] = {}
+        modes = _moved_modes(rows, "*", "*")
+        for old, values in rows.columns.items():
+            new = re.sub(self.pattern, self.replacement, old)
+            if new in columns:  # fine if no sample has both, as with a shape in the name
+                pairs = list(zip(columns[new], values, strict=True))
+                self.require(all(a is ABSENT or b is ABSENT for a, b in pairs), f"two fields would be {new!r}")
+                values = [b if a is ABSENT else a for a, b in pairs]
+            columns[new] = values
+            modes |= _moved_modes(rows, old, new)
+        rows.columns, rows.modes = columns, modes
+
+
+@dataclass(frozen=True)
+class ShapeOf(RowsStage):
+    """Put sizes of the tensor `field` in the dict `to`. `dims` maps each name to a dimension."""
+
+    field: str
+    to: str
+    dims: Mapping[str, int]
+
+    def fields_written(self) -> Sequence[str]:
+        return [self.to]
+
+    def run(self, rows: Rows) -> None:
+        shapes = [value.shape for value in rows.tensors(self.field)]
+        rows[self.to] = [{name: s[channel_dim(s, dim)] for name, dim in self.dims.items()} for s in shapes]

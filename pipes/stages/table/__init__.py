@@ -1,0 +1,1 @@
+"""Stages that run once, at start, on the table."""

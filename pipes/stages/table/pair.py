@@ -1,0 +1,120 @@
+"""A second file for each sample."""
+
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...core.arguments import as_list
+from ...core.context import Missing, TableContext
+from ...core.listing import find
+from ...core.stage import Fields, TableStage
+from ...core.table import TEXT, Mask, Table, forward_slashes
+from ...errors import SampleError
+from ...storage import paths
+
+
+@dataclass(frozen=True)
+class Pair(TableStage):
+    """Put the path of each sample's partner file in `to`, and make sure at start that all of them exist.
+
+    The partner is `field`'s value below `root` (default: the root of `field`), with `suffix` in place of its
+    ending. That ending is `strip`; by default it is the end of the pattern that listed the file, else the last
+    extension of a path, else nothing. With several fields or roots, the first that exists is taken.
+    """
+
+    field: Fields
+    _: KW_ONLY
+    to: str
+    root: paths.PathLike | Sequence[paths.PathLike] | None = None
+    suffix: str | None = None
+    strip: str | None = None
+    missing: Missing = "error"
+
+    adds_columns_only = True
+
+    def __post_init__(self) -> None:
+        self.require(self.field, "name the field to pair")
+
+    def columns_read(self) -> Sequence[str]:
+        return as_list(self.field)
+
+    def apply(self, table: Table, context: TableContext) -> Table:
+        candidates = [
+            (paths.normalize(root), self._names(table, field))
+            for field in as_list(self.field)
+            for root in as_list(self.root) or [table.roots.get(field, table.origin)]
+        ]
+        root, chosen = candidates[0]
+        absent = ~_exist(context, root, chosen)
+        for other_root, names in candidates[1:]:
+            rows = np.flatnonzero(absent)
+            found = rows[_exist(context, other_root, names.take(rows))]
+            if len(found) == len(table):
+                root, chosen = other_root, names
+            elif len(found):
+                mask = np.zeros(len(table), bool)
+                mask[found] = True
+                whole = [paths.join(other_root, name) for name in names.take(found).to_pylist()]
+                chosen = pc.replace_with_mask(chosen, pa.array(mask), pa.array(whole, TEXT))
+            absent[found] = False
+
+        def file(row: int) -> str:
+            name = chosen[row].as_py()
+            return table.where(row) if name is None else paths.redact(paths.join(root, name))
+
+        paired = context.lacking(table, absent, f"{self.to} file", self.missing, file)
+        paired = paired.with_column(self.to, chosen, root)
+        if context.problems is not None and table.complete:
+            context.refuse(self._orphans(paired, context))
+        return paired
+
+    def _names(self, table: Table, field: str) -> pa.Array:
+        names = table.text(field)
+        if field not in table.endings:  # a listed name is as the file system has it
+            names = forward_slashes(names)
+        if self.strip is not None:
+            ending = re.escape(self.strip)
+        elif self.suffix is not None and field in table.roots:
+            listed = table.endings.get(field, ())
+            if self.suffix.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
+                listed = [re.sub(r"^[^\W_][^.]*", "", ending) for ending in listed]
+            ending = "|".join(map(re.escape, listed)) if listed and all(listed) else r"\.[^./]*"
+        else:
+            ending = ""
+        if ending:
+            names = pc.replace_substring_regex(names, f"(?:{ending})$", "", max_replacements=1)
+        return pc.binary_join_element_wise(names, pa.scalar(self.suffix or "", TEXT), pa.scalar("", TEXT))
+
+    def _orphans(self, table: Table, context: TableContext) -> list[SampleError]:
+        """Files of the partners' kind that no sample names. Without a suffix, only beside partners."""
+        root = table.roots[self.to]
+        named = {
+            name: {paths.join(table.roots[name], path) for path in table.text(name).drop_null().to_pylist()}
+            for name in table.roots
+        }
+        if self.suffix:
+            there = [paths.join(root, name) for name in find(context.storage, root, [f"*{glob.escape(self.suffix)}"])]
+        else:
+            endings = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in named[self.to]}
+            there = [
+                paths.join(folder, name)
+                for folder in sorted({paths.parent(path) for path in named[self.to]})
+                for name in find(context.storage, folder, sorted(endings), recursive=False)
+            ]
+        known = set().union(*named.values())
+        cause = f"no sample has this {self.to} file. Add the sample that it belongs to, or remove it."
+        return [SampleError(cause, file=paths.redact(path), kind="orphan") for path in there if path not in known]
+
+
+def _exist(context: TableContext, root: str, names: pa.Array) -> Mask:
+    exists = np.zeros(len(names), bool)
+    prefix = f"{root.rstrip('/')}/"
+    known = names.drop_null().to_pylist()
+    wanted = [paths.join(root, name) if ":" in name or name[:1] == "/" else prefix + name for name in known]
+    exists[names.is_valid().to_numpy(zero_copy_only=False)] = context.storage.existing(wanted)
+    return exists

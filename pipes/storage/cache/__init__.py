@@ -1,0 +1,1 @@
+"""The cache on a local disk, which the processes of a machine share."""

@@ -1,9 +1,0 @@
-"""How many bytes this process has read, for profiles."""
-
-
-class Meter:
-    read = 0  # from local files and the cache
-    fetched = 0  # from remote storage
-
-
-METER = Meter()

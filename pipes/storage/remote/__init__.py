@@ -1,0 +1,1 @@
+"""Files behind URLs: drivers, requests, listings and fetched ranges."""

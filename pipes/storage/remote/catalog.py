@@ -1,0 +1,122 @@
+"""The remote half of a `Storage`: handles and listings, each asked of the server once."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...errors import SampleError
+from .. import paths
+from ..cache.derived import read_note, write_note
+from ..cache.folder import Cache
+from ..file import MAX_HANDLES
+from ..threads import keyed_lock, parallel_map
+from .client import Client, Denied
+from .driver import Info
+from .file import HEAD, Origin, RemoteFile
+from .listing import Listing
+
+
+class Remote(Origin):
+    def __init__(self, options: Mapping[str, Any] | None, cache: Cache, caches_ranges: bool) -> None:
+        super().__init__(Client(options), cache, caches_ranges)
+        self.listings: dict[str, Listing] = {}
+        self._handles: dict[str, RemoteFile] = {}
+
+    def open(self, path: str, most: int = HEAD) -> RemoteFile:
+        """If the server has to be asked, the same request brings the first `most` bytes."""
+        if (file := self._handles.get(path)) and not file.network.outdated:
+            return file
+        with keyed_lock((self, path)):
+            if not (file := self._handles.get(path)) or file.network.outdated:
+                file = self._open(path, most, trust=file is None)
+                if len(self._handles) >= MAX_HANDLES:
+                    self._handles.clear()
+                self._handles[path] = file
+            return file
+
+    def _open(self, path: str, most: int, trust: bool) -> RemoteFile:
+        listed = self._listed(path)
+        shown = paths.shown(path, listed is not None)
+        *first, last = paths.wire_urls(path, listed is not None)
+        if trust and listed and listed.size >= 0:
+            return RemoteFile(self, last, shown, listed)
+        for url in first:
+            with suppress(SampleError):
+                return self._probe(url, shown, most, trust)
+        return self._probe(last, shown, most, trust)
+
+    def _probe(self, url: str, shown: str, most: int, trust: bool) -> RemoteFile:
+        # Workers share what they learn, or each would ask about every file that another has cached.
+        name = f"object\0{self.client.endpoint(url)}\0{url}"
+        if self.caches_ranges and trust and (note := read_note(self.cache, name)):
+            when, *known = json.loads(note)
+            if self.started <= when <= time.time_ns():
+                return RemoteFile(self, url, shown, Info(*known))
+            most = 1  # from an earlier run, so the bytes are probably cached
+        when = time.time_ns()
+        info, data = self.client.probe(url, shown, most)
+        file = RemoteFile(self, url, shown, info)
+        if data:
+            file.keep(0, memoryview(data))
+        if self.caches_ranges:
+            write_note(self.cache, name, json.dumps([when, *info]).encode())
+        return file
+
+    def _listed(self, path: str) -> Info | None:
+        listing = self.listings.get(paths.parent(path))
+        return listing.find(paths.basename(path)) if listing else None
+
+    def listing(self, path: str) -> Listing:
+        path = path.rstrip("/")
+        with keyed_lock((self, path, Listing)):
+            if path not in self.listings:
+                above = self.listings.get(paths.parent(path))
+                listed = above is not None and paths.basename(path) in above.folders
+                for url in paths.wire_urls(path, listed):
+                    listing = Listing(self.client.pages(url, paths.shown(path, listed)))
+                    if listing.given:
+                        break
+                self.listings[path] = listing
+            return self.listings[path]
+
+    def is_folder(self, path: str) -> bool:
+        try:
+            listing = self.listing(path)
+        except Denied:
+            if paths.is_web(path):  # it is there, without an index page; its files may still be readable
+                return True
+            raise
+        return bool(listing.folders or listing.files)
+
+    def is_file(self, path: str) -> bool:
+        try:
+            return self._listed(path) is not None or self.open(path) is not None
+        except SampleError:
+            return False
+
+    def existing(self, folder: str, names: Sequence[str]) -> list[bool]:
+        try:
+            listing = self.listing(folder)
+        except Denied:
+            listing = Listing(())
+        files, web = set(listing.files), paths.is_web(folder)
+        found = [name in files for name in names]
+        # Index pages often leave hidden files out, and no page lists a name together with its query.
+        unsure = [
+            index
+            for index, name in enumerate(names)
+            if not found[index] and (not listing.given or (web and paths.may_be_unlisted(name)))
+        ]
+        answers = parallel_map(lambda index: self._exists(f"{folder}/{names[index]}"), unsure)
+        for index, answer in zip(unsure, answers, strict=True):
+            found[index] = answer
+        return found
+
+    def _exists(self, path: str) -> bool:
+        for url in paths.wire_urls(path, False):
+            with suppress(SampleError):
+                self.client.probe(url, paths.shown(path), 1)
+                return True
+        return False

@@ -1,0 +1,210 @@
+"""Requests with retries, version checks, and errors that hold no credentials."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from ...errors import PipeError, RecipeError, SampleError, StorageError
+from .. import paths
+from ..counters import IO_COUNTERS
+from ..threads import keyed_lock
+from . import loop
+from .driver import Driver, Info, Page, Refusal, Reply
+from .driver_fsspec import FsspecDriver
+from .driver_http import HttpDriver
+from .driver_s3 import S3Driver
+
+T = TypeVar("T")
+
+PAUSES = (0.1, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most; a server may ask for up to the last
+
+_FAMILIES = ({"http", "https"}, {"s3", "s3a"}, {"gs", "gcs"})
+
+
+class Denied(StorageError):
+    """Status 403, which web servers also give for a folder that has no index page."""
+
+
+class Changed(SampleError):
+    """The object is no longer the version that a handle stands for."""
+
+
+class Client:
+    """`url` is what the driver is given, and `shown` what errors say."""
+
+    def __init__(self, options: Mapping[str, Any] | None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise RecipeError("storage_options must be a mapping, such as {'anon': True}.")
+        self._options = _plain(options or {})
+        self._key = repr(self._options)
+
+    def driver(self, url: str) -> Driver:
+        """Call it before a coroutine needs it: importing and connecting would stall the event loop."""
+        scheme, _, rest = url.partition("://")
+        host, drivers = rest.partition("/")[0], loop.current().drivers
+        key = scheme if paths.is_web(url) else f"{scheme}://{host}", self._key
+        if key in drivers:
+            return drivers[key]
+        with keyed_lock(key):
+            try:
+                if key not in drivers:
+                    options = self._options_for(scheme)
+                    if paths.is_web(url):
+                        drivers[key] = HttpDriver(options)
+                    else:
+                        is_s3 = scheme in ("s3", "s3a")
+                        drivers[key] = S3Driver(host, options) if is_s3 else FsspecDriver(url, options)
+                return drivers[key]
+            except (PipeError, MemoryError):
+                raise
+            except Exception as error:
+                cause = self._describe(error, url)
+        raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
+
+    def _options_for(self, scheme: str) -> dict[str, Any]:
+        """Like fsspec, take options for all storages, or under each one's name."""
+        import fsspec
+
+        names = next((family for family in _FAMILIES if scheme in family), {scheme})
+        options: dict[str, Any] = {}
+        for name, value in _plain(self._options).items():
+            if not (isinstance(value, dict) and name in fsspec.available_protocols()):
+                options.setdefault(name, value)
+            elif name in names:
+                options |= value
+        return options
+
+    def endpoint(self, url: str) -> str:
+        """Tells apart two servers that have a bucket of the same name."""
+        options = self._options_for(url.partition("://")[0])
+        return str(options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url", ""))
+
+    def probe(self, url: str, shown: str, most: int) -> tuple[Info, bytes]:
+        """The object's size and version, and up to `most` bytes from its start, in one request."""
+        driver = self.driver(url)
+
+        async def attempt() -> tuple[Info, bytes]:
+            try:
+                async with driver.get(url, 0, most) as reply:
+                    info, data, size = reply.info, bytearray(), 0
+                    if not info.ranged and info.size > most:
+                        return info, b""
+                    async for chunk in reply.chunks:
+                        IO_COUNTERS.fetched += len(chunk)
+                        size += len(chunk)
+                        data += chunk[: most - len(data)]
+            except Refusal as refusal:
+                if refusal.status == 416:  # not even a first byte
+                    return Info(0, ""), b""
+                raise
+            if reply.start or size < min(info.size, most):
+                raise ConnectionError("the reply was cut short")
+            return info if info.size >= 0 else info._replace(size=size), bytes(data)
+
+        return loop.current().run(self._retry(driver, attempt, url, shown))
+
+    async def transfer(
+        self, url: str, shown: str, info: Info, start: int, end: int, write: Callable[[memoryview], object]
+    ) -> None:
+        """Give `write` this range of this version, in order. A retry goes on where the last try stopped."""
+        driver = self.driver(url)
+
+        async def attempt() -> None:
+            nonlocal start
+            while start < end:  # some servers send less than was asked for, and say so
+                before = start
+                async with driver.get(url, start, end) as reply:
+                    _check_version(reply, info, shown)
+                    position = reply.start
+                    if position > start:
+                        raise ConnectionError("the server sent another range")
+                    async for chunk in reply.chunks:
+                        IO_COUNTERS.fetched += len(chunk)
+                        if wanted := memoryview(chunk)[start - position : end - position]:
+                            write(wanted)
+                            start += len(wanted)
+                        position += len(chunk)
+                        if position > end:
+                            break
+                if start == before:
+                    raise ConnectionError("the reply was cut short")
+
+        await self._retry(driver, attempt, url, shown)
+
+    def pages(self, url: str, shown: str) -> Iterator[Page]:
+        """The listing of a folder: nothing if the server gives none."""
+        driver, token = self.driver(url), None
+
+        async def attempt() -> Page | None:
+            try:
+                return await driver.list(url, token)
+            except Refusal as refusal:
+                if refusal.status == 404:
+                    return Page({}, [])
+                raise
+
+        while page := loop.current().run(self._retry(driver, attempt, url, shown)):
+            yield page
+            if not (token := page.next):
+                return
+
+    async def _retry(self, driver: Driver, attempt: Callable[[], Awaitable[T]], url: str, shown: str) -> T:
+        # Ours are raised outside the `except`, so that they carry no driver's error, which quotes URLs.
+        for pause in (*PAUSES, None):
+            try:
+                async with loop.current().requests:
+                    return await attempt()
+            except (PipeError, MemoryError, ImportError):
+                raise
+            except Refusal as refusal:
+                status, asked, cause = refusal.status, refusal.retry_after, self._describe(refusal, url)
+                again = status in (408, 429) or status >= 500
+            except Exception as error:
+                status, asked, cause = 0, 0, self._describe(error, url)
+                again = isinstance(error, driver.transient) and not isinstance(error, driver.permanent)
+            if not again:
+                raise _final_error(status, cause, shown)
+            if pause is not None:
+                await asyncio.sleep(max(pause * random.SystemRandom().uniform(0.5, 1), min(asked, PAUSES[-1])))
+        raise StorageError(
+            f"{shown}: the storage still fails after {len(PAUSES) + 1} tries ({cause}). "
+            "Check the server and the network, then resume."
+        )
+
+    def _describe(self, error: Exception, url: str) -> str:
+        text = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}".rstrip(": ")
+        for secret in sorted({*_texts(self._options), *paths.secrets(url)}, key=len, reverse=True):
+            if len(secret) > 3:
+                text = text.replace(secret, "***")
+        return paths.redact(text)
+
+
+def _check_version(reply: Reply, info: Info, shown: str) -> None:
+    if reply.info.size not in (info.size, -1) or (info.version and reply.info.version != info.version):
+        raise _final_error(412, "", shown)
+
+
+def _final_error(status: int, cause: str, shown: str) -> PipeError:
+    if status in (404, 410):
+        return SampleError("no such file. Restore it, or leave the sample out.", file=shown, kind="missing")
+    if status in (412, 416):
+        return Changed("the file changed while it was being read. Do not write to a dataset in use.", file=shown)
+    if status in (401, 403):
+        text = f"{shown}: access is denied ({cause}). Check the credentials in storage_options and their rights."
+        return Denied(text) if status == 403 else StorageError(text)
+    return StorageError(f"{shown}: the request failed ({cause}). Check the URL and storage_options.")
+
+
+def _plain(value: Any) -> Any:
+    """A copy in which every mapping, such as one from YAML, is a dict."""
+    return {name: _plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+        yield repr(value)[1:-1]
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

@@ -1,0 +1,107 @@
+"""Every other fsspec file system. Its reads do not name a version, so each is followed by a look at it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import Any, TypeVar
+
+from ...errors import MissingPackageError, RecipeError
+from ...extras import import_extra
+from .driver import MAX_REQUESTS, Driver, Info, Page, Refusal, Reply
+
+T = TypeVar("T")
+
+# The fields in which file systems report a version, the most telling first.
+_VERSIONS = (
+    "generation",
+    "etag",
+    "ETag",
+    "blob_id",
+    "mtime",
+    "last_modified",
+    "modify",
+    "updated",
+    "created",
+)
+
+
+class FsspecDriver(Driver):
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        import fsspec
+
+        scheme = url.partition("://")[0]
+        if scheme in ("gs", "gcs"):
+            import_extra("gcsfs", "gcs", "Reading from Google Cloud Storage")
+        try:
+            kind = fsspec.get_filesystem_class(scheme)
+        except ImportError as error:
+            raise MissingPackageError(f"Reading {scheme}:// URLs needs another package: {error}") from None
+        except ValueError:
+            raise RecipeError(f"fsspec knows no storage called {scheme}://. Correct the URL.") from None
+        self._system = kind(**kind._get_kwargs_from_urls(url) | options | {"skip_instance_cache": True})
+        # Blocking file systems, such as FTP, tend to have one connection and no lock.
+        self._threads = ThreadPoolExecutor(MAX_REQUESTS // 2 if kind.async_impl else 1)
+
+    async def _call(self, function: Callable[..., T], url: str, *arguments: int) -> T:
+        path = self._system._strip_protocol(url)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, function, path, *arguments)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise Refusal(404) from None
+        except PermissionError:
+            raise Refusal(403) from None
+        except Exception as error:
+            for name in ("status", "status_code", "code"):
+                if isinstance(status := getattr(error, name, None), int) and 400 <= status < 600:
+                    raise Refusal(status) from None
+            if "Forbidden" in str(error):  # gcsfs raises a plain OSError
+                raise Refusal(403) from None
+            raise
+
+    def _look(self, path: str) -> Info:
+        self._system.invalidate_cache()
+        details = self._system.info(path)
+        if details["type"] == "directory":
+            raise IsADirectoryError
+        return _info(details)
+
+    def _read(self, path: str, start: int, end: int) -> tuple[Info, bytes]:
+        # A read from the start may be the first, with no earlier version to compare with.
+        before = None if start else self._look(path)
+        end = min(end, before.size) if before else end
+        data = self._system.cat_file(path, start=start, end=end) if end else b""
+        after = self._look(path)
+        if before not in (None, after):
+            raise OSError("the file changed during the request")
+        return after, data
+
+    @asynccontextmanager
+    async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
+        info, data = await self._call(self._read, url, start, end)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield data
+
+        yield Reply(info, start, chunks())
+
+    def _list(self, path: str) -> Page:
+        page = Page({}, [])
+        for details in self._system.ls(path, detail=True):
+            full = details["name"].strip("/")
+            if full == path.strip("/"):  # a file lists itself
+                continue
+            if details["type"] == "directory":
+                page.folders.append(full.rpartition("/")[2])
+            else:
+                page.files[full.rpartition("/")[2]] = _info(details) if details["type"] == "file" else None
+        return page
+
+    async def list(self, url: str, token: str | None) -> Page:
+        return await self._call(self._list, url)
+
+
+def _info(details: dict[str, Any]) -> Info:
+    version = next((details[name] for name in _VERSIONS if details.get(name)), "")
+    return Info(int(details["size"]), str(version.timestamp() if isinstance(version, datetime) else version))

@@ -1,0 +1,200 @@
+"""One version of a remote object. Its bytes come from the cache, from memory, or else from the network."""
+
+import copy
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from ...errors import SampleError
+from ..cache.derived import DerivedFile
+from ..cache.entry import Entry
+from ..cache.folder import Cache
+from ..cache.range_index import Span
+from ..file import SMALL, WHOLE, File, ReadAhead, Section
+from ..threads import keyed_lock
+from . import prefetch
+from .byte_ranges import MAX_KEPT, ByteRanges, KeptRanges
+from .client import Client
+from .driver import Info
+from .network import NetworkFile, download
+
+T = TypeVar("T")
+
+HEAD = 64 << 10  # the first read brings this much: headers come as a length, then the rest
+
+
+@dataclass(eq=False)
+class Origin:
+    """What the remote files of one storage share."""
+
+    client: Client
+    cache: Cache
+    caches_ranges: bool
+    kept: KeptRanges = field(default_factory=KeptRanges)
+    started: int = field(default_factory=time.time_ns)
+
+
+class RemoteFile(File):
+    remote = True
+
+    def __init__(self, origin: Origin, url: str, shown: str, info: Info) -> None:
+        # Without a version nothing shows a change, so what is cached serves this run alone.
+        super().__init__(shown, info.size, f"{info.size}-{info.version or origin.started}")
+        self.network = NetworkFile(origin.client, url, shown, info, self.stamp)
+        self._origin, self._key = origin, self.network.identity
+        self._entry = Entry(origin.cache, "ranges", self._key) if origin.caches_ranges else None
+        self._copy: File | None = None
+        self._passing: File | None = None
+
+    @property
+    def identity(self) -> str:
+        return self._key
+
+    def parsed(self, parse: Callable[[File], T]) -> T:
+        if parse in self._parsed:
+            return super().parsed(parse)
+        with keyed_lock((self, parse)):  # the rows of a batch all ask for their shard's header at once
+            return super().parsed(parse)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.scatter((offset,), len(target), target, (0,))
+
+    def scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
+        if self._copy:
+            return self._copy.scatter(offsets, length, target, places)
+        if self._entry and self._entry.scatter(offsets, length, target, places):
+            return None
+        for offset in offsets:
+            self.check_range(offset, length)
+        parts = [(offset, target[at : at + length]) for offset, at in zip(offsets, places, strict=True) if length]
+        if not (parts := self._fill(parts)):
+            return None
+        if source := self._passing or (None if self.network.info.ranged else self._local_copy()):
+            return source.scatter(offsets, length, target, places)
+        _start_blocks()
+        if (parts := self._fill(parts)) and (self.size <= SMALL or max(offsets) + length <= HEAD):
+            self.fetch(0, self.size if self.size <= SMALL else HEAD)
+            parts = self._fill(parts)
+        if parts:
+            pieces = self.network.download([(offset, offset + length) for offset, _ in parts])
+            self.store(pieces)
+            for offset, part in parts:
+                _copy_out(pieces.find(offset, length), offset, part)
+        return None
+
+    def fetch(self, offset: int, length: int) -> None:
+        if self._passing or not self.network.info.ranged or length > MAX_KEPT or self.has(offset, length):
+            return
+        self.check_range(offset, length)
+        self.refresh()
+        if not self.has(offset, length):
+            _start_blocks()
+        with keyed_lock((self._key, offset)), ExitStack() as stack:
+            descriptor = -1
+            if self._entry and length == self.size:  # other processes wait for this download
+                with suppress(OSError):
+                    descriptor = stack.enter_context(self._entry.locked())
+            if not self.has(offset, length):
+                self.keep(offset, self.network.download([(offset, offset + length)]).data[0], descriptor)
+
+    def keep(self, start: int, data: memoryview, descriptor: int = -1) -> None:
+        """Keep bytes that are about to be read: in the cache, locked or not, or else in memory."""
+        if self._entry and descriptor >= 0:
+            with suppress(OSError):
+                self._entry.add_locked(descriptor, [(start, data)])
+        elif self._entry:
+            self._entry.add([(start, data)])
+        if not self.has(start, len(data)):
+            self._origin.kept.add(self._key, start, data)
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        step = WHOLE if self.network.info.ranged else self.size
+        self._passing = ReadAhead(self.network, step)
+        try:
+            yield
+        finally:
+            self._passing = None
+
+    def refresh(self) -> None:
+        """Learn what other processes have cached."""
+        if self._entry:
+            self._entry.refresh()
+
+    def has(self, offset: int, length: int) -> bool:
+        if self._entry and not self._entry.extents.holes(offset, offset + length):
+            return True
+        return not length or self._in_memory(offset, length) is not None
+
+    def _in_memory(self, offset: int, length: int) -> tuple[int, memoryview] | None:
+        for block in prefetch.active.get():
+            pieces = block.fetched.get(self._key)
+            if isinstance(pieces, SampleError):
+                raise copy.copy(pieces)  # each sample fills in its own key
+            if pieces and (found := pieces.find(offset, length)):
+                return found
+        return self._origin.kept.find(self._key, offset, length)
+
+    def _fill(self, parts: list[tuple[int, memoryview]]) -> list[tuple[int, memoryview]]:
+        """Fill the parts that need no request, and return the rest."""
+        rest = []
+        for offset, part in parts:
+            if found := self._in_memory(offset, len(part)):
+                _copy_out(found, offset, part)
+                if len(found[1]) > SMALL:  # its batch is the last to need a large file
+                    for block in prefetch.active.get()[-1:]:
+                        block.at_exit[self, found[0]] = partial(self._origin.kept.drop, self._key, found[0])
+            elif not (
+                self._entry and self.has(offset, len(part)) and self._entry.scatter((offset,), len(part), part, (0,))
+            ):
+                rest.append((offset, part))
+        return rest
+
+    def _local_copy(self) -> File:
+        self._copy = DerivedFile(self._origin.cache, self.network, "download", self.network.pour, self.size)
+        return self._copy
+
+    def store(self, pieces: ByteRanges) -> None:
+        if self._entry:
+            self._entry.add(zip(pieces.starts, pieces.data, strict=True))
+
+
+def _copy_out(piece: tuple[int, memoryview] | None, offset: int, target: memoryview) -> None:
+    assert piece is not None
+    target[:] = piece[1][offset - piece[0] : offset - piece[0] + len(target)]
+
+
+def _start_blocks() -> None:
+    for block in prefetch.active.get():
+        with keyed_lock(block):
+            ranges, block.ranges = block.ranges, None
+            wanted = _missing(ranges or ())
+            results = download({file.network: spans for file, spans in wanted.items()})
+            for file in wanted:
+                result = block.fetched[file.identity] = results[file.network]
+                if isinstance(result, ByteRanges):
+                    file.store(result)
+
+
+def _missing(ranges: Iterable[tuple[File, int, int]]) -> dict[RemoteFile, list[Span]]:
+    wanted: dict[RemoteFile, list[Span]] = {}
+    seen: dict[str, RemoteFile] = {}  # two handles on one version count as one
+    for file, offset, length in ranges:
+        if not file.remote or offset < 0 or length <= 0 or offset + length > file.size:
+            continue  # a bad range is its own read's error
+        if file.size <= SMALL:
+            offset, length = 0, file.size
+        while isinstance(file, Section):
+            offset += file.start
+            file = file.archive
+        if isinstance(file, RemoteFile) and file.network.info.ranged:
+            if file.identity not in seen:
+                file.refresh()
+            file = seen.setdefault(file.identity, file)
+            with suppress(SampleError):
+                if not file.has(offset, length):
+                    wanted.setdefault(file, []).append((offset, offset + length))
+    return wanted

@@ -1,0 +1,51 @@
+"""This process's event loop and connections. A forked child starts its own and never touches its parent's."""
+
+import asyncio
+import atexit
+import os
+import selectors
+import threading
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ..threads import about_to_wait, keyed_lock
+from .driver import MAX_REQUESTS, Driver
+
+T = TypeVar("T")
+
+
+class Loop:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.drivers: dict[tuple[str, str], Driver] = {}
+        self.requests = asyncio.Semaphore(MAX_REQUESTS)
+        # poll, because an epoll set is shared with forked children, whose clean-up would empty it.
+        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        threading.Thread(target=self._loop.run_forever, name="latentpipes-network", daemon=True).start()
+        atexit.register(self._close)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            about_to_wait()
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def _close(self) -> None:
+        if self.pid == os.getpid():
+            for driver in self.drivers.values():
+                with suppress(Exception):
+                    asyncio.run_coroutine_threadsafe(driver.close(), self._loop).result(2)
+
+
+_loops: list[Loop] = []  # the ancestors' too: collecting those would complain of their open connections
+
+
+def current() -> Loop:
+    if not _loops or _loops[-1].pid != os.getpid():
+        with keyed_lock(Loop):
+            if not _loops or _loops[-1].pid != os.getpid():
+                _loops.append(Loop())
+    return _loops[-1]
