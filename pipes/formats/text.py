@@ -21,7 +21,7 @@ _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PAR1\
 _MULTI_BYTE = re.compile("[^\x00-\x7f\udc80-\udcff]")  # in text decoded with `surrogateescape`
 
 
-def decode_text(file: File, limit: int | None = None) -> str:
+def decode_text(file: File, limit: int | None = None, encoding: str | None = None) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file of at most `limit` bytes, with LF endings."""
     if limit is not None and file.size > limit:
         raise file.bad(
@@ -33,7 +33,7 @@ def decode_text(file: File, limit: int | None = None) -> str:
         file.check_content("text")
     if data.startswith(_PACKED):
         raise file.bad("this is a compressed or binary file, not text. Unpack it, or save it as plain text.")
-    text = _decode(file, data)
+    text = _decode(file, data, encoding)
     for ending in ("\r\n", "\r\n", "\r"):  # twice for CR CR LF, which Python's csv module writes on Windows
         if "\r" in text:
             text = text.replace(ending, "\n")
@@ -45,8 +45,8 @@ def decode_text(file: File, limit: int | None = None) -> str:
     return text.removesuffix("\x1a")  # the end mark of DOS, which `copy a+b` still appends
 
 
-def read_json(file: File) -> Any:
-    text = decode_text(file, MAX_JSON)
+def read_json(file: File, encoding: str | None = None) -> Any:
+    text = decode_text(file, MAX_JSON, encoding)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -75,8 +75,8 @@ def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _decode(file: File, data: bytes) -> str:
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), None) or _wide_encoding(data)
+def _decode(file: File, data: bytes, encoding: str | None) -> str:
+    encoding = encoding or next((name for mark, name in _BOMS if data.startswith(mark)), None) or _wide_encoding(data)
     if encoding is None:
         try:
             return data.decode()
