@@ -54,6 +54,11 @@ class File(ABC):
         """Names this version of this file in cache keys. Unlike `path`, it is not for people."""
         return f"{self.path}\0{self.stamp}"
 
+    @property
+    def version(self) -> str:
+        """Like `stamp`, but a copy that keeps the file's size and time has the same."""
+        return self.stamp
+
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """Exactly `length` bytes (default: the rest). The range is checked before anything is allocated."""
         length = max(self.size - offset, 0) if length is None else length

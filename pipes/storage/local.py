@@ -62,6 +62,10 @@ class LocalFile(File):
     def __init__(self, path: str, status: os.stat_result) -> None:
         super().__init__(path, status.st_size, stamp_of(status))
 
+    @property
+    def version(self) -> str:
+        return self.stamp.rpartition("-")[0]  # without the inode
+
     def read_into(self, offset: int, target: memoryview) -> None:
         self.scatter((offset,), len(target), target, (0,))
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, BinaryIO, TypeVar
 
@@ -13,6 +13,7 @@ from . import local, paths
 from .cache.derived import DerivedFile, read_note, write_note
 from .cache.folder import Cache
 from .file import MAX_HANDLES, WHOLE, File, Section, split_member
+from .pins import Pins
 from .remote.catalog import Remote
 from .remote.prefetch import PrefetchScope
 from .threads import parallel_map
@@ -21,6 +22,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _ambient: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
+
+
+def _is_visible(prefix: str, name: str) -> bool:
+    return not name.startswith(".")
 
 
 class Storage:
@@ -44,6 +49,7 @@ class Storage:
         self._remote = Remote(storage_options, self._cache, caches_ranges=cache_dir is not None)
         self._derived: dict[tuple[str, str], File] = {}
         self._handles: dict[str, File] = {}
+        self._pins: tuple[Pins, ...] = ()
 
     @classmethod
     def current(cls, *settings: Any) -> "Storage":
@@ -54,6 +60,21 @@ class Storage:
     def changed(self, *settings: Any) -> "Storage":
         return Storage(*(old if new is None else new for old, new in zip(self._settings, settings, strict=True)))
 
+    @contextmanager
+    def pinning(self) -> Iterator["Storage"]:
+        """A storage like this one that holds every file opened inside the block to the version it had then.
+
+        The hold outlasts the block, and goes with the new storage to workers. This one is not affected.
+        """
+        pinned, pins = Storage(*self._settings), Pins()
+        pinned._cache, pinned._remote = self._cache, self._remote
+        pinned._derived, pinned._handles = self._derived, self._handles
+        pinned._pins = (*self._pins, pins)
+        try:
+            yield pinned
+        finally:
+            pins.stop_recording()
+
     def __enter__(self) -> Self:
         _ambient.set((*_ambient.get(), self))
         return self
@@ -63,33 +84,38 @@ class Storage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the listings, spawned workers read the versions that their parent saw, and ask nothing again.
-        return type(self), self._settings, (self._remote.started, self._remote.listings)
+        return type(self), self._settings, (self._remote.started, self._remote.listings, self._pins)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._remote.started, self._remote.listings = state
+        self._remote.started, self._remote.listings, self._pins = state
 
     def open(self, path: str) -> File:
         """A handle on the file as it is now; for a remote one, as this storage first saw it.
 
-        It needs no closing. A missing file is a `SampleError`.
+        It needs no closing. A missing file is a `SampleError`, and so is a change to one that `pinning` holds.
         """
         if member := split_member(path):
             return Section(self.open(member[0]), *member[1:])
         if "://" in path and paths.is_url(path):
-            return self._remote.open(path)
+            return self._held(path, self._remote.open(path))
         status = local.status_of(path)
         file = self._handles.get(path)
         if file is None or file.stamp != local.stamp_of(status):
             if len(self._handles) >= MAX_HANDLES:
                 self._handles.clear()
             file = self._handles[path] = local.LocalFile(path, status)
+        return self._held(path, file)
+
+    def _held(self, path: str, file: File) -> File:
+        for pins in self._pins:
+            pins.hold(path, file)
         return file
 
     def open_whole(self, path: str) -> File:
         """`open` for a file that is needed whole. A remote one takes a single request, listed or not."""
         if not paths.is_url(path):
             return self.open(path)
-        file = self.open(path) if split_member(path) else self._remote.open(path, WHOLE)
+        file = self.open(path) if split_member(path) else self._held(path, self._remote.open(path, WHOLE))
         file.fetch_whole()
         return file
 
@@ -131,9 +157,12 @@ class Storage:
             return [os.path.isfile(f"{folder}/{name}") for name in names]
         return [name in files for name in names]
 
-    def walk(self, root: str, depth: int | None = None) -> Iterator[tuple[str, list[str]]]:
-        """(prefix, file names) for each folder down to `depth` levels below `root`, hidden folders aside.
+    def walk(
+        self, root: str, depth: int | None = None, enter: Callable[[str, str], bool] | None = None
+    ) -> Iterator[tuple[str, list[str]]]:
+        """(prefix, file names) for each folder down to `depth` levels below `root`.
 
+        `enter(prefix, name)` says which sub-folders to enter; by default, all but hidden ones.
         A prefix is empty or ends in a slash. Links are followed, except to a folder that is being walked.
         """
 
@@ -145,7 +174,7 @@ class Storage:
             files, folders = self.list_folder(folder)
             yield prefix, files
             if depth is None or len(above) < depth:
-                names = sorted(name for name in folders if not name.startswith("."))
+                names = sorted(name for name in folders if (enter or _is_visible)(prefix, name))
                 if paths.is_url(folder):  # listings are kept, so the visits below wait for none
                     parallel_map(self._remote.listing, [f"{folder}/{name}" for name in names])
                 for name in names:

@@ -145,3 +145,11 @@ def test_any_other_fsspec_file_system():
     with pytest.raises(SampleError, match="changed"):
         file.read(1_500_000, 10)
     system.rm(root, recursive=True)
+
+
+def test_a_walk_enters_the_folders_that_it_is_told_to(data, web):
+    for name in ("a/.kept/x", "a/skipped/x", ".kept/x"):
+        write(data, name)
+    for root in (str(data), web.url):
+        walk = Storage().walk(root, None, lambda prefix, name: prefix + name in ("a", "a/.kept"))
+        assert list(walk) == [("", []), ("a/", []), ("a/.kept/", ["x"])]
