@@ -1,28 +1,39 @@
 """Text files, however they were saved."""
 
-import codecs
 import json
-import re
+from pathlib import PurePosixPath
 from typing import Any
 
-from ..errors import SampleError
+import charset_normalizer
+
+from ..errors import RecipeError, SampleError, warn
 from ..storage import File
 
 MAX_JSON = 2 << 30  # bytes; the index of a million MDS shards is half of this
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # starts like UTF-16's mark, so it comes first
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 only with their byte order mark
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PAR1\x15", b"\xd0\xcf\x11\xe0")
-_MULTI_BYTE = re.compile("[^\x00-\x7f\udc80-\udcff]")  # in text decoded with `surrogateescape`
+_FIX = "Save it as UTF-8, or name its encoding with `encoding=`."
+
+_warned: set[tuple[str, str]] = set()  # the groups and endings of files that were not Unicode
 
 
-def decode_text(file: File, limit: int | None = None, encoding: str | None = None) -> str:
-    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file of at most `limit` bytes, with LF endings."""
+def check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        raise RecipeError(
+            f"there is no text encoding {encoding!r}. Give `encoding` one of Python's names, such as "
+            "'utf-8', 'cp1251' or 'shift_jis'."
+        ) from None
+
+
+def decode_text(file: File, limit: int | None = None, encoding: str | None = None, *, group: str = "") -> str:
+    """The text of a file of at most `limit` bytes, with LF endings.
+
+    Without `encoding`, a file that is not Unicode is read as Windows-1252. A process warns of the first such
+    file of each `group` and ending.
+    """
     if limit is not None and file.size > limit:
         raise file.bad(
             f"the file has {file.size:,} bytes, and the limit for its kind is {limit:,}. "
@@ -33,7 +44,17 @@ def decode_text(file: File, limit: int | None = None, encoding: str | None = Non
         file.check_content("text")
     if data.startswith(_PACKED):
         raise file.bad("this is a compressed or binary file, not text. Unpack it, or save it as plain text.")
-    text = _decode(file, data, encoding)
+    if encoding is None:
+        # With no sample to score, the first encoding that fits every byte wins. Scores take odd but valid
+        # UTF-8, such as "$5 °", for something else.
+        match = charset_normalizer.from_bytes(
+            data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        ).best()
+        if match is None:
+            raise file.bad(f"line {_first_not_utf8(data)} is neither Unicode nor Windows-1252. {_FIX}")
+        text, is_assumed = str(match), match.encoding == "cp1252"
+    else:
+        text, is_assumed = _decode_as(file, data, encoding), False
     for ending in ("\r\n", "\r\n", "\r"):  # twice for CR CR LF, which Python's csv module writes on Windows
         if "\r" in text:
             text = text.replace(ending, "\n")
@@ -41,7 +62,12 @@ def decode_text(file: File, limit: int | None = None, encoding: str | None = Non
         text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
     if "\0" in text:
         line = line_at(text, text.index("\0"))
-        raise file.bad(f"line {line} has a zero byte, so the file is damaged or not text. Write it again.")
+        raise file.bad(
+            f"line {line} has a zero byte, so the file is damaged, not text, or UTF-16 without a byte order "
+            "mark. Write it again as UTF-8, or give its `encoding=`, such as 'utf-16-le' or 'utf-16-be'."
+        )
+    if is_assumed:
+        _report_not_unicode(file, data, group)
     return text.removesuffix("\x1a")  # the end mark of DOS, which `copy a+b` still appends
 
 
@@ -75,43 +101,31 @@ def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _decode(file: File, data: bytes, encoding: str | None) -> str:
-    encoding = encoding or next((name for mark, name in _BOMS if data.startswith(mark)), None) or _wide_encoding(data)
-    if encoding is None:
-        try:
-            return data.decode()
-        except UnicodeDecodeError as error:
-            escaped = data.decode(errors="surrogateescape")
-            if valid := _MULTI_BYTE.search(escaped):
-                line = data.count(b"\n", 0, error.start) + 1
-                raise file.bad(
-                    f"line {line} is not UTF-8 (byte {data[error.start]:#04x}), but line "
-                    f"{line_at(escaped, valid.start())} has UTF-8 characters, so the encoding is ambiguous. "
-                    "Correct the line, and save the whole file as UTF-8."
-                ) from None
-        encoding = "windows-1252"
+def _decode_as(file: File, data: bytes, encoding: str) -> str:
+    check_encoding(encoding)
     try:
         return data.decode(encoding)
+    except UnicodeError as error:
+        line = data[: getattr(error, "start", 0)].decode(encoding, "replace").count("\n") + 1
+        raise file.bad(f"line {line} cannot be read as {encoding}. Correct the line, or `encoding=`.") from None
+
+
+def _first_not_utf8(data: bytes) -> int:
+    try:
+        data.decode()
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding).count("\n") + 1
-        raise file.bad(
-            f"line {line} cannot be read as {encoding.upper()} text. Correct it, and save the file as UTF-8."
-        ) from None
+        return data.count(b"\n", 0, error.start) + 1
+    return 1
 
 
-def _wide_encoding(data: bytes) -> str | None:
-    """Without a mark, UTF-16 and UTF-32 show in where the zero bytes of spaces and Latin letters fall."""
-    head = data[:4096]
-    if b"\0" not in head:
-        return None
-    if len(head) % 4 == 0:
-        for name, top, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
-            if not any(head[top::4]) and max(head[plane::4]) <= 0x10:
-                return name
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    # A stray zero byte in 8-bit text must not turn the file into Chinese, so its lines have to be wide too.
-    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        wide_lines = re.search("[\r\n]", head.decode(name, "ignore")) and high >= max(2, head.count(b"\n") // 4)
-        if high > low and (wide_lines or high >= len(head) / 8):
-            return name
-    return None
+def _report_not_unicode(file: File, data: bytes, group: str) -> None:
+    if not data.decode(errors="ignore").isascii():
+        # One bad byte must not garble every other accent of a UTF-8 file.
+        raise file.bad(f"line {_first_not_utf8(data)} is not UTF-8, but other parts of the file are. {_FIX}")
+    key = group, PurePosixPath(file.path).suffix
+    if key not in _warned:
+        _warned.add(key)
+        warn(
+            f"{file.path} is not Unicode and is read as Windows-1252, which garbles text in any other code "
+            f"page. {_FIX} More files like it get no warning."
+        )

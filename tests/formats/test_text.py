@@ -4,32 +4,68 @@ import random
 
 import pytest
 
-from latentpipes.errors import SampleError
+from latentpipes.errors import PipeWarning, RecipeError, SampleError
 from latentpipes.formats.text import decode_text, read_json
 from latentpipes.storage import MemoryFile
 
-WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+assumes_windows = pytest.mark.filterwarnings("ignore:.*is not Unicode")
 
 
 def decode(data, **options):
     return decode_text(MemoryFile("notes.txt", data), **options)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", *WIDE])
+@pytest.mark.parametrize("encoding", MARKED)
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("text", ["a café\n\n猫 🐈\n", "a", "", "кошка спит на окне\nпёс бежит"])
+@pytest.mark.parametrize("text", ["a café\n\n猫 🐈\n", "a", "", "кошка спит на окне\nпёс бежит", "猫在窗台上"])
 def test_every_encoding_and_line_ending_gives_the_same_text(text, ending, encoding):
-    assert decode(text.replace("\n", ending).encode(encoding)) == text
+    saved = text.replace("\n", ending)
+    assert decode(f"\ufeff{saved}".encode(encoding)) == text
+    assert decode(saved.encode(encoding), encoding=encoding) == text
 
 
-@pytest.mark.parametrize("encoding", WIDE)
-def test_wide_text_with_hardly_any_latin(encoding):
-    text = "猫在窗台上睡觉而狗在院子里奔跑\n" * 5
-    assert decode(text.encode(encoding)) == text
+def test_valid_utf8_is_utf8_whatever_it_says():
+    rng = random.Random(0)
+    texts = ["", "$5", "★\n", "° ...", "Ã©", "+/v8-", "# coding: cp1252\né", "\x1b[0m\x7f", "a" * 11_000_000 + "é"]
+    for _ in range(2000):
+        top = rng.choice([0x7F, 0xFF, 0x7FF, 0xD7FF, 0x10FFFF])
+        codes = [rng.randint(0x20, top) for _ in range(rng.choice([1, 2, 3, 8, 100]))]
+        texts.append("".join(chr(code) for code in codes if not 0xD800 <= code < 0xE000 and code != 0xFEFF))
+    assert [text for text in texts if decode(text.encode()) != text] == []
 
 
-def test_windows_1252():
-    assert decode("“café” – 5 €".encode("cp1252")) == "“café” – 5 €"
+@assumes_windows
+@pytest.mark.parametrize("text", ["“café” – 5 €", "é", "° ...", pytest.param("a" * 11_000_000 + "é", id="huge")])
+def test_windows_1252(text):
+    assert decode(text.encode("cp1252")) == text
+
+
+def test_one_warning_names_the_first_file_that_is_not_unicode(tmp_path):
+    with pytest.warns(PipeWarning, match=r"0/a.txt is not Unicode.*`encoding=`") as caught:
+        for index in range(100):
+            decode_text(MemoryFile(f"{index}/a.txt", "кошка".encode("cp1251")), group=str(tmp_path))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "кошка"), ("Shift-JIS", "ねこ"), ("cp1252", "Ã©")])
+def test_a_named_encoding_is_used_without_a_warning(encoding, text, recwarn, tmp_path):
+    assert decode(text.encode(encoding), encoding=encoding, group=str(tmp_path)) == text
+    assert not recwarn
+    assert read_json(MemoryFile("a.json", f'["{text}"]'.encode(encoding)), encoding) == [text]
+
+
+@pytest.mark.parametrize("data", [b"", b"a"])
+@pytest.mark.parametrize("encoding", ["cp9999", "", "base64", "undefined"])
+def test_an_unknown_encoding_is_the_recipe_s_fault(encoding, data):
+    with pytest.raises(RecipeError, match="no text encoding"):
+        decode(data, encoding=encoding)
+
+
+def test_a_file_that_is_not_in_the_named_encoding():
+    with pytest.raises(SampleError, match=r"notes.txt: line 2 cannot be read as utf-8"):
+        decode(b"a\n\xe9\n", encoding="utf-8")
 
 
 def test_joined_files_lose_their_marks():
@@ -39,10 +75,11 @@ def test_joined_files_lose_their_marks():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("é\nb\n".encode() + "é\n".encode("cp1252"), "line 3 is not UTF-8.*line 1.*ambiguous"),
-        (b"a\n\x81\n", "line 2 cannot be read"),
-        (b"\xef\xbb\xbfa\n\xe9\n", "line 2 cannot be read as UTF-8"),
-        ("a\nbc".encode("utf-16")[:-1], "line 2 cannot be read as UTF-16"),
+        ("é\nb\n".encode() + "é\n".encode("cp1252"), "line 3 is not UTF-8, but other parts"),
+        (b"a\n\x81\n", "line 2 is neither.*`encoding=`"),
+        (b"\xef\xbb\xbfa\n\xe9\n", "line 2 is not UTF-8"),
+        ("a\nbc".encode("utf-16")[:-1], "damaged"),
+        ("a\nbc".encode("utf-16-le"), "UTF-16 without a byte order mark.*`encoding=`"),
         (b"first line\nsecond\n\0third\n", "line 3 has a zero byte"),
         (b"first line\n" + bytes(501), "line 2 has a zero byte"),
         (gzip.compress(b"a"), "compressed"),
@@ -82,11 +119,12 @@ def test_json_errors(text, message):
         read_json(MemoryFile("a.json", text.encode()))
 
 
+@assumes_windows
 def test_damage_gives_text_or_an_error():
     rng, refused = random.Random(0), 0
     for _ in range(2000):
         text = json.dumps({"a": ["é", 1.5]}, indent=1, ensure_ascii=False)
-        data = bytearray(text.encode(rng.choice(["utf-8", "cp1252", *WIDE])))
+        data = bytearray(text.encode(rng.choice(["utf-8", "cp1252", "utf-16", "utf-32"])))
         data[rng.randrange(len(data))] = rng.randrange(256)
         try:
             read_json(MemoryFile("a.json", bytes(data[: rng.choice([None, rng.randrange(len(data))])])))
