@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from latentpipes.core.json_type import JSON
 from latentpipes.errors import PipeError, RecipeError, SampleError
 from latentpipes.formats.manifest import parquet as manifest_parquet
 from latentpipes.formats.manifest import read_manifest
@@ -26,7 +27,9 @@ FORMATS = [*TEXT_FORMATS, "parquet"]
 
 def read(name, data, **options):
     table = read_manifest(MemoryFile(name, data.encode() if isinstance(data, str) else data), **options)
-    table.validate(full=True)
+    for column in table.columns:
+        for chunk in column.chunks:  # Arrow 14 cannot validate an extension type itself
+            getattr(chunk, "storage", chunk).validate(full=True)
     return table
 
 
@@ -66,8 +69,9 @@ def test_every_format_gives_the_same_table(format, lines):
 
 
 @pytest.mark.parametrize("format", TEXT_FORMATS)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["", "\n \n\n"])
+@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 def test_as_windows_saves_it(format, encoding, end):
     text = (written(format, ROWS).rstrip("\n") + end).replace("\n", "\r\n")
     assert rows_of(read(f"m.{format}", text.encode(encoding))) == ROWS
@@ -122,6 +126,32 @@ def test_format():
         read("m.csv", "a", records="labels")
 
 
+@pytest.mark.parametrize("format", TEXT_FORMATS)
+def test_encoding_and_skip_rows(format):
+    rows = [{"id": "1", "caption": "кошка спит"}]
+    data = ('"Подписи\n\n' + written(format, rows)).encode("cp1251")
+    assert rows_of(read(f"m.{format}", data, encoding="cp1251", skip_rows=2)) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("m.csv", {"delimiter": "\\t"}, "one character"),
+        ("m.csv", {"delimiter": '"'}, "no quote"),
+        ("m.csv", {"skip_rows": -1}, "negative"),
+        ("m.csv", {"skip_rows": 2}, "nothing is left"),
+        ("m.csv", {"skip_rows": 10**30}, "nothing is left"),
+        ("m.csv", {"encoding": "ansi-ish"}, "no text encoding"),
+        ("m.txt", {"delimiter": ";"}, "is for CSV.*set `format`"),
+        ("m.parquet", {"encoding": "utf-8"}, "is for text"),
+        ("m.parquet", {"skip_rows": 1}, "is for text"),
+    ],
+)
+def test_options_that_cannot_work(name, options, message):
+    with pytest.raises(PipeError, match=message):
+        read(name, "a\nb\n", **options)
+
+
 def test_plain_list():
     text = ' a, "b" \n\n007\r\nx\u2028y'
     assert read("p.txt", text).to_pydict() == {"text": ['a, "b"', "007", "x\u2028y"], "__line__": [1, 3, 4]}
@@ -139,12 +169,14 @@ def test_parquet_types(small, monkeypatch):
         "large": pa.array(["a", "b"], pa.large_string()),
         "turns": [[{"from": "human"}], None],
         "map": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int64())),
+        "deep": pa.array([[{"m": [("k", 1)]}], []], pa.list_(pa.struct({"m": pa.map_(pa.string(), pa.int8())}))),
         "image": [{"bytes": b"\xff"}, {"bytes": b""}],
     }
     table = read("m.parquet", parquet(pa.table(source), row_group_size=1))
-    assert table.schema.types[:5] == [pa.int64(), pa.string(), pa.string(), pa.json_(), pa.json_()]
+    assert table.schema.types[:5] == [pa.int64(), pa.string(), pa.string(), JSON, JSON]
     assert table["turns"].to_pylist() == ['[{"from":"human"}]', None]
     assert table["map"].to_pylist() == ['{"k":1}', "{}"]
+    assert table["deep"].to_pylist() == ['[{"m":{"k":1}}]', "[]"]
     assert table["image"].to_pylist() == source["image"]
 
 
@@ -173,6 +205,7 @@ def test_too_many_columns_are_refused(format):
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "txt"])
+@pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 def test_damage_gives_a_table_or_an_error(format):
     rng, outcomes = random.Random(format), set()
     rows = [row | {"n": 1.5, "turns": [{"from": "human"}]} for row in ROWS]

@@ -1,11 +1,16 @@
 import csv
 import io
 import random
+import re
+import warnings
+from contextlib import nullcontext
 
 import pytest
 
-from latentpipes.errors import SampleError
+from latentpipes.errors import PipeWarning, SampleError
 from tests.formats.test_manifest import read, rows_of
+
+pytestmark = pytest.mark.filterwarnings("error::latentpipes.PipeWarning")
 
 PLAIN = "video,caption,id\na.mp4,a dog,007\nb.mp4,a cat,\nc.mp4,NA,3\n"
 ROWS = [
@@ -34,10 +39,12 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("columns", [None, ["video", "caption", "id"]])
+@pytest.mark.parametrize("options", [{}, {"columns": ["video", "caption", "id"]}, {"expected": ["id"]}])
 @pytest.mark.parametrize("how", SAVED)
-def test_as_people_save_it(how, columns):
-    table = read("m.csv", SAVED[how], columns=columns)
+def test_as_people_save_it(how, options):
+    is_guess = not options and ("title" in how or how == "comment")
+    with pytest.warns(PipeWarning, match="for a title.*`skip_rows=") if is_guess else nullcontext():
+        table = read("m.csv", SAVED[how], **options)
     assert rows_of(table) == ROWS
     lines = SAVED[how].split("\n")
     assert [lines[line - 1][:5] for line in table["__line__"].to_pylist()] == ["a.mp4", "b.mp4", "c.mp4"]
@@ -53,6 +60,64 @@ def test_columns_find_a_header_that_nothing_else_marks():
 def test_one_column():
     assert rows_of(read("m.csv", 'caption\n"a, b"\nc; d\ne\n')) == [{"caption": x} for x in ("a, b", "c; d", "e")]
     assert rows_of(read("m.csv", ",caption\n0,a\n1,b\n"))[1] == {"column_1": "1", "caption": "b"}
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"), [("m.csv", ";"), ("m.csv", "|"), ("m.csv", "\t"), ("m.tsv", ","), ("m.tsv", ";")]
+)
+def test_a_valid_column_is_not_taken_apart(name, mark):
+    prompts = [f"a cat{mark} 4k", f"a dog{mark} film", f"a fox{mark} noir"]
+    text = "\n".join(["prompt", *prompts])
+    with pytest.warns(PipeWarning, match="two ways.*skip_rows=1"):
+        assert read(name, text)["prompt"].to_pylist() == prompts
+    for options in ({"columns": ["prompt"]}, {"expected": ["prompt"]}, {"skip_rows": 0}):
+        assert read(name, text, **options)["prompt"].to_pylist() == prompts
+
+
+@pytest.mark.parametrize(
+    ("text", "plain", "other"),
+    [
+        ("Clips\nvideo;id\na;1\nb;2\n", ["clips"], ["video", "id"]),
+        ("video;width, px\na;1,5\nb;2,5\n", ["video;width", "px"], ["video", "width, px"]),
+        ("Clips,2024\n\nvideo;x,y\na;1,5\nb;2,5\n", ["clips", "2024"], None),
+    ],
+)
+def test_the_warning_gives_the_arguments_for_each_reading(text, plain, other):
+    with pytest.warns(PipeWarning, match="two ways") if other else nullcontext() as caught:
+        assert read("m.csv", text).column_names[:-1] == plain
+    if other:
+        offered = [eval(f"dict({code})") for code in re.findall("`(.*?)`", str(caught[0].message))]
+        assert [read("m.csv", text, **options).column_names[:-1] for options in offered] == [plain, other]
+        assert read("m.csv", text, columns=other).num_rows == 2
+
+
+def test_a_comma_far_down_shows_that_a_file_is_not_one_column():
+    text = "Clips\nvideo;seconds\n" + "a;1\n" * 200 + "b;1,5\n"
+    with pytest.warns(PipeWarning, match="skip_rows=1"):
+        assert rows_of(read("m.csv", text))[-1] == {"video": "b", "seconds": "1,5"}
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        (",,caption\n0,0,a\n0,1,b\n", {"column_1": "0", "column_2": "0", "caption": "a"}),
+        ("#,caption,\n1,a,\n2,b,\n3,c,\n", {"#": "1", "caption": "a"}),
+    ],
+)
+def test_a_sparse_header_is_no_title(text, first):
+    assert rows_of(read("m.csv", text, skip_rows=0))[0] == first
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert rows_of(read("m.csv", text))[0] == first
+
+
+def test_delimiter_and_skip_rows_end_all_guessing():
+    table = read("m.csv", 'a "title\nx,y\n\na:b;c\n1:2;3\n', delimiter=":", skip_rows=2)
+    assert table.to_pydict() == {"a": ["1"], "b;c": ["2;3"], "__line__": [5]}
+    assert read("m.csv", "a;b\n1;2\n", delimiter=",").column_names[0] == "a;b"
+    assert rows_of(read("m.csv", "title\n1;2\n", names=["a", "b"], skip_rows=1)) == [{"a": "1", "b": "2"}]
+    with pytest.raises(SampleError, match="line 2 has 3 cell"):
+        read("m.csv", "Clips\n" + PLAIN, skip_rows=0)
 
 
 def test_a_header_alone():

@@ -3,6 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
+from latentpipes.core.json_type import JSON
 from latentpipes.errors import SampleError
 from tests.formats.test_manifest import read, rows_of
 
@@ -40,7 +41,7 @@ def test_types(format, values, kind, expected):
 def test_nested_values_come_back_as_written(format):
     values = [[{"From": "é"}, {"value": 1, "b": 1.0}], {"z": None, "a": 2**70}, "text", 3, []]
     found = column(format, [*map(json.dumps, values), "null"])
-    assert found.type == pa.json_()
+    assert found.type == JSON
     assert repr([json.loads(text) for text in found.to_pylist()[:-1]]) == repr(values)
     assert found[-1].as_py() is None
 

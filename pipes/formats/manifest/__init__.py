@@ -7,13 +7,13 @@ import pyarrow as pa
 from ...errors import RecipeError
 from ...messages import suggest
 from ...storage import File
-from ..text import decode_text
+from ..text import check_encoding, decode_text
 from .columns import LINE, MAX_BYTES, Wanted, blocks, filled_lines, make_table
 from .csv import read_csv
 from .json import read_json_records
 from .parquet import read_parquet
 
-__all__ = ["EXTENSIONS", "FORMATS", "LINE", "read_manifest"]
+__all__ = ["EXTENSIONS", "FORMATS", "LINE", "check_options", "read_manifest"]
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "lines")
 EXTENSIONS = {
@@ -36,22 +36,39 @@ def read_manifest(
     optional: Sequence[str] = (),
     names: Sequence[str] | None = None,
     records: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    skip_rows: int | None = None,
+    expected: Sequence[str] = (),
 ) -> pa.Table:
     """A row for each record, with the line where it starts (or its number) in the column `LINE`.
 
     `columns` must exist and `optional` may; both match whatever the case and spacing, and come back as the
     caller spells them. Without `columns`, all are kept, in lower case. `names` names the values of rows that
     have no names. `records` is the dotted key of the array in a JSON object. Nested values are JSON text.
+    `skip_rows` lines are passed over, and then no title is looked for. `expected` names help to find a header.
     """
     format = _format_of(file) if format is None else format
     if format not in FORMATS:
         raise RecipeError(f"{format!r} is not a manifest format. {suggest(format, FORMATS)}")
-    if records is not None and format != "json":
-        raise RecipeError(f"{file.path}: `records` is for JSON, and this is read as {format}. Leave it out.")
-    wanted = Wanted(columns, optional, names or None)
+    check_options(encoding, delimiter, skip_rows)
+    for name, value, meant_for, fits in (
+        ("records", records, "JSON", format == "json"),
+        ("delimiter", delimiter, "CSV and TSV", format in ("csv", "tsv")),
+        ("encoding", encoding, "text", format != "parquet"),
+        ("skip_rows", skip_rows, "text", format != "parquet"),
+    ):
+        if value is not None and not fits:
+            raise RecipeError(
+                f"{file.path}: `{name}` is for {meant_for}, and this is read as {format}. "
+                "Leave it out, or set `format`."
+            )
+    wanted = Wanted(columns, optional, names or None, expected)
     if format == "parquet":
         return read_parquet(file, wanted)
-    text = decode_text(file, MAX_BYTES)
+    text = decode_text(file, MAX_BYTES, encoding, group=file.path.rpartition("/")[0])
+    if skip_rows:
+        text = _without_top(file, text, skip_rows)
     if not text or text.isspace():
         raise file.bad("the file is empty, not a manifest. Copy or write it again.")
     if text[:64].lstrip().startswith("<"):
@@ -59,8 +76,27 @@ def read_manifest(
     if format == "lines":
         return _read_lines(file, text, wanted)
     if format in ("csv", "tsv"):
-        return read_csv(file, text, wanted, "," if format == "csv" else "\t")
+        return read_csv(file, text, wanted, "," if format == "csv" else "\t", delimiter, titles=skip_rows is None)
     return read_json_records(file, text, wanted, by_line=format == "jsonl", key=records)
+
+
+def check_options(encoding: str | None, delimiter: str | None, skip_rows: int | None) -> None:
+    check_encoding(encoding)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
+        raise RecipeError(
+            f"`delimiter` must be one character, and no quote or line end, not {delimiter!r}. "
+            'Write a tab as "\\t", in double quotes.'
+        )
+    if skip_rows is not None and skip_rows < 0:
+        raise RecipeError(f"`skip_rows` cannot be negative, and is {skip_rows}.")
+
+
+def _without_top(file: File, text: str, count: int) -> str:
+    """With the first `count` lines made blank, so that the others keep their numbers."""
+    parts = text.split("\n", min(count, len(text)))
+    if len(parts) <= count or not parts[-1].strip():
+        raise file.bad(f"nothing is left after `skip_rows={count}`. Give the number of lines above the header.")
+    return "\n" * count + parts[-1]
 
 
 def _format_of(file: File) -> str:

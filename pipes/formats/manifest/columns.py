@@ -1,13 +1,16 @@
 """What the manifest formats share: choosing columns by name, and the limits."""
 
+import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ...core.json_type import JSON
 from ...errors import SampleError
 from ...messages import suggest
 from ...storage import File
@@ -36,6 +39,7 @@ class Wanted:
     columns: Sequence[str] | None
     optional: Sequence[str]
     names: Sequence[str] | None
+    expected: Sequence[str] = ()  # names by which a header is known, where there are no `columns`
 
     def outputs(self, found: Iterable[str]) -> list[str]:
         """The table's columns, for a file that has `found`."""
@@ -88,6 +92,10 @@ def blocks(file: File, text: str) -> Iterator[tuple[int, slice]]:
         start = end
 
 
+def each_line(file: File, text: str) -> Iterator[str]:
+    return chain.from_iterable(io.StringIO(text[span]) for _, span in blocks(file, text))
+
+
 def filled_lines(text: str, first: int) -> tuple[list[str], Sequence[int]]:
     """The stripped lines that are not blank, and their numbers."""
     lines = list(map(str.strip, text.removesuffix("\n").split("\n")))
@@ -104,7 +112,7 @@ def json_array(values: Sequence[Any]) -> pa.Array:
     if len(texts) != len(values):  # a value holds the mark
         texts = list(map(_encode, values))
     absent = np.array([value is None for value in values], bool)
-    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string(), mask=absent))
+    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.string(), mask=absent))
 
 
 def make_table(columns: dict[str, list[pa.Array]], lines: Iterable[Sequence[int]]) -> pa.Table:

@@ -4,18 +4,18 @@ The standard library parses them, because Arrow's reader counts no lines and let
 """
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import SampleError
 from ...storage import File
-from .columns import MAX_LINE, RUN, Wanted, blocks, fold, make_table
+from .columns import MAX_LINE, RUN, Wanted, each_line, fold, make_table
 from .header import Dialect, find_dialect
+from .numerals import DECIMAL_COMMA
 
 Cells = list[list[str]]
 
@@ -24,9 +24,9 @@ class _BadQuoteError(SampleError):
     """The quotes of the file do not follow the rules of CSV."""
 
 
-def read_csv(file: File, text: str, wanted: Wanted, usual: str) -> pa.Table:
+def read_csv(file: File, text: str, wanted: Wanted, usual: str, delimiter: str | None, titles: bool) -> pa.Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # one setting for the process; never lowered
-    dialect = find_dialect(text, wanted, usual)
+    dialect = find_dialect(file, text, wanted, usual, delimiter, titles)
     try:
         return _read(file, text, wanted, dialect, quoted=True)
     except _BadQuoteError:
@@ -63,16 +63,18 @@ def _read(file: File, text: str, wanted: Wanted, dialect: Dialect, *, quoted: bo
             elif any(dialect.header[:place]):  # pandas leaves only its index unnamed, and that comes first
                 raise file.bad(
                     f"column {place + 1} has values but no name in line {dialect.line}. Name it, or say with "
-                    "`columns` which ones to read; that also finds a header further down."
+                    "`columns` which ones to read. If the header is further down, give `skip_rows`."
                 )
-    return make_table(pieces, numbers)
+    table = make_table(pieces, numbers)
+    if dialect.delimiter != ";":
+        return table
+    return table.cast(pa.schema([field.with_metadata(DECIMAL_COMMA) for field in table.schema]))
 
 
 def _runs(file: File, text: str, dialect: Dialect, quoted: bool) -> Iterator[tuple[Cells, Sequence[int]]]:
     """Rows below the header, a run at a time, with the lines where they start."""
-    source = chain.from_iterable(io.StringIO(text[span]) for _, span in blocks(file, text))
     reader = csv.reader(
-        islice(source, dialect.skip, None),
+        islice(each_line(file, text), dialect.skip, None),
         delimiter=dialect.delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -129,6 +131,7 @@ def _tidy(file: File, rows: Cells, lines: Sequence[int], dialect: Dialect, neede
             raise file.bad(
                 f"line {line} has {len(row)} cell(s) for {width} column(s). "
                 + (fix if len(row) > width else "Complete the row, or remove it.")
+                + f" If the header in line {dialect.line} is misread, give `delimiter` or `skip_rows`."
             )
         kept.append(row + [""] * (width - len(row)))
         numbers.append(line)

@@ -1,4 +1,7 @@
-"""Finds the delimiter of a CSV file, and its header under any title."""
+"""Finds the delimiter of a CSV file, and its header under any title.
+
+A file that is valid as it stands is read so, unless the names that are asked for stand elsewhere.
+"""
 
 import csv
 import io
@@ -7,9 +10,15 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from .columns import Wanted, fold
+from ...errors import warn
+from ...messages import some
+from ...storage import File
+from .columns import Wanted, each_line, fold
 
 LOOK_AT = 50  # rows; a header is among the first half
+
+# Grades of a header: none is found, the rows are not as wide, they are, it has the names that are asked for.
+_NO_FIT, _UNEVEN, _EVEN, _NAMED = range(4)
 
 _DECLARED = re.compile(r'"?sep=([^\w\n"])"?[,;\t ]*\n', re.IGNORECASE)  # Excel's first line
 
@@ -27,53 +36,113 @@ class _Row(NamedTuple):
     end: int
 
 
-def find_dialect(text: str, wanted: Wanted, usual: str) -> Dialect:
-    declared = _DECLARED.match(text)
-    head = "\n" + text[declared.end() : 1 << 20] if declared else text[: 1 << 20]
-    delimiters = [declared[1]] if declared else list(dict.fromkeys([usual, ",", ";", "\t", "|"]))
-    guesses = [_guess(_first_rows(head, delimiter), delimiter, wanted) for delimiter in delimiters]
-    return max(guesses, key=lambda guess: guess[0])[1]  # the first of equals, which is the usual one
+class _Guess(NamedTuple):
+    score: tuple[int, ...]  # starts with one of the grades above
+    dialect: Dialect
 
 
-def _first_rows(head: str, delimiter: str) -> list[_Row]:
+def find_dialect(file: File, text: str, wanted: Wanted, usual: str, delimiter: str | None, titles: bool) -> Dialect:
+    """`usual` is the format's delimiter and `delimiter` the user's. `titles` allows lines above the header."""
+    start = above = next(at for at, character in enumerate(text) if character != "\n")  # above: in lines
+    if declared := _DECLARED.match(text, start):
+        start, above, delimiter = declared.end(), above + 1, delimiter or declared[1]
+    delimiters = [delimiter] if delimiter else list(dict.fromkeys([usual, ",", ";", "\t", "|"]))
+    rows = {each: _first_rows(text[start : start + (1 << 20)], each, above) for each in delimiters}
+    guesses = [_guess(rows[each], each, wanted, titles, above) for each in delimiters]
+    best = max(guesses, key=lambda guess: guess.score)  # the first of equals, which is the usual one
+    plain = _guess(rows[delimiters[0]], delimiters[0], wanted, False, above)  # the file as it stands
+    found = best.dialect
+    if found == plain.dialect:
+        rivals = [guess.dialect for guess in guesses[1:] if guess.score == best.score and len(found.header) > 1]
+        if rivals and best.score[0] == _EVEN:
+            _warn_of_two(file, found, rivals[0])
+        return found
+    if wanted.names or (best.score[0] == _NAMED and plain.score[0] != _NAMED):
+        return found
+    has_title = found.line > plain.dialect.line
+    if not has_title and best.score[0] == _EVEN and plain.score[0] != _NAMED and len(plain.dialect.header) == 1:
+        return found  # the header splits as the rows do, and no column is called "video;caption"
+    if _is_valid(file, text, plain.dialect):
+        if plain.score[0] != _NAMED or best.score[0] == _NAMED:
+            _warn_of_two(file, plain.dialect, found)
+        return plain.dialect
+    if has_title and best.score[0] != _NAMED:
+        warn(
+            f"{file.path}: line {found.line} is taken for the header ({some(found.header, 5)}), and the text above "
+            f"it for a title. If so, give `skip_rows={found.line - 1}`. If not, name each column in line "
+            f"{plain.dialect.line}, and put quotes around cells that hold {found.delimiter!r}."
+        )
+    return found
+
+
+def _warn_of_two(file: File, taken: Dialect, other: Dialect) -> None:
+    def arguments(dialect: Dialect) -> str:
+        skip = f", skip_rows={dialect.line - 1}" if taken.line != other.line else ""
+        return f"`delimiter={dialect.delimiter!r}{skip}`"
+
+    warn(
+        f"{file.path} can be read in two ways. It is read as it stands, with the columns {taken.header[:5]}; "
+        f"give {arguments(taken)} to confirm that. For the columns {other.header[:5]}, give {arguments(other)}."
+    )
+
+
+def _is_valid(file: File, text: str, dialect: Dialect) -> bool:
+    """Whether all rows fit the header, with no value in a column that lacks a name."""
+    header, is_strict = dialect.header, dialect.delimiter != "\t"  # much TSV is written without quoting
+    first = next((place for place, name in enumerate(header) if name), 0)  # pandas' index comes before it
+    unnamed = [place for place in range(first, len(header)) if not header[place]]
+    source = islice(each_line(file, text), dialect.skip, None)
+    try:
+        return not any(
+            len(row) < len(header) or "".join([*row[len(header) :], *(row[place] for place in unnamed)]).strip()
+            for row in csv.reader(source, delimiter=dialect.delimiter, skipinitialspace=True, strict=is_strict)
+            if "".join(row).strip()
+        )
+    except csv.Error:
+        return False
+
+
+def _first_rows(head: str, delimiter: str, above: int) -> list[_Row]:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
-    rows, start = [], 1
+    rows, start = [], above + 1
     with suppress(csv.Error):
         for cells in islice(reader, 100 * LOOK_AT):
             if any(map(str.strip, cells)):
-                rows.append(_Row([cell.strip() for cell in cells], start, reader.line_num))
+                rows.append(_Row([cell.strip() for cell in cells], start, above + reader.line_num))
             if len(rows) == LOOK_AT:
                 break
-            start = reader.line_num + 1
+            start = above + reader.line_num + 1
     return rows
 
 
-def _guess(rows: list[_Row], delimiter: str, wanted: Wanted) -> tuple[tuple[int, ...], Dialect]:
-    """The dialect under this delimiter, and a score for how well it fits."""
+def _guess(rows: list[_Row], delimiter: str, wanted: Wanted, titles: bool, above: int) -> _Guess:
+    """The dialect under this delimiter, and how well it fits."""
     if wanted.names or not rows:
         names = list(wanted.names or ())
-        skip = rows[0].end if rows and list(map(fold, rows[0].cells)) == list(map(fold, names)) else 0
+        skip = rows[0].start - 1 if rows else above
+        if rows and list(map(fold, rows[0].cells)) == list(map(fold, names)):
+            skip = rows[0].end
         fits = len(names) == 1 or _agrees(rows, len(names))  # one name: nothing is a delimiter but the usual
-        return (fits,), Dialect(delimiter, names, 1, skip or (rows[0].start - 1 if rows else 0))
+        return _Guess((_EVEN if fits else _NO_FIT,), Dialect(delimiter, names, 1, skip))
 
-    def dialect(place: int) -> Dialect:
-        return Dialect(delimiter, rows[place].cells, rows[place].start, rows[place].end)
+    def at(place: int, *score: int) -> _Guess:
+        return _Guess(score, Dialect(delimiter, rows[place].cells, rows[place].start, rows[place].end))
 
-    top = range(min(len(rows), LOOK_AT // 2))
-    required = set(map(fold, wanted.columns or ()))
+    top = range(min(len(rows), LOOK_AT // 2 if titles else 1))
+    required = set(map(fold, wanted.columns or wanted.expected))
     named = [place for place in top if required and required <= set(map(fold, rows[place].cells))]
     if named:  # a title may be a column's name, too
         place = named[1] if len(named) > 1 and _is_title(rows, named[0]) and not _is_title(rows, named[1]) else named[0]
-        return (3, len(rows[place].cells), -place), dialect(place)
+        return at(place, _NAMED, len(rows[place].cells), -place)
     for place in top:
-        if not _is_title(rows, place):
+        if not (_is_title(rows, place) if titles else len(rows[place].cells) == 1):
             below = rows[place + 1 :]
             if _agrees(below, len(rows[place].cells)) or not (below or place):
-                return (2, -place), dialect(place)
+                return at(place, _EVEN, -place)
             if place == 0:
-                return (1,), dialect(0)
+                return at(0, _UNEVEN)
             break
-    return (0,), dialect(0)
+    return at(0, _NO_FIT)
 
 
 def _is_title(rows: list[_Row], place: int) -> bool:

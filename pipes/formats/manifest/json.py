@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ...core.json_type import JSON
 from ...errors import SampleError
 from ...messages import some, suggest
 from ...storage import File
@@ -123,7 +124,7 @@ class _Records:
     def _type(self, name: str) -> pa.DataType:
         types = self.types.get(name, set())
         if types & {list, dict}:
-            return pa.json_()
+            return JSON
         if types == {int, float} and name not in self.inexact:
             return pa.float64()
         return _ARROW[next(iter(types))] if len(types) == 1 else pa.string()
@@ -154,7 +155,7 @@ class _Records:
 
     def _array(self, values: list[Any], kind: pa.DataType, lines: Sequence[int]) -> pa.Array:
         try:
-            return json_array(values) if kind == pa.json_() else pa.array(values, kind)
+            return json_array(values) if kind == JSON else pa.array(values, kind)
         except (UnicodeError, RecursionError) as error:
             if len(values) > 1:  # halve the run until the record is found
                 half = len(values) // 2

@@ -1,5 +1,7 @@
 """Parquet manifests."""
 
+from typing import Any
+
 import pyarrow as pa
 
 from ...storage import File
@@ -8,6 +10,9 @@ from .columns import MAX_BYTES, Wanted, json_array, make_table
 MAX_ROWS = 2**31 - 1
 SMALL = 8 << 20  # bytes; up to here one read of everything beats a read for each piece of a column
 
+_CHECKSUMS = {"page_checksum_verification": True} if int(pa.__version__.partition(".")[0]) >= 15 else {}
+_TEXT = ("string", "large_string", "string_view", "null")  # by name, since older Arrow has no string_view
+
 
 def read_parquet(file: File, wanted: Wanted) -> pa.Table:
     import pyarrow.parquet as pq
@@ -15,7 +20,7 @@ def read_parquet(file: File, wanted: Wanted) -> pa.Table:
     source = pa.BufferReader(file.read()) if file.size <= SMALL else file.stream()
     try:
         # No threads: the process forks later, and they would call back into Python to read.
-        reader = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+        reader = pq.ParquetFile(source, pre_buffer=False, **_CHECKSUMS)
         header, metadata = reader.schema_arrow.names, reader.metadata
         places = wanted.places(file, header, "the file")
         stored = {name: header[place] for name, place in places.items() if place is not None}
@@ -47,11 +52,25 @@ def _plain(array: pa.Array) -> pa.Array:
     """In the type that the same values have in a JSON manifest, where there is one."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
-    if array.type in (pa.large_string(), pa.string_view(), pa.null()):
+    if str(array.type) in _TEXT:
         return array.cast(pa.string())
     if pa.types.is_nested(array.type) and _fits_json(array.type):
-        return json_array(array.to_pylist(maps_as_pydicts="strict"))
+        values, kind = array.to_pylist(), array.type
+        return json_array([_with_dicts(value, kind) for value in values] if "map<" in str(kind) else values)
     return array
+
+
+def _with_dicts(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives a map as a list of pairs."""
+    if value is None or not pa.types.is_nested(kind):
+        return value
+    if pa.types.is_struct(kind):
+        return {field.name: _with_dicts(value[field.name], field.type) for field in kind}
+    if not pa.types.is_map(kind):
+        return [_with_dicts(item, kind.value_type) for item in value]
+    if len(items := dict(value)) < len(value):
+        raise ValueError("a map has the same key twice")
+    return {key: _with_dicts(item, kind.item_type) for key, item in items.items()}
 
 
 def _fits_json(kind: pa.DataType) -> bool:
@@ -59,5 +78,4 @@ def _fits_json(kind: pa.DataType) -> bool:
         return False
     if pa.types.is_nested(kind):
         return all(_fits_json(kind.field(index).type) for index in range(kind.num_fields))
-    simple = (pa.string(), pa.large_string(), pa.string_view(), pa.bool_(), pa.null())
-    return bool(kind in simple or pa.types.is_integer(kind) or pa.types.is_floating(kind))
+    return bool(str(kind) in (*_TEXT, "bool") or pa.types.is_integer(kind) or pa.types.is_floating(kind))

@@ -1,0 +1,42 @@
+import random
+
+import pyarrow as pa
+import pytest
+
+from latentpipes.formats.manifest.numerals import plain_numeral, plain_numerals
+
+
+@pytest.mark.parametrize("point", ".,")
+def test_numbers_come_back_however_they_are_grouped(point):
+    rng = random.Random(0)
+    for _ in range(500):
+        value = round(rng.uniform(-1, 1) * 10 ** rng.randint(0, 9), 2)
+        gap = rng.choice(["", " ", "\xa0", "'", "," if point == "." else "."])
+        text = f"{value:,.2f}".translate(str.maketrans({",": gap, ".": point}))
+        assert float(plain_numeral(text)) == value, text
+
+
+@pytest.mark.parametrize(
+    ("text", "plain"),
+    [("0,125", "0.125"), ("1,5E-3", "1.5E-3"), ("1.234", "1.234"), ("1,234,567", "1234567"), ("−2", "-2")],
+)
+def test_numerals_with_one_meaning(text, plain):
+    assert plain_numeral(text) == plain_numeral(text, decimal_comma=True) == plain
+
+
+def test_three_digits_after_a_comma_need_a_semicolon_file():
+    assert plain_numeral("23,976", decimal_comma=True) == "23.976"
+    with pytest.raises(ValueError, match=r"may be 23976 or 23\.976"):
+        plain_numeral("23,976")
+
+
+@pytest.mark.parametrize("text", ["", "-", ",", "n/a", "1,2,3", "1 2", "5 s", "50%", "1_0", "e5", "--inf"])
+def test_what_is_no_number(text):
+    with pytest.raises(ValueError, match="is no number"):
+        plain_numeral(text)
+
+
+def test_a_column_names_its_faults_by_row():
+    numerals, faults = plain_numerals(pa.array(["1,5", None, "x", "1.234", "2.5", "x", "inf", ""]), True)
+    assert numerals.cast(pa.float64()).to_pylist() == [1.5, None, None, None, 2.5, None, float("inf"), None]
+    assert list(faults) == [2, 3, 5] and "may be 1234" in faults[3]
