@@ -26,6 +26,7 @@ SAVED = {
     "title": "Training clips\n" + PLAIN,
     "title that is a column's name": "Video\n" + PLAIN,
     "padded title": "Training clips,,\n,,\n" + PLAIN,
+    "padded title, semicolons": ("Training clips,,\n" + PLAIN).replace(",", ";"),
     "title with a comma": "Clips, second run\n\n" + PLAIN,
     "title with a comma, semicolons": "Clips, second run\n" + PLAIN.replace(",", ";"),
     "comment": "# exported, by a script\n" + PLAIN,

@@ -62,7 +62,8 @@ def find_dialect(file: File, text: str, wanted: Wanted, usual: str, delimiter: s
     has_title = found.line > plain.dialect.line
     if not has_title and best.score[0] == _EVEN and plain.score[0] != _NAMED and len(plain.dialect.header) == 1:
         return found  # the header splits as the rows do, and no column is called "video;caption"
-    if _is_valid(file, text, plain.dialect):
+    is_padded = len(plain.dialect.header) == 1 and plain.dialect.header[0].endswith(found.delimiter)  # "Title;;"
+    if not is_padded and _is_valid(file, text, plain.dialect):
         if plain.score[0] != _NAMED or best.score[0] == _NAMED:
             _warn_of_two(file, plain.dialect, found)
         return plain.dialect
