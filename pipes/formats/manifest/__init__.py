@@ -8,12 +8,12 @@ from ...errors import RecipeError
 from ...messages import suggest
 from ...storage import File
 from ..text import check_encoding, decode_text
-from .columns import LINE, MAX_BYTES, Wanted, blocks, filled_lines, make_table
+from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, Wanted, blocks, filled_lines, make_table
 from .csv import read_csv
 from .json import read_json_records
 from .parquet import read_parquet
 
-__all__ = ["EXTENSIONS", "FORMATS", "LINE", "check_options", "read_manifest"]
+__all__ = ["DECIMAL_COMMA", "EXTENSIONS", "FORMATS", "LINE", "check_options", "read_manifest"]
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "lines")
 EXTENSIONS = {

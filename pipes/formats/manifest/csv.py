@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 
 from ...errors import SampleError
 from ...storage import File
-from .columns import MAX_LINE, RUN, Wanted, each_line, fold, make_table
+from .columns import DECIMAL_COMMA, MAX_LINE, RUN, Wanted, each_line, fold, make_table
 from .header import Dialect, find_dialect
-from .numerals import DECIMAL_COMMA
 
 Cells = list[list[str]]
 

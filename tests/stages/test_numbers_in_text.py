@@ -1,9 +1,8 @@
 import random
 
-import pyarrow as pa
 import pytest
 
-from latentpipes.formats.manifest.numerals import plain_numeral, plain_numerals
+from latentpipes.tensors.numerals import plain_numeral
 
 
 @pytest.mark.parametrize("point", ".,")
@@ -34,9 +33,3 @@ def test_three_digits_after_a_comma_need_a_semicolon_file():
 def test_what_is_no_number(text):
     with pytest.raises(ValueError, match="is no number"):
         plain_numeral(text)
-
-
-def test_a_column_names_its_faults_by_row():
-    numerals, faults = plain_numerals(pa.array(["1,5", None, "x", "1.234", "2.5", "x", "inf", ""]), True)
-    assert numerals.cast(pa.float64()).to_pylist() == [1.5, None, None, None, 2.5, None, float("inf"), None]
-    assert list(faults) == [2, 3, 5] and "may be 1234" in faults[3]
