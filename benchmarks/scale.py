@@ -120,12 +120,10 @@ def planning(ranks):
     sources = [lp.from_dataset(range(ranks * size)) for size in (400, 300, 200, 100)]
     pipe = lp.mix(sources, proportion=[1, 2, 3, 4]).derive("bucket", template="{index}", pattern="(.)$")
     loader = lp.Loader(pipe.shuffle().batch(4, by="bucket"), rank=ranks // 2, world_size=ranks)
-    plan, times = loader._plan, []
-    steps = plan.schedule(ranks).walk(loader._position.cursor, 0)
+    tasks, times = loader._position.tasks(loader._position.cursor), []
     for _ in range(len(loader)):
         start = time.perf_counter()
-        step, _ = next(steps)
-        plan.runner.pick(0, step.bucket, step.share(ranks // 2, ranks))
+        loader._runner.pick(next(tasks))
         times.append(time.perf_counter() - start)
     return {"median": statistics.median(times), "p99": statistics.quantiles(times, n=100)[-1]}
 

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import latentpipes as lp
 from latentpipes.config.options import SOURCE_OPTIONS, Options
-from latentpipes.core.stage import OrderStage, RowsStage, Source, TableStage
+from latentpipes.core.stage import Combiner, OrderStage, RowsStage, Source, TableStage
 from latentpipes.pipe import STAGES
-from latentpipes.stages.batch.order import Mix
 
 NOTICE = "<!-- Written by make_reference.py from the declarations. Edit those. -->\n"
 
 KINDS = {
-    "Sources": (Source | Mix, "Functions of `latentpipes` that start a pipe."),
+    "Sources": (Source | Combiner, "Functions of `latentpipes` that start a pipe."),
     "Table stages": (TableStage, "They run once, at start, and see paths and manifest columns, not tensors."),
     "Order stages": (OrderStage, "Where they stand in the chain makes no difference."),
     "Sample stages": (RowsStage, "They run in the workers."),

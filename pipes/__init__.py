@@ -15,14 +15,26 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from . import recipes
+    from . import extend, recipes
     from .checking import Problem, Report, check
     from .config import load_pipe, load_recipe, register_recipe, register_stage
     from .core.rng import Rng
     from .core.stage import BatchStage, Sample, SampleStage
     from .loader import Loader, SampleKey, Stats
     from .location import Location
-    from .pipe import Pipe, from_dataset, list_files, mds_rows, mix, read_manifest, safetensors_rows, tar_rows
+    from .pipe import (
+        Pipe,
+        file_rows,
+        from_dataset,
+        from_table,
+        list_files,
+        mds_rows,
+        mix,
+        read_manifest,
+        safetensors_rows,
+        tar_rows,
+    )
+    from .previewing import preview
     from .storage import Storage
     from .synth import synthesize
 
@@ -50,12 +62,16 @@ __all__ = [
     "StorageError",
     "WorkerError",
     "check",
+    "extend",
+    "file_rows",
     "from_dataset",
+    "from_table",
     "list_files",
     "load_pipe",
     "load_recipe",
     "mds_rows",
     "mix",
+    "preview",
     "read_manifest",
     "recipes",
     "register_recipe",
@@ -66,12 +82,23 @@ __all__ = [
 ]
 
 # Imported on first use, so that `latentpipes --help` does not wait for torch.
-_HOMES = ("storage", "core.rng", "core.stage", "location", "pipe", "loader", "config", "checking", "synth")
+_HOMES = (
+    "storage",
+    "core.rng",
+    "core.stage",
+    "location",
+    "pipe",
+    "loader",
+    "config",
+    "checking",
+    "previewing",
+    "synth",
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "recipes":
-        return importlib.import_module(".recipes", __name__)
+    if name in ("extend", "recipes"):
+        return importlib.import_module(f".{name}", __name__)
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := importlib.import_module(f".{home}", __name__), name):
             return globals().setdefault(name, getattr(module, name))

@@ -1,8 +1,6 @@
 """The errors and the warning that latentpipes raises."""
 
-import pickle
 import sys
-import traceback
 import warnings
 from typing import Literal
 
@@ -63,7 +61,12 @@ class SampleError(PipeError):
         self.kind = kind
         self.key = key
         self.stage = stage
-        self.stream = 0  # which source of a mix
+        self.source = 0  # of a mix
+
+    @property
+    def stream(self) -> int:
+        """The released name of `source`."""
+        return self.source
 
     def __str__(self) -> str:
         text = f"{self.file}: {self.cause}" if self.file else self.cause
@@ -75,18 +78,6 @@ class SampleError(PipeError):
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note`, which Python 3.10 lacks."""
     error.__notes__ = [*getattr(error, "__notes__", ()), note]
-
-
-def portable(error: Exception) -> Exception:
-    """A copy that is sure to reach another process, with its traceback as text."""
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return PipeError(f"a worker raised an error that cannot be pickled:\n{trace}")
-    if not isinstance(error, PipeError):
-        add_note(copy, f"In the worker:\n{trace}")
-    return copy
 
 
 def warn(message: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from .core.listing import find, find_some
 from .core.names import matching
 from .formats.safetensors import read_header
-from .formats.text import read_json
+from .formats.text import decode_text, read_json
 from .storage import Storage, paths
 
 
@@ -15,7 +15,7 @@ class Location(os.PathLike[str]):
 
     def __init__(self, path: paths.PathLike) -> None:
         self._path = paths.normalize(path)
-        self._storage: Storage = path._storage if isinstance(path, Location) else Storage.current()
+        self.storage: Storage = path.storage if isinstance(path, Location) else Storage.current()
 
     def __fspath__(self) -> str:
         return self._path
@@ -27,7 +27,7 @@ class Location(os.PathLike[str]):
         return f"Location({str(self)!r})"
 
     def __truediv__(self, name: paths.PathLike) -> "Location":
-        with self._storage:
+        with self.storage:
             return Location(paths.join(self._path, os.path.expanduser(name)))
 
     @property
@@ -41,18 +41,25 @@ class Location(os.PathLike[str]):
         return self if above.endswith(":/") else self / above
 
     def is_file(self) -> bool:
-        return self._storage.is_file(self._path)
+        return self.storage.is_file(self._path)
 
     def is_dir(self) -> bool:
-        return self._storage.is_folder(self._path)
+        return self.storage.is_folder(self._path)
 
     def find(self, *patterns: str, recursive: bool = False, required: bool = False) -> list[str]:
         """Sorted relative paths of the files that match, as in `list_files`. If `required`, none is an error."""
-        return (find_some if required else find)(self._storage, self._path, patterns, recursive)
+        return (find_some if required else find)(self.storage, self._path, patterns, recursive)
+
+    def read_bytes(self) -> bytes:
+        return self.storage.open(self._path).read()
+
+    def read_text(self, encoding: str | None = None) -> str:
+        """With LF line ends. `encoding` is for text that is not Unicode."""
+        return decode_text(self.storage.open(self._path), encoding=encoding)
 
     def read_json(self) -> Any:
-        return read_json(self._storage.open(self._path))
+        return read_json(self.storage.open(self._path))
 
     def tensor_names(self, pattern: str = "*") -> list[str]:
         """The keys of a safetensors file that match, from its header."""
-        return list(matching(pattern, read_header(self._storage.open(self._path)).tensors))
+        return list(matching(pattern, read_header(self.storage.open(self._path)).tensors))

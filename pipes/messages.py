@@ -22,3 +22,7 @@ def suggest(name: object, valid: Iterable[object]) -> str:
     names = [str(item) for item in valid]
     nearest = difflib.get_close_matches(str(name), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {some(names, 40) or 'none'}."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,27 +7,30 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
 
+import pyarrow as pa
 from torch.utils.data import MapDataPipe, get_worker_info
 
 from .core.arguments import call
-from .core.stage import Stage, TableStage
+from .core.stage import AnyPipe, BatchStage, CollateStage, Combiner, DeviceStage, OrderStage, Stage, TableStage
 from .errors import RecipeError, warn
-from .execute.runner import Runner
+from .execute.runner import Runner, Task
 from .messages import suggest
-from .order.order import Order
-from .plan.buckets import make_buckets
+from .order.schedule import Step
+from .plan import Plan, compile, display
 from .plan.chain import Chain
-from .plan.tables import Stream, Tables, build_tables, quotas_of, streams_of
-from .stages.batch import collate, devices
-from .stages.batch import order as ordering
-from .stages.load import files as load
-from .stages.load import mds as load_mds
-from .stages.load import pixels
+from .stages.batch import collate, devices, order
+from .stages.load import files, mds, pixels
 from .stages.sample import chance, fields, latents, values
-from .stages.sources import files as sources
-from .stages.sources import manifest as manifests
-from .stages.sources import shards
-from .stages.table import derive, exclude, pair, probe, subsets
+from .stages.sample.map import Map
+from .stages.sources.dataset import FromDataset
+from .stages.sources.files import ListFiles
+from .stages.sources.manifest import ReadManifest
+from .stages.sources.mds import MdsRows
+from .stages.sources.mix import Mix
+from .stages.sources.shards import FileRows, SafetensorsRows
+from .stages.sources.table import FromTable
+from .stages.sources.tar import TarRows
+from .stages.table import derive, exclude, expect, filter, join, pair, probe, subsets
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -67,7 +70,7 @@ def _source(stage: Callable[P, Stage]) -> Callable[P, "Pipe"]:
     return _declared(source, stage)
 
 
-class Pipe(_Base):
+class Pipe(_Base, AnyPipe):
     """An immutable chain of stages. Each method returns a new pipe with one more.
 
     `len(pipe)` counts the samples of an epoch, and `pipe[i]` is sample i, unshuffled, with plain tensors.
@@ -75,42 +78,54 @@ class Pipe(_Base):
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = tuple(stages)
-        self._chain = Chain.of(self._stages)
-        self._built: list[Tables] = []  # shared by pipes with the same table stages
+        Chain(self._stages)  # refuses what cannot work
+        self.built_tables = []
         self._warns_in: Literal["trainer", "worker", "nowhere"] | None = None  # None until a stock loader may have it
 
     @property
     def stages(self) -> tuple[Stage, ...]:
         return self._stages
 
+    @property
+    def table(self) -> pa.Table:
+        """The samples after the table stages, to look at: `__key__`, in a mix `__source__`, and each column."""
+        return display.table_of(self._plan)
+
+    @property
+    def buckets(self) -> dict[Any, int]:
+        """The samples that an epoch draws from each bucket of `batch(by=...)`, by the bucket's value."""
+        return {x.label[0] if len(x.label) == 1 else x.label: x.total for x in self._plan.order.buckets}
+
     def then(self, stage: Stage) -> "Pipe":
         """Chain any stage, such as your own `SampleStage`."""
-        return self._like((*self._stages, stage), same_table=not isinstance(stage, TableStage))
+        pipe = Pipe((*self._stages, stage))
+        pipe.built_tables = [] if isinstance(stage, TableStage) else self.built_tables
+        return pipe
 
     def samples(self) -> "Pipe":
         """Without the order and batch stages, for a stock `DataLoader` or `StatefulDataLoader`."""
-        pipe = self._like(_without_batching(self._stages), same_table=True)
-        pipe._warns_in = "trainer"
+        pipe = Pipe(_without_batching(self._stages))
+        pipe.built_tables, pipe._warns_in = self.built_tables, "trainer"
         return pipe
 
     pair = _method(pair.Pair)
-    join = _method(manifests.Join)
+    join = _method(join.Join)
     derive = _method(derive.Derive)
     probe = _method(probe.Probe)
-    filter = _method(subsets.Filter)
+    filter = _method(filter.Filter)
     take = _method(subsets.Take)
     split = _method(subsets.Split)
     exclude = _method(exclude.Exclude)
-    expect = _method(shards.Expect)
+    expect = _method(expect.Expect)
 
-    shuffle = _method(ordering.Shuffle)
-    batch = _method(ordering.Batch)
+    shuffle = _method(order.Shuffle)
+    batch = _method(order.Batch)
 
-    load_torch = _method(load.LoadTorch)
-    load_safetensors = _method(load.LoadSafetensors)
-    load_numpy = _method(load.LoadNumpy)
-    load_file = _method(load.LoadFile)
-    load_mds = _method(load_mds.LoadMds)
+    load_torch = _method(files.LoadTorch)
+    load_safetensors = _method(files.LoadSafetensors)
+    load_numpy = _method(files.LoadNumpy)
+    load_file = _method(files.LoadFile)
+    load_mds = _method(mds.LoadMds)
     load_image = _method(pixels.LoadImage)
     decode_frames = _method(pixels.DecodeFrames)
     resize = _method(pixels.Resize)
@@ -125,7 +140,7 @@ class Pipe(_Base):
     select = _method(fields.Select)
     drop = _method(fields.Drop)
     rename = _method(fields.Rename)
-    map = _method(values.Map)
+    map = _method(Map)
     collate_as = _method(collate.CollateAs)
 
     collate = _method(collate.Collate)
@@ -134,13 +149,13 @@ class Pipe(_Base):
 
     def __len__(self) -> int:
         self._warn_once()  # a stock loader asks for the length in the trainer, and for samples in each worker
-        return sum(self._quotas)
+        return self._plan.samples
 
     def __getitem__(self, index: int) -> Any:
         count = len(self)
         if not -count <= operator.index(index) < count:
             raise IndexError(f"there is no sample {index} in a pipe of {count:,}")
-        return self._runner.samples(self._runner.pick(0, 0, [operator.index(index) % count]))[0]
+        return self._runner.samples(self._runner.pick(Task(0, Step(0, operator.index(index) % count, 1))))[0]
 
     def __iter__(self) -> Iterator[Any]:
         """Without this, an IndexError in a user's stage would end a loop in silence."""
@@ -167,7 +182,7 @@ class Pipe(_Base):
         if MapDataPipe.getstate_hook is None:
             return dict(vars(self))
         # A stock loader is pickling us to look for DataPipes inside, which would fail on a lambda.
-        if _without_batching(self._stages) != self._stages:
+        if _without_batching(self._stages) != list(self._stages):
             raise RecipeError(
                 "a stock DataLoader would ignore this pipe's shuffle, batch and collate stages. "
                 "Use lp.Loader(pipe), or give it pipe.samples()."
@@ -181,62 +196,62 @@ class Pipe(_Base):
         worker = get_worker_info()
         is_mine = worker is None or (self._warns_in == "worker" and worker.id == 0)
         self._warns_in = "nowhere"
-        random = {stage.stage_name() for stream in self._streams for stage, _ in stream.stages if stage.is_random()}
+        random = {
+            stage.stage_name() for source in self._plan.sources for stage, _ in source.stages if stage.is_random()
+        }
         if random and is_mine:
             warn(
                 f"Under a stock DataLoader, {', '.join(sorted(random))} repeats the same noise each epoch. "
                 "Use lp.Loader for fresh noise and exact resuming."
             )
 
-    def _like(self, stages: Sequence[Stage], same_table: bool) -> "Pipe":
-        pipe = Pipe(stages)
-        pipe._built = self._built if same_table else []
-        return pipe
-
-    @property
-    def _tables(self) -> Tables:
-        if not self._built:
-            try:
-                self._built.append(build_tables(self._chain))
-            except AttributeError as error:  # from a user's function; `__getattr__` would hide it
-                raise RecipeError(f"building the table raised {error!r}") from error
-        return self._built[0]
+    def _repr_html_(self) -> str:
+        return display.as_html(self, str(self))
 
     @cached_property
-    def _streams(self) -> list[Stream]:
-        return streams_of(self._chain, self._tables)
-
-    @cached_property
-    def _quotas(self) -> list[int]:
-        return quotas_of(self._chain, self._tables.tables)
+    def _plan(self) -> Plan:
+        return compile(self)
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self._streams, Order(make_buckets(self._streams, self._quotas)))
+        return Runner.of(compile(self.samples()))
 
 
-def _without_batching(stages: Sequence[Stage]) -> tuple[Stage, ...]:
-    chain = Chain.of(stages)
-    kept = [*chain.table, *chain.sample]
-    source = chain.source
-    if isinstance(source, ordering.Mix):
-        inner = [_without_batching(pipe.stages) for pipe in source.sources]
-        if inner != [pipe.stages for pipe in source.sources]:
-            source = dataclasses.replace(source, sources=[Pipe(own) for own in inner])
-    return source, *(stage for stage in stages[1:] if any(stage is own for own in kept))
+def changed(stages: Sequence[Stage], change: Callable[[Stage], Stage | None]) -> list[Stage]:
+    """`change` of each stage, also inside the sources of a mix. None removes it."""
+    first, *rest = stages
+    if isinstance(first, Combiner):
+        inner = [changed(pipe.stages, change) for pipe in first.sources]
+        if inner != [list(pipe.stages) for pipe in first.sources]:
+            first = dataclasses.replace(first, sources=[Pipe(own) for own in inner])  # type: ignore[type-var]
+    return [stage for stage in map(change, (first, *rest)) if stage is not None]
+
+
+def first_batch_stage(stages: Sequence[Stage]) -> int:
+    """Where the samples become a batch: at the end, unless a stage does that earlier."""
+    kinds = CollateStage | DeviceStage | BatchStage
+    return next((place for place, stage in enumerate(stages) if isinstance(stage, kinds)), len(stages))
+
+
+def _without_batching(stages: Sequence[Stage]) -> list[Stage]:
+    end = first_batch_stage(stages)
+    kept = [*stages[:end], *(stage for stage in stages[end:] if isinstance(stage, TableStage))]
+    return changed(kept, lambda stage: None if isinstance(stage, OrderStage) else stage)
 
 
 def _lines(stages: Sequence[Stage], indent: str) -> list[str]:
     lines = [indent + stage.describe() for stage in stages]
-    for number, source in reversed(list(enumerate(getattr(stages[0], "sources", ())))):
+    for number, source in reversed(list(enumerate(stages[0].sources if isinstance(stages[0], Combiner) else ()))):
         lines[1:1] = [f"{indent}  source {number}:", *_lines(source.stages, indent + "    ")]
     return lines
 
 
-list_files = _source(sources.ListFiles)
-read_manifest = _source(manifests.ReadManifest)
-safetensors_rows = _source(shards.SafetensorsRows)
-mds_rows = _source(shards.MdsRows)
-tar_rows = _source(shards.TarRows)
-from_dataset = _source(sources.FromDataset)
-mix = _source(ordering.Mix)
+list_files = _source(ListFiles)
+read_manifest = _source(ReadManifest)
+from_table = _source(FromTable)
+safetensors_rows = _source(SafetensorsRows)
+file_rows = _source(FileRows)
+mds_rows = _source(MdsRows)
+tar_rows = _source(TarRows)
+from_dataset = _source(FromDataset)
+mix = _source(Mix)

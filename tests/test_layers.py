@@ -6,7 +6,19 @@ import pytest
 import latentpipes as lp
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["messages", "errors", "extras", "progress", "storage", "tensors", "order", "core", "formats", "stages"]
+LAYERS = [
+    "messages",
+    "errors",
+    "extras",
+    "progress",
+    "storage",
+    "output",
+    "tensors",
+    "order",
+    "core",
+    "formats",
+    "stages",
+]
 LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "checking", "previewing", "synth"]
 LAYERS += ["cli", "__main__"]
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,7 +12,8 @@ import torch
 
 from ..core.table import Table
 from ..errors import RecipeError, SampleError, warn
-from ..stages.table.exclude import REPORT_VERSION
+from ..formats.report import REPORT_VERSION
+from ..output import write_file
 from ..storage import paths
 from ..storage.file import split_member
 
@@ -31,9 +31,9 @@ class Problem:
     stage: str | None
     message: str
 
-    @classmethod
-    def _of(cls, error: SampleError) -> "Problem":
-        return cls(error.kind, error.key, error.stream, error.file, error.stage, error.cause)
+
+def problem_of(error: SampleError) -> Problem:
+    return Problem(error.kind, error.key, error.source, error.file, error.stage, error.cause)
 
 
 @dataclass(frozen=True)
@@ -103,38 +103,6 @@ def stats_ending(path: paths.PathLike) -> str:
     if (ending := Path(path).suffix.lower()) not in STATS_ENDINGS:
         raise RecipeError(f"{path}: the name of a stats file must end in one of {', '.join(STATS_ENDINGS)}.")
     return ending
-
-
-def writable(path: paths.PathLike) -> Path:
-    """Lets a command refuse a path before its long work."""
-    if paths.is_url(os.fspath(path)):
-        raise RecipeError(f"{paths.redact(os.fspath(path))}: results are written to local files. Give a local path.")
-    target = Path(path).expanduser()
-    if target.is_dir():
-        raise RecipeError(f"{path} is a folder. Give the name of a file.")
-    if target.exists() and not target.is_file():  # such as /dev/null
-        return target
-    target = target.resolve()
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise RecipeError(f"{path}: {target.parent} is not a folder that can be written to. Give another path.")
-    return target
-
-
-def write_file(path: paths.PathLike, data: bytes) -> None:
-    """Readers see the old file or the whole new one."""
-    target = writable(path)
-    if target.exists() and not target.is_file():
-        target.write_bytes(data)
-        return
-    partial = target.with_name(f".latentpipes-{os.urandom(6).hex()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def file_of(table: Table, row: int, column: str | None) -> str:

@@ -2,31 +2,31 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from ..config.load import Config, load_parts
+from ..config.load import Config, pipe_and_options
 from ..core.arguments import as_list
-from ..errors import RecipeError, StateError, portable
-from ..execute.executor import as_it_is
-from ..execute.trainer_stages import fold_cast
+from ..core.settings import Collation
+from ..errors import RecipeError, StateError
+from ..execute.executor import InlineExecutor, Work
+from ..execute.processes import ProcessExecutor, WorkerOptions
+from ..execute.shared_memory import Allocate
+from ..execute.worker import portable
 from ..messages import suggest
 from ..order.hashing import Ints
-from ..pipe import Pipe
+from ..pipe import STAGES, Pipe
 from ..plan.buckets import make_buckets
-from ..plan.tables import Stream, streams_of
+from ..plan.sources import PlannedSource, PlannedStage
 from ..progress import progress
-from ..stages.batch.collate import Collate
-from ..stages.sample.values import Cast
 from .report import Report
 from .sample import Settings, examine
-from .tables import already_excluded, checked_tables
+from .tables import already_excluded, checked_plan
 from .tally import Tally
 
 MAX_WORKERS = 16  # unless more are asked for
@@ -50,35 +50,29 @@ def check(
     `num_workers` defaults to this process's share of the cores. If torch.distributed is initialised, all ranks
     must call this: they share the work and get the same report, unless `distributed` is false.
     """
-    if isinstance(source, Pipe):
-        pipe, options = source, overrides
-        if unknown := sorted(set(overrides) - {"seed"}):
-            raise RecipeError(f"{', '.join(unknown)}: these options are for recipes. Chain their stages on the pipe.")
-    else:
-        pipe, options = load_parts(source, overrides)
+    pipe, options = pipe_and_options(source, overrides, ["seed"])
     if num_workers is not None and num_workers < 0:
         raise RecipeError("num_workers starts at 0.")
-    chain = pipe._chain
-    tables, problems = checked_tables(chain)
-    if not problems and not any(map(len, tables.tables)):
+    plan, problems = checked_plan(pipe, options.get("seed", 0))
+    tables = [built.table for built in plan.tables]
+    if not problems and not any(map(len, tables)):
         raise RecipeError("the pipe has no samples. Check its filters, split and exclude.")
-    dtypes = fold_cast(chain.after)[0]  # those of `to_device`, which can overflow too
+    dtypes = plan.after_collate[0]  # those of `to_device`, which can overflow too
     if isinstance(dtypes, Mapping):  # the masks of padding do not exist yet
         dtypes = {name: dtype for name, dtype in dtypes.items() if not name.endswith("_mask")}
-    cast = Cast(dtypes)
-    streams = [replace(stream, stages=[*stream.stages, (cast, None)]) for stream in streams_of(chain, tables)]
+    sources = [replace(own, stages=[*own.stages, PlannedStage(STAGES["cast"](dtypes))]) for own in plan.sources]
     shared = distributed and dist.is_available() and dist.is_initialized()
-    tasks = _tasks(streams, as_list(chain.batch.by))
+    tasks = _tasks(sources, as_list(plan.chain.order.by))
     if shared:  # in stretches, so that a shard is mostly fetched by one rank
         rank, size = dist.get_rank(), dist.get_world_size()
         tasks = tasks[len(tasks) * rank // size : len(tasks) * (rank + 1) // size]
-    settings = Settings(chain.collate or Collate(), quick, options.get("seed", 0), latents)
-    tally = _work(_Job(streams, tasks, settings), _cores() if num_workers is None else num_workers)
-    report = (_gathered(tally, [table.digest() for table in tables.tables]) if shared else tally).report(tables.tables)
+    work = partial(_examined, sources, Settings(plan.chain.collation or Collation(), quick, plan.seed, latents))
+    tally = _share(work, tasks, _cores() if num_workers is None else num_workers)
+    report = (_gathered(tally, [table.digest() for table in tables]) if shared else tally).report(tables)
     fields = [count.field for count in report.shapes]
     if latents and fields and not (quick or report.stats or report.problems):
         raise RecipeError(f"there is no floating-point field {latents!r}. {suggest(latents, fields)}")
-    report.excluded = already_excluded(chain)
+    report.excluded = already_excluded(plan)
     known = {(problem.kind, problem.file) for problem in report.excluded if problem.key is None}
     report.problems[:0] = [problem for problem in problems if problem.key or (problem.kind, problem.file) not in known]
     report.problems.sort(key=lambda problem: (problem.kind, problem.source))
@@ -87,42 +81,29 @@ def check(
 
 class _Task(NamedTuple):
     bucket: int
-    stream: int
+    source: int
     rows: Ints | range
 
 
-def _tasks(streams: Sequence[Stream], by: Sequence[str]) -> list[_Task]:
+def _tasks(sources: Sequence[PlannedSource], by: Sequence[str]) -> list[_Task]:
     """Every row once, whatever its weight."""
-    sizes = [len(stream.table) for stream in streams]
+    sizes = [len(source.table) for source in sources]
     step = min(max(sum(sizes) // MAX_TASK, 1), MAX_TASK)
     return [
-        _Task(number, part.stream, (range(part.size) if part.rows is None else part.rows)[start : start + step])
-        for number, bucket in enumerate(make_buckets(streams, sizes, by))
+        _Task(number, part.source, (range(part.size) if part.rows is None else part.rows)[start : start + step])
+        for number, bucket in enumerate(make_buckets(sources, sizes, by))
         for part in bucket.parts
         for start in range(0, part.size, step)
     ]
 
 
-@dataclass
-class _Job(Dataset[Tally]):
-    streams: Sequence[Stream]
-    tasks: Sequence[_Task]
-    settings: Settings
-
-    def __len__(self) -> int:
-        return len(self.tasks)
-
-    def __getitem__(self, index: int) -> Tally:
-        bucket, number, own = self.tasks[index]
-        stream, rows, tally = self.streams[number], [int(row) for row in own], Tally()
-        like = next(iter(stream.table.files(rows[0]).values()), "")
-        try:
-            found = stream.storage.each(lambda row: examine(stream, number, row, self.settings), rows, like)
-        except Exception as error:  # as a value, so that it keeps its type and reaches every rank
-            return Tally(error=portable(error) if get_worker_info() or dist.is_initialized() else error)
-        for row, key, findings in zip(rows, stream.table.keys(np.array(rows)), found, strict=True):
-            tally.note(bucket, number, row, key, findings)
-        return tally
+def _examined(sources: Sequence[PlannedSource], settings: Settings, task: _Task, _: Allocate) -> Tally:
+    source, rows, tally = sources[task.source], [int(row) for row in task.rows], Tally()
+    like = next(iter(source.table.files(rows[0]).values()), "")
+    found = source.storage.each(lambda row: examine(source, task.source, row, settings), rows, like)
+    for row, key, findings in zip(rows, source.table.keys(np.array(rows)), found, strict=True):
+        tally.note(task.bucket, task.source, row, key, findings)
+    return tally
 
 
 def _cores() -> int:
@@ -130,22 +111,21 @@ def _cores() -> int:
     return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_WORKERS)
 
 
-def _work(job: _Job, workers: int) -> Tally:
-    workers, total = min(workers, len(job)), Tally()
-    results = DataLoader(
-        job,
-        batch_size=None,
-        collate_fn=as_it_is,
-        num_workers=workers if workers > 1 else 0,
-        prefetch_factor=8 if workers > 1 else None,  # results are small, and one slow sample should stall nobody
-        generator=torch.Generator(),  # else it draws from the global one
-    )
-    with progress("Checking", sum(len(task.rows) for task in job.tasks)) as advance:
-        for tally in results:
-            total.add(tally)
-            advance(tally.samples)
-            if total.error is not None:
-                break
+def _share(work: Work, tasks: Sequence[_Task], workers: int) -> Tally:
+    """Of this rank's tasks. An error is in the tally, so that it reaches every rank."""
+    # Results are small, and one slow sample should stall nobody.
+    options, total = WorkerOptions(min(workers, len(tasks)), prefetch_factor=8), Tally()
+    executor = ProcessExecutor(work, options) if options.count > 1 else InlineExecutor(work)
+    executor.start(iter(tasks))
+    try:
+        with progress("Checking", sum(len(task.rows) for task in tasks)) as advance:
+            for _ in tasks:
+                if (result := executor.next()[1]).error is not None:
+                    return Tally(error=portable(result.error) if dist.is_initialized() else result.error)
+                total.add(result.value)
+                advance(result.value.samples)
+    finally:
+        executor.stop()
     return total
 
 

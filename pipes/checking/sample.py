@@ -7,35 +7,30 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..core.rows import NoSuchField, Rows, channel_dim
+from ..core.finite import require_finite
+from ..core.rows import NoSuchField, Picks, Rows, channel_dim
 from ..core.rows import origin as unread_file
+from ..core.settings import Collation
 from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
-from ..execute.runner import running
-from ..plan.tables import Stream
-from ..stages.batch.collate import Collate
-from ..stages.sample.chance import Choose
-from ..stages.sample.values import require_finite
-from ..stages.sources.files import GetItem
+from ..execute.runner import first_rows, run_stages
+from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.computed import Converted, Gaussian
 from ..tensors.lazy import Lazy, Tensorlike
 from ..tensors.ref import Ref
-from ..tensors.tree import from_numpy, map_tensors
+from ..tensors.tree import from_numpy, map_tensors, tensors
 from .buffered import BufferedFile, buffered, computed, surely_finite, values_of
 from .moments import Moments
 from .provenance import Provenance, tensors_in
 from .report import file_of
 from .schemas import Schema, schema_of
-from .steps import NEEDS_VALUES, opened_by, options_of, steps_of
-
-Stages = Sequence[tuple[RowsStage, object]]
 
 _LATENTS = re.compile("latent|encoded_video")
 
 
 @dataclass(frozen=True)
 class Settings:
-    collate: Collate
+    collation: Collation
     quick: bool
     seed: int
     latents: str | None  # the field to take statistics of
@@ -49,68 +44,70 @@ class Findings:
     unknown_field: RecipeError | None = None  # the pipe's fault if every sample has it, else the sample's
 
 
-def examine(stream: Stream, number: int, row: int, settings: Settings) -> Findings:
+def examine(source: PlannedSource, number: int, row: int, settings: Settings) -> Findings:
+    own = np.array([row])
     with ExitStack() as memory:
         try:
-            return _Examination(stream, row, settings, memory).run(number)
+            rows = first_rows(source, Picks(settings.seed, 0, number, own, np.array([number]), own))
+            return _Examination(rows, settings, memory).run(source.stages)
         except Exception as error:
             if not isinstance(error, PipeError):
-                add_note(error, f"The sample is {stream.table.keys(np.array([row]))[0]}.")
+                add_note(error, f"The sample is {source.table.keys(own)[0]}.")
             raise
 
 
 class _Examination:
-    def __init__(self, stream: Stream, row: int, settings: Settings, memory: ExitStack) -> None:
-        self.stream, self.row, self.settings, self.memory = stream, row, settings, memory
+    def __init__(self, rows: Rows, settings: Settings, memory: ExitStack) -> None:
+        self.rows, self.settings, self.memory = rows, settings, memory
         self.found, self.provenance = Findings(), Provenance()
         self.bounds: dict[int, float] = {}
-        self.columns = stream.table.fetch(np.array([row]))
-        self.column_of: dict[object, str] = {self.columns[name][0]: name for name in stream.table.roots}
+        self.column_of: dict[object, str] = {rows[name][0]: name for name in rows.table.roots}
+        self.way, self.whole = 0, True  # once the sample is not whole, only its other files are loaded
 
-    def run(self, number: int) -> Findings:
-        stream, stages = self.stream, self.stream.stages
-        rows = Rows(self.columns, np.array([self.row]), (self.settings.seed, 0, number), stream.storage, stream.table)
-        choices = {place: len(options_of(stage)) for place, (stage, _) in enumerate(stages) if type(stage) is Choose}
-        fork = min(choices, default=len(stages))
-        whole = self._through(stages[:fork], rows, 0, True)
-        for option in range(max(choices.values(), default=1)):
-            branch = replace(rows, columns=dict(rows.columns), modes=dict(rows.modes))
-            if self._through(stages[fork:], branch, option, whole):
-                self.found.schemas.append(schema_of(branch, self.settings.collate, self.provenance))
+    def run(self, stages: Sequence[PlannedStage]) -> Findings:
+        ways = [stage.declare().ways for stage, _ in stages]
+        fork = next((place for place, count in enumerate(ways) if count > 1), len(stages))
+        trunk, whole = run_stages(stages[:fork], self.rows, self._stage), self.whole
+        for way in range(max(ways, default=1)):
+            self.rows = replace(trunk, columns=dict(trunk.columns), modes=dict(trunk.modes))
+            self.way, self.whole = way, whole
+            run_stages(stages[fork:], self.rows, self._stage)
+            if self.whole:
+                self.found.schemas.append(schema_of(self.rows, self.settings.collation, self.provenance))
                 if not self.settings.quick:
-                    self._results(branch, measure=not option)
+                    self._results(self.rows, measure=not way)
         return self.found
 
-    def _through(self, stages: Stages, rows: Rows, option: int, whole: bool) -> bool:
-        """Whether the sample is still whole. Once it is not, only its other files are loaded."""
-        for stage, rows.identity in stages:
-            if self.settings.quick and isinstance(stage, NEEDS_VALUES):
-                whole = False
+    def _stage(self, stage: RowsStage) -> None:
+        if self.settings.quick and stage.declare().needs_values:
+            self.whole = False
+            return
+        for step in stage.steps_for_check(self.rows, self.settings.quick, self.way):
+            declared = step.declare()
+            given = self.rows.columns.get(declared.reads[0], [None])[0] if declared.loads and declared.reads else None
+            file = given if isinstance(given, str | bytes) else None
+            if not self.whole and file is None:
                 continue
-            for step in steps_of(stage, rows, self.settings.quick, option):
-                source = opened_by(step, rows)
-                if not whole and source is None:
-                    continue
-                try:
-                    with running(step):
-                        self._step(step, rows, source)
-                    continue
-                except SampleError as error:
-                    self._add(error, self.column_of.get(source))
-                except NoSuchField as error:
-                    self.found.unknown_field = error
-                    self._add(SampleError(str(error), kind="missing_key", stage=step.stage_label()), None)
-                whole = False
-        return whole
+            try:
+                self._step(step, self.rows, file, loads=declared.loads and not any(tensors(given)))
+                continue
+            except SampleError as error:
+                error.stage = error.stage or step.stage_label()
+                self._add(error, self.column_of.get(file))
+            except NoSuchField as error:
+                self.found.unknown_field = NoSuchField(f"{step.stage_label()}: {error}")
+                self._add(
+                    SampleError(str(self.found.unknown_field), kind="missing_key", stage=step.stage_label()), None
+                )
+            self.whole = False
 
-    def _step(self, stage: RowsStage, rows: Rows, source: str | bytes | None) -> None:
+    def _step(self, stage: RowsStage, rows: Rows, file: str | bytes | None, loads: bool) -> None:
         before = tensors_in(rows)
         stage.run(rows)
         new = {path: value for path, value in tensors_in(rows).items() if not self.provenance.knows(value)}
-        loads = source is not None or isinstance(stage, GetItem)
         for path, value in new.items():
             if loads:
-                self.provenance.loaded(value, self.column_of.get(source), path)
+                self.provenance.loaded(value, self.column_of.get(file), path)
             else:
                 self.provenance.note(value, self.provenance.of(value, before.get(path), getattr(stage, "dim", None)))
         if self.settings.quick:
@@ -176,7 +173,7 @@ class _Examination:
 
     def _add(self, error: SampleError, column: str | None) -> None:
         """One fault of each kind for a file: the first is the cause of the others."""
-        error.file = error.file or file_of(self.stream.table, self.row, column)
+        error.file = error.file or file_of(self.rows.table, int(self.rows.picks.rows[0]), column)
         if all((error.kind, error.file) != (known.kind, known.file) for known in self.found.errors):
             self.found.errors.append(error)
 

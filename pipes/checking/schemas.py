@@ -1,14 +1,12 @@
 """The keys, shapes and dtypes that a sample brings to `collate`, and those that differ from the majority's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.rows import ABSENT, Rows
+from ..core.settings import Collation
 from ..errors import Kind
-from ..execute.collator import Collator
-from ..execute.runner import fresh
-from ..stages.batch.collate import Collate
 from ..tensors.dtypes import name_of
 from ..tensors.tree import TENSORS, from_numpy, is_structure
 from .provenance import Provenance, path_of
@@ -32,16 +30,12 @@ class Oddity(NamedTuple):
 Schema = tuple[FieldSpec, ...]
 
 
-def schema_of(rows: Rows, collate: Collate, provenance: Provenance) -> Schema:
-    told = collate.mode if isinstance(collate.mode, Mapping) else {"*": collate.mode} if collate.mode else {}
-    collator = Collator(told, rows.modes, collate.pad_dim, collate.pad_value, fresh, None)
-
-    def entries(value: Any, path: str, inherited: str) -> Iterator[FieldSpec]:
-        value, mode = from_numpy(value), collator.mode(path, inherited)
+def schema_of(rows: Rows, collation: Collation, provenance: Provenance) -> Schema:
+    def entries(value: Any, path: str, inherited: str | None) -> Iterator[FieldSpec]:
+        value, mode = from_numpy(value), collation.mode(path, rows.modes, inherited)
         if isinstance(value, TENSORS):
             shape, origin = tuple(value.shape), provenance.of(value)
-            pad = collate.pad_dim.get(path, 0) if isinstance(collate.pad_dim, Mapping) else collate.pad_dim
-            free = {"cat": 0, "pad": pad % max(len(shape), 1)}.get(mode)
+            free = {"cat": 0, "pad": collation.padding(path)[0] % max(len(shape), 1)}.get(mode)
             fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
             yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column)
         elif mode != "list" and (isinstance(value, dict) or is_structure(value)):
@@ -50,27 +44,26 @@ def schema_of(rows: Rows, collate: Collate, provenance: Provenance) -> Schema:
         elif value is not ABSENT:
             yield FieldSpec(path, "number" if mode != "list" and isinstance(value, int | float) else "object")
 
-    default = told.get("*") or rows.modes.get("*", "stack")
-    return tuple(x for name, (value,) in rows.columns.items() for x in entries(value, path_of(name), default))
+    return tuple(x for name, (value,) in rows.columns.items() for x in entries(value, path_of(name), None))
 
 
 class Majority:
     """What most samples of one bucket have. Among equally many, the earliest samples count."""
 
     def __init__(self, groups: Sequence[tuple[int, Schema, int]]) -> None:
-        """`groups` are (stream, schema, number of samples)."""
+        """`groups` are (source, schema, number of samples)."""
         self._total = sum(count for _, _, count in groups)
         self._having: Counter[str] = Counter()
         self._columns: dict[str, str | None] = {}
         self._votes: dict[object, Counter[Any]] = defaultdict(Counter)
-        for stream, schema, count in groups:
+        for source, schema, count in groups:
             for entry in schema:
                 self._having[entry.path] += count
                 self._columns.setdefault(entry.path, entry.column)
-                for subject, value in _traits(stream, entry).items():
+                for subject, value in _traits(source, entry).items():
                     self._votes[subject][value] += count
 
-    def oddities(self, stream: int, schema: Schema) -> list[Oddity]:
+    def oddities(self, source: int, schema: Schema) -> list[Oddity]:
         """One of each kind for a file."""
         texts: dict[tuple[Kind, str | None], list[str]] = defaultdict(list)
         usual = {path for path, count in self._having.items() if 2 * count >= self._total}
@@ -78,7 +71,7 @@ class Majority:
             texts["missing_key", self._columns[path]].append(f"it has no {path}, unlike most samples")
         for entry in schema:
             name = entry.path or "the sample"
-            dtype, stored, fixed = (self._votes[subject].most_common(1)[0][0] for subject in _traits(stream, entry))
+            dtype, stored, fixed = (self._votes[subject].most_common(1)[0][0] for subject in _traits(source, entry))
             if entry.path not in usual:
                 texts["missing_key", entry.column].append(f"it has {name}, which most samples lack")
                 continue
@@ -104,6 +97,6 @@ _FIXES = {
 }
 
 
-def _traits(stream: int, entry: FieldSpec) -> dict[object, Any]:
+def _traits(source: int, entry: FieldSpec) -> dict[object, Any]:
     """Sources of a mix may store a field differently, as long as it has one dtype in the end."""
-    return {("dtype", entry.path): entry.dtype, (stream, entry.path): entry.stored, ("shape", entry.path): entry.fixed}
+    return {("dtype", entry.path): entry.dtype, (source, entry.path): entry.stored, ("shape", entry.path): entry.fixed}

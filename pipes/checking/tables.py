@@ -1,28 +1,26 @@
 """Problems that show in the tables, before any sample is opened."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from ..core.stage import Source
+from ..core.stage import AnyPipe
 from ..core.table import NAME, Table
 from ..errors import SampleError
-from ..plan.chain import Chain
-from ..plan.tables import Tables, build_tables
-from ..stages.table.exclude import Exclude
-from ..storage import Storage
-from .report import Problem
+from ..plan import Plan, compile
+from .report import Problem, problem_of
 
 
-def checked_tables(chain: Chain) -> tuple[Tables, list[Problem]]:
-    """The tables without the rows that are at fault."""
+def checked_plan(pipe: AnyPipe, seed: int) -> tuple[Plan, list[Problem]]:
+    """Its tables lack the rows that are at fault."""
     errors: list[SampleError] = []
-    tables = build_tables(chain, errors)
-    problems = [Problem._of(error) for error in errors]
-    for number, table in enumerate(tables.tables):
+    plan = compile(pipe, seed, problems=errors)
+    problems = [problem_of(error) for error in errors]
+    for number, built in enumerate(plan.tables):
+        table = built.table
         if table.row_numbers() is None:  # else keys are numbered, and cannot repeat
             names = table.text(NAME)
             firsts = pc.index_in(names, value_set=names).to_numpy()
@@ -31,26 +29,18 @@ def checked_tables(chain: Chain) -> tuple[Tables, list[Problem]]:
                 key = names[row].as_py()
                 message = f"the key {key!r} also stands in {table.where(int(firsts[row]))}. Keep one."
                 problems.append(Problem("duplicate", key, number, table.where(row), None, message))
-            tables.tables[number] = table.keep(is_first)
-    return tables, list(dict.fromkeys(problems))
+            built.table = table.keep(is_first)
+    return plan, list(dict.fromkeys(problems))
 
 
-def already_excluded(chain: Chain) -> list[Problem]:
+def already_excluded(plan: Plan) -> list[Problem]:
     """The lines of every report that the pipe excludes, each for the sources that it applies to."""
     found = []
-    for number, (storage, stages) in enumerate(_excludes(chain)):
-        for line in (line for stage in stages for line in stage.lines(storage, number)):
+    for number, built in enumerate(plan.tables):
+        for line in built.context.excused:
             kind, message = line.get("kind") or "listed", line.get("message") or "it is on a list of keys to leave out."
             found.append(Problem(kind, line["key"], number, line.get("file"), line.get("stage"), message))
     return list(dict.fromkeys(found))
-
-
-def _excludes(chain: Chain) -> Iterator[tuple[Storage, list[Exclude]]]:
-    own = [stage for stage in chain.table if isinstance(stage, Exclude)]
-    if isinstance(chain.source, Source):
-        yield chain.source.storage, own
-    for inner in chain.inner:
-        yield from ((storage, stages + own) for storage, stages in _excludes(inner))
 
 
 def by_shard(problems: Sequence[Problem], tables: Sequence[Table]) -> list[Problem]:

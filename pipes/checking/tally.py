@@ -11,7 +11,7 @@ import numpy as np
 from ..core.table import Table
 from ..errors import RecipeError
 from .moments import Moments
-from .report import ChannelStats, Problem, Report, ShapeCount, file_of
+from .report import ChannelStats, Problem, Report, ShapeCount, file_of, problem_of
 from .sample import Findings
 from .schemas import Majority, Schema
 from .tables import by_shard
@@ -19,7 +19,7 @@ from .tables import by_shard
 
 class Likeness(NamedTuple):
     bucket: int
-    stream: int
+    source: int
     schemas: tuple[Schema, ...]
 
 
@@ -45,12 +45,12 @@ class Tally:
     unknown_fields: list[RecipeError] = field(default_factory=list)
     error: Exception | None = None  # that ends the check
 
-    def note(self, bucket: int, stream: int, row: int, key: str, found: Findings) -> None:
+    def note(self, bucket: int, source: int, row: int, key: str, found: Findings) -> None:
         self.samples += 1
-        self.problems += [replace(Problem._of(error), key=key, source=stream) for error in found.errors]
+        self.problems += [replace(problem_of(error), key=key, source=source) for error in found.errors]
         self.unknown_fields += [found.unknown_field] if found.unknown_field else []
         if found.schemas:
-            group = self.groups[Likeness(bucket, stream, tuple(found.schemas))]
+            group = self.groups[Likeness(bucket, source, tuple(found.schemas))]
             group.rows.append(row)
             if found.moments is not None and not found.errors:
                 group.measured(found.moments[0], 1, found.moments[1])
@@ -71,16 +71,16 @@ class Tally:
         if 0 < self.samples == len(self.unknown_fields):
             raise self.unknown_fields[0]
         votes: dict[int, list[tuple[int, Schema, int]]] = defaultdict(list)
-        for (bucket, stream, schemas), group in self.groups.items():
-            votes[bucket] += [(stream, schema, len(group.rows)) for schema in schemas]
+        for (bucket, source, schemas), group in self.groups.items():
+            votes[bucket] += [(source, schema, len(group.rows)) for schema in schemas]
         majorities = {bucket: Majority(own) for bucket, own in votes.items()}
         problems, good = list(self.problems), AlikeSamples()
-        for (bucket, stream, schemas), group in self.groups.items():
-            odd = {each[:2]: each for schema in schemas for each in majorities[bucket].oddities(stream, schema)}
+        for (bucket, source, schemas), group in self.groups.items():
+            odd = {each[:2]: each for schema in schemas for each in majorities[bucket].oddities(source, schema)}
             if odd:
                 problems += [
-                    Problem(kind, key, stream, file_of(tables[stream], row, column), "collate", text)
-                    for row, key in zip(group.rows, tables[stream].keys(np.array(group.rows)), strict=True)
+                    Problem(kind, key, source, file_of(tables[source], row, column), "collate", text)
+                    for row, key in zip(group.rows, tables[source].keys(np.array(group.rows)), strict=True)
                     for kind, column, text in odd.values()
                 ]
             for (name, _), (samples, moments) in () if odd else group.moments.items():

@@ -12,10 +12,12 @@ from dataclasses import asdict
 import torch.distributed as dist
 
 from ..checking import Report, check
-from ..checking.report import stats_ending, writable
+from ..checking.report import stats_ending
 from ..errors import PipeWarning, RecipeError
+from ..messages import counted
+from ..output import writable
 from .source import one_named
-from .text import counted, say, say_json, table
+from .text import say, say_json, table
 
 SHOWN = 20  # problems of each kind, and shapes of each field
 CHANNELS_SHOWN = 64

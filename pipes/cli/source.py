@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config import yaml_file
-from ..config.flows import read_flows, with_dotted
-from ..config.load import _build, _within, is_yaml_path
+from ..config.dotted import with_dotted
+from ..config.flows import read_flows
+from ..config.load import build, is_yaml_path, within
 from ..errors import RecipeError
 from ..pipe import Pipe
 from ..storage import paths
@@ -25,9 +26,9 @@ class Named:
     def parts(self) -> tuple[Pipe, dict[str, Any]]:
         """The pipe, and the Loader's options."""
         if self.where is None:
-            return _build(self.config)
-        with _within(self.where):
-            return _build(self.config, variables=self.variables)
+            return build(self.config)
+        with within(self.where):
+            return build(self.config, variables=self.variables)
 
 
 def split(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
@@ -63,7 +64,7 @@ def all_named(args: Namespace) -> list[Named]:
             raise RecipeError("--flows needs a trainer's config. Give config=FILE.")
         return [Named(source, with_dotted({"recipe": source}, overrides))]
     content, shown = yaml_file.read(source), paths.redact(source)
-    with _within(shown):
+    with within(shown):
         if args.flows is None and content.keys() & {"recipe", "stages"}:
             dotted = {key: overrides.pop(key) for key in list(overrides) if "." in key}
             config = with_dotted(yaml_file.resolve(content, overrides), dotted)

@@ -3,8 +3,9 @@
 import shlex
 from argparse import Namespace
 
+from ..messages import counted
 from ..synth import synthesize
-from .text import counted, say, say_json
+from .text import say, say_json
 
 
 def main(args: Namespace) -> int:

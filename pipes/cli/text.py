@@ -37,7 +37,3 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

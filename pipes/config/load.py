@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,13 +10,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from ..core.arguments import call, conform, hints, with_arguments
-from ..core.stage import Stage
+from ..core.stage import AnyPipe, Stage
 from ..errors import RecipeError
 from ..loader import Loader
 from ..messages import suggest
-from ..pipe import Pipe
-from ..stages.batch.order import Mix
-from ..stages.sample.values import Map
+from ..pipe import STAGES, Pipe
 from ..storage import Storage, paths
 from . import yaml_file
 from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options
@@ -42,12 +41,23 @@ def load_parts(source: Config, overrides: Mapping[str, Any]) -> tuple[Pipe, dict
     """The pipe and the Loader's options."""
     if isinstance(source, Mapping):
         content: Any = OmegaConf.to_container(source, resolve=True) if isinstance(source, DictConfig) else source
-        return _build({**content, **overrides})
+        return build({**content, **overrides})
     if callable(source) or not is_yaml_path(source):
-        return _build({**overrides, "recipe": source})
+        return build({**overrides, "recipe": source})
     content = yaml_file.read(source)
-    with _within(paths.redact(os.fspath(source))):
-        return _build(yaml_file.resolve(content, overrides), variables=yaml_file.variables(content))
+    with within(paths.redact(os.fspath(source))):
+        return build(yaml_file.resolve(content, overrides), variables=yaml_file.variables(content))
+
+
+def pipe_and_options(
+    source: Pipe | Config, overrides: Mapping[str, Any], for_pipes: Collection[str]
+) -> tuple[Pipe, Mapping[str, Any]]:
+    """`load_parts` for a function that also takes a pipe, and with it only the options `for_pipes`."""
+    if not isinstance(source, Pipe):
+        return load_parts(source, overrides)
+    if unknown := sorted(set(overrides) - set(for_pipes)):
+        raise RecipeError(f"{', '.join(unknown)}: these options are for recipes. Chain their stages on the pipe.")
+    return source, overrides
 
 
 def is_yaml_path(source: paths.PathLike) -> bool:
@@ -55,14 +65,14 @@ def is_yaml_path(source: paths.PathLike) -> bool:
 
 
 @contextmanager
-def _within(where: str) -> Iterator[None]:
+def within(where: str) -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
         raise RecipeError(f"{where}: {error}") from None
 
 
-def _build(
+def build(
     config: Mapping[str, Any], is_source: bool = False, variables: Collection[str] = ()
 ) -> tuple[Pipe, dict[str, Any]]:
     config = {str(key): value for key, value in config.items()}
@@ -104,14 +114,14 @@ def _name(recipe: Any) -> str:
 def _chain(entries: Any) -> Pipe:
     stages = list(_stages(conform(entries, Sequence[Any], "stages"), "stages"))
     for place in range(len(stages)):
-        with _within(f"stages[{place}]"):
+        with within(f"stages[{place}]"):
             Pipe(stages[: place + 1])
     return Pipe(stages)
 
 
 def _stages(entries: Sequence[Any], where: str) -> Iterator[Stage]:
     for place, entry in enumerate(entries):
-        with _within(f"{where}[{place}]"):
+        with within(f"{where}[{place}]"):
             stage = _stage(entry)
         yield stage
 
@@ -121,7 +131,7 @@ def _stage(entry: Any) -> Stage:
     if isinstance(entry, Stage):
         return entry
     if callable(entry):
-        return Map(entry)
+        return _map(entry)
     entry = {entry: None} if isinstance(entry, str) else entry
     if not isinstance(entry, Mapping) or len(entry) != 1:
         found = f"the keys {list(entry)}" if isinstance(entry, Mapping) else type(entry).__name__
@@ -129,24 +139,41 @@ def _stage(entry: Any) -> Stage:
     [(name, arguments)] = entry.items()
     stage = find_stage(str(name))
     if not isinstance(stage, type):
-        return Map(
+        return _map(
             with_arguments(stage, name, conform({} if arguments is None else arguments, Mapping[str, Any], name))
         )
-    first = next(iter(inspect.signature(stage).parameters.values()), None)
+    parameters = inspect.signature(stage).parameters
+    first = next(iter(parameters.values()), None)
     if isinstance(arguments, Mapping) or arguments is None:
         args, kwargs = [], {str(key): value for key, value in (arguments or {}).items()}
     elif isinstance(arguments, list) and first is not None and first.kind is first.VAR_POSITIONAL:
         args, kwargs = arguments, {}
     else:
         args, kwargs = [arguments], {}
-    if stage is Mix and (args or "sources" in kwargs):
-        kwargs["sources"] = list(_sources(args.pop() if args else kwargs["sources"]))
-    made = call(stage, name, args, kwargs)
-    return made if isinstance(made, Stage) else Map(made)
+    declared = hints(stage)
+    args = [
+        _with_pipes(x, declared.get(key), f"{name}: {key}") for key, x in zip(parameters, args, strict=False)
+    ] + args[len(parameters) :]
+    made = call(
+        stage, name, args, {key: _with_pipes(x, declared.get(key), f"{name}: {key}") for key, x in kwargs.items()}
+    )
+    return made if isinstance(made, Stage) else _map(made)
 
 
-def _sources(entries: Any) -> Iterator[Pipe]:
-    for place, entry in enumerate(conform(entries, Sequence[Pipe | Mapping[str, Any]], "mix: sources")):
-        with _within(f"mix: sources[{place}]"):
-            pipe = entry if isinstance(entry, Pipe) else _build(entry, is_source=True)[0]
-        yield pipe
+def _map(function: Any) -> Stage:
+    stage: Stage = STAGES["map"](function)
+    return stage
+
+
+def _with_pipes(value: Any, hint: Any, where: str) -> Any:
+    """Where an argument takes pipes, a mapping with `recipe:` or `stages:` stands for one."""
+    if not _takes_pipes(hint):
+        return value
+    if isinstance(value, list):
+        return [_with_pipes(item, hint, f"{where}[{place}]") for place, item in enumerate(value)]
+    with within(where):
+        return build(value, is_source=True)[0] if isinstance(value, Mapping) else value
+
+
+def _takes_pipes(hint: Any) -> bool:
+    return hint in (AnyPipe, Pipe) or any(map(_takes_pipes, typing.get_args(hint)))

@@ -8,15 +8,11 @@ from typing import Any, Literal
 import torch
 
 from ..core.context import Missing
-from ..core.stage import RowsStage, Stage
+from ..core.stage import DeviceStage, OrderStage, RowsStage, Stage
 from ..errors import RecipeError
 from ..loader import Loader
-from ..pipe import Pipe
-from ..stages.batch.collate import CollateAs
-from ..stages.batch.devices import Pin, ToDevice
-from ..stages.batch.order import Batch, Mix, Shuffle
-from ..stages.sample.fields import Select
-from ..stages.sample.values import Cast
+from ..pipe import STAGES, Pipe, changed, first_batch_stage
+from ..plan.chain import Chain, moves
 from ..storage import paths
 from ..tensors.dtypes import Dtypes
 
@@ -50,23 +46,17 @@ class Options:
         """The options that also make sense for one source of a mix."""
         if self.val_fraction is not None and self.split is None:
             raise RecipeError("val_fraction needs split: say whether this is the train or the val side.")
-        stages = list(pipe.stages if self.missing is None else _with_missing(pipe.stages, self.missing))
-        end = next((place for place, stage in enumerate(stages) if place and _after_samples(pipe, stage)), len(stages))
-        closing = end
+        stages = changed(pipe.stages, lambda stage: _with(stage, missing=self.missing))
+        closing = end = first_batch_stage(stages)
         for place in reversed(range(end)):
-            if _closes(stages[place]):
+            if stages[place].declare().closes:
                 closing = place
             elif isinstance(stages[place], RowsStage):
                 break
-        if _for_all_floats(self.dtype):  # a later cast of the pipe's own would undo it
-            stages[closing:] = [
-                Cast(self.dtype) if isinstance(stage, Cast) and _for_all_floats(stage.dtype) else stage
-                for stage in stages[closing:]
-            ]
-        moves = [place for place, stage in enumerate(stages) if isinstance(stage, ToDevice)]
-        if self.dtype is not None and moves:
-            stages[moves[0]] = replace(stages[moves[0]], dtype=self.dtype)  # type: ignore[type-var]
-        cast = [] if self.dtype is None or moves else [Cast(self.dtype)]
+        for place, stage in enumerate(stages[closing:], closing):  # a later cast of the pipe's own would undo ours
+            if moves(stage) or (_for_all_floats(self.dtype) and _for_all_floats(stage.declare().casts_to)):
+                stages[place] = _with(stage, dtype=self.dtype)
+        cast = [] if self.dtype is None or any(map(moves, stages)) else [STAGES["cast"](self.dtype)]
         pipe = Pipe([*stages[:closing], *extra, *cast, *stages[closing:]])
         if self.split is not None:
             pipe = pipe.split(self.split) if self.val_fraction is None else pipe.split(self.split, self.val_fraction)
@@ -77,23 +67,21 @@ class Options:
 
     def on_batches(self, pipe: Pipe) -> Pipe:
         """Options win over what the pipe's own stages say."""
-        chain = pipe._chain
-        given = {"size": self.batch_size, "drop_last": self.drop_last}
-        batch = replace(chain.batch, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-        stages = [*_without_order(pipe.stages), batch]
+        told = Chain(pipe.stages).order
+        pipe = Pipe(changed(pipe.stages, lambda stage: None if isinstance(stage, OrderStage) else stage))
+        drop_last = told.drop_last if self.drop_last is None else self.drop_last
+        pipe = pipe.batch(
+            told.size if self.batch_size is None else self.batch_size, by=told.by, sizes=told.sizes, drop_last=drop_last
+        )
         if self.shuffle is not False:
-            stages.append((chain.shuffle or Shuffle()) if self.shuffle_window is None else Shuffle(self.shuffle_window))
-        moves = [place for place, stage in enumerate(stages) if isinstance(stage, ToDevice)]
-        if self.device is not None:
-            if moves:
-                stages[moves[0]] = replace(stages[moves[0]], device=self.device)  # type: ignore[type-var]
-            else:
-                moves = [len(stages)]
-                stages.append(ToDevice(self.device))
+            pipe = pipe.shuffle(told.window if self.shuffle_window is None else self.shuffle_window)
+        if self.device is not None and not any(map(moves, pipe.stages)):
+            pipe = pipe.to_device(self.device)
+        stages = [_with(stage, device=self.device) if moves(stage) else stage for stage in pipe.stages]
         if self.pin_memory is False:
-            stages = [stage for stage in stages if not isinstance(stage, Pin)]
-        elif (self.pin_memory or str(self.device) not in ("None", "cpu")) and Pin() not in stages:
-            stages.insert(moves[0] if moves else len(stages), Pin())
+            stages = [stage for stage in stages if not _pins(stage)]
+        elif (self.pin_memory or str(self.device) not in ("None", "cpu")) and not any(map(_pins, stages)):
+            stages.insert(next((place for place, x in enumerate(stages) if moves(x)), len(stages)), STAGES["pin"]())
         return Pipe(stages)
 
 
@@ -103,30 +91,17 @@ STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit")
 SOURCE_OPTIONS = ("split", "val_fraction", "limit", "missing", "extra_stages", "dtype", *STORAGE_OPTIONS)
 
 
-def _after_samples(pipe: Pipe, stage: Stage) -> bool:
-    return any(stage is own for own in (pipe._chain.collate, *pipe._chain.after))
-
-
 def _for_all_floats(dtypes: Dtypes) -> bool:
     return dtypes is not None and not isinstance(dtypes, Mapping)
 
 
-def _closes(stage: Stage) -> bool:
-    return isinstance(stage, Cast | CollateAs) or (isinstance(stage, Select) and stage.nests())
+def _pins(stage: Stage) -> bool:
+    return isinstance(stage, DeviceStage) and not stage.moves
 
 
-def _in_sources(stage: Stage, change: Any) -> Stage:
-    return replace(stage, sources=[Pipe(change(x.stages)) for x in stage.sources]) if isinstance(stage, Mix) else stage
-
-
-def _with_missing(stages: Sequence[Stage], missing: Missing) -> list[Stage]:
-    return [
-        replace(stage, missing=missing)  # type: ignore[type-var]
-        if "missing" in getattr(stage, "__dataclass_fields__", ())
-        else _in_sources(stage, lambda inner: _with_missing(inner, missing))
-        for stage in stages
-    ]
-
-
-def _without_order(stages: Sequence[Stage]) -> list[Stage]:
-    return [_in_sources(stage, _without_order) for stage in stages if not isinstance(stage, Batch | Shuffle)]
+def _with(stage: Stage, **arguments: Any) -> Stage:
+    """With those of `arguments` that are not None and that it takes."""
+    own = {
+        name: x for name, x in arguments.items() if x is not None and name in getattr(stage, "__dataclass_fields__", ())
+    }
+    return replace(stage, **own) if own else stage  # type: ignore[type-var]

@@ -45,7 +45,7 @@ class _Loader(yaml.SafeLoader):
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
-        vars(node)["merged"] = True  # overriding a merged key is no repeat
+        node.merged = True  # type: ignore[attr-defined]  # overriding a merged key is no repeat
 
 
 def parse(text: str, where: str) -> Any:
@@ -111,7 +111,7 @@ def resolve(content: Mapping[str, Any], overrides: Mapping[str, Any], only: str 
 
     An override is taken as it is, so a path with `${` in it or a Python object is safe.
     """
-    visible = {key: _quoted(value) for key, value in overrides.items()}
+    visible = {key: quoted(value) for key, value in overrides.items()}
     try:
         config = OmegaConf.create({**content, **visible})
         resolved = {}
@@ -145,12 +145,12 @@ def _typed(value: Any, written: Any, key: object) -> Any:
     return value
 
 
-def _quoted(value: Any) -> Any:
+def quoted(value: Any) -> Any:
     """What `${...}` in the file sees of an override."""
     if isinstance(value, Mapping):
-        return {key: _quoted(item) for key, item in value.items() if isinstance(key, str | int)}
+        return {key: quoted(item) for key, item in value.items() if isinstance(key, str | int)}
     if isinstance(value, list | tuple):
-        return [_quoted(item) for item in value]
+        return [quoted(item) for item in value]
     if value is None or isinstance(value, int | float):
         return value
     return str(os.fspath(value) if isinstance(value, os.PathLike) else value).replace("${", "\\${")

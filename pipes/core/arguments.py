@@ -164,7 +164,11 @@ def describe(hint: Any) -> str:
     if origin in (abc.Sequence, list, tuple):
         return f"a list ({describe(args[0])})" if args and args[0] is not Any else "a list"
     plain = _NAMES | {abc.Mapping: "a mapping", dict: "a mapping", abc.Callable: "a function"}
-    return "a path" if origin is os.PathLike else plain.get(origin) or f"a {getattr(origin, '__name__', '')}"
+    return (
+        "a path"
+        if origin is os.PathLike
+        else plain.get(origin) or f"a {getattr(origin, '__name__', '').removeprefix('Any')}"
+    )
 
 
 def as_list(value: object) -> list[Any]:

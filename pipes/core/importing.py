@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import RecipeError
@@ -27,4 +28,12 @@ def import_object(name: str) -> Any:
             public = [key for key in dir(found) if not key.startswith("_")]
             raise RecipeError(f"{name}: {module} has no {part!r}. {suggest(part, public)}")
         found = getattr(found, part)
+    return found
+
+
+def as_function(function: Callable[..., Any] | str) -> Callable[..., Any]:
+    """For an argument that is a function or its `module:name`."""
+    found: Callable[..., Any] = import_object(function) if isinstance(function, str) else function
+    if not callable(found):
+        raise RecipeError(f"{function!r} must name a function, not a {type(found).__name__}.")
     return found

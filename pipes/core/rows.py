@@ -1,7 +1,7 @@
 """The samples of one batch, a list a field, so that a stage's overhead is paid once a batch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,14 +11,15 @@ from ..messages import suggest
 from ..order.hashing import Ints, key_of, words
 from ..storage import File, MemoryFile, Storage
 from ..tensors.lazy import Lazy, Tensorlike
-from ..tensors.tree import TENSORS, from_numpy, materialize, tensors, unshared
+from ..tensors.tree import TENSORS, from_numpy, leaves, materialize, tensors, unshared
 from .names import is_glob, matching
 from .rng import Rng
-from .table import Table
+from .table import KEY, SOURCE, Table
 
 T = TypeVar("T")
 
 WHOLE = "__whole__"  # the only field of a sample that is not a dict
+PADDING = "__padding__"
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # a field that only others have
 
 
@@ -27,26 +28,56 @@ class NoSuchField(RecipeError):
 
 
 @dataclass
-class Rows:
-    columns: dict[str, Sequence[Any]]
+class Picks:
+    """Samples, as rows of sources, at positions of one bucket's epoch. All but the rows key their noise."""
+
+    seed: int
+    epoch: int
+    bucket: int
     positions: Ints
-    place: tuple[int, int, int]  # seed, epoch, bucket
-    storage: Storage
-    table: Table  # that they come from
-    modes: dict[str, str] = field(default_factory=dict)  # how `collate` treats a field unless it is told
-    identity: object = None  # of the running stage
+    sources: Ints
+    rows: Ints
+    padding: bool = False  # they are repeats, which only keep a rank in step
 
     def __len__(self) -> int:
         return len(self.positions)
 
+    def only(self, places: Ints | list[int]) -> "Picks":
+        return replace(self, positions=self.positions[places], sources=self.sources[places], rows=self.rows[places])
+
+
+@dataclass
+class Rows:
+    columns: dict[str, Sequence[Any]]
+    picks: Picks
+    storage: Storage
+    table: Table  # that they come from
+    modes: dict[str, str] = field(default_factory=dict)  # how `collate` treats a field unless it is told
+    noise_key: object = None  # of the running stage
+    collated: bool = False  # the one "sample" is a whole batch
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
     def __getitem__(self, name: str) -> Sequence[Any]:
         if name not in self.columns:
+            if name in (KEY, SOURCE, PADDING):
+                return self._about(name)
             if WHOLE in self.columns:
                 raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
             files = {origin(column[0]) for column in self.columns.values()} - {None}
             where = f" in the sample from {files.pop()}" if len(files) == 1 else ""
             raise NoSuchField(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
         return self.columns[name]
+
+    def _about(self, name: str) -> list[Any]:
+        if self.collated:
+            raise RecipeError(
+                f"{name} belongs to a sample, and here they are a batch already. Select it before collate."
+            )
+        if name == KEY:
+            return self.table.keys(self.picks.rows)
+        return self.picks.sources.tolist() if name == SOURCE else [self.picks.padding] * len(self)
 
     def __setitem__(self, name: str, values: Sequence[Any]) -> None:
         self.columns[name] = values
@@ -68,8 +99,18 @@ class Rows:
                 )
         return values
 
+    def require_paths(self, paths: Iterable[str]) -> None:
+        """Refuse any that is neither a field nor a dotted path into one."""
+        for path in paths:
+            if path not in self.columns:
+                known = dict.fromkeys(inner for sample in self.samples() for inner, _ in leaves(sample))
+                if not any(f"{inner}.".startswith(f"{path}.") for inner in known):
+                    raise RecipeError(f"there is no field {path!r}. {suggest(path, known)}")
+
     def rngs(self) -> list[Rng]:
-        return [Rng(key) for key in words(key_of(*self.place, self.identity), self.positions).tolist()]
+        picks = self.picks
+        key = key_of(picks.seed, picks.epoch, picks.bucket, self.noise_key)
+        return [Rng(own) for own in words(key, picks.positions).tolist()]
 
     def open(self, name: str, value: Any, whole: bool = False) -> File:
         if isinstance(value, str):

@@ -1,29 +1,65 @@
-"""The kinds of stage. A stage is a frozen dataclass: its fields are its arguments, in Python and in YAML."""
+"""The kinds of stage. A stage is a frozen dataclass: its fields are its arguments, in Python and in YAML.
+
+Code outside `stages/` knows a stage only by its kind and by what it declares.
+"""
 
 import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from typing_extensions import Self
 
 from ..errors import RecipeError
 from ..storage import Storage, paths
+from ..tensors.dtypes import Dtypes
 from .context import TableContext
+from .names import matching
 from .rows import Rows
+from .settings import Collation
 from .table import Table
 
 Sample = dict[str, Any]
 Fields = str | Sequence[str]
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a stage does to fields or columns, which it gives by name or by glob."""
+
+    reads: Sequence[str] | None = None  # None: unknown
+    writes: Sequence[str] = ()  # those that get other values; a cast gives none
+    writes_more: bool = False  # it may also write some that it cannot name beforehand
+    needs_values: bool = False  # headers are not enough for it, so a quick check stops here
+    loads: bool = False  # it opens the file or item that its first field names
+    ways: int = 1  # how often a check must run it to see all that chance may pick
+    arranges: bool = False  # it names, nests or pins tensors, and never looks into them
+    casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
+    closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
+
+
+class AnyPipe:
+    """What stages and `compile` know of a `Pipe`."""
+
+    built_tables: list[Any]  # empty until they are built; shared by pipes with the same table stages
+
+    @property
+    def stages(self) -> tuple["Stage", ...]:
+        raise NotImplementedError
 
 
 class Stage:
     @classmethod
     def stage_name(cls) -> str:
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def declare(self) -> Declaration:
+        return Declaration(writes_more=True)
 
     def describe(self) -> str:
         """The call that makes this stage, less defaults and secrets."""
@@ -47,6 +83,8 @@ class Stage:
 
 
 def _show(value: Any) -> str:
+    if isinstance(value, AnyPipe):
+        return f"<pipe of {value.stages[0].stage_name()}>"
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
     if isinstance(value, list):
@@ -58,26 +96,41 @@ def _show(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Source(Stage):
-    """Starts a pipe with a table."""
+    """Starts a pipe with a table that has one row for each sample."""
 
     _: KW_ONLY
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     cache_dir: paths.PathLike | None = None
     cache_limit: int | str | None = None
+    storage: Storage = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        vars(self)["_storage"] = Storage.current(self.storage_options, self.cache_dir, self.cache_limit)
-
-    @property
-    def storage(self) -> Storage:
-        storage: Storage = vars(self)["_storage"]
-        return storage
+        object.__setattr__(self, "storage", Storage.current(self.storage_options, self.cache_dir, self.cache_limit))
 
     def table(self, context: TableContext) -> Table:
         raise NotImplementedError
 
     def first_stages(self) -> Sequence["RowsStage"]:
+        """Sample stages that come with the source."""
         return ()
+
+    def with_captions(self, names: Sequence[str]) -> Self | None:
+        """For a preview: a source with the same keys that also has those of these columns which it leaves unread."""
+        return None
+
+
+class Combiner(Stage):
+    """Starts a pipe with other pipes."""
+
+    sources: Sequence[AnyPipe]
+
+    def quotas(self, sizes: Sequence[int]) -> list[int]:
+        """How many samples an epoch draws from each source."""
+        raise NotImplementedError
+
+    def wants(self, source: int) -> bool:
+        """False if the source is meant to give nothing."""
+        return True
 
 
 class TableStage(Stage):
@@ -88,17 +141,34 @@ class TableStage(Stage):
     def apply(self, table: Table, context: TableContext) -> Table:
         raise NotImplementedError
 
-    def for_streams(self, sizes: Sequence[int]) -> Sequence[Self]:
+    def for_sources(self, sizes: Sequence[int]) -> Sequence[Self]:
         """What to apply to each source of a mix."""
         return [self] * len(sizes)
 
-    def columns_read(self) -> Sequence[str] | None:
-        """None if that cannot be known."""
-        return ()
+    def excused(self, storage: Storage, source: int) -> list[dict[str, Any]]:
+        """Lines of a check report, for the samples that it leaves out and that earlier stages must not refuse."""
+        return []
+
+    def check_follows(self, earlier: Sequence["RowsStage"]) -> None:
+        """It runs before any sample stage wherever it is written, so it must not seem to use their work."""
+        for stage in earlier:
+            if any(matching(pattern, self.declare().reads or ()) for pattern in stage.declare().writes):
+                raise self.cannot_see(stage)
+
+    def cannot_see(self, earlier: Stage) -> RecipeError:
+        return RecipeError(
+            f"{self.stage_name()} runs on the table, at start, and cannot see what {earlier.stage_name()} loads or "
+            "changes. Move it before that stage; for shapes and small stored values use probe, and to drop samples "
+            "by their tensors use `latentpipes check` with exclude."
+        )
 
 
 class OrderStage(Stage):
     """Says which samples come when. Where it stands in the chain makes no difference."""
+
+    def order_settings(self) -> Mapping[str, Any]:
+        """Fields of `OrderSettings`. None leaves one open."""
+        raise NotImplementedError
 
 
 class RowsStage(Stage):
@@ -109,19 +179,23 @@ class RowsStage(Stage):
     def run(self, rows: Rows) -> None:
         raise NotImplementedError
 
-    def prepared(self, storage: Storage) -> Self:
-        """With whatever it needs read once, at start."""
+    def prepared(self, storage: Storage) -> "RowsStage":
+        """The stage that runs, with whatever it needs read once, at start."""
         return self
 
     def is_random(self) -> bool:
         return False
 
-    def fields_written(self) -> Sequence[str]:
-        return ()
+    def noise_key(self) -> Sequence[str]:
+        """Tells its draws from those of other stages. It is part of the state format, so it may never change."""
+        return [self.stage_name()]
 
-    def random_name(self) -> str:
-        """With the fields that it writes, this tells its draws from those of other stages."""
-        return self.stage_name()
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator["RowsStage"]:
+        """What a check runs in its place, so that chance hides nothing. Each step runs before the next is asked for.
+
+        `quick` allows only headers. `way` counts the runs, up to the most `ways` that a stage of the pipe declares.
+        """
+        yield self
 
 
 class SampleStage(RowsStage):
@@ -134,14 +208,45 @@ class SampleStage(RowsStage):
     def run(self, rows: Rows) -> None:
         rows.replace(apply_function(self, rows.samples(), rows))  # type: ignore[arg-type]
 
+    def declare(self) -> Declaration:
+        return Declaration(writes=self.fields_written(), writes_more=True, needs_values=True)
+
     def is_random(self) -> bool:
         return wants_rng(self)  # type: ignore[arg-type]
 
-    insist = Stage.require  # its released name
+    def noise_key(self) -> Sequence[str]:
+        return [self.random_name(), *self.fields_written()]
+
+    # Subclasses written for the first release may use or override these three.
+    insist = Stage.require
+
+    def fields_written(self) -> Sequence[str]:
+        return ()
+
+    def random_name(self) -> str:
+        return self.stage_name()
 
 
 class BatchStage(SampleStage):
     """Like `SampleStage`, but it gets the collated batch, in the trainer's process."""
+
+
+class CollateStage(Stage):
+    """Says how samples become a batch."""
+
+    def collation(self) -> Collation:
+        raise NotImplementedError
+
+
+class DeviceStage(Stage):
+    """Has the collated batch pinned, or if it `moves`, brought to its `device`."""
+
+    moves: ClassVar[bool] = False
+    device: Device
+
+    def last_stages(self) -> Sequence[RowsStage]:
+        """To run on the batch once it is there."""
+        return ()
 
 
 def wants_rng(function: Callable[..., Any]) -> bool:

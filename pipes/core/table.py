@@ -19,11 +19,12 @@ from ..storage import paths
 
 # A sample's key is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
 NAME, ROW = "__name__", "__row__"
-KEY = "__key__"  # the two as one text, for `derive`, `filter` and `split`
+KEY = "__key__"  # the two as one text
+SOURCE = "__source__"  # which source of a mix
 MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
 GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
-_HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD)
+HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD)
 
 TEXT = pa.large_string()
 CHUNK = 1 << 16  # rows turned into Python objects at a time
@@ -41,7 +42,7 @@ class Table:
     shards: str | None = None  # the column that says which shard a sample is in
     cached_bytes: Sequence[int] = ()  # the room that each shard takes in the cache
     complete: bool = True  # no row has been left out yet
-    format: str | None = None  # of the shards, where their names do not tell
+    formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
 
     def __len__(self) -> int:
         return int(self.data.num_rows)
@@ -51,7 +52,7 @@ class Table:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self.data.column_names if name not in _HIDDEN]
+        return [name for name in self.data.column_names if name not in HIDDEN]
 
     def stored(self, name: str) -> pa.Array:
         """A column as one array, possibly of dictionary type."""
@@ -99,6 +100,13 @@ class Table:
         endings = {key: value for key, value in self.endings.items() if key != name}
         return replace(self, data=data.append_column(name, values), roots=roots, endings=endings)
 
+    def with_column_of(self, other: "Table", name: str, values: Any) -> "Table":
+        """With `values`, which are taken from that column of `other` and mean here what they mean there."""
+        table = self.with_column(name, values, other.roots.get(name))
+        facts = {fact: getattr(other, fact) for fact in ("endings", "row_columns", "formats")}
+        known = {fact: {**getattr(table, fact), name: theirs[name]} for fact, theirs in facts.items() if name in theirs}
+        return replace(table, **known)  # type: ignore[arg-type]
+
     def keep(self, mask: Mask) -> "Table":
         return self if mask.all() else replace(self, data=self.data.filter(mask), complete=False)
 
@@ -117,13 +125,24 @@ class Table:
             return self
         return replace(self, data=self.data.drop_columns([GONE])).keep(~self.gone())
 
+    def shown(self, count: int | None = None) -> pa.Table:
+        """The keys and the visible columns of the first rows, with whole paths and without secrets."""
+        part = replace(self, data=self.data.slice(0, count))
+        columns = {name: part.stored(name) for name in self.names}
+        for name, root in self.roots.items():
+            codes, names = part.codes(name)
+            whole = [name and paths.redact(paths.join(root, name)) for name in names]
+            columns[name] = pa.array(whole, TEXT).take(codes)
+        return pa.table({KEY: part.column(KEY)} | columns)
+
     def fetch(self, rows: Ints) -> dict[str, Sequence[Any]]:
         """Python values of the visible columns, with whole paths."""
         return {name: self._getters[name](rows) for name in self.names}
 
     def records(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), CHUNK):
-            columns = self.fetch(np.arange(start, min(start + CHUNK, len(self))))
+            rows = np.arange(start, min(start + CHUNK, len(self)))
+            columns = {KEY: self.keys(rows)} | self.fetch(rows)
             yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     def keys(self, rows: Ints) -> list[str]:
@@ -139,10 +158,10 @@ class Table:
     def where(self, row: int) -> str:
         """The manifest and line of a row, or else its first file."""
         if LINE in self._getters:
-            return f"{self.source(row)}, line {self._getters[LINE](np.array([row]))[0]}"
-        return next(iter(self.files(row).values()), self.source())
+            return f"{self.where_from(row)}, line {self._getters[LINE](np.array([row]))[0]}"
+        return next(iter(self.files(row).values()), self.where_from())
 
-    def source(self, row: int = 0) -> str:
+    def where_from(self, row: int = 0) -> str:
         """The manifest of a row, or else the data's folder."""
         if MANIFEST not in self._getters or not len(self):
             return paths.redact(self.origin)
@@ -191,6 +210,15 @@ def shard_columns(names: Sequence[str], counts: Sequence[int]) -> tuple[pa.Array
         rows[start : start + count] = np.arange(count, dtype=rows.dtype)
         start += count
     return pa.DictionaryArray.from_arrays(codes, pa.array(names, TEXT)), pa.array(rows)
+
+
+def shard_table(
+    root: str, counts: Mapping[str, int], to: str, cached: Sequence[int], complete: bool, format: str | None
+) -> Table:
+    """For shards with `counts` rows each, in the columns `to` and `row`."""
+    names, rows = shard_columns(list(counts), list(counts.values()))
+    data = pa.table({NAME: names, ROW: rows, to: names, "row": rows})
+    return Table(data, root, {to: root}, {}, {to: "row"}, to, cached, complete, {to: format} if format else {})
 
 
 def forward_slashes(column: pa.Array) -> pa.Array:

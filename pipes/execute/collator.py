@@ -1,25 +1,23 @@
 """From columns to a batch. This is where references are read, each straight into its place."""
 
-import fnmatch
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import is_
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..core.rows import ABSENT
+from ..core.names import is_glob
+from ..core.rows import ABSENT, WHOLE, Rows
+from ..core.settings import Collation
 from ..errors import RecipeError, SampleError
 from ..tensors.columns import Nested, RowsOf
 from ..tensors.computed import Constant, Converted
 from ..tensors.dtypes import Dtypes, name_of, target
-from ..tensors.lazy import Shape, Tensorlike, fill
-from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like, map_tensors
-
-T = TypeVar("T")
-
-Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
+from ..tensors.lazy import Lazy, Tensorlike, fill
+from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like, map_tensors, tensors
+from .shared_memory import Allocate
 
 _NUMPY = np.ndarray, np.generic
 
@@ -42,9 +40,19 @@ def summary(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, list | tuple) else "")
 
 
-def mode_of(path: str, told: Mapping[str, str], hints: Mapping[str, str], inherited: str) -> str:
-    globs = (mode for name, mode in told.items() if name != "*" and fnmatch.fnmatchcase(path, name))
-    return told.get(path) or next(globs, None) or hints.get(path, inherited)
+def collate(rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes) -> Any:
+    """`dtypes` is a later cast, applied on the way."""
+    for names in ([name for name in collation.modes if not is_glob(name)], collation.pad_dim, collation.pad_value):
+        rows.require_paths(names if isinstance(names, Iterable) else ())
+    for name in dtypes if isinstance(dtypes, Mapping) else ():
+        if name not in rows.columns:
+            rows[name.removesuffix("_mask")]  # refuses an unknown one
+    collator, default = Collator(collation, rows.modes, allocate, dtypes), collation.default(rows.modes)
+    lazy = (x for column in rows.columns.values() for value in column for _, x in tensors(value))
+    with rows.storage.prefetch(span for x in lazy if isinstance(x, Lazy) for span in x.ranges()):
+        if WHOLE in rows.columns:
+            return collator.column(rows[WHOLE], "", "", default)
+        return collator.fields(rows.columns, "", "", default)
 
 
 @dataclass
@@ -57,16 +65,14 @@ class _Padded:
 class Collator:
     """Makes one batch. A `path` is a dotted place in the sample, and its `top` the field that it lies in."""
 
-    told: Mapping[str, str]  # modes, by `collate`
-    hints: Mapping[str, str]  # and by `collate_as`
-    pad_dim: int | Mapping[str, int]
-    pad_value: float | Mapping[str, float]
+    collation: Collation
+    hints: Mapping[str, str]  # the modes of `collate_as`
     allocate: Allocate
     dtypes: Dtypes
     made: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)
 
     def mode(self, path: str, inherited: str) -> str:
-        return mode_of(path, self.told, self.hints, inherited)
+        return self.collation.mode(path, self.hints, inherited)
 
     def fields(self, columns: Mapping[Any, Sequence[Any]], path: str, top: str, mode: str) -> dict[Any, Any]:
         batch: dict[Any, Any] = {}
@@ -142,7 +148,7 @@ class Collator:
         if len({target(self.dtypes, top, own) for own in {value.dtype for value in values}}) > 1:
             odd = next(place for place, value in enumerate(values) if target(self.dtypes, top, value.dtype) != dtype)
             raise Mismatch(path, (0, odd), values, "Cast them to one dtype.", "dtype")
-        padding = (_for(self.pad_dim, path), _for(self.pad_value, path)) if mode == "pad" else None
+        padding = self.collation.padding(path) if mode == "pad" else None
         key = id(values[0]), mode, dtype, padding
         if key not in self.made or not all(map(is_, values, self.made[key][0])):
             if padding and any(value.shape for value in values):
@@ -181,10 +187,6 @@ class Collator:
             else:
                 part.copy_(Converted(value, dtype).tensor())
         return _Padded(out, torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None])
-
-
-def _for(setting: T | Mapping[str, T], path: str) -> T | int:
-    return setting.get(path, 0) if isinstance(setting, Mapping) else setting
 
 
 def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:

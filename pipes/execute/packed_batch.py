@@ -10,8 +10,7 @@ import torch
 from ..errors import PipeError
 from ..tensors.lazy import Shape
 from ..tensors.scratch import bytes_of
-from .runner import fresh
-from .shared_memory import Memory, Pool, Slot
+from .shared_memory import Memory, Pool, Slot, fresh
 
 
 @dataclass

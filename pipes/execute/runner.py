@@ -2,56 +2,58 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
-from ..core.rows import ABSENT, Rows, origin
-from ..core.stage import Stage
+from ..core.rows import ABSENT, Picks, Rows, origin
+from ..core.settings import Collation
+from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
-from ..order.hashing import Ints
 from ..order.order import Order
-from ..plan.tables import Stream
-from ..stages.batch.collate import Collate
+from ..order.schedule import Step
+from ..plan import Plan
+from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.dtypes import Dtypes
-from ..tensors.lazy import Shape
 from ..tensors.timing import timed
-from .collator import Allocate, Mismatch, summary
+from .collator import Mismatch, collate, summary
+from .shared_memory import Allocate, fresh
 
 T = TypeVar("T")
 
 MAX_SUBSTITUTES = 32  # tried for one bad sample
 
 
-def fresh(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-@dataclass
-class Picks:
-    """Samples, as rows of streams, at positions of one bucket's epoch. The positions key their noise."""
+class Task(NamedTuple):
+    """One rank's share of a step."""
 
     epoch: int
-    bucket: int
-    positions: Ints
-    streams: Ints
-    rows: Ints
+    step: Step
+    rank: int = 0
+    world_size: int = 1
 
-    def __len__(self) -> int:
-        return len(self.positions)
+    @property
+    def positions(self) -> range:
+        return self.step.share(self.rank, self.world_size)
 
-    def only(self, places: Ints | list[int]) -> "Picks":
-        return Picks(self.epoch, self.bucket, self.positions[places], self.streams[places], self.rows[places])
+    @property
+    def padding(self) -> bool:
+        return self.step.pads(self.rank)
+
+
+class Made(NamedTuple):
+    batch: Any
+    bad: list[SampleError]
+    replaced: int
 
 
 class running:
     """Times a stage, and makes the errors inside the block name it."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._timer = timed(stage.stage_label())
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._timer = timed(label)
 
     def __enter__(self) -> None:
         self._timer.__enter__()
@@ -60,11 +62,11 @@ class running:
         self._timer.__exit__(None, None, None)
         if error is None or isinstance(error, Mismatch):
             return
-        label = self._stage.stage_label()
+        label = self._label
         if isinstance(error, SampleError):
             error.stage = error.stage or label
         elif isinstance(error, RecipeError):
-            if not str(error).startswith(self._stage.stage_name()):
+            if not str(error).startswith(label.partition("(")[0]):
                 error.args = (f"{label}: {error}",)
         elif isinstance(error, StopIteration):  # it would end the epoch in silence
             raise RuntimeError(f"the stage {label} raised StopIteration") from error
@@ -72,17 +74,52 @@ class running:
             add_note(error, f"Raised in the stage {label}.")
 
 
+def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsStage], None] | None = None) -> Rows:
+    """The one loop over stages. A check gives its own way to `run` each."""
+    for stage, noise_key in stages:
+        rows.noise_key = noise_key
+        with running(stage.stage_label()):
+            if run is None:
+                stage.run(rows)
+            else:
+                run(stage)
+    return rows
+
+
+def first_rows(source: PlannedSource, picks: Picks) -> Rows:
+    """The samples as the table has them."""
+    with timed("table"):
+        return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table)
+
+
 @dataclass(frozen=True)
 class Runner:
-    streams: Sequence[Stream]
-    order: Order
-    collate: Collate = Collate()  # noqa: RUF009  # frozen
-    dtypes: Dtypes = None
+    """The part of a plan that workers need."""
 
-    def pick(self, epoch: int, bucket: int, positions: Sequence[int] | Ints) -> Picks:
-        positions = np.arange(positions.start, positions.stop) if isinstance(positions, range) else np.array(positions)
+    sources: Sequence[PlannedSource]
+    order: Order
+    collation: Collation
+    dtypes: Dtypes
+    replaces: bool  # a bad sample by another
+
+    @classmethod
+    def of(cls, plan: Plan, replaces: bool = False) -> "Runner":
+        return cls(plan.sources, plan.order, plan.chain.collation or Collation(), plan.after_collate[0], replaces)
+
+    def __call__(self, task: Task, allocate: Allocate = fresh) -> Made:
+        picks, bad = self.pick(task), list[SampleError]()
+        planned = picks.only(np.arange(len(picks))) if self.replaces else picks
+        batch = self.batch(picks, allocate, bad)
+        return Made(
+            batch, bad, int(((picks.rows != planned.rows) | (picks.sources != planned.sources)).sum()) if bad else 0
+        )
+
+    def pick(self, task: Task) -> Picks:
+        span, bucket = task.positions, task.step.bucket
+        positions = np.arange(span.start, span.stop)
         with timed("order"):
-            return Picks(epoch, bucket, positions, *self.order.locate(epoch, bucket, positions))
+            located = self.order.locate(task.epoch, bucket, positions)
+        return Picks(self.order.seed, task.epoch, bucket, positions, *located, task.padding)
 
     def samples(self, picks: Picks) -> list[Any]:
         """With plain tensors."""
@@ -93,48 +130,41 @@ class Runner:
 
         return self._guarded(make, picks, make, None)
 
-    def batch(self, picks: Picks, allocate: Allocate = fresh, replaced: list[SampleError] | None = None) -> Any:
-        """Given a list, bad samples are put in it and others take their place, also in `picks`."""
+    def batch(self, picks: Picks, allocate: Allocate = fresh, bad: list[SampleError] | None = None) -> Any:
+        """If it `replaces`, bad samples are put in `bad`, and others take their place, also in `picks`."""
+        replaced = ([] if bad is None else bad) if self.replaces else None
         return self._guarded(
             lambda own: self._batch(own, allocate), picks, lambda one: self._batch(one, fresh), replaced
         )
 
-    def rows(self, picks: Picks, watch: Callable[[Stage, Rows], None] | None = None) -> Rows:
-        """The samples after their stages, with tensors still unread. `watch` is called after each stage."""
-        numbers = sorted(set(picks.streams.tolist())) if len(self.streams) > 1 else [0]
+    def rows(self, picks: Picks) -> Rows:
+        """The samples after their stages, with tensors still unread."""
+        numbers = sorted(set(picks.sources.tolist())) if len(self.sources) > 1 else [0]
         if len(numbers) == 1:
-            return self._stream_rows(self.streams[numbers[0]], picks, watch)
+            return self._source_rows(numbers[0], picks)
         columns: dict[str, list[Any]] = {}
         modes = []
         for number in numbers:
-            places = np.flatnonzero(picks.streams == number)
-            part = self._stream_rows(self.streams[number], picks.only(places), watch)
+            places = np.flatnonzero(picks.sources == number)
+            part = self._source_rows(number, picks.only(places))
             modes.append(part.modes)
             for name, values in part.columns.items():
                 column = columns.setdefault(name, [ABSENT] * len(picks))
                 for place, value in zip(places.tolist(), values, strict=True):
                     column[place] = value
-        if any(mode != modes[0] for mode in modes) and not self.collate._settles(modes, columns):
+        if any(mode != modes[0] for mode in modes) and not self.collation.settles(modes, columns):
             raise RecipeError(f"the sources of the mix are collated differently ({modes}). Use batch(by='stream').")
-        part.columns, part.positions = {**columns}, picks.positions
+        part.columns, part.picks = {**columns}, picks
         return part
 
-    def _stream_rows(self, stream: Stream, picks: Picks, watch: Callable[[Stage, Rows], None] | None) -> Rows:
-        place = self.order.seed, picks.epoch, picks.bucket
-        with timed("table"):
-            rows = Rows(stream.table.fetch(picks.rows), picks.positions, place, stream.storage, stream.table)
-        for stage, rows.identity in stream.stages:
-            with running(stage):
-                stage.run(rows)
-                if watch is not None:
-                    watch(stage, rows)
-        return rows
+    def _source_rows(self, number: int, picks: Picks) -> Rows:
+        return run_stages(self.sources[number].stages, first_rows(self.sources[number], picks))
 
     def _batch(self, picks: Picks, allocate: Allocate) -> Any:
         rows = self.rows(picks)
         try:
-            with running(self.collate):
-                return self.collate.run(rows, allocate, self.dtypes)
+            with running("collate"):
+                return collate(rows, self.collation, allocate, self.dtypes)
         except Mismatch as odd:
             ones = [
                 self.name(SampleError("", file=origin(x)), picks.only([i]))
@@ -190,12 +220,12 @@ class Runner:
         self, trial: Callable[[Picks], Any], picks: Picks, place: int, fault: SampleError, replaced: list[SampleError]
     ) -> None:
         replaced.append(fault)
-        position, tried = int(picks.positions[place]), {(picks.streams[place], picks.rows[place])}
+        position, tried = int(picks.positions[place]), {(picks.sources[place], picks.rows[place])}
         positions = self.order.substitutes(picks.epoch, picks.bucket, position, MAX_SUBSTITUTES)
         for sample in zip(*self.order.locate(picks.epoch, picks.bucket, positions), strict=True):
             if sample not in tried:
                 tried.add(sample)
-                picks.streams[place], picks.rows[place] = sample
+                picks.sources[place], picks.rows[place] = sample
                 if (other := self._fault(trial, picks.only([place]))) is None:
                     return
                 replaced.append(other)
@@ -204,8 +234,8 @@ class Runner:
 
     def name(self, error: SampleError, one: Picks) -> SampleError:
         """Fill in whose error it is."""
-        error.stream = int(one.streams[0])
-        table, row = self.streams[error.stream].table, int(one.rows[0])
+        error.source = int(one.sources[0])
+        table, row = self.sources[error.source].table, int(one.rows[0])
         error.key = table.keys(one.rows)[0]
         error.file = error.file or next(iter(table.files(row).values()), None) or table.where(row)
         return error

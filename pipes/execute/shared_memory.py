@@ -11,6 +11,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
@@ -19,13 +20,19 @@ import torch
 
 from ..order.hashing import Ints
 from ..tensors.lazy import Shape
-from .runner import fresh
 
 SMALL = 1 << 15  # bytes below which a slot is not worth it
 _SLOTS = 1 << 20  # of one worker; past that, tensors are ordinary ones
 _REGION = 1 << 40
 _SEGMENT = 1 << 28  # the first
 _IDLE = 256  # allocations after which an unused slot's pages go back to the system
+
+
+Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
+
+
+def fresh(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class Slot(NamedTuple):

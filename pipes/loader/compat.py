@@ -1,8 +1,10 @@
 """What training frameworks find when they look into a loader."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
 
-import torch
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from ..errors import RecipeError, StateError, warn
@@ -17,6 +19,49 @@ _REBUILT = (
     f"state. Use the loader itself: it splits between ranks and resumes already. {_ACCELERATE} With Lightning, give "
     "trainer.predict() iter(loader), and for overfit_batches use pipe.take(n)."
 )
+
+
+_STAGE_FOR = {
+    "batch_size": "pipe.batch(size)",
+    "drop_last": "pipe.batch(size, drop_last=True)",
+    "shuffle": "pipe.shuffle()",
+    "sampler": "pipe.shuffle(), pipe.filter(...) or lp.mix(...); the loader splits between ranks by itself",
+    "batch_sampler": "pipe.batch(size, by=...)",
+    "collate_fn": "pipe.collate(mode), and after it pipe.map(fn) for a function of the batch",
+    "pin_memory": "pipe.pin()",
+}
+
+P = ParamSpec("P")
+
+
+def refuse_torch_options(constructor: Callable[P, None]) -> Callable[P, None]:
+    """Name the stage for each option of torch's `DataLoader` that is a stage here."""
+
+    @functools.wraps(constructor)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        given = [*["batch_size"] * (len(args) > 2), *(name for name in kwargs if name in _STAGE_FOR)]
+        if given:
+            raise _NoSuchOption(" ".join(f"A Loader has no {name}: use {_STAGE_FOR[name]}." for name in given))
+        constructor(*args, **kwargs)
+
+    return checked
+
+
+class _NoSuchOption(RecipeError, TypeError):
+    pass
+
+
+@dataclass
+class EpochSize:
+    """What `loader.dataset` is."""
+
+    samples: int
+
+    def __len__(self) -> int:
+        return self.samples
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise RecipeError("loader.dataset only has a length. For samples, use loader.pipe[i] or pipe.samples().")
 
 
 class EpochSampler(DistributedSampler[int]):
@@ -71,16 +116,14 @@ class DataLoaderCompat:
     def _show(self, position: Position) -> None:
         moves_on = position.plan.order.shuffle and position.plan.fixed_epoch is None
         sampler = (ShuffledSampler if moves_on else EpochSampler)(position)
-        vars(self).update(  # torch refuses to set these after its constructor
-            sampler=sampler, batch_sampler=sampler, batch_size=sampler.batch_size, drop_last=sampler.drop_last
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A generator does not survive the way to a spawned rank, and ours is seeded anew for each set of workers."""
-        return vars(self) | {"generator": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, generator=torch.Generator())
+        shown = {
+            "sampler": sampler,
+            "batch_sampler": sampler,
+            "batch_size": sampler.batch_size,
+            "drop_last": sampler.drop_last,
+        }
+        for name, value in shown.items():
+            object.__setattr__(self, name, value)  # torch refuses to set these after its constructor
 
     if not TYPE_CHECKING:  # where it would make every attribute valid
 

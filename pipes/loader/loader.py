@@ -1,29 +1,29 @@
 """The loader that users hold."""
 
 import operator
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, Literal
 
-import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ..errors import RecipeError, warn
-from ..execute.executor import Job, Task, as_it_is, start_worker
-from ..execute.trainer_stages import TrainerStages, fold_cast
+from ..execute.executor import Executor, InlineExecutor, Result
+from ..execute.processes import ProcessExecutor, WorkerOptions, construct
+from ..execute.runner import Runner, Task
+from ..execute.trainer_stages import TrainerStages
 from ..messages import suggest
-from ..order.schedule import Cursor
+from ..order.hashing import key_of
 from ..pipe import Pipe
-from ..plan.plan import Plan, World
+from ..plan import compile
+from ..tensors.timing import recording
 from . import state as states
-from .compat import DataLoaderCompat
-from .iterator import Pass
+from .compat import DataLoaderCompat, EpochSize, refuse_torch_options
+from .iterator import EpochIterator
 from .position import Position
 from .ranks import Ranks
 from .replay import SampleKey, keys_of
-from .stats import Stats
-from .workers import Feed, Workers
+from .stats import Stats, add_costs, note_bad
 
 _ON_ERROR = ("raise", "replace")
 _WARN_ABOVE = 0.01  # of an epoch, padded or dropped
@@ -38,6 +38,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
     validation. `profile` records each stage's time and bytes in `stats`. The rest are torch's options.
     """
 
+    @refuse_torch_options
     def __init__(
         self,
         pipe: Pipe,
@@ -64,35 +65,29 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         if min(num_workers, timeout, max_errors or 0, fixed_epoch or 0) < 0 or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
         self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
-        dtypes, after = fold_cast(pipe._chain.after)
-        self._plan = Plan(pipe, self.seed, fixed_epoch, dtypes)
-        self._delivery = TrainerStages(after, self._plan.runner.streams[0], self.seed)
+        self._plan = compile(pipe, self.seed, fixed_epoch)
         self._ranks = Ranks(rank, world_size, process_group)
         self._position = Position(self._plan, self._ranks)
-        self._workers = Workers(Job(self._plan.runner, on_error == "replace", profile), num_workers)
+        self._fingerprint = self._plan.fingerprint
+        self._runner = Runner.of(self._plan, replaces=on_error == "replace")
+        self._stages = TrainerStages(self._plan)
+        self._executor: Executor = InlineExecutor(self._runner, profile)
+        if num_workers:
+            self._executor = ProcessExecutor(self._runner, WorkerOptions(num_workers), profile)
         self._reported: set[int] = set()
         self._compared = False
-        self.stats = Stats(missing=pipe._tables.dropped)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*set_vital")
-            try:
-                super().__init__(
-                    self._workers.job,
-                    batch_size=None,
-                    sampler=self._workers.feed,
-                    collate_fn=as_it_is,
-                    num_workers=num_workers,
-                    prefetch_factor=prefetch_factor if num_workers else None,
-                    persistent_workers=persistent_workers and num_workers > 0,
-                    timeout=timeout if num_workers else 0,
-                    multiprocessing_context=multiprocessing_context if num_workers else None,
-                    worker_init_fn=partial(start_worker, worker_init_fn),
-                    generator=torch.Generator().manual_seed(self.seed % 2**63),  # else it draws from the global one
-                    snapshot_every_n_steps=None,
-                )
-            except AttributeError as error:  # its last line calls a function that torch is retiring
-                if "set_vital" not in str(error):
-                    raise
+        self._bad: set[tuple[int, str | None]] = set()
+        self.stats = Stats(missing=sum(built.context.dropped for built in self._plan.tables))
+        construct(
+            self,
+            EpochSize(self._plan.samples),
+            num_workers=num_workers,
+            prefetch_factor=prefetch_factor if num_workers else None,
+            persistent_workers=persistent_workers and num_workers > 0,
+            timeout=timeout if num_workers else 0,
+            multiprocessing_context=multiprocessing_context if num_workers else None,
+            worker_init_fn=worker_init_fn,
+        )
         self._show(self._position)
         if (rank is None) == (world_size is None):  # else the other half may still be to come
             self._report_losses()
@@ -120,7 +115,12 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         return len(self._position.schedule())
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self)
+        return EpochIterator(self._position, self._announce, self._batches)
+
+    def forever(self) -> Iterator[Any]:
+        """Batches from here on, through one epoch after another, for a loop that counts steps. It has no length."""
+        while True:
+            yield from self
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless the loader is in it. Epochs also advance without this."""
@@ -141,7 +141,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def peek(self) -> Any:
         """The batch that the next pass starts with, made in this process. Nothing moves."""
-        return self._make(self._task(self._position.upcoming(), None))
+        return self._make(next(self._position.tasks(self._position.upcoming())))
 
     def keys_at(
         self, epoch: int, step: int, *, rank: int | None = None, state: Mapping[str, Any] | None = None
@@ -150,10 +150,10 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
         It opens no file, unless `on_error="replace"` makes it find out which samples stood in.
         """
-        runner, picks = self._plan.runner, self._plan.runner.pick(*self._task_at(epoch, step, rank, state))
-        if self.on_error == "replace":
-            runner.batch(picks, replaced=[])
-        return keys_of(runner, picks)
+        picks = self._runner.pick(self._task_at(epoch, step, rank, state))
+        if self._runner.replaces:
+            self._runner.batch(picks)
+        return keys_of(self._runner, picks)
 
     def batch_at(
         self, epoch: int, step: int, *, rank: int | None = None, state: Mapping[str, Any] | None = None
@@ -163,27 +163,60 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def close(self) -> None:
         """Stop the workers now. Batches stay valid, and another pass starts new workers."""
-        self._position.restores += 1
-        self._workers.stop()
-
-    @property
-    def _index_sampler(self) -> Feed:
-        return self._workers.feed
+        self._position.ticket = None
+        self._executor.stop()
 
     def _task_at(self, epoch: int, step: int, rank: int | None, saved: Mapping[str, Any] | None) -> Task:
         state = None if saved is None else states.decode(saved, self._plan)
-        return self._task(self._position.at(operator.index(epoch), operator.index(step), state), rank)
-
-    def _task(self, cursor: Cursor, rank: int | None) -> Task:
-        world = self._ranks() if rank is None else Ranks(rank, self.world_size, None)()
-        epoch = self._plan.epoch_of(cursor.epoch)
-        step, _ = next(self._position.schedule().walk(cursor, epoch))
-        return Task(epoch, step.bucket, step.share(*world))
+        cursor = self._position.at(operator.index(epoch), operator.index(step), state)
+        return next(self._position.tasks(cursor, None if rank is None else Ranks(rank, self.world_size, None)()))
 
     def _make(self, task: Task) -> Any:
-        runner, device = self._plan.runner, self._delivery.device()
-        batch = runner.batch(runner.pick(*task), replaced=[] if self.on_error == "replace" else None)
-        return self._delivery.finish(self._delivery.begin(batch, task, device), task, device)
+        device = self._stages.device()
+        return self._stages.finish(self._stages.begin(self._runner(task).batch, task, device), task, device)
+
+    def _batches(self, count: int) -> Iterator[Any]:
+        device, executor = self._stages.device(), self._executor
+        if isinstance(executor, ProcessExecutor):
+            # The seed of the workers' global generators must not repeat on another rank or after a resume.
+            seed = key_of(self.seed, self.rank, self.epoch, self.step)
+            options = self.prefetch_factor, self.timeout, self.multiprocessing_context, self.worker_init_fn
+            executor.options = WorkerOptions(executor.options.count, *options, seed)
+            if not self.persistent_workers:
+                executor.stop()
+        executor.start(self._position.tasks(self._position.cursor))
+        ready: deque[tuple[Task, Result]] = deque()
+        ahead = device is not None and device.type == "cuda"
+        for left in range(count, 0, -1):
+            while len(ready) < min(1 + ahead, left) and not (ready and ready[-1][1].error):
+                ready.append(self._begun(*executor.next(), device))
+            yield self._finished(*ready.popleft(), device, last=left == 1)
+
+    def _begun(self, task: Task, result: Result, device: Any) -> tuple[Task, Result]:
+        try:
+            if result.error is None:
+                with recording(result.costs):
+                    result.value = result.value._replace(batch=self._stages.begin(result.value.batch, task, device))
+        except Exception as error:
+            result.error = error
+        return task, result
+
+    def _finished(self, task: Task, result: Result, device: Any, last: bool) -> Any:
+        if result.error is not None:
+            raise result.error
+        stats, (begun, bad, replaced) = self.stats, result.value
+        note_bad(stats, self._bad, bad, self.max_errors)
+        with recording(result.costs):
+            batch = self._stages.finish(begun, task, device)
+        add_costs(stats, result.costs or {})
+        if last and self.num_workers and not self.persistent_workers:
+            self._executor.stop()
+        stats.steps += 1
+        stats.samples += len(task.positions)
+        stats.padded += task.padding
+        stats.replaced += replaced
+        stats.dropped += self._position.advance(task.step, last)
+        return batch
 
     def _announce(self) -> None:
         """At the start of a pass, when the ranks are known for sure."""
@@ -191,10 +224,10 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         if not self._compared:
             kind = " ".join(stage.stage_name() + getattr(stage, "side", "") for stage in self.pipe.stages)
             batch = {"the batch size": sorted(set(self._plan.sizes)), "drop_last": self._plan.drop_last}
-            self._compared = self._ranks.compare(kind, self._plan.fingerprint | batch)
+            self._compared = self._ranks.compare(kind, self._fingerprint | batch)
 
     def _report_losses(self) -> None:
-        world: World = self._ranks()
+        world = self._ranks()
         if world.size in self._reported:
             return
         self._reported.add(world.size)

@@ -1,12 +1,28 @@
 """Where a loader is in its run, and every way in which that can change."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ..errors import RecipeError, StateError
-from ..order.schedule import Cursor, Schedule
-from ..plan.plan import Plan, World
+from ..execute.runner import Task
+from ..order.schedule import Cursor, Schedule, Step
+from ..plan import Plan
+from .ranks import World
 from .state import State
+
+# What the next pass does. It goes on from the cursor, or
+# - "restored_at_edge": the same, unless `set_epoch` names the epoch that had just ended, which makes it
+# - "empty": it gives nothing, so that the trainer's count of epochs catches up; or
+# - a cursor: it starts there again, because a pass that never changes was cut short.
+NextPass = Literal["goes_on", "restored_at_edge", "empty"] | Cursor
+
+
+@dataclass
+class Ticket:
+    """An iterator's right to move the position."""
+
+    begun: bool = False
 
 
 class Position:
@@ -14,11 +30,8 @@ class Position:
         self.plan, self.world = plan, world
         self.state = State(Cursor(0, 0, (0,) * len(plan.sizes)), None)
         self.anchor: Cursor | None = None  # a restored cursor, from which steps can be counted
-        self.moves = 0  # counts jumps; a pass under way is void after one
-        self.restores = 0  # counts the jumps that void a pass even before it has begun
-        self._just_ended: int | None = None  # the epoch at whose end a restored state was saved
-        self._empty_pass = False
-        self._restart: Cursor | None = None  # where an abandoned pass begins again
+        self.ticket: Ticket | None = None  # of the one iterator that is not void
+        self._next: NextPass = "goes_on"
 
     @property
     def cursor(self) -> Cursor:
@@ -27,16 +40,16 @@ class Position:
     def schedule(self) -> Schedule:
         return self.plan.schedule(self.world().size)
 
+    # Jumps
+
     def restore(self, state: State) -> int:
         """Returns the samples that drop_last leaves out, if a larger batch finds no whole step left."""
-        dropped = 0
-        self._jump(state)
-        self.restores += 1
-        if self.cursor.step and not self.schedule().steps_left(self.cursor):
-            dropped = self.schedule().dropped(self.cursor)
-            self.state = replace(state, cursor=self.schedule().start(self.cursor.epoch + 1))
-        self.anchor = self.cursor
-        self._just_ended = None if self.cursor.step else self.cursor.epoch - 1
+        dropped, schedule = 0, self.schedule() if state.cursor.step else None
+        if schedule is not None and not schedule.steps_left(state.cursor):
+            dropped = schedule.dropped(state.cursor)
+            state = replace(state, cursor=schedule.start(state.cursor.epoch + 1))
+        self.state, self.anchor, self.ticket = state, state.cursor, None
+        self._next = "goes_on" if state.cursor.step else "restored_at_edge"
         return dropped
 
     def seek(self, step: int) -> None:
@@ -50,30 +63,54 @@ class Position:
     def set_epoch(self, epoch: int) -> None:
         if epoch < 0:
             raise RecipeError(f"an epoch cannot be negative, as {epoch} is.")
-        self._empty_pass = epoch == self._just_ended
-        if epoch != self.cursor.epoch and not self._empty_pass:
-            self._jump(State(self.schedule().start(epoch), self.state.batch, min(self.state.since, (epoch, 0))))
+        if self._next in ("restored_at_edge", "empty") and self.cursor.epoch - epoch in (0, 1):
+            self._next = "empty" if epoch < self.cursor.epoch else "restored_at_edge"
+        elif epoch != self.cursor.epoch:
+            self.state = State(self.schedule().start(epoch), self.state.batch, min(self.state.since, (epoch, 0)))
+            self._next = "goes_on"
+            if self.ticket is not None and self.ticket.begun:
+                self.ticket = None
             if self.anchor is not None and self.anchor.epoch >= epoch:
                 self.anchor = None
 
-    def _jump(self, state: State) -> None:
-        self.state, self._just_ended, self._empty_pass, self._restart = state, None, False, None
-        self.moves += 1
+    # The course of a pass
 
-    def rewind(self) -> None:
-        """For a new iterator: validation that was cut short starts again."""
-        if self._restart is not None:
-            self.state = replace(self.state, cursor=self._restart)
-        self._restart = None
+    def open_pass(self) -> Ticket:
+        """For a new iterator, which voids older ones. Validation that was cut short starts again."""
+        self.state = replace(self.state, cursor=self.upcoming())
+        self.hold()
+        self.ticket = Ticket()
+        return self.ticket
 
-    def begin_pass(self) -> bool:
-        """False for the empty pass of an epoch that ended before the state was saved."""
-        empty, self._empty_pass, self._just_ended = self._empty_pass, False, None
-        if not empty:
-            self.state = self.settled(self.state)
-            if not self.plan.order.shuffle or self.plan.fixed_epoch is not None:
-                self._restart = self.cursor
-        return not empty
+    def begin_pass(self, ticket: Ticket) -> int:
+        """At its first batch. Returns its number of steps."""
+        ticket.begun, is_empty, self._next = True, self._next == "empty", "goes_on"
+        if is_empty:
+            return 0
+        self.state = self.settled(self.state)
+        if not self.plan.order.shuffle or self.plan.fixed_epoch is not None:
+            self._next = self.cursor
+        return self.schedule().steps_left(self.cursor)
+
+    def advance(self, step: Step, last: bool) -> int:
+        """After a batch. Returns the samples that drop_last has left out, if that ends the epoch."""
+        epoch, done = self.cursor.epoch, list(self.cursor.done)
+        done[step.bucket] += step.length
+        cursor = Cursor(epoch + 1, 0, (0,) * len(done)) if last else Cursor(epoch, self.cursor.step + 1, tuple(done))
+        self.state = State(cursor, self.state.batch, self.state.since)
+        if last:
+            self.hold()
+        return self.plan.samples - sum(done) if last else 0
+
+    def hold(self) -> None:
+        """The next pass goes on from here, as after an error."""
+        if isinstance(self._next, Cursor):
+            self._next = "goes_on"
+
+    # Looking without moving
+
+    def upcoming(self) -> Cursor:
+        return self._next if isinstance(self._next, Cursor) else self.cursor
 
     def settled(self, state: State) -> State:
         """`state` as it goes on with this loader's global batch."""
@@ -82,19 +119,12 @@ class Position:
             return replace(state, batch=batch)
         return State(state.cursor, batch, (state.cursor.epoch, state.cursor.step))
 
-    def advance(self, cursor: Cursor, last: bool) -> None:
-        if last:
-            cursor, self._restart = Cursor(cursor.epoch + 1, 0, (0,) * len(cursor.done)), None
-        self.state = State(cursor, self.state.batch, self.state.since)
+    def tasks(self, cursor: Cursor, world: World | None = None) -> Iterator[Task]:
+        """Of the rest of the epoch, for `world`'s rank (default: this one)."""
+        epoch, (rank, size) = self.plan.epoch_of(cursor.epoch), world or self.world()
+        return (Task(epoch, step, rank, size) for step, _ in self.schedule().walk(cursor, epoch))
 
-    def hold(self) -> None:
-        """After an error the next pass goes on at the batch that failed."""
-        self._restart = None
-
-    def upcoming(self) -> Cursor:
-        return self._restart or self.cursor
-
-    def at(self, epoch: int, step: int, state: State | None) -> Cursor:
+    def at(self, epoch: int, step: int, state: State | None = None) -> Cursor:
         """The cursor before a step, as this loader takes it after `state` (default: as it is)."""
         schedule = self.schedule()
         anchor = self.anchor if state is None else state.cursor

@@ -1,16 +1,15 @@
 """Which rank this is, and whether the ranks agree. Nothing here waits for another rank."""
 
+import inspect
 import json
 import os
-import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ..errors import RecipeError, StateError
 from ..order.hashing import key_of
-from ..plan.plan import World
 from .state import differences
 
 # SLURM_NTASKS is also set for the single process of an sbatch script, so only srun's own variable counts.
@@ -22,9 +21,15 @@ _LAUNCHERS = (
 )
 
 
+class World(NamedTuple):
+    rank: int
+    size: int
+
+
 def _call_site() -> str:
     """The line outside this package that builds the loader."""
-    frame, package = sys._getframe(), __name__.partition(".")[0]
+    frame, package = inspect.currentframe(), __name__.partition(".")[0]
+    assert frame is not None
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == package:
         frame = frame.f_back
     return f"{frame.f_code.co_name}:{frame.f_lineno}"

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..execute.runner import Picks, Runner
+from ..core.rows import Picks
+from ..execute.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,9 @@ class SampleKey:
 
 def keys_of(runner: Runner, picks: Picks) -> list[SampleKey]:
     found = []
-    for stream, row in zip(picks.streams.tolist(), picks.rows.tolist(), strict=True):
-        table = runner.streams[stream].table
+    for source, row in zip(picks.sources.tolist(), picks.rows.tolist(), strict=True):
+        table = runner.sources[source].table
         numbers = table.row_numbers()
         number = None if numbers is None else int(numbers[row])
-        found.append(SampleKey(table.keys(np.array([row]))[0], table.files(row), number, stream))
+        found.append(SampleKey(table.keys(np.array([row]))[0], table.files(row), number, source))
     return found

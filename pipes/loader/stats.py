@@ -21,25 +21,26 @@ class Stats:
     errors: int = 0  # distinct bad samples
     bad_files: dict[str, str] = field(default_factory=dict)  # the first cause for each
     stages: dict[str, Cost] = field(default_factory=dict)  # with profile=True: summed over workers
-    _bad: set[tuple[int, str | None]] = field(default_factory=set, repr=False)
 
-    def _note_bad(self, errors: Sequence[SampleError], most: int | None) -> None:
-        for error in errors:
-            self._bad.add((error.stream, error.key))
-            if (file := str(error.file)) not in self.bad_files:
-                self.bad_files[file] = error.cause
-                log.warning("Replacing a bad sample: %s", error)
-        self.errors = len(self._bad)
-        if errors and most is not None and self.errors > most:
-            last = errors[-1]
-            cause = (
-                f"{last.cause} That makes {self.errors:,} bad samples, more than max_errors={most:,}. "
-                "Run `latentpipes check` to list them all."
-            )
-            raise SampleError(cause, file=last.file, kind=last.kind, key=last.key, stage=last.stage)
 
-    def _add_costs(self, costs: dict[str, Cost]) -> None:
-        for name, cost in costs.items():
-            total = self.stages.setdefault(name, Cost())
-            total.seconds += cost.seconds
-            total.bytes += cost.bytes
+def note_bad(stats: Stats, seen: set[tuple[int, str | None]], errors: Sequence[SampleError], most: int | None) -> None:
+    for error in errors:
+        seen.add((error.source, error.key))
+        if (file := str(error.file)) not in stats.bad_files:
+            stats.bad_files[file] = error.cause
+            log.warning("Replacing a bad sample: %s", error)
+    stats.errors = len(seen)
+    if errors and most is not None and stats.errors > most:
+        last = errors[-1]
+        cause = (
+            f"{last.cause} That makes {stats.errors:,} bad samples, more than max_errors={most:,}. "
+            "Run `latentpipes check` to list them all."
+        )
+        raise SampleError(cause, file=last.file, kind=last.kind, key=last.key, stage=last.stage)
+
+
+def add_costs(stats: Stats, costs: dict[str, Cost]) -> None:
+    for name, cost in costs.items():
+        total = stats.stages.setdefault(name, Cost())
+        total.seconds += cost.seconds
+        total.bytes += cost.bytes

@@ -1,4 +1,4 @@
-"""From a position in a bucket's epoch to a row of a stream. Ranks, workers and batch sizes play no part."""
+"""From a position in a bucket's epoch to a row of a source. Ranks, workers and batch sizes play no part."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ import numpy as np
 from .hashing import Ints, key_of, word, words
 from .permutation import permute
 
-_BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one stream
+_BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one source
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The rows that one stream has in one bucket, and how many of them an epoch draws."""
+    """The rows that one source has in one bucket, and how many of them an epoch draws."""
 
-    stream: int
+    source: int
     size: int
     quota: int
     rows: Ints | None = None  # None: all of the stream's
@@ -41,19 +41,19 @@ class Order:
     window: int | None = None
 
     def locate(self, epoch: int, bucket: int, positions: Ints) -> tuple[Ints, Ints]:
-        """The stream and the row at each of `positions`."""
+        """The source and the row at each of `positions`."""
         parts, total = self.buckets[bucket].parts, self.buckets[bucket].total
         key = key_of("order", self.seed, epoch, bucket)
         if self.shuffle and len(parts) > 1:
             block, inside = np.divmod(positions, _BLOCK)
             turn = (words(key, block) % np.uint64(1 << 32)).view(np.int64)
             positions = block * _BLOCK + (inside + turn) % np.minimum(_BLOCK, total - block * _BLOCK)
-        streams, rows = np.empty_like(positions), np.empty_like(positions)
+        sources, rows = np.empty_like(positions), np.empty_like(positions)
         for part, places, draws in _interleave(parts, np.arange(len(positions)), positions):
-            local = self._draw(part, epoch, bucket, draws, word(key, part.stream))
-            streams[places] = part.stream
+            local = self._draw(part, epoch, bucket, draws, word(key, part.source))
+            sources[places] = part.source
             rows[places] = local if part.rows is None else part.rows[local]
-        return streams, rows
+        return sources, rows
 
     def substitutes(self, epoch: int, bucket: int, position: int, count: int) -> Ints:
         """Up to `count` distinct positions to try in place of the one that failed."""
@@ -75,7 +75,7 @@ class Order:
                 if self.shuffle and part.shards is None:
                     inside = permute(inside, short, pass_key)
                 inside = (inside + epoch * short % part.size) % part.size
-                pass_key = key_of("short", self.seed, bucket, part.stream)
+                pass_key = key_of("short", self.seed, bucket, part.source)
             local[places] = self._shuffled(part, inside, pass_key) if self.shuffle else inside
         return local
 

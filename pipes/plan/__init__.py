@@ -1,1 +1,5 @@
-"""Turns a chain of stages into tables, an order and batches."""
+"""From a pipe to everything about it that is fixed at start."""
+
+from .plan import Plan, compile
+
+__all__ = ["Plan", "compile"]

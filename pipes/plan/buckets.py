@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.arguments import as_list, conform
+from ..core.settings import OrderSettings
 from ..core.table import Table
 from ..errors import RecipeError, warn
 from ..messages import some
 from ..order.hashing import Ints
 from ..order.order import Bucket, Part
 from ..order.quotas import apportion
-from ..stages.batch.order import Batch
-from .tables import Stream
+from .sources import PlannedSource
 
 Label = tuple[str | None, ...]
 
@@ -23,23 +23,23 @@ _ENTRY = 64  # bytes that the cache adds to a shard, rounded up
 
 
 def make_buckets(
-    streams: Sequence[Stream], quotas: Sequence[int], by: Sequence[str] = (), window: int | None = None
+    sources: Sequence[PlannedSource], quotas: Sequence[int], by: Sequence[str] = (), window: int | None = None
 ) -> list[Bucket]:
     """Sorted by the texts of their values, which is part of the state format."""
     parts: dict[Label, list[Part]] = {}
     values: dict[Label, tuple[Any, ...]] = {}
-    for number, (stream, quota) in enumerate(zip(streams, quotas, strict=True)):
+    for number, (source, quota) in enumerate(zip(sources, quotas, strict=True)):
         if not quota:
             continue
-        table = stream.table
+        table = source.table
         if "stream" in by:  # a column that only other sources have divides nothing here
-            for name in {name for other in streams for name in other.table.names if name in by} - set(table.names):
+            for name in {name for other in sources for name in other.table.names if name in by} - set(table.names):
                 table = table.with_column(name, pa.nulls(len(table), pa.string()))
         groups = _groups(table, number, by)
         sizes = [len(table) if rows is None else len(rows) for rows in groups.values()]
         if quota < len(groups):
             raise RecipeError(
-                f"an epoch draws {quota} samples from {table.source()}, which has {len(groups)} buckets, so "
+                f"an epoch draws {quota} samples from {table.where_from()}, which has {len(groups)} buckets, so "
                 "some would never be seen. Raise its weight or epoch_size."
             )
         edges = _shard_edges(table, list(groups.values())) if window else [None] * len(groups)
@@ -48,26 +48,26 @@ def make_buckets(
             row = 0 if rows is None else int(rows[0])
             values.setdefault(label, tuple(_value(table, number, name, row) for name in by))
     if window:
-        _require_room(streams, [part for group in parts.values() for part in group], window)
+        _require_room(sources, [part for group in parts.values() for part in group], window)
     labels = sorted(parts, key=lambda label: [(text is None, text or "") for text in label])
     return [Bucket(values[label], parts[label]) for label in labels]
 
 
-def _is_stream(table: Table, name: str) -> bool:
+def _is_source(table: Table, name: str) -> bool:
     return name == "stream" and name not in table.names
 
 
-def _value(table: Table, stream: int, name: str, row: int) -> Any:
-    value = stream if _is_stream(table, name) else table.column(name)[row].as_py()
+def _value(table: Table, source: int, name: str, row: int) -> Any:
+    value = source if _is_source(table, name) else table.column(name)[row].as_py()
     return tuple(value) if isinstance(value, list) else value
 
 
-def _groups(table: Table, stream: int, by: Sequence[str]) -> dict[Label, Ints | None]:
+def _groups(table: Table, source: int, by: Sequence[str]) -> dict[Label, Ints | None]:
     """In the order of their first rows."""
-    coded = {name: table.codes(name) for name in by if not _is_stream(table, name)}
+    coded = {name: table.codes(name) for name in by if not _is_source(table, name)}
 
     def label(row: int) -> Label:
-        return tuple(coded[name][1][coded[name][0][row]] if name in coded else f"{stream:06}" for name in by)
+        return tuple(coded[name][1][coded[name][0][row]] if name in coded else f"{source:06}" for name in by)
 
     if not coded:
         return {label(0): None}
@@ -79,7 +79,7 @@ def _groups(table: Table, stream: int, by: Sequence[str]) -> dict[Label, Ints | 
 
 def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | None]:
     if table.shards is None:
-        raise RecipeError(f"shuffle(window=...) needs shards, and {table.source()} has none. Leave window out.")
+        raise RecipeError(f"shuffle(window=...) needs shards, and {table.where_from()} has none. Leave window out.")
     codes, names = table.codes(table.shards)
     edges: list[Ints | None] = []
     seen: set[int] = set()
@@ -89,7 +89,7 @@ def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | Non
         if shared := seen.intersection(own[starts].tolist()):
             raise RecipeError(
                 f"shuffle(window=...) needs each shard in one bucket, and {names[min(shared)]} of "
-                f"{table.source()} is in several, so it would be fetched again for each. "
+                f"{table.where_from()} is in several, so it would be fetched again for each. "
                 "Bucket by stream, or leave window out."
             )
         seen.update(own[starts].tolist())
@@ -97,21 +97,21 @@ def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | Non
     return edges
 
 
-def _require_room(streams: Sequence[Stream], parts: Sequence[Part], window: int) -> None:
-    """Every part has a window open all the time, and the streams may share one cache."""
+def _require_room(sources: Sequence[PlannedSource], parts: Sequence[Part], window: int) -> None:
+    """Every part has a window open all the time, and the sources may share one cache."""
     needed = {}
-    for number, stream in enumerate(streams):
+    for number, source in enumerate(sources):
         shards = sum(
-            min(window, len(part.shards) - 1) for part in parts if part.stream == number and part.shards is not None
+            min(window, len(part.shards) - 1) for part in parts if part.source == number and part.shards is not None
         )
-        largest = sorted(stream.table.cached_bytes, reverse=True)[:shards]
+        largest = sorted(source.table.cached_bytes, reverse=True)[:shards]
         needed[number] = sum(size + _ENTRY for size in largest if size)
-    for number, stream in enumerate(streams):
+    for number, source in enumerate(sources):
         if needed[number]:
             sharing = sum(
-                size for other, size in needed.items() if streams[other].storage.cache_dir == stream.storage.cache_dir
+                size for other, size in needed.items() if sources[other].storage.cache_dir == source.storage.cache_dir
             )
-            stream.storage.require_room(sharing, f"a shuffle window of {window} shards for each source and bucket")
+            source.storage.require_room(sharing, f"a shuffle window of {window} shards for each source and bucket")
 
 
 def label_text(value: Any) -> str:
@@ -120,12 +120,13 @@ def label_text(value: Any) -> str:
     return ",".join("x".join(map(str, item)) if isinstance(item, tuple | list) else str(item) for item in items)
 
 
-def batch_sizes(batch: Batch, buckets: Sequence[Bucket]) -> list[int]:
+def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
     """On one rank."""
     default, single = batch.size or 1, len(as_list(batch.by)) == 1
     if batch.sizes is None:
         return [default] * len(buckets)
-    batch.require(batch.by, "sizes needs buckets; give `by`")
+    if not batch.by:
+        raise RecipeError("batch: sizes needs buckets; give `by`.")
     if isinstance(batch.sizes, Mapping):
         given = {label_text((key,) if single else key).replace(", ", ","): size for key, size in batch.sizes.items()}
         labels = [label_text(bucket.label) for bucket in buckets]
@@ -135,7 +136,8 @@ def batch_sizes(batch: Batch, buckets: Sequence[Bucket]) -> list[int]:
     else:
         sizes = [batch.sizes(bucket.label[0] if single else bucket.label) for bucket in buckets]
     checked: list[int] = conform(sizes, list[int], "batch: sizes")
-    batch.require(min(checked, default=1) > 0, "every size must be at least 1")
+    if min(checked, default=1) < 1:
+        raise RecipeError("batch: every size must be at least 1.")
     return checked
 
 
@@ -144,7 +146,7 @@ def digest(buckets: Sequence[Bucket]) -> str:
     state = hashlib.blake2b(digest_size=8)
     for number, bucket in enumerate(buckets):
         for part in bucket.parts:
-            state.update(np.array([number, part.stream, part.size], "<i8").tobytes())
+            state.update(np.array([number, part.source, part.size], "<i8").tobytes())
             for array in (part.rows if len(buckets) > 1 else None, part.shards):
                 state.update(b"" if array is None else array.astype("<i8").tobytes())
     return state.hexdigest()

@@ -1,84 +1,94 @@
 """A chain of stages, sorted by where each runs, and refused if it cannot work."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any
 
 from ..core.arguments import as_list
-from ..core.names import matching
-from ..core.stage import BatchStage, RowsStage, SampleStage, Source, Stage, TableStage
+from ..core.settings import Collation, OrderSettings
+from ..core.stage import (
+    BatchStage,
+    CollateStage,
+    Combiner,
+    DeviceStage,
+    OrderStage,
+    RowsStage,
+    SampleStage,
+    Source,
+    Stage,
+    TableStage,
+)
 from ..errors import RecipeError
-from ..stages.batch.collate import Collate
-from ..stages.batch.devices import Pin, ToDevice
-from ..stages.batch.order import Batch, Mix, Shuffle
-from ..stages.sample.values import Map
-from ..stages.sources.files import GetItem
-from ..stages.table.subsets import Filter
-
-S = TypeVar("S", Batch, Shuffle)
 
 
-@dataclass
 class Chain:
-    source: Source | Mix
-    inner: list["Chain"] = field(default_factory=list)  # the sources of a mix
-    table: list[TableStage] = field(default_factory=list)
-    shuffle: Shuffle | None = None
-    batch: Batch = field(default_factory=Batch)
-    sample: list[RowsStage] = field(default_factory=list)
-    collate: Collate | None = None
-    after: list[RowsStage | Pin | ToDevice] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, stages: Sequence[Stage]) -> "Chain":
-        if not stages or not isinstance(stages[0], Source | Mix):
-            start = (
-                f", not {stages[0].stage_name() if isinstance(stages[0], Stage) else repr(stages[0])}" if stages else ""
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        if not stages or not isinstance(stages[0], Source | Combiner):
+            first = stages and (stages[0].stage_name() if isinstance(stages[0], Stage) else repr(stages[0]))
+            raise RecipeError(
+                f"a pipe starts with a source such as list_files or read_manifest{f', not {first}' * bool(first)}."
             )
-            raise RecipeError(f"a pipe starts with a source such as list_files or read_manifest{start}.")
-        chain = cls(stages[0])
-        for source in stages[0].sources if isinstance(stages[0], Mix) else ():
-            chain._include(cls.of(source.stages))
+        self.source = stages[0]
+        self.inner: list[Chain] = []  # the sources of a mix
+        self.table: list[TableStage] = []
+        self.told: dict[str, tuple[Any, Stage]] = {}  # each order setting, and the stage that gave it
+        self.sample: list[RowsStage] = []
+        self.collation: Collation | None = None
+        self.after: list[RowsStage | DeviceStage] = []
+        for source in self.source.sources if isinstance(self.source, Combiner) else ():
+            self._include(Chain(source.stages))
         for stage in stages[1:]:
-            chain._add(stage)
-        return chain
+            self._add(stage)
+
+    @property
+    def order(self) -> OrderSettings:
+        return OrderSettings(**{name: value for name, (value, _) in self.told.items()})
+
+    def sample_stages(self) -> list[list[RowsStage]]:
+        """For each source of a mix."""
+        if isinstance(self.source, Source):
+            return [[*self.source.first_stages(), *self.sample]]
+        return [[*stages, *self.sample] for inner in self.inner for stages in inner.sample_stages()]
 
     def _include(self, inner: "Chain") -> None:
-        if inner.collate is not None:
+        if inner.collation is not None:
             raise RecipeError("a source of a mix must end with samples. Put collate and what follows after mix.")
         self.inner.append(inner)
-        self._add(inner.batch)
-        if inner.shuffle is not None:
-            self._add(inner.shuffle)
+        for name, (value, stage) in inner.told.items():
+            self._tell(name, value, stage)
+
+    def _tell(self, name: str, value: Any, stage: Stage) -> None:
+        """A later order stage may set what an earlier one left open."""
+        old, earlier = self.told.get(name, (value, stage))
+        if old != value and name == "by" and self.inner:  # each source keeps its buckets
+            value = list(dict.fromkeys(["stream", *as_list(old), *as_list(value)]))
+        elif old != value:
+            raise RecipeError(f"{stage.describe()} contradicts the earlier {earlier.describe()}. Give {name} once.")
+        self.told[name] = value, stage
 
     def _add(self, stage: Stage) -> None:
         if isinstance(stage, type) or not isinstance(stage, Stage):
             raise RecipeError(f"{stage!r} is not a stage. Pass an instance of a SampleStage, or use map.")
         if isinstance(stage, SampleStage) and not callable(stage):
             raise RecipeError(f"{stage.stage_name()} does nothing yet. Give it a method __call__(self, sample).")
-        if isinstance(stage, Shuffle):
-            self.shuffle = _merged(self.shuffle or stage, stage)
-        elif isinstance(stage, Batch):
-            if self.inner and self.batch.by and stage.by and self.batch.by != stage.by:  # each source keeps its buckets
-                by = list(dict.fromkeys(["stream", *as_list(self.batch.by), *as_list(stage.by)]))
-                self.batch, stage = dataclasses.replace(self.batch, by=by), dataclasses.replace(stage, by=by)
-            self.batch = _merged(self.batch, stage)
+        if isinstance(stage, OrderStage):
+            for name, value in stage.order_settings().items():
+                if value is not None:
+                    self._tell(name, value, stage)
         elif isinstance(stage, TableStage):
-            self._check_sees_table(stage)
+            stage.check_follows([earlier for stages in self.sample_stages() for earlier in stages])
             self.table.append(stage)
-        elif isinstance(stage, Collate):
-            if self.collate is not None:
+        elif isinstance(stage, CollateStage):
+            if self.collation is not None:
                 raise RecipeError("the batch is already collated here. Use collate once, before pin and to_device.")
-            self.collate = stage
-        elif isinstance(stage, Pin | ToDevice | BatchStage):
-            if isinstance(stage, Pin | ToDevice) and any(isinstance(x, ToDevice) for x in self.after):
+            self.collation = stage.collation()
+        elif isinstance(stage, DeviceStage | BatchStage):
+            if isinstance(stage, DeviceStage) and any(map(moves, self.after)):
                 raise RecipeError(f"{stage.stage_name()} cannot follow to_device. Write pin, then to_device once.")
-            self.collate = self.collate or Collate()
+            self.collation = self.collation or Collation()
             self.after.append(stage)
         elif not isinstance(stage, RowsStage):
             raise RecipeError(f"{stage.stage_name()} starts a pipe and cannot be chained. Combine pipes with mix.")
-        elif self.collate is None:
+        elif self.collation is None:
             self.sample.append(stage)
         elif stage.works_on_batches:
             self.after.append(stage)
@@ -88,36 +98,6 @@ class Chain:
                 "Move it before collate, pin and to_device."
             )
 
-    def _check_sees_table(self, stage: TableStage) -> None:
-        """It runs before any sample stage wherever it is written, so it must not seem to use their work."""
-        read = stage.columns_read()
-        samples = self._all_samples()
-        # A user's code may change any column, though that on a dataset's items has none to change.
-        wary = isinstance(stage, Filter) and not any(isinstance(earlier, GetItem) for earlier in samples)
-        for earlier in samples:
-            is_users = isinstance(earlier, SampleStage) or (isinstance(earlier, Map) and earlier.field is None)
-            written = ["*"] if wary and is_users else earlier.fields_written()
-            if read is None or any(matching(pattern, read) for pattern in written):
-                if isinstance(earlier, GetItem):
-                    raise RecipeError(
-                        f"{stage.stage_name()} runs on the table, at start, and cannot see a dataset's items. Give a "
-                        "condition on the column 'index', or wrap the dataset in torch.utils.data.Subset."
-                    )
-                raise RecipeError(
-                    f"{stage.stage_name()} runs on the table, at start, and cannot see what {earlier.stage_name()} "
-                    "loads or changes. Move it before that stage; for shapes use probe, and to drop samples by "
-                    "their values use `latentpipes check` with exclude."
-                )
 
-    def _all_samples(self) -> list[RowsStage]:
-        first = self.source.first_stages() if isinstance(self.source, Source) else ()
-        return [*first, *(stage for chain in self.inner for stage in chain._all_samples()), *self.sample]
-
-
-def _merged(old: S, new: S) -> S:
-    """A later order stage fills in what an earlier one left open."""
-    given = {name: value for name, value in vars(new).items() if value is not None}
-    for name, value in given.items():
-        if getattr(old, name) not in (None, value):
-            raise RecipeError(f"{new.describe()} contradicts the earlier {old.describe()}. Give {name} once.")
-    return dataclasses.replace(old, **given)
+def moves(stage: Stage) -> bool:
+    return isinstance(stage, DeviceStage) and stage.moves

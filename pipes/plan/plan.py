@@ -1,55 +1,106 @@
-"""Everything about a pipe's order that is fixed when a loader is built."""
+"""`compile`, the one way from a pipe to something that can run."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from ..core.arguments import as_list
-from ..errors import RecipeError
-from ..execute.runner import Runner
+from ..core.stage import AnyPipe, DeviceStage, RowsStage
+from ..errors import RecipeError, SampleError
 from ..order.hashing import key_of
 from ..order.order import Order
 from ..order.schedule import Schedule
-from ..pipe import Pipe
-from ..stages.batch.collate import Collate
 from ..tensors.dtypes import Dtypes
 from . import buckets
+from .chain import Chain
+from .sources import PlannedSource, keyed
+from .tables import BuiltTable, built_tables, quotas_of
 
 
-class World(NamedTuple):
-    rank: int
-    size: int
+def compile(
+    pipe: AnyPipe, seed: int = 0, fixed_epoch: int | None = None, problems: list[SampleError] | None = None
+) -> "Plan":
+    """Run the table stages. With a list of `problems`, bad rows go there instead of raising."""
+    return Plan(Chain(pipe.stages), built_tables(pipe, problems), seed, fixed_epoch)
 
 
+@dataclass(frozen=True, eq=False)
 class Plan:
-    def __init__(self, pipe: Pipe, seed: int, fixed_epoch: int | None, dtypes: Dtypes) -> None:
-        chain, streams = pipe._chain, pipe._streams
-        if not len(pipe):
-            sources = ", ".join(stream.table.source() for stream in streams)
+    """Each part is worked out when it is first asked for."""
+
+    chain: Chain
+    tables: list[BuiltTable]
+    seed: int
+    fixed_epoch: int | None
+    _schedules: dict[int, Schedule] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def sources(self) -> list[PlannedSource]:
+        return [
+            PlannedSource(built.table, storage, keyed([stage.prepared(storage) for stage in stages], "sample"))
+            for built, stages in zip(self.tables, self.chain.sample_stages(), strict=True)
+            for storage in [built.context.storage]
+        ]
+
+    @cached_property
+    def quotas(self) -> list[int]:
+        return quotas_of(self.chain, [built.table for built in self.tables])
+
+    @property
+    def samples(self) -> int:
+        """Of an epoch."""
+        return sum(self.quotas)
+
+    @cached_property
+    def order(self) -> Order:
+        told = self.chain.order
+        groups = buckets.make_buckets(self.sources, self.quotas, as_list(told.by), told.window)
+        return Order(groups, self.seed, told.shuffle, told.window)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """Of each bucket's batch, on one rank."""
+        if not self.samples:
+            sources = ", ".join(built.table.where_from() for built in self.tables)
             raise RecipeError(f"the pipe has no samples. Check its filters, split and weights ({sources}).")
-        window = chain.shuffle.window if chain.shuffle else None
-        groups = buckets.make_buckets(streams, pipe._quotas, as_list(chain.batch.by), window)
-        self.order = Order(groups, seed, chain.shuffle is not None, window)
-        self.runner = Runner(streams, self.order, chain.collate or Collate(), dtypes)
-        self.fixed_epoch = fixed_epoch
-        self.sizes = buckets.batch_sizes(chain.batch, groups)
-        self.drop_last = bool(chain.batch.drop_last)
-        self.samples = len(pipe)
-        # What decides the order, and nothing else. The names are part of the state format.
-        self.fingerprint: dict[str, Any] = {
-            "seed": seed,
-            "samples": sum(len(stream.table) for stream in streams),
-            "keys": _short([stream.table.digest() for stream in streams]),
+        return buckets.batch_sizes(self.chain.order, self.order.buckets)
+
+    @property
+    def drop_last(self) -> bool:
+        return bool(self.chain.order.drop_last)
+
+    @cached_property
+    def after_collate(self) -> tuple[Dtypes, list[RowsStage | DeviceStage]]:
+        """The cast that `collate` can apply already, as no stage before it looks at values, and the stages left."""
+        stages, renamed = self.chain.after, False
+        for place, stage in enumerate(stages):
+            declared = stage.declare()
+            if declared.casts_to is not None and not (renamed and isinstance(declared.casts_to, Mapping)):
+                return declared.casts_to, [*stages[:place], replace(stage, dtype=None), *stages[place + 1 :]]  # type: ignore[type-var]
+            if not declared.arranges:
+                break
+            renamed |= isinstance(stage, RowsStage)
+        return None, stages
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """What decides the order, and nothing else. The names are part of the state format."""
+        return {
+            "seed": self.seed,
+            "samples": sum(len(built.table) for built in self.tables),
+            "keys": _short([built.table.digest() for built in self.tables]),
             "shuffle": self.order.shuffle,
-            "window": window,
-            "fixed_epoch": fixed_epoch,
-            "buckets": buckets.digest(groups),
-            "weights": _short([[part.quota for part in bucket.parts] for bucket in groups]),
+            "window": self.order.window,
+            "fixed_epoch": self.fixed_epoch,
+            "buckets": buckets.digest(self.order.buckets),
+            "weights": _short([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
         }
-        self._schedules: dict[int, Schedule] = {}
 
     def schedule(self, world_size: int) -> Schedule:
         if world_size not in self._schedules:
-            totals = [bucket.total for bucket in self.order.buckets]
             sizes = [size * world_size for size in self.sizes]
+            totals = [bucket.total for bucket in self.order.buckets]
             schedule = Schedule(totals, sizes, self.drop_last, self.order.seed if self.order.shuffle else None)
             if not len(schedule):
                 raise RecipeError(

@@ -75,7 +75,7 @@ def test_a_killed_worker_is_an_error_and_loses_nothing(launch, method):
 def lose_a_writer():
     loader = make(workers=1)
     next(batches := iter(loader))
-    worker, reader = psutil.Process(workers()[0]), loader._workers._iterator._reader
+    worker, reader = psutil.Process(workers()[0]), loader._executor._processes._reader
     until(reader.poll, "the start of a message")
     worker.suspend()
     threads = [Path(f"/proc/{worker.pid}/task/{thread.id}/status") for thread in worker.threads()]

@@ -1,13 +1,10 @@
 """The order stages. They only declare; `order/` does the work."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from fractions import Fraction
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from ...core.stage import Fields, OrderStage, Stage
-from ...order.quotas import apportion
+from ...core.stage import Fields, OrderStage
 
 
 @dataclass(frozen=True)
@@ -23,6 +20,9 @@ class Shuffle(OrderStage):
     def __post_init__(self) -> None:
         self.require(self.window is None or self.window > 0, "the window must be at least 1")
 
+    def order_settings(self) -> Mapping[str, Any]:
+        return {"shuffle": True, "window": self.window}
+
 
 @dataclass(frozen=True)
 class Batch(OrderStage):
@@ -30,8 +30,8 @@ class Batch(OrderStage):
 
     With `by`, the samples of a batch agree in those table columns; "stream" is the source in a mix. `sizes`
     gives buckets their own size: a mapping from a bucket's value (a shape as a tuple or "16x60x90"; for several
-    columns a tuple, or texts joined by commas), or a function of that value. A later `batch` fills in what an
-    earlier one left open.
+    columns a tuple, or texts joined by commas), or a function of that value. You can call `batch` twice:
+    `.batch(by="shape").batch(8)` keeps the buckets and sets the size.
     """
 
     size: int | None = None
@@ -43,52 +43,5 @@ class Batch(OrderStage):
     def __post_init__(self) -> None:
         self.require(self.size is None or self.size > 0, "the size must be at least 1")
 
-
-class HasStages(Protocol):
-    @property
-    def stages(self) -> tuple[Stage, ...]: ...
-
-
-@dataclass(frozen=True)
-class Mix(Stage):
-    """Draw from several pipes, each through its own sample stages, evenly through the epoch.
-
-    Give one weight a source, of one kind: `proportion` (shares of `epoch_size`, which defaults to all
-    samples), `repeat` (passes over the source, rounded down to whole samples) or `choose` (samples an epoch).
-    Null in `repeat` or `choose` is one pass, so the two can be combined.
-    """
-
-    sources: Sequence[HasStages] = field(repr=False)
-    _: KW_ONLY
-    proportion: Sequence[float] | None = None
-    repeat: Sequence[float | None] | None = None
-    choose: Sequence[int | None] | None = None
-    epoch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        self.require(self.sources and all(hasattr(x, "stages") for x in self.sources), "give a list of pipes")
-        for name in ("proportion", "repeat", "choose"):
-            if (weights := getattr(self, name)) is not None:
-                count = len(self.sources)
-                self.require(len(weights) == count, f"{name} needs {count} values, one for each source")
-                self.require(all(0 <= (w or 0) < math.inf for w in weights), f"{name} must be finite, from 0 up")
-        if self.repeat is not None or self.choose is not None:
-            self.require(self.proportion is None, "proportion cannot be combined with repeat or choose")
-            self.require(self.epoch_size is None, "repeat and choose fix the epoch's size; leave epoch_size out")
-        both = zip(self.repeat or (), self.choose or (), strict=False)
-        self.require(all(None in pair for pair in both), "a source takes repeat or choose, not both")
-        self.require(self.proportion is None or any(self.proportion), "some proportion must be above 0")
-        self.require(self.epoch_size is None or self.epoch_size > 0, "epoch_size must be at least 1")
-
-    def wants(self, source: int) -> bool:
-        return all(weights[source] != 0 for weights in (self.proportion, self.repeat, self.choose) if weights)
-
-    def quotas(self, sizes: Sequence[int]) -> list[int]:
-        """How many samples an epoch draws from each source."""
-        if self.repeat is None and self.choose is None:
-            return apportion(self.epoch_size or sum(sizes), self.proportion or sizes)
-        nothing = [None] * len(sizes)
-        return [
-            choose if choose is not None else int(Fraction(str(1 if repeat is None else repeat)) * size)
-            for size, repeat, choose in zip(sizes, self.repeat or nothing, self.choose or nothing, strict=True)
-        ]
+    def order_settings(self) -> Mapping[str, Any]:
+        return {"size": self.size, "by": self.by, "sizes": self.sizes, "drop_last": self.drop_last}

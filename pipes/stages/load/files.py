@@ -1,60 +1,24 @@
 """Stages that open tensor files. They read headers; the values go straight into the batch later."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from ...core.arguments import as_list, call
-from ...core.names import is_glob, matching
+from ...core.content import Keys, pick
+from ...core.names import matching
 from ...core.rows import ABSENT, Rows, spread
-from ...core.stage import Fields, RowsStage
-from ...errors import SampleError
+from ...core.stage import Declaration, Fields, RowsStage
 from ...formats.numpy import read_numpy
-from ...formats.registry import read_any
+from ...formats.registry import format_named, read_any
 from ...formats.safetensors import read_header
 from ...formats.torch_file import read_torch
-from ...messages import suggest
-from ...storage import File
-from ...tensors.columns import Picked, RowsOf
+from ...storage import File, Storage
 from ...tensors.ref import Ref
 from ...tensors.tree import from_numpy, tensors
 from ..sample.chance import Narrow
-
-Keys = Fields | Mapping[str, str] | None
-
-
-def pick(content: Any, keys: Keys, file: str) -> dict[str, Any]:
-    """The fields that `keys` makes of a file's content."""
-    if isinstance(keys, Mapping):
-        return {name: look_up(content, key, file) for name, key in keys.items()}
-    names = [x for key in as_list(keys) for x in (matching(key, _keys(content)) if is_glob(key) else [key])]
-    return {name: look_up(content, name, file) for name in names or as_list(keys)}  # some key must match
-
-
-def look_up(content: Any, key: str, file: str) -> Any:
-    """The item at a dotted path. A key that has dots itself wins, and a glob must match exactly one."""
-    value, rest = content, key
-    while True:
-        names = _keys(value)
-        found = matching(rest, names) if rest in names or is_glob(rest) else ()
-        if len(found) == 1:
-            return value[names[found[0]]]
-        head = max((name for name in names if rest.startswith(f"{name}.")), key=len, default=None)
-        if head is None or found:
-            if found:
-                detail = f"It matches {', '.join(found)}; give one."
-            elif names:
-                detail = suggest(rest, names)
-            else:
-                kind = "tensor" if isinstance(value, Ref) else type(value).__name__
-                detail = f"In its place is a {kind}, with no keys."
-            raise SampleError(f"it has no key {key!r}. {detail}", file=file, kind="missing_key")
-        value, rest = value[names[head]], rest[len(head) + 1 :]
-
-
-def _keys(value: Any) -> dict[str, Any]:
-    keys = value if isinstance(value, Mapping) else range(len(value)) if isinstance(value, list | tuple) else ()
-    return {str(key): key for key in keys}
+from .shard_rows import take_rows
 
 
 def claim(content: Any, stage: RowsStage) -> Any:
@@ -78,34 +42,58 @@ class _Load(RowsStage):
 
     def __post_init__(self) -> None:
         self.require(self.keys is None or self.to is None, "to rename keys, give a mapping {field: key}, not `to`")
-        self._narrow(["*"])
+        if self.slice is not None:
+            self._narrow(["*"])
 
-    def _read(self, file: File) -> Any:
+    def _read(self, file: File, format: str | None) -> Any:
+        """`format` is what the source said of its shards, if anything."""
         raise NotImplementedError
 
-    def _narrow(self, fields: Sequence[str]) -> Narrow | None:
-        return None if self.slice is None else call(Narrow, "slice", (), {"fields": fields, **self.slice})
+    def _narrow(self, fields: Sequence[str]) -> Narrow:
+        return call(Narrow, "slice", (), {"fields": fields, **(self.slice or {})})
 
     def is_random(self) -> bool:
         return self.slice is not None and self.slice.get("start") == "random"
 
-    def fields_written(self) -> Sequence[str]:
+    def declare(self) -> Declaration:
+        return Declaration([self.field], self._named(), writes_more=self.keys is None and not self.to, loads=True)
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *self._named()]
+
+    def _named(self) -> list[str]:
         if self.keys is None:
             return [self.to or self.field]
         return list(self.keys) if isinstance(self.keys, Mapping) else as_list(self.keys)
 
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        if not self.is_random():
+            yield self
+            return
+        before = dict(rows.columns)
+        yield replace(self, slice=None)  # so that the values outside the window are seen too
+        yield self._narrow(
+            [name for name, new in rows.columns.items() if new is not before.get(name) and any(tensors(new))]
+        )
+
     def run(self, rows: Rows) -> None:
-        loaded = rows.read(self.field, self._fields, self.needs_whole_file and self.slice is None)
+        row_column = self._row_column(rows)
+        self.require(self.to is None or row_column is None, "rows are loaded by `keys`, not `to`")
+        read = partial(self._fields, rows.table.formats.get(self.field), row_column is not None)
+        loaded = rows.read(self.field, read, self.needs_whole_file and self.slice is None and not row_column)
         names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
         by_name = {name: {path: fields.get(name, ABSENT) for path, fields in loaded.items()} for name in names}
-        rows.columns |= self._columns(rows, by_name)
+        if row_column is None:
+            rows.columns |= {name: spread(rows[self.field], values) for name, values in by_name.items()}
+        else:
+            rows.columns |= take_rows(rows[self.field], rows[row_column], by_name)
         if self.slice is not None:
-            narrow = self._narrow([name for name in names if next(tensors(rows[name][0]), None)])
-            assert narrow is not None
-            narrow.run(rows)
+            self._narrow([name for name in names if any(tensors(rows[name][0]))]).run(rows)
 
-    def _fields(self, file: File) -> dict[str, Any]:
-        content = self._read(file)
+    def _fields(self, format: str | None, is_shard: bool, file: File) -> dict[str, Any]:
+        content = self._read(file, format)
+        if is_shard and not isinstance(content, Mapping):
+            content = {self.field: content}
         if self.keys is not None:
             fields = pick(content, self.keys, file.path)
         elif self.to is None and isinstance(content, Mapping):
@@ -115,9 +103,8 @@ class _Load(RowsStage):
         claimed: dict[str, Any] = claim({name: from_numpy(value) for name, value in fields.items()}, self)
         return claimed
 
-    def _columns(self, rows: Rows, by_name: dict[str, dict[Any, Any]]) -> dict[str, Sequence[Any]]:
-        """From each field's value in each file."""
-        return {name: spread(rows[self.field], values) for name, values in by_name.items()}
+    def _row_column(self, rows: Rows) -> str | None:
+        return rows.table.row_columns.get(self.field)
 
 
 @dataclass(frozen=True)
@@ -136,7 +123,7 @@ class LoadTorch(_Load):
 
     needs_whole_file = True
 
-    def _read(self, file: File) -> Any:
+    def _read(self, file: File, format: str | None) -> Any:
         content = read_torch(file, self.allow_pickle)
         if self.keys is None and not self.allow_pickle and not next(tensors(content), None):
             raise file.bad(f"it holds a {type(content).__name__} and no tensor. Write it again, or give `keys`.")
@@ -147,7 +134,7 @@ class LoadTorch(_Load):
 class LoadNumpy(_Load):
     """Load the .npy or .npz file whose path is in `field`, as tensors. The arguments are `load_torch`'s."""
 
-    def _read(self, file: File) -> Any:
+    def _read(self, file: File, format: str | None) -> Any:
         wanted = list(self.keys.values()) if isinstance(self.keys, Mapping) else as_list(self.keys)
         content = read_numpy(file, (lambda name: any(matching(key, [name]) for key in wanted)) if wanted else None)
         if isinstance(content, dict) and not all(matching(key, content) for key in wanted):
@@ -166,45 +153,72 @@ class LoadSafetensors(_Load):
     _: KW_ONLY
     row: str | None = None
 
-    def _read(self, file: File) -> Any:
+    def _read(self, file: File, format: str | None) -> Any:
         if not (content := read_header(file).tensors):
             raise file.bad("it holds no tensor. Write it again.")
         return dict(content)
 
-    def _columns(self, rows: Rows, by_name: dict[str, dict[Any, Any]]) -> dict[str, Sequence[Any]]:
-        column = self.row or rows.table.row_columns.get(self.field)
-        if column is None:
-            return super()._columns(rows, by_name)
-        self.require(self.to is None, "rows are loaded by `keys`, not `to`")
-        paths, numbers = rows[self.field], rows[column]
-        picked: dict[Any, Picked] = {path: ([], []) for path in dict.fromkeys(paths)}
-        for place, path in enumerate(paths):
-            places, own = picked[path]
-            places.append(place)
-            own.append(numbers[place])
-        are_numbers = set(map(type, numbers)) == {int}
-
-        def one_by_one(refs: dict[Any, Any]) -> list[Any]:
-            takers = {path: (lambda row: ABSENT) if ref is ABSENT else ref.row_taker() for path, ref in refs.items()}
-            return [takers[path](row) for path, row in zip(paths, numbers, strict=True)]
-
-        return {name: (are_numbers and RowsOf.of(refs, picked)) or one_by_one(refs) for name, refs in by_name.items()}
+    def _row_column(self, rows: Rows) -> str | None:
+        return self.row or super()._row_column(rows)
 
 
 @dataclass(frozen=True)
 class LoadFile(RowsStage):
-    """Replace the paths in `fields` (names or globs) by each file's content, by the ending of its name.
+    """Replace the paths in `fields` (names or globs) by each file's content, in any registered format.
 
-    It reads .safetensors, .pt and .pth, .npy and .npz, .json, .txt (stripped), .cls (a number) and images.
+    The `format` is told by the file's ending or else its first bytes: safetensors, torch, numpy, json, text
+    (stripped), number (.cls), image, or one of your own. `encoding` is that of text that is not Unicode.
+
+    With `keys`, it makes fields of one file's content, as `load_torch` does, `slice` included. After `file_rows`
+    these are the sample's row of each.
     """
 
     fields: Fields
     allow_pickle: bool = False
+    _: KW_ONLY
+    keys: Keys = None
+    slice: Mapping[str, Any] | None = None
+    format: str | None = None
+    encoding: str | None = None
 
-    def fields_written(self) -> Sequence[str]:
-        return as_list(self.fields)
+    def __post_init__(self) -> None:
+        self.require(self.keys is None or isinstance(self.fields, str), "keys are for one field")
+        self.require(self.keys is not None or self.slice is None, "slice needs keys")
+        if self.format is not None:
+            format_named(self.format)
+        self._by_keys()
+
+    def _by_keys(self) -> "_LoadKeys | None":
+        return None if self.keys is None else _LoadKeys(str(self.fields), self.keys, slice=self.slice, stage=self)
+
+    def declare(self) -> Declaration:
+        by_keys = self._by_keys()
+        return by_keys.declare() if by_keys else Declaration(as_list(self.fields), as_list(self.fields), loads=True)
+
+    def prepared(self, storage: Storage) -> RowsStage:
+        return self._by_keys() or self
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        """One at a time, so that a bad file does not hide the next."""
+        return (replace(self, fields=name) for name in rows.names(as_list(self.fields)))
+
+    def read(self, file: File, format: str | None = None) -> Any:
+        return read_any(file, self.format or format, self.allow_pickle, self.encoding)
 
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
-            loaded = rows.read(name, lambda file: claim(read_any(file, self.allow_pickle), self), whole=True)
-            rows[name] = spread(rows[name], loaded)
+            rows[name] = spread(rows[name], rows.read(name, lambda file: claim(self.read(file), self), whole=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LoadKeys(_Load):
+    """What `load_file` runs as when it has keys."""
+
+    stage: LoadFile
+
+    @classmethod
+    def stage_name(cls) -> str:
+        return LoadFile.stage_name()
+
+    def _read(self, file: File, format: str | None) -> Any:
+        return self.stage.read(file, format)

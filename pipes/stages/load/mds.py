@@ -9,16 +9,16 @@ import torch
 from PIL import Image
 
 from ...core.arguments import as_list
+from ...core.content import Keys
 from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows
-from ...core.stage import RowsStage
+from ...core.stage import Declaration, RowsStage
 from ...errors import SampleError
 from ...formats import mds
 from ...formats.image import from_pillow
 from ...tensors.dtypes import Dtype, name_of, to_dtype
 from ...tensors.ref import Ref
 from ...tensors.tree import Group
-from .files import Keys
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class LoadMds(RowsStage):
             to_dtype(dtype)
         self.require(set(self.shape or ()) <= set(self.view or ()), "shape is for fields that have a view")
 
-    def fields_written(self) -> Sequence[str]:
-        return list(self.columns) if isinstance(self.columns, Mapping) else as_list(self.columns)
+    def declare(self) -> Declaration:
+        names = list(self.columns) if isinstance(self.columns, Mapping) else as_list(self.columns)
+        return Declaration([self.field], names, writes_more=self.columns is None, loads=True)
 
     def run(self, rows: Rows) -> None:
-        is_shard = rows.table.format == "mds" and self.field in rows.table.row_columns
-        self.require(is_shard, "the field must be the shard column of mds_rows")
+        self.require(rows.table.formats.get(self.field) == "mds", "the field must be the shard column of mds_rows")
         places: dict[str, list[int]] = {}
         for place, path in enumerate(rows[self.field]):
             places.setdefault(path, []).append(place)

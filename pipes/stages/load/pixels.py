@@ -1,7 +1,7 @@
 """Images and video frames, as uint8 RGB with the channels before the height."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -10,12 +10,14 @@ import torch
 from ...core.arguments import as_list
 from ...core.rng import Rng
 from ...core.rows import Rows, spread
-from ...core.stage import Fields, RowsStage
-from ...formats.image import read_image
+from ...core.stage import Declaration, Fields, RowsStage
+from ...formats.image import image_size, read_image
 from ...formats.pixels import Fit, resize
-from ...formats.video import read_frames
+from ...formats.video import read_frames, video_info
 from ...formats.video.sampling import METHODS, frame_indices
 from ...messages import suggest
+from ...storage import File
+from ...tensors.computed import Constant
 
 Size = int | tuple[int, int] | Sequence[tuple[int, int]]
 Mode = Literal["stretch", "cover"]
@@ -43,8 +45,8 @@ class Resize(RowsStage):
     def __post_init__(self) -> None:
         fit_for(self.size, self.mode)
 
-    def fields_written(self) -> Sequence[str]:
-        return as_list(self.fields)
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields), as_list(self.fields), needs_values=True)
 
     def run(self, rows: Rows) -> None:
         fit = fit_for(self.size, self.mode)
@@ -64,8 +66,34 @@ class _Pixels(RowsStage):
     def __post_init__(self) -> None:
         fit_for(self.size, self.mode)
 
-    def fields_written(self) -> Sequence[str]:
-        return [self.to or self.field]
+    def declare(self) -> Declaration:
+        return Declaration([self.field], [self.to or self.field], loads=True)
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        yield _Blank(self) if quick else self
+
+    def stored_shape(self, file: File) -> tuple[int, ...]:
+        """Of what it would give without `size`, from the header."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Blank(RowsStage):
+    """Gives blank pixels of the shape that `stage` would give."""
+
+    stage: _Pixels
+
+    def stage_label(self) -> str:
+        return self.stage.stage_label()
+
+    def declare(self) -> Declaration:
+        return self.stage.declare()
+
+    def run(self, rows: Rows) -> None:
+        stage, fit = self.stage, fit_for(self.stage.size, self.stage.mode)
+        shapes = spread(rows[stage.field], rows.read(stage.field, stage.stored_shape))
+        fitted = [(*shape[:-2], *fit.target(*shape[-2:])) if fit else shape for shape in shapes]
+        rows[stage.to or stage.field] = [Constant(0, shape, torch.uint8) for shape in fitted]
 
 
 @dataclass(frozen=True)
@@ -74,6 +102,9 @@ class LoadImage(_Pixels):
 
     `size` and `mode` are those of `resize`.
     """
+
+    def stored_shape(self, file: File) -> tuple[int, ...]:
+        return 3, *image_size(file)
 
     def run(self, rows: Rows) -> None:
         fit = fit_for(self.size, self.mode)
@@ -106,6 +137,12 @@ class DecodeFrames(_Pixels):
 
     def is_random(self) -> bool:
         return self.indices is None and METHODS[self.method] in ("random", "clip")
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), self.to or self.field]
+
+    def stored_shape(self, file: File) -> tuple[int, ...]:
+        return len(self.indices or range(self.num_frames)), 3, *video_info(file)[1:]
 
     def run(self, rows: Rows) -> None:
         fit = fit_for(self.size, self.mode)

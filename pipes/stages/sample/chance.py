@@ -3,13 +3,13 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 from ...core.arguments import as_list, conform
 from ...core.rows import ABSENT, Rows, channel_dim, origin
-from ...core.stage import Fields, RowsStage
+from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import SampleError
 from ...tensors.computed import Constant
 from ...tensors.lazy import Tensorlike
@@ -34,8 +34,14 @@ class Dropout(RowsStage):
     def is_random(self) -> bool:
         return 0 < self.p < 1
 
-    def fields_written(self) -> Sequence[str]:
-        return as_list(self.fields)
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields), as_list(self.fields))
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.fields)]
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        return iter(())
 
     def run(self, rows: Rows) -> None:
         hits = [rng.uniform() < self.p for rng in rows.rngs()] if self.p else [False] * len(rows)
@@ -85,8 +91,18 @@ class Choose(RowsStage):
     def is_random(self) -> bool:
         return True
 
-    def fields_written(self) -> Sequence[str]:
-        return [self.to]
+    def declare(self) -> Declaration:
+        return Declaration(self.fields, [self.to], ways=len(self._possible()))
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), self.to]
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        taken = self._possible()[way % len(self._possible())]
+        yield replace(self, weights=[float(place == taken) for place in range(len(self.fields))])
+
+    def _possible(self) -> list[int]:
+        return [place for place in range(len(self.fields)) if self.weights is None or self.weights[place]]
 
     def run(self, rows: Rows) -> None:
         options = [rows[name] for name in self.fields]
@@ -121,8 +137,11 @@ class Narrow(RowsStage):
     def is_random(self) -> bool:
         return self.start == "random"
 
-    def fields_written(self) -> Sequence[str]:
-        return as_list(self.fields)
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields), as_list(self.fields))
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.fields)]
 
     def run(self, rows: Rows) -> None:
         columns = {name: rows.tensors(name) for name in rows.names(as_list(self.fields))}

@@ -8,7 +8,7 @@ from typing import Any
 from ...core.arguments import as_list
 from ...core.names import is_glob
 from ...core.rows import ABSENT, WHOLE, Rows, channel_dim
-from ...core.stage import Fields, RowsStage
+from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
 from ...tensors.columns import Column, Nested
 from ...tensors.tree import Group
@@ -21,6 +21,9 @@ class Select(RowsStage):
     A named value may nest fields in dicts, lists and tuples; in a list or tuple a glob stands for its matches,
     in numeric order. One tuple, list or dict alone is the whole sample: `select(("latents", "labels"))`. YAML
     writes a tuple as `{tuple: [...]}`, and both kinds together as `[z_0, {images: image}]`.
+
+    Three fields are there for the asking: `__key__`, the sample's key; `__source__`, its source in a mix; and
+    `__padding__`, true for a repeat that only keeps ranks in step.
     """
 
     fields: tuple[Any, ...]
@@ -33,7 +36,8 @@ class Select(RowsStage):
         fields = tuple(given for given in fields if not isinstance(given, Mapping))
         if set(named) == {"tuple"} and isinstance(named["tuple"], list) and not fields:
             fields, named = (tuple(named["tuple"]),), {}
-        vars(self).update(fields=fields, named=named)
+        object.__setattr__(self, "fields", fields)
+        object.__setattr__(self, "named", named)
         self.require(fields or named, "name the fields to keep")
         flat = all(isinstance(name, str) for name in fields)
         self.require(flat or (len(fields) == 1 and not named), "a list or tuple stands alone, or needs a name")
@@ -42,11 +46,11 @@ class Select(RowsStage):
         shown = [*map(repr, self.fields), *(f"{name}={value!r}" for name, value in self.named.items())]
         return f"select({', '.join(shown)})"
 
-    def nests(self) -> bool:
-        return not all(isinstance(item, str) for item in (*self.fields, *self.named.values()))
-
-    def fields_written(self) -> Sequence[str]:
-        return [name for name, source in self.named.items() if source != name]
+    def declare(self) -> Declaration:
+        items = [*self.fields, *self.named.values()]
+        nests = not all(isinstance(item, str) for item in items)
+        writes = [name for name, source in self.named.items() if source != name]
+        return Declaration(None if nests else items, writes, arranges=True, closes=nests)
 
     def run(self, rows: Rows) -> None:
         if all(isinstance(name, str) for name in self.fields):
@@ -97,10 +101,13 @@ class Drop(RowsStage):
 
     works_on_batches = True
 
+    def declare(self) -> Declaration:
+        return Declaration((), arranges=True)
+
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
             rows[name]  # refuses an unknown one
-            del rows.columns[name]
+            rows.columns.pop(name, None)
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,9 @@ class Rename(RowsStage):
             re.sub(self.pattern, self.replacement, "")
         except re.error as error:
             raise RecipeError(f"{self.describe()}: {error}.") from None
+
+    def declare(self) -> Declaration:
+        return Declaration(writes_more=True, arranges=True)
 
     def run(self, rows: Rows) -> None:
         self.require(WHOLE not in rows.columns, "the sample is no longer a dict here")
@@ -141,8 +151,8 @@ class ShapeOf(RowsStage):
     to: str
     dims: Mapping[str, int]
 
-    def fields_written(self) -> Sequence[str]:
-        return [self.to]
+    def declare(self) -> Declaration:
+        return Declaration([self.field], [self.to])
 
     def run(self, rows: Rows) -> None:
         shapes = [value.shape for value in rows.tensors(self.field)]

@@ -1,14 +1,14 @@
 """Arithmetic on latents."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import torch
 from typing_extensions import Self
 
 from ...core.arguments import as_list
 from ...core.rows import Rows, channel_dim, origin
-from ...core.stage import Fields, RowsStage
+from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
 from ...formats.registry import read_any
 from ...storage import Storage, paths
@@ -54,11 +54,17 @@ class SampleLatent(RowsStage):
     def is_random(self) -> bool:
         return not self.mode
 
-    def fields_written(self) -> Sequence[str]:
-        return [self.to]
+    def declare(self) -> Declaration:
+        return Declaration([self.mean, self._spread()] if self.moments is None else [self.moments], [self.to])
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), self.to]
+
+    def _spread(self) -> str:
+        return self.std if isinstance(self.std, str) else "std" if self.std else self.logvar
 
     def run(self, rows: Rows) -> None:
-        spread = self.std if isinstance(self.std, str) else "std" if self.std else self.logvar
+        spread = self._spread()
         if self.moments is not None:
             pairs = [self._halves(value) for value in rows.tensors(self.moments)]
         else:
@@ -102,6 +108,7 @@ class Normalize(RowsStage):
     stats_file: paths.PathLike | None = None
     dim: int | None = None
     dtype: Dtype | None = "float32"
+    _terms: list[torch.Tensor | None] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         given = self.mean is not None or self.std is not None
@@ -114,7 +121,7 @@ class Normalize(RowsStage):
         self.require(all(t is None or t.isfinite().all() for t in terms), "mean and std must be finite")
         self.require(all(t is None or t.dim() <= 1 for t in terms), "mean and std take one value a channel")
         self.require(terms[1] is None or terms[1].all(), "std cannot be 0")
-        vars(self)["_terms"] = terms
+        object.__setattr__(self, "_terms", terms)
 
     def prepared(self, storage: Storage) -> Self:
         if self.stats_file is None:
@@ -128,8 +135,8 @@ class Normalize(RowsStage):
         except (RecipeError, TypeError, ValueError) as error:
             raise RecipeError(f"{file.path}: {error}") from None
 
-    def fields_written(self) -> Sequence[str]:
-        return as_list(self.fields)
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields), as_list(self.fields))
 
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
@@ -137,7 +144,7 @@ class Normalize(RowsStage):
             terms: dict[Shape, Affine.Terms] = {}
             for value in values:
                 if value.shape not in terms:
-                    mean, std = (self._aligned(term, name, value) for term in vars(self)["_terms"])
+                    mean, std = (self._aligned(term, name, value) for term in self._terms)
                     terms[tuple(value.shape)] = mean, std, self.scale
             rows[name] = [Affine(value, terms[value.shape], _result_dtype(self.dtype, value)) for value in values]
 

@@ -1,18 +1,16 @@
-"""Stages that convert, test or hand over a sample's values."""
+"""Stages that convert or test a sample's values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...core.arguments import as_list
-from ...core.importing import import_object
-from ...core.rows import ABSENT, Rows, origin
-from ...core.stage import Fields, RowsStage, apply_function, wants_rng
-from ...errors import SampleError
+from ...core.finite import require_finite
+from ...core.rows import Rows, origin
+from ...core.stage import Declaration, Fields, RowsStage
 from ...tensors import computed
 from ...tensors.columns import RowsOf
 from ...tensors.dtypes import Dtypes, check_dtypes, target
@@ -33,6 +31,9 @@ class Cast(RowsStage):
 
     def __post_init__(self) -> None:
         check_dtypes(self.dtype)
+
+    def declare(self) -> Declaration:
+        return Declaration(casts_to=self.dtype, closes=True)
 
     def run(self, rows: Rows) -> None:
         if self.dtype is None:
@@ -60,6 +61,12 @@ class CheckFinite(RowsStage):
 
     fields: Fields = "*"
 
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields))
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        return iter(())  # a check tests every value anyway
+
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
             loaded = rows.loaded(rows[name])
@@ -68,61 +75,3 @@ class CheckFinite(RowsStage):
                     tensor = from_numpy(np.float64(item) if isinstance(item, float) else item)
                     require_finite(tensor, path, origin(source))
             rows[name] = loaded
-
-
-def require_finite(tensor: Any, name: str, file: str | None) -> None:
-    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or not tensor.numel():
-        return
-    tensor = tensor.float() if tensor.itemsize == 1 else tensor
-    if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker, but may overflow
-        counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
-        cause = f"{name} holds {counts} among {tensor.numel():,} values. Encode it again, or leave it out."
-        raise SampleError(cause, file=file, kind="not_finite")
-
-
-@dataclass(frozen=True)
-class Map(RowsStage):
-    """Replace the sample (after `collate`: the batch), or only its `field`, by `fn` of it.
-
-    `fn` is a function or its `module:name`. If it has a parameter `rng`, it gets the sample's own `Rng`. Naming
-    a `field` keeps the others on the fast path.
-    """
-
-    fn: Callable[..., Any] | str
-    field: str | None = None
-
-    works_on_batches = True
-
-    def __post_init__(self) -> None:
-        if isinstance(self.fn, str):
-            vars(self)["fn"] = import_object(self.fn)
-        self.require(callable(self.fn), "fn must be a function")
-
-    @property
-    def _function(self) -> Callable[..., Any]:
-        assert callable(self.fn)
-        return self.fn
-
-    def stage_label(self) -> str:
-        return f"map({self._name()})"
-
-    def _name(self) -> str:
-        function = getattr(self.fn, "func", self.fn)  # of a partial
-        return getattr(function, "__name__", type(function).__name__)
-
-    def is_random(self) -> bool:
-        return wants_rng(self._function)
-
-    def fields_written(self) -> Sequence[str]:
-        return as_list(self.field)
-
-    def random_name(self) -> str:
-        return self.stage_label()
-
-    def run(self, rows: Rows) -> None:
-        if self.field is None:
-            rows.replace(apply_function(self._function, rows.samples(), rows))
-        else:
-            if any(value is ABSENT for value in rows[self.field]):
-                raise SampleError(f"it has no {self.field!r}, unlike other samples.", kind="missing_key")
-            rows[self.field] = apply_function(self._function, rows[self.field], rows)

@@ -5,28 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from typing_extensions import Self
 
 from ...core.arguments import as_list
-from ...core.context import Missing, TableContext
+from ...core.context import TableContext
 from ...core.listing import expand
-from ...core.stage import Fields, Source, TableStage
-from ...core.table import KEY, MANIFEST, NAME, ROW, TEXT, Table, forward_slashes, shard_columns
-from ...errors import RecipeError, SampleError
+from ...core.stage import Fields, Source
+from ...core.table import MANIFEST, NAME, ROW, TEXT, Table, forward_slashes, shard_columns
+from ...errors import RecipeError
 from ...formats.manifest import read_manifest
-from ...messages import some
 from ...storage import Storage
 from ...storage import paths as path_text
 
-Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
+ManifestFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
 Paths = path_text.PathLike | Sequence[path_text.PathLike]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Manifest:
-    format: Format | None = None
+class ManifestOptions:
+    format: ManifestFormat | None = None
     columns: Sequence[str] | None = None
     optional: Sequence[str] = ()
     names: Sequence[str] | None = None
@@ -42,7 +41,7 @@ class _Manifest:
             root = path_text.parent(root)
 
         def read(path: str) -> pa.Table:
-            options = {name: getattr(self, name) for name in _Manifest.__dataclass_fields__}
+            options = {name: getattr(self, name) for name in ManifestOptions.__dataclass_fields__}
             return read_manifest(storage.open(path), **options)
 
         parts = storage.each(read, files, root)
@@ -87,7 +86,7 @@ def _beside_manifest(table: Table, names: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class ReadManifest(_Manifest, Source):
+class ReadManifest(ManifestOptions, Source):
     """One sample for each record of a manifest: one file, a glob, or a list of either.
 
     `format` comes from the file's ending unless given. `columns` must be there and `optional` may be; with
@@ -117,82 +116,8 @@ class ReadManifest(_Manifest, Source):
             manifests = table.stored(MANIFEST)
             folders = [path_text.parent(path_text.join(table.origin, name)) for name in table.codes(MANIFEST)[1]]
             table = table.with_column(self.folder_to, pa.DictionaryArray.from_arrays(manifests.indices, folders))
-        if self.key is None:
-            return table
-        keys = table.text(self.key)
-        empty = keys.is_null().to_numpy(zero_copy_only=False)
-        if empty.any():
-            keys = pc.coalesce(keys, table.text(KEY))
-            rows = np.flatnonzero(empty)
-            cause = f"the record has no {self.key!r}. Fill it in, or remove the record."
-            errors = [
-                SampleError(cause, file=table.where(row), kind="missing_key", key=key)
-                for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
-            ]
-            context.refuse(errors, "records have no key")
-        table = table.with_column(NAME, forward_slashes(keys)).marked(empty)
-        return replace(table, data=table.data.drop_columns([ROW]))
+        return table if self.key is None else context.keyed(table, self.key)
 
-
-@dataclass(frozen=True)
-class Join(_Manifest, TableStage):
-    """Add the columns of another manifest: by line, or by the column `on` (`other_on` there, if it differs).
-
-    The other arguments are those of `read_manifest`. By line, both must have the same number of records.
-    """
-
-    path: Paths
-    on: str | None = None
-    other_on: str | None = None
-    missing: Missing = "error"
-
-    adds_columns_only = True
-
-    def __post_init__(self) -> None:
-        self.require(self.on is not None or self.other_on is None, "other_on needs on")
-
-    def columns_read(self) -> Sequence[str]:
-        return as_list(self.on)
-
-    def apply(self, table: Table, context: TableContext) -> Table:
-        other = self._read(context.storage, self.path)
-        shown = some([path_text.redact(path_text.normalize(path)) for path in as_list(self.path)])
-        key = self.other_on or self.on
-        if self.on is None or key is None:
-            self.require(table.complete, "samples were left out before it, so lines no longer pair. Join first")
-            if len(other) != len(table):
-                cause = (
-                    f"it has {len(other):,} records, and {table.source()} has {len(table):,}. "
-                    "They are paired by line, so make them match."
-                )
-                raise SampleError(cause, file=shown, kind="index", stage=context.stage)
-            data = other.data
-        else:
-            ours, theirs = table.text(self.on), other.text(key)
-            if self.on in table.roots:
-                theirs = forward_slashes(theirs)
-            context.refuse(self._repeats(other, theirs), "keys stand more than once")
-            if context.problems is not None and table.complete:
-                context.refuse(self._orphans(other, theirs, ours))
-            places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
-            data = other.data.take(places)
-            absent = places.is_null().to_numpy(zero_copy_only=False)
-            table = context.lacking(table, absent, f"record in {shown}", self.missing, table.where)
-        for name in other.names:
-            if name != key or self.on is None:
-                self.require(name not in table.names, f"both tables have a column {name!r}. Give `columns`")
-                table = table.with_column(name, data[name])
-        return table
-
-    def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:
-        errors = []
-        first = pc.index_in(keys, value_set=keys, skip_nulls=True).fill_null(-1).to_numpy()
-        for row in np.flatnonzero((first >= 0) & (first != np.arange(len(keys)))).tolist():
-            cause = f"the key {keys[row].as_py()!r} also stands in {other.where(int(first[row]))}. Keep one."
-            errors.append(SampleError(cause, file=other.where(row), kind="duplicate", key=keys[row].as_py()))
-        return errors
-
-    def _orphans(self, other: Table, keys: pa.Array, used: pa.Array) -> list[SampleError]:
-        cause = "no sample has the key {!r}. Add the sample, or remove the record."
-        rows = np.flatnonzero(~pc.is_in(keys, value_set=used).to_numpy(zero_copy_only=False)).tolist()
-        return [SampleError(cause.format(keys[row].as_py()), file=other.where(row), kind="orphan") for row in rows]
+    def with_captions(self, names: Sequence[str]) -> Self | None:
+        unread = self.columns is not None and not set(names) & set(self.columns)
+        return replace(self, optional=names, paths=()) if unread else None

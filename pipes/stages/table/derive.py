@@ -3,17 +3,18 @@
 import hashlib
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from ...core.columns import typed_column
 from ...core.context import TableContext
-from ...core.stage import TableStage
-from ...core.table import CHUNK, TEXT, Table
-from ...errors import RecipeError, SampleError
+from ...core.importing import as_function
+from ...core.stage import Declaration, TableStage
+from ...core.table import CHUNK, HIDDEN, KEY, TEXT, Table
+from ...errors import RecipeError, SampleError, add_note
 from ...storage import paths
 
 
@@ -28,8 +29,13 @@ class _Formatter(string.Formatter):
 
 @dataclass(frozen=True)
 class Derive(TableStage):
-    """Add the text column `to`, from the column `field` or from a `template` such as "{id:05}_{name}".
+    """Add the column `to`: `derive("frames", fn=lambda row: (row["n"] - 1) // 4 * 4 + 1)`.
 
+    `fn` is a function or its `module:name`. It gets the row as a dict, with whole paths and `__key__`, or only
+    the value of `field` if that is given. It returns a number, text, None, or a list or dict of those, of one
+    kind for all rows. It runs at every start, on every rank, and must always give the same result.
+
+    Without `fn` the column is text, from the column `field` or from a `template` such as "{id:05}_{name}".
     Then, in this order and where asked: keep the `stem` (the file's name less its last extension), keep the
     first group of the regular expression `pattern`, take the hexadecimal `hash` (such as sha256) of the UTF-8
     text. Paths count from their root, and the column `__key__` is the sample's key.
@@ -42,43 +48,65 @@ class Derive(TableStage):
     stem: bool = False
     pattern: str | None = None
     hash: str | None = None
+    fn: Callable[[Any], Any] | str | None = None
 
     adds_columns_only = True
 
     def __post_init__(self) -> None:
-        self.require((self.field is None) != (self.template is None), "give either field or template")
+        self.require(self.to not in (*HIDDEN, KEY), "that name is reserved")
+        if self.fn is not None:
+            object.__setattr__(self, "fn", as_function(self.fn))
+            self.require(not (self.template or self.stem or self.pattern or self.hash), "fn goes only with field")
+            return
+        self.require((self.field is None) != (self.template is None), "give either field or template, or fn")
         known = self.hash is None or (self.hash in hashlib.algorithms_guaranteed and "shake" not in self.hash)
         self.require(known, "the hash must be one of hashlib's, such as md5 or sha256")
         try:
             re.compile(self.pattern or "")
-            self.columns_read()
+            self._inputs()
         except (re.error, ValueError) as error:
             raise RecipeError(f"{self.describe()}: {error}.") from None
 
-    def columns_read(self) -> Sequence[str]:
+    def declare(self) -> Declaration:
+        return Declaration(None if self.fn and self.field is None else self._inputs(), [self.to])
+
+    def _inputs(self) -> Sequence[str]:
         if self.field is not None:
             return [self.field]
         names = [name for _, name, _, _ in string.Formatter().parse(self.template or "") if name is not None]
         return list(dict.fromkeys(re.split(r"[.\[]", name)[0] for name in names))
 
     def apply(self, table: Table, context: TableContext) -> Table:
-        columns = {name: (table.text if self.field else table.column)(name) for name in self.columns_read()}
-        chunks, errors = [], []
+        derive, errors, gone = as_function(self.fn or self._derive), {}, table.gone()
+
+        def results() -> Iterator[Any]:
+            for row, given in enumerate(self._arguments(table)):
+                try:
+                    yield None if gone[row] else derive(given)
+                except SampleError as error:
+                    error.file, error.key = error.file or table.where(row), table.keys(np.array([row]))[0]
+                    errors[row] = error
+                    yield None
+                except Exception as error:
+                    add_note(error, f"Raised in derive({self.to}), for the sample in {table.where(row)}.")
+                    raise
+
+        column = typed_column(self.to, results())
+        context.refuse(list(errors.values()), f"samples give no {self.to}")
+        column = column if self.fn else column.cast(TEXT)
+        return table.with_column(self.to, column.combine_chunks()).marked(np.isin(np.arange(len(table)), list(errors)))
+
+    def _arguments(self, table: Table) -> Iterator[Any]:
+        if self.fn is not None:
+            if self.field is not None:
+                table.column(self.field)  # refuses an unknown one
+            yield from (row if self.field is None else row[self.field] for row in table.records())
+            return
+        columns = {name: (table.text if self.field else table.column)(name) for name in self._inputs()}
         for start in range(0, len(table), CHUNK):
             part = {name: column[start : start + CHUNK].to_pylist() for name, column in columns.items()}
-            texts: list[str | None] = []
-            for row in range(start, min(start + CHUNK, len(table))):
-                try:
-                    texts.append(self._derive({name: values[row - start] for name, values in part.items()}))
-                except SampleError as error:
-                    error.file, error.key = table.where(row), table.keys(np.array([row]))[0]
-                    errors.append((row, error))
-                    texts.append(None)
-            chunks.append(pa.array(texts, TEXT))
-        gone = table.gone()
-        context.refuse([error for row, error in errors if not gone[row]], f"samples give no {self.to}")
-        column = pa.chunked_array(chunks, TEXT).combine_chunks()
-        return table.with_column(self.to, column).marked(column.is_null().to_numpy(zero_copy_only=False))
+            for row in range(min(CHUNK, len(table) - start)):
+                yield {name: values[row] for name, values in part.items()}
 
     @staticmethod
     def _filled(template: str, values: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.listing import find
-from ...core.stage import Fields, TableStage
+from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import TEXT, Mask, Table, forward_slashes
 from ...errors import SampleError
 from ...storage import paths
@@ -40,8 +40,8 @@ class Pair(TableStage):
     def __post_init__(self) -> None:
         self.require(self.field, "name the field to pair")
 
-    def columns_read(self) -> Sequence[str]:
-        return as_list(self.field)
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.field), [self.to])
 
     def apply(self, table: Table, context: TableContext) -> Table:
         candidates = [

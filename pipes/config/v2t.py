@@ -1,0 +1,37 @@
+"""The built-in flow `v2t`: the recipe video_caption, with its params taken from a config of the OMaDA trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import warn
+from .dotted import value_at
+
+SECTION = "dataset.params.video_speech_dataset"
+# Each param, and where the config keeps it.
+KEYS = {
+    "data_dir": [f"{SECTION}.llavavid_path"],
+    "batch_size": ["training.batch_size_v2t"],
+    "resolution": ["dataset.preprocessing.resolution"],
+    "num_workers": ["dataset.params.num_workers"],
+    "pin_memory": ["dataset.params.pin_memory"],
+    "persistent_workers": ["dataset.params.persistent_workers"],
+    "num_frames": [f"{SECTION}.num_frames"],
+    "max_seconds": [f"{SECTION}.llavavid_max_video_seconds"],
+    "limit": [f"{SECTION}.llavavid_max_samples"],
+    "skip_configs": [f"{SECTION}.llavavid_skip_configs"],
+    "sample_method": [f"{SECTION}.sample_method", f"{SECTION}.v2t_sample_method"],
+}
+
+
+def flow_of(content: Mapping[str, Any]) -> dict[str, Any]:
+    flow: dict[str, Any] = {"recipe": "video_caption"}
+    for param, keys in KEYS.items():
+        if (value := next((x for key in keys if (x := value_at(content, key)) is not None), None)) is not None:
+            flow[param] = value
+    if isinstance(flow.get("skip_configs"), str):
+        flow["skip_configs"] = [name.strip() for name in flow["skip_configs"].split(",")]
+    honoured, section = {key for keys in KEYS.values() for key in keys}, value_at(content, SECTION, False)
+    given = section if isinstance(section, Mapping) else {}
+    if others := [key for key in map(str, given) if key.startswith("llavavid_") and f"{SECTION}.{key}" not in honoured]:
+        warn(f"The flow v2t does not honour {', '.join(others)}.")
+    return flow

@@ -1,0 +1,88 @@
+"""Users' own values as Arrow columns."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import RecipeError
+from .table import CHUNK, HIDDEN, KEY, TEXT
+
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+def typed_column(name: str, values: Iterable[Any]) -> pa.ChunkedArray:
+    """Of the one type that holds all of `values`."""
+    parts, rest = [], iter(values)
+    while chunk := [value if type(value) in _PLAIN else _plain(value) for value in islice(rest, CHUNK)]:
+        parts.append(_converted(name, lambda: pa.table({name: pa.array(chunk)})))
+    if not parts:
+        return pa.chunked_array([], pa.null())
+    column = _converted(name, lambda: pa.concat_tables(parts, promote_options="permissive"))[name]
+    return column.cast(TEXT) if column.type == pa.string() else column
+
+
+def _converted(name: str, convert: Any) -> Any:
+    try:
+        return convert()
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise RecipeError(
+            f"the values of {name!r} do not fit one Arrow type ({error}). Give numbers, text, or lists or dicts of "
+            "them, all of one kind, and None for an empty cell."
+        ) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def to_arrow(rows: Any) -> pa.Table:
+    """A copy of a pandas or Arrow table, a dict of columns or a list of dicts."""
+    if hasattr(rows, "reset_index") and hasattr(rows, "columns"):  # pandas, whose index is a column if it is named
+        rows = rows.reset_index(drop=not any(rows.index.names))
+        series = {name: column.astype(object).where(column.notna(), None) for name, column in rows.items()}
+        rows = _distinct(series, len(rows.columns))
+    elif hasattr(rows, "__arrow_c_stream__"):
+        rows = pa.table(rows)
+        rows = _distinct(dict(zip(rows.column_names, rows.columns, strict=True)), rows.num_columns)
+    elif isinstance(rows, Iterable) and not isinstance(rows, Mapping | str | bytes):
+        records = list(rows)
+        if all(isinstance(record, Mapping) for record in records):
+            names = dict.fromkeys(name for record in records for name in record)
+            rows = {name: [record.get(name) for record in records] for name in names}
+    if not isinstance(rows, Mapping):
+        raise RecipeError(
+            f"a table cannot be made of this {type(rows).__name__}. Give an Arrow or pandas table, a dict of "
+            "columns or a list of dicts; for a file, use read_manifest."
+        )
+    columns = {name: _column(name, values) for name, values in rows.items()}
+    if len(set(lengths := [len(column) for column in columns.values()])) > 1:
+        raise RecipeError(f"the columns differ in length: {dict(zip(columns, lengths, strict=True))}.")
+    return pa.table(columns).combine_chunks()
+
+
+def _distinct(columns: dict[Any, Any], count: int) -> dict[Any, Any]:
+    if len(columns) < count:
+        raise RecipeError("two columns of the table have one name. Rename one of them.")
+    return columns
+
+
+def _column(name: Any, values: Any) -> pa.Array | pa.ChunkedArray:
+    if not isinstance(name, str) or name in (*HIDDEN, KEY):
+        raise RecipeError(f"a column cannot be called {name!r}. Give it another name, as text.")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.cast(TEXT) if values.type == pa.string_view() else values
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+        return pa.array(values.astype(values.dtype.newbyteorder("=")))
+    if isinstance(values, str | bytes | Mapping) or not (isinstance(values, Sequence) or hasattr(values, "tolist")):
+        raise RecipeError(f"the column {name!r} must be a list of values, not a {type(values).__name__}.")
+    return typed_column(name, values.tolist() if hasattr(values, "tolist") else values)

@@ -1,0 +1,46 @@
+"""Finding things by key in what a file holds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import SampleError
+from ..messages import suggest
+from ..tensors.ref import Ref
+from .arguments import as_list
+from .names import is_glob, matching
+
+Keys = str | Sequence[str] | Mapping[str, str] | None
+
+
+def pick(content: Any, keys: Keys, file: str) -> dict[str, Any]:
+    """The fields that `keys` makes of a file's content."""
+    if isinstance(keys, Mapping):
+        return {name: look_up(content, key, file) for name, key in keys.items()}
+    names = [x for key in as_list(keys) for x in (matching(key, _keys(content)) if is_glob(key) else [key])]
+    return {name: look_up(content, name, file) for name in names or as_list(keys)}  # some key must match
+
+
+def look_up(content: Any, key: str, file: str) -> Any:
+    """The item at a dotted path. A key that has dots itself wins, and a glob must match exactly one."""
+    value, rest = content, key
+    while True:
+        names = _keys(value)
+        found = matching(rest, names) if rest in names or is_glob(rest) else ()
+        if len(found) == 1:
+            return value[names[found[0]]]
+        head = max((name for name in names if rest.startswith(f"{name}.")), key=len, default=None)
+        if head is None or found:
+            if found:
+                detail = f"It matches {', '.join(found)}; give one."
+            elif names:
+                detail = suggest(rest, names)
+            else:
+                kind = "tensor" if isinstance(value, Ref) else type(value).__name__
+                detail = f"In its place is a {kind}, with no keys."
+            raise SampleError(f"it has no key {key!r}. {detail}", file=file, kind="missing_key")
+        value, rest = value[names[head]], rest[len(head) + 1 :]
+
+
+def _keys(value: Any) -> dict[str, Any]:
+    keys = value if isinstance(value, Mapping) else range(len(value)) if isinstance(value, list | tuple) else ()
+    return {str(key): key for key in keys}

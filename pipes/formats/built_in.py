@@ -1,0 +1,133 @@
+"""The formats that come with the library, registered as an outside one would be."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..storage import File, Storage
+from . import mds
+from .image import image_size, read_image
+from .numpy import read_numpy
+from .registry import Format, UnknownFormat, register_format
+from .safetensors import read_header
+from .text import decode_text, read_json
+from .torch_file import read_torch
+from .video import video_info
+
+MAX_TEXT = 1 << 26  # bytes of one caption file
+
+
+@register_format
+class Safetensors(Format):
+    endings = ".safetensors", ".sft"
+
+    @classmethod
+    def recognizes(cls, head: bytes) -> bool:
+        return head[4:9] == b"\0\0\0\0{"
+
+    def read(self, file: File) -> Any:
+        return dict(read_header(file).tensors)
+
+
+@register_format
+class Numpy(Format):
+    endings, first_bytes = (".npy", ".npz"), (b"\x93NUMPY", b"PK")
+
+    def read(self, file: File) -> Any:
+        return read_numpy(file)
+
+
+@register_format
+class Torch(Format):
+    endings, first_bytes = (".pt", ".pth", ".ckpt", ".bin"), (b"PK", b"\x80")
+
+    def read(self, file: File) -> Any:
+        return read_torch(file, self.allow_pickle)
+
+
+@register_format
+class Json(Format):
+    endings = (".json",)
+
+    def read(self, file: File) -> Any:
+        return read_json(file, self.encoding)
+
+
+@register_format
+class Text(Format):
+    endings = ".txt", ".text", ".caption"
+
+    def read(self, file: File) -> Any:
+        return decode_text(file, MAX_TEXT, self.encoding).strip()
+
+
+@register_format
+class Number(Format):
+    endings = (".cls",)
+
+    def read(self, file: File) -> Any:
+        if not (text := Text(encoding=self.encoding).read(file)).removeprefix("-").isdecimal():
+            raise file.bad(f"it must hold a class number, not {text!r:.40}. Write it again.")
+        return int(text)
+
+
+@register_format
+class Image(Format):
+    endings = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm"
+    first_bytes, detects_itself = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*"), True
+
+    @classmethod
+    def recognizes(cls, head: bytes) -> bool:
+        return super().recognizes(head) or head[8:12] in (b"WEBP", b"avif")
+
+    def read(self, file: File) -> Any:
+        return read_image(file)
+
+    def shape(self, file: File) -> Sequence[int]:
+        return image_size(file)
+
+
+@register_format
+class Video(Format):
+    endings = ".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg", ".ts", ".flv", ".wmv"
+    first_bytes, detects_itself = (b"\x1a\x45\xdf\xa3", b"FLV"), True
+
+    @classmethod
+    def recognizes(cls, head: bytes) -> bool:
+        return super().recognizes(head) or head[8:12] == b"AVI " or (head[4:8] == b"ftyp" and head[8:12] != b"avif")
+
+    def read(self, file: File) -> Any:
+        raise UnknownFormat(f"{file.path}: a video needs decode_frames, which says which frames to take.")
+
+    def shape(self, file: File) -> Sequence[int]:
+        return video_info(file)
+
+
+@register_format
+class Mds(Format):
+    """Its shards are known only through their folder's index."""
+
+    def read(self, file: File) -> Any:
+        raise UnknownFormat(f"{file.path}: an MDS shard needs mds_rows and load_mds.")
+
+    def open_shard(self, storage: Storage, root: str, name: str) -> File:
+        return mds.open_shard(storage, root, mds.find_shard(storage, root, name))
+
+    def rows(self, storage: Storage, root: str, name: str) -> Any:
+        file, shard = self.open_shard(storage, root, name), mds.find_shard(storage, root, name)
+        return _MdsColumns(storage, file, shard, self.allow_pickle)
+
+
+class _MdsColumns(Mapping[str, list[Any]]):
+    """Reads a column when it is asked for."""
+
+    def __init__(self, storage: Storage, file: File, shard: mds.Shard, allow_pickle: bool) -> None:
+        self._place, self._shard, self._allow_pickle = (storage, file, shard), shard, allow_pickle
+
+    def __getitem__(self, name: str) -> list[Any]:
+        return mds.read_rows(*self._place, range(self._shard.samples), [name], allow_pickle=self._allow_pickle)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shard.columns)
+
+    def __len__(self) -> int:
+        return len(self._shard.columns)

@@ -1,0 +1,65 @@
+"""The items of a torch dataset."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+from torch.utils.data import Dataset
+
+from ...core.context import TableContext
+from ...core.importing import import_object
+from ...core.rows import Rows
+from ...core.stage import Declaration, RowsStage, Source
+from ...core.table import NAME, ROW, Table, shard_columns
+
+
+@dataclass(frozen=True)
+class FromDataset(Source):
+    """One sample for each item of a map-style dataset or DataPipe: the item itself, or `{to: item}`.
+
+    In YAML, `dataset` is the `module:name` of a dataset or of a function that returns one. Resuming is exact
+    as long as the dataset gives the same item for the same index.
+    """
+
+    dataset: Any = field(repr=False)
+    to: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.dataset, str):
+            found = import_object(self.dataset)
+            object.__setattr__(self, "dataset", found() if callable(found) else found)
+        self.require(
+            hasattr(self.dataset, "__len__") and not _is_iterable_dataset(self.dataset),
+            "the dataset needs __len__ and __getitem__; an iterable one cannot resume without rereading",
+        )
+
+    def table(self, context: TableContext) -> Table:
+        names, rows = shard_columns(["dataset"], [len(self.dataset)])
+        return Table(pa.table({NAME: names, ROW: rows, "index": rows}), type(self.dataset).__name__)
+
+    def first_stages(self) -> Sequence[RowsStage]:
+        return [GetItem(self.dataset, self.to)]
+
+
+def _is_iterable_dataset(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", None) in (None, Dataset.__getitem__)
+
+
+@dataclass(frozen=True)
+class GetItem(RowsStage):
+    dataset: Any = field(repr=False)
+    to: str | None
+
+    def declare(self) -> Declaration:
+        return Declaration(["index"], writes_more=True, needs_values=True, loads=True)
+
+    def run(self, rows: Rows) -> None:
+        items = [self.dataset[index] for index in rows.columns.pop("index")]
+        if self.to is not None:
+            rows[self.to] = items
+        elif all(isinstance(item, Mapping) for item in items):
+            rows.update([dict(item) for item in items])
+        else:
+            rows.replace(items)

@@ -1,0 +1,37 @@
+"""Rows of an MDS folder."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from ...core.content import Keys
+from ...core.context import TableContext
+from ...core.stage import Source
+from ...core.table import Table, shard_table
+from ...formats import mds
+from ...storage import paths
+from ..table.probe import Probe
+
+
+@dataclass(frozen=True)
+class MdsRows(Source):
+    """One sample for each row of the MDS folder `root`, by its `index.json`, in the columns `to` and `row`.
+
+    `columns` brings small stored values, such as a width or a score, into the table, for `filter` and
+    `batch(by=...)`: names, globs, or a mapping from new name to stored name. They are read once and cached.
+    """
+
+    root: paths.PathLike
+    to: str = "shard"
+    _: KW_ONLY
+    columns: Keys = None
+
+    def table(self, context: TableContext) -> Table:
+        root, storage = paths.normalize(self.root), context.storage
+        shards = {shard.name: shard for shard in mds.read_index(storage, root)}
+        good = context.readable(list(shards), lambda name: mds.check_shard(storage, root, shards[name]), root)
+        cached = list(good.values())
+        if any(cached):
+            storage.check_outside(root)
+        storage.require_room(max(cached, default=0), f"one shard of {paths.redact(root)}")
+        counts = {name: shards[name].samples for name in good}
+        table = shard_table(root, counts, self.to, cached, len(good) == len(shards), "mds")
+        return table if self.columns is None else Probe(self.to, columns=self.columns).apply(table, context)

@@ -1,0 +1,53 @@
+"""Several pipes as one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from fractions import Fraction
+
+from ...core.stage import AnyPipe, Combiner
+from ...order.quotas import apportion
+
+
+@dataclass(frozen=True)
+class Mix(Combiner):
+    """Draw from several pipes, each through its own sample stages, evenly through the epoch.
+
+    Give one weight a source, of one kind: `proportion` (shares of `epoch_size`, which defaults to all
+    samples), `repeat` (passes over the source, rounded down to whole samples) or `choose` (samples an epoch).
+    Null in `repeat` or `choose` is one pass, so the two can be combined.
+    """
+
+    sources: Sequence[AnyPipe] = field(repr=False)
+    _: KW_ONLY
+    proportion: Sequence[float] | None = None
+    repeat: Sequence[float | None] | None = None
+    choose: Sequence[int | None] | None = None
+    epoch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        self.require(self.sources, "give a list of pipes")
+        for name in ("proportion", "repeat", "choose"):
+            if (weights := getattr(self, name)) is not None:
+                count = len(self.sources)
+                self.require(len(weights) == count, f"{name} needs {count} values, one for each source")
+                self.require(all(0 <= (w or 0) < math.inf for w in weights), f"{name} must be finite, from 0 up")
+        if self.repeat is not None or self.choose is not None:
+            self.require(self.proportion is None, "proportion cannot be combined with repeat or choose")
+            self.require(self.epoch_size is None, "repeat and choose fix the epoch's size; leave epoch_size out")
+        both = zip(self.repeat or (), self.choose or (), strict=False)
+        self.require(all(None in pair for pair in both), "a source takes repeat or choose, not both")
+        self.require(self.proportion is None or any(self.proportion), "some proportion must be above 0")
+        self.require(self.epoch_size is None or self.epoch_size > 0, "epoch_size must be at least 1")
+
+    def wants(self, source: int) -> bool:
+        return all(weights[source] != 0 for weights in (self.proportion, self.repeat, self.choose) if weights)
+
+    def quotas(self, sizes: Sequence[int]) -> list[int]:
+        if self.repeat is None and self.choose is None:
+            return apportion(self.epoch_size or sum(sizes), self.proportion or sizes)
+        nothing = [None] * len(sizes)
+        return [
+            choose if choose is not None else int(Fraction(str(1 if repeat is None else repeat)) * size)
+            for size, repeat, choose in zip(sizes, self.repeat or nothing, self.choose or nothing, strict=True)
+        ]

@@ -1,0 +1,38 @@
+"""A table that the user already has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.columns import to_arrow
+from ...core.context import TableContext
+from ...core.importing import import_object
+from ...core.stage import Fields, Source
+from ...core.table import Table
+from ...storage.paths import PathLike
+
+
+@dataclass(frozen=True)
+class FromTable(Source):
+    """One sample for each of `rows`: an Arrow or pandas table, a dict of columns, or a list of dicts.
+
+    `key` is the column that identifies a sample (default: its row number). The columns `paths` hold paths,
+    relative to `root` (default: the working folder). Where a sample is a range of bytes in a larger file,
+    `ranges={"file": ("offset", "size")}` names the columns that say which, and any load stage reads that range as
+    a file. In YAML, `rows` may be the `module:name` of a table or of a function that returns one.
+    """
+
+    rows: Any = field(repr=False)
+    key: str | None = None
+    paths: Fields = ()
+    root: PathLike | None = None
+    ranges: Mapping[str, tuple[str, str]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_name = isinstance(self.rows, str) and ":" in self.rows
+        rows = import_object(self.rows) if is_name else self.rows
+        object.__setattr__(self, "rows", to_arrow(rows() if callable(rows) else rows))
+
+    def table(self, context: TableContext) -> Table:
+        return context.table(self.rows, self.key, self.paths, self.root, self.ranges)

@@ -1,0 +1,36 @@
+"""Holding data to what its index says."""
+
+from dataclasses import dataclass
+
+from ...core.context import TableContext
+from ...core.stage import TableStage
+from ...core.table import Table
+from ...errors import SampleError
+from ...storage import paths
+
+
+@dataclass(frozen=True)
+class Expect(TableStage):
+    """Refuse data that disagrees with its `index` file: `samples` rows or up to `slack` more, in `shards` files.
+
+    It checks nothing once samples have been left out.
+    """
+
+    index: paths.PathLike
+    samples: int | None = None
+    slack: int = 0
+    shards: int | None = None
+
+    def apply(self, table: Table, context: TableContext) -> Table:
+        shards = len(table.codes(table.shards)[1]) if table.shards else len(table)
+        if self.shards not in (None, shards):
+            cause = f"it lists {self.shards:,} shards, and there are {shards:,}."
+        elif self.samples is not None and not 0 <= len(table) - self.samples <= self.slack:
+            cause = f"it lists {self.samples:,} samples, and there are {len(table):,}."
+        else:
+            return table
+        if table.complete:
+            file = paths.redact(paths.normalize(self.index))
+            cause += " Restore the data that is missing, or correct the index."
+            context.refuse([SampleError(cause, file=file, kind="index", key=paths.basename(file))])
+        return table
