@@ -11,11 +11,12 @@ from typing_extensions import Self
 
 from ...core.arguments import as_list
 from ...core.context import TableContext
+from ...core.json_type import JSON, is_json
 from ...core.listing import expand
 from ...core.stage import Fields, Source
 from ...core.table import MANIFEST, NAME, ROW, TEXT, Table, forward_slashes, shard_columns
 from ...errors import RecipeError
-from ...formats.manifest import read_manifest
+from ...formats.manifest import check_options, read_manifest
 from ...storage import Storage
 from ...storage import paths as path_text
 
@@ -30,8 +31,12 @@ class ManifestOptions:
     optional: Sequence[str] = ()
     names: Sequence[str] | None = None
     records: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    skip_rows: int | None = None
 
-    def _read(self, storage: Storage, where: Paths) -> Table:
+    def _read(self, storage: Storage, where: Paths, expected: Sequence[str]) -> Table:
+        """`expected` are columns that the stage needs, by which a header is known."""
         found = [expand(storage, path_text.normalize(path)) for path in as_list(where)]
         files = list(dict.fromkeys(path_text.join(root, name) for root, names in found for name in names))
         if not files:
@@ -42,7 +47,7 @@ class ManifestOptions:
 
         def read(path: str) -> pa.Table:
             options = {name: getattr(self, name) for name in ManifestOptions.__dataclass_fields__}
-            return read_manifest(storage.open(path), **options)
+            return read_manifest(storage.open(path), expected=expected, **options)
 
         parts = storage.each(read, files, root)
         names = [file.removeprefix(root).lstrip("/") for file in files]
@@ -54,10 +59,13 @@ class ManifestOptions:
 def _concatenated(parts: Sequence[pa.Table]) -> pa.Table:
     """Where files disagree on a column's type, it becomes text, as it does within a file."""
     for name in {name for part in parts for name in part.column_names}:
-        kinds = {part[name].type for part in parts if name in part.column_names} - {pa.null()}
+        fields = [part.field(name) for part in parts if name in part.column_names]
+        if any(field.metadata != fields[0].metadata for field in fields):  # only some have decimal commas
+            parts = [_without_metadata(part, name) if name in part.column_names else part for part in parts]
+        kinds = {field.type for field in fields} - {pa.null()}
         numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
         if len(kinds) > 1 and not numeric:
-            nested = any(isinstance(kind, pa.JsonType) or pa.types.is_nested(kind) for kind in kinds)
+            nested = any(is_json(kind) or pa.types.is_nested(kind) for kind in kinds)
             parts = [_retyped(part, name, nested) if name in part.column_names else part for part in parts]
     try:
         return pa.concat_tables(parts, promote_options="permissive").combine_chunks()
@@ -65,13 +73,17 @@ def _concatenated(parts: Sequence[pa.Table]) -> pa.Table:
         raise RecipeError(f"the manifests' columns do not fit together ({error}). Give `columns`.") from None
 
 
+def _without_metadata(part: pa.Table, name: str) -> pa.Table:
+    return part.set_column(part.column_names.index(name), name, part[name])
+
+
 def _retyped(part: pa.Table, name: str, as_json: bool) -> pa.Table:
     column = part[name]
     if not as_json:
         column = column.cast(TEXT)
-    elif not isinstance(column.type, pa.JsonType):
+    elif not is_json(column.type):
         texts = [None if value is None else json.dumps(value, default=str) for value in column.to_pylist()]
-        column = pa.array(texts, pa.json_())
+        column = pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.string()))
     return part.set_column(part.column_names.index(name), name, column)
 
 
@@ -94,6 +106,9 @@ class ReadManifest(ManifestOptions, Source):
     `records` is the key of the array inside a JSON object. The columns `paths` hold paths, relative to `root`
     (default: each manifest's folder). `key` is the column that identifies a sample (default: file and record
     number). `folder_to` adds a column with the folder of each record's manifest.
+
+    `encoding` (such as "cp1251"), a CSV's `delimiter` and `skip_rows` (the number of lines above the header)
+    are for a file that does not show them. A warning says when one is needed.
     """
 
     path: Paths
@@ -102,8 +117,12 @@ class ReadManifest(ManifestOptions, Source):
     root: path_text.PathLike | None = None
     folder_to: str | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_options(self.encoding, self.delimiter, self.skip_rows)
+
     def table(self, context: TableContext) -> Table:
-        table = self._read(context.storage, self.path)
+        table = self._read(context.storage, self.path, [*as_list(self.key), *as_list(self.paths)])
         if not len(table):
             raise RecipeError(f"{self.describe()}: the manifest has no records.")
         for name in as_list(self.paths):

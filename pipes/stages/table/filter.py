@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ...core.table import TEXT, Mask, Table
 from ...errors import RecipeError
 from ...messages import suggest
 from ..sources.dataset import GetItem
+from .numbers import numerals
 
 _ORDERINGS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 _TESTS = ("eq", "ne", "in", "not_in", *_ORDERINGS, "glob", "matches", "present")
@@ -32,6 +34,7 @@ class Filter(TableStage):
     `where` is a function of a row (or its `module:name`), or conditions that must all hold:
     `{"label": 3, "seconds": {"ge": 2, "lt": 10}}`. The tests are eq, ne, in, not_in, lt, le, gt, ge, glob,
     matches (a regular expression) and present. An empty cell passes only ne, not_in and `present: false`.
+    A test against a number also reads text such as 2.5 or 2,5, and refuses a cell that is no number.
     """
 
     where: Callable[[dict[str, Any]], object] | str | Mapping[str, Any]
@@ -64,10 +67,17 @@ class Filter(TableStage):
     def apply(self, table: Table, context: TableContext) -> Table:
         if callable(self.where):
             return table.keep(np.fromiter((bool(self.where(row)) for row in table.records()), bool, len(table)))
+
+        @cache
+        def numbers(name: str) -> pa.Array:
+            nonlocal table
+            table, column = numerals(table, name, context)
+            return column
+
         mask = np.ones(len(table), bool)
         for name, test, value in self._conditions():
             try:
-                mask &= _holds(table, name, test, value)
+                mask &= _holds(table, name, test, value, numbers)
             except (pa.ArrowException, re.error) as error:
                 raise RecipeError(f"{self.describe()}: {name} cannot be tested so: {error}") from None
         return table.keep(mask)
@@ -81,10 +91,10 @@ class Filter(TableStage):
         return found
 
 
-def _holds(table: Table, name: str, test: str, value: Any) -> Mask:
+def _holds(table: Table, name: str, test: str, value: Any, numbers: Callable[[str], pa.Array]) -> Mask:
     column = table.column(name)
     if test in ("ne", "not_in"):
-        return ~_holds(table, name, "in", value)
+        return ~_holds(table, name, "in", value, numbers)
     if test == "present" or value is None:
         passed = column.is_valid() if conform(value or False, bool, f"filter: {name}") else column.is_null()
     elif test in ("glob", "matches"):
@@ -99,6 +109,8 @@ def _holds(table: Table, name: str, test: str, value: Any) -> Mask:
             column, values = column.cast(pa.bool_()), pa.array(conform(wanted, list[bool], f"filter: {name}"))
         elif is_numeric or any(isinstance(item, int | float) for item in wanted):  # CSV holds numbers as text
             values = pa.array(conform(wanted, list[float], f"filter: {name}"))
+            if column.type in (pa.string(), TEXT):
+                column = numbers(name)
             if pa.types.is_integer(values.type) and not pa.types.is_primitive(column.type):
                 with suppress(pa.ArrowInvalid):  # a long id has more digits than a float
                     column = column.cast(pa.int64())

@@ -1,6 +1,6 @@
 """Columns from a second table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,11 @@ from ...core.context import Missing, TableContext
 from ...core.stage import AnyPipe, Declaration, TableStage
 from ...core.table import Table, forward_slashes
 from ...errors import SampleError
+from ...formats.manifest import check_options
 from ...messages import some
 from ...storage import paths as path_text
 from ..sources.manifest import ManifestOptions, Paths
+from .numbers import JOINED_FROM
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class Join(ManifestOptions, TableStage):
     adds_columns_only = True
 
     def __post_init__(self) -> None:
+        check_options(self.encoding, self.delimiter, self.skip_rows)
         self.require(self.on is not None or self.other_on is None, "other_on needs on")
         for_files = self.format or self.optional or self.names or self.records
+        for_files = for_files or self.encoding or self.delimiter or self.skip_rows is not None
         self.require(not (for_files and isinstance(self.path, AnyPipe)), "a pipe takes only on, other_on and columns")
 
     def declare(self) -> Declaration:
@@ -47,7 +51,7 @@ class Join(ManifestOptions, TableStage):
             names = other.names if self.columns is None else list(self.columns)
             names = [*names, *(other.row_columns[name] for name in names if name in other.row_columns)]
         else:
-            other = self._read(context.storage, self.path)
+            other = self._read(context.storage, self.path, as_list(self.other_on or self.on))
             shown, names = (
                 some([path_text.redact(path_text.normalize(path)) for path in as_list(self.path)]),
                 other.names,
@@ -81,6 +85,7 @@ class Join(ManifestOptions, TableStage):
                 is_known = name in other.row_columns.values() and name in table.names and values == table.stored(name)
                 self.require(name not in table.names or is_known, f"both tables have a column {name!r}. Give `columns`")
                 table = table.with_column_of(other, name, values)
+                table = _described(table, name, {JOINED_FROM: shown} | (other.data.field(name).metadata or {}))
         return table
 
     def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:
@@ -95,3 +100,9 @@ class Join(ManifestOptions, TableStage):
         cause = "no sample has the key {!r}. Add the sample, or remove the record."
         rows = np.flatnonzero(~pc.is_in(keys, value_set=used).to_numpy(zero_copy_only=False)).tolist()
         return [SampleError(cause.format(keys[row].as_py()), file=other.where(row), kind="orphan") for row in rows]
+
+
+def _described(table: Table, name: str, metadata: dict[bytes, str]) -> Table:
+    data = table.data
+    field = data.field(name).with_metadata(metadata)
+    return replace(table, data=data.set_column(data.column_names.index(name), field, data[name]))

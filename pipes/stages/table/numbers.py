@@ -1,0 +1,84 @@
+"""Numbers in a column of text.
+
+A CSV's cells are kept as they are written, because "3,7" may be a key or two labels. They become numbers here,
+once a stage asks for numbers.
+"""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...core.context import TableContext
+from ...core.table import TEXT, Table
+from ...errors import RecipeError, SampleError, warn
+from ...formats.manifest import DECIMAL_COMMA
+from ...tensors.numerals import plain_numeral
+
+JOINED_FROM = b"file"  # in the metadata of a column that `join` added
+
+_GROUPED = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"  # 1.200, whose point may stand between thousands
+
+
+def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.Array]:
+    """The column as text that Arrow can cast to numbers.
+
+    A cell that is no number is refused. It becomes null, and its row is marked in the table that comes back.
+    """
+    column = table.text(name)
+    facts = (name in table.names and table.data.field(name).metadata) or {}
+    decimal_comma = DECIMAL_COMMA.items() <= facts.items()
+
+    def where(row: int) -> str:
+        if JOINED_FROM in facts:
+            return f"{facts[JOINED_FROM].decode()}, in the record for {table.where(row)}"
+        return table.where(row)
+
+    try:
+        column.cast(pa.float64())
+    except pa.ArrowInvalid:
+        plain, causes = _respelled(column, decimal_comma)
+    else:
+        plain, causes = column, {}
+    if causes and plain.null_count == len(plain) and all("no number" in cause for cause in causes.values()):
+        row, cause = next(iter(causes.items()))
+        raise RecipeError(f"{context.stage}: {name} cannot be tested or used as numbers. {where(row)}: {cause}.")
+    gone = table.gone()
+    rows = np.array([row for row in causes if not gone[row]], np.int64)
+    errors = [
+        SampleError(f"in {name!r}, {causes[row]}, or leave the cell empty.", file=where(row), kind="dtype", key=key)
+        for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
+    ]
+    context.refuse(errors, f"cells of {name!r} cannot be read as numbers")
+    if decimal_comma and not causes:
+        grouped = pc.match_substring_regex(column, _GROUPED)
+        if pc.any(grouped).as_py() and grouped.equals(pc.match_substring(column, ".")):
+            row = pc.index(grouped, True).as_py()
+            warn(
+                f"{where(row)}: {column[row].as_py()} in {name!r} is read with a decimal point, though in a semicolon "
+                "file a point may stand between thousands. Write such numbers without it, and fractions with a comma."
+            )
+    return table.marked(np.isin(np.arange(len(table)), rows)), plain
+
+
+def _respelled(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[int, str]]:
+    """The plain numerals, and by row why there is none."""
+    coded = column.dictionary_encode()
+    texts: list[str] = coded.dictionary.to_pylist()
+    plain: list[str | None] = [None] * len(texts)
+    causes: dict[int, str] = {}
+    for code, text in enumerate(texts):
+        try:
+            plain[code] = plain_numeral(text, decimal_comma) if text.strip() else None
+        except ValueError as error:
+            causes[code] = str(error)
+    pairs = zip(texts, plain, strict=True)
+    if comma := next((text for text, done in pairs if done and "." in done and text.rfind(",") > text.rfind(".")), ""):
+        for code, text in enumerate(texts):
+            if re.match(_GROUPED, text):
+                whole, fraction = text.replace(".", ""), text.replace(".", ",")
+                plain[code], causes[code] = None, f"{text!r} stands beside {comma!r}. Write {whole} or {fraction}"
+    codes = coded.indices.fill_null(-1).to_numpy()
+    by_row = {row: causes[codes[row]] for row in np.flatnonzero(np.isin(codes, list(causes))).tolist()}
+    return pa.array(plain, TEXT).take(coded.indices), by_row
