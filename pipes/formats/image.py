@@ -3,18 +3,22 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, UnidentifiedImageError
 
-from ..errors import PipeError, SampleError
+from ..errors import PipeError, PipeWarning, SampleError, warn
 from ..storage import File
-from .pixels import Fit, check_size, fit_pillow
+from .pillow import Image, open_image
+from .pixels import Fit, Rgb, check_size, fit_pillow, on_background
 
 _READ_AT_ONCE = 32 << 20  # a larger file is streamed, so that its header is judged before the rest is read
 _PNG_TAIL = 1 << 16
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_NAMED_ONLY = ("MPEG", "HDF5", "BUFR", "GRIB")  # Pillow recognises these, and has no decoder for them
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,17 +31,26 @@ _UPRIGHT = {
 }
 
 
-def read_image(file: File, fit: Fit | None = None) -> torch.Tensor:
-    with _opened(file, whole=file.size <= _READ_AT_ONCE) as image:
-        return from_pillow(image, fit)
+def read_image(file: File, fit: Fit | None = None, *, icc: bool = False, background: Rgb | None = None) -> torch.Tensor:
+    with opened_image(file, whole=file.size <= _READ_AT_ONCE) as image:
+        return from_pillow(image, fit, icc=icc, background=background)
 
 
-def from_pillow(image: Image.Image, fit: Fit | None = None) -> torch.Tensor:
-    """Alpha is dropped, as `convert("RGB")` drops it. The result shares no memory with `image`."""
+def from_pillow(
+    image: Image.Image, fit: Fit | None = None, *, icc: bool = False, background: Rgb | None = None
+) -> torch.Tensor:
+    """The result shares no memory with `image`.
+
+    With `icc`, colours go from the image's profile to sRGB. Without a `background`, alpha is dropped, as
+    `convert("RGB")` drops it.
+    """
     check_size(image.height, image.width, "the image")
-    image.load()  # first, because Pillow turns a TIFF itself while loading, and then removes the tag
-    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    image = _eight_bit(image)
+    image.load()
+    turn = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))  # Pillow turns a TIFF as it loads
+    alpha = _alpha(image) if background else None
+    image = _in_srgb(image) if icc and image.info.get("icc_profile") else _eight_bit(image)
+    if background and alpha:
+        image = on_background(image, alpha, background)
     if turn is not None:
         image = image.transpose(turn)
     image = fit_pillow(image, fit)
@@ -51,14 +64,23 @@ def from_pillow(image: Image.Image, fit: Fit | None = None) -> torch.Tensor:
 
 def image_size(file: File) -> tuple[int, int]:
     """The upright (height, width), from the header."""
-    with _opened(file, whole=False) as image:
-        height, width = image.height, image.width
-        if image.format == "TIFF":  # reported upright already
-            return height, width
-        # A PNG may keep its orientation after the pixels, and Pillow decodes them all to look there.
-        early = image.format == "PNG" and not _may_end_with_orientation(file)
-        exif = Image.Image.getexif(image) if early else image.getexif()
-        return (width, height) if exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else (height, width)
+    with opened_image(file, whole=False) as image:
+        width, height = image.size
+        if tags := getattr(image, "tag_v2", None):  # a TIFF, whose size only some releases of Pillow give upright
+            width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        if image.format == "PNG" and "exif" not in image.info and _may_end_with_orientation(file):
+            image.load()  # Pillow gets to what follows the pixels only by decoding them
+        return (width, height) if _orientation(image) in (5, 6, 7, 8) else (height, width)
+
+
+def _orientation(image: Image.Image) -> Any:
+    """Junk in place of EXIF is no orientation, as in a viewer."""
+    try:
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own method would decode it
+    except (PipeError, MemoryError):
+        raise
+    except Exception:
+        return None
 
 
 def _may_end_with_orientation(file: File) -> bool:
@@ -83,16 +105,53 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-@contextmanager
-def _opened(file: File, *, whole: bool) -> Iterator[Image.Image]:
+def _alpha(image: Image.Image) -> Image.Image | None:
+    clear = image.info.get("transparency")
+    if image.mode[0] == "I":
+        return None if clear is None else Image.fromarray(np.asarray(image) != clear)
+    if clear is None and image.mode not in ("RGBA", "RGBa", "LA", "PA", "P"):
+        return None
+    return image.convert("RGBA").getchannel("A")
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """By the image's ICC profile. One that cannot be used is passed over, as in a viewer."""
+    from PIL import ImageCms
+
+    profile = image.info["icc_profile"]
+    source = image if image.mode in ("CMYK", "LAB") else _eight_bit(image)
     try:
-        with Image.open(io.BytesIO(file.read()) if whole else file.stream()) as image:
+        if Image.getmodebase(image.mode) == "L":  # grey pixels come with either kind of profile
+            source = source.convert("L" if profile[16:20] == b"GRAY" else "RGB")
+        transform = _transform(profile, source.mode)
+    except (ImageCms.PyCMSError, OSError, TypeError):
+        warn("an image's ICC profile is damaged or does not fit its channels, so its colours are taken as sRGB.")
+        return _eight_bit(image)
+    result = Image.new("RGB", image.size)
+    transform.apply(source, result)
+    return result
+
+
+@lru_cache(16)  # a dataset has few profiles, and building a transform can take longer than decoding
+def _transform(profile: bytes, mode: str) -> Any:
+    from PIL import ImageCms
+
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+
+
+@contextmanager
+def opened_image(file: File, *, whole: bool) -> Iterator[Image.Image]:
+    """Whatever Pillow raises inside the block comes out as this file's `SampleError`."""
+    try:
+        with open_image(io.BytesIO(file.read()) if whole else file.stream()) as image:
+            if image.format in _NAMED_ONLY:
+                raise UnidentifiedImageError
             check_size(image.height, image.width, "the image")
             yield image
     except SampleError as error:
         error.file = error.file or file.path
         raise
-    except (PipeError, MemoryError, ImportError):
+    except (PipeError, PipeWarning, MemoryError, ImportError):
         raise
     except Image.DecompressionBombError as error:
         raise file.bad(

@@ -1,19 +1,39 @@
 """Bringing pictures to a size: the geometry that images and video share, and the resampling."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ImageColor
 
 from ..errors import RecipeError, SampleError
+from .pillow import Image
 
-# Where Pillow stops by default. It holds here even when a program has switched Pillow's check off.
-MAX_PIXELS = 178_956_970
+MAX_PIXELS = 178_956_970  # where Pillow stops by default
 
 Pixels = NDArray[np.uint8]  # [H, W, 3]
+Rgb = tuple[int, int, int]
+
+
+def to_rgb(color: str | Sequence[int] | None) -> Rgb | None:
+    """From a name such as "white", from "#rrggbb", or from three levels."""
+    if color is None:
+        return None
+    with suppress(ValueError):
+        red, green, blue = levels = ImageColor.getrgb(color) if isinstance(color, str) else color
+        if all(isinstance(level, int) and 0 <= level <= 255 for level in levels):
+            return red, green, blue
+    raise RecipeError(f"{color!r} is not a colour. Give a name such as 'white', '#rrggbb', or three levels, 0 to 255.")
+
+
+def on_background(image: Image.Image, alpha: Image.Image, background: Rgb) -> Image.Image:
+    result = Image.new("RGB", image.size, background)
+    result.paste(image.convert("RGB"), mask=alpha)
+    return result
 
 
 def check_size(height: int, width: int, what: str) -> None:
@@ -62,18 +82,19 @@ class Fit:
         return (tall, wide), slice(top, top + rows), slice(left, left + columns)
 
 
-def fit_pillow(image: Image.Image, fit: Fit | None) -> Image.Image:
+def fit_pillow(image: Image.Image, fit: Fit | None, shown: tuple[int, int] | None = None) -> Image.Image:
+    """`shown` is the (height, width) that the picture stands for, if its pixels are not square."""
     if fit is None:
         return image
-    (height, width), rows, columns = fit.plan(image.height, image.width)
+    (height, width), rows, columns = fit.plan(*shown or (image.height, image.width))
     if image.size != (width, height):
         image = image.resize((width, height), Image.Resampling.BICUBIC)
     box = (columns.start, rows.start, columns.stop, rows.stop)
     return image if box == (0, 0, width, height) else image.crop(box)
 
 
-def fit_array(pixels: Pixels, fit: Fit | None) -> Pixels:
-    return pixels if fit is None else np.asarray(fit_pillow(Image.fromarray(pixels), fit))
+def fit_array(pixels: Pixels, fit: Fit | None, shown: tuple[int, int] | None = None) -> Pixels:
+    return pixels if fit is None else np.asarray(fit_pillow(Image.fromarray(pixels), fit, shown))
 
 
 def resize(pixels: torch.Tensor, fit: Fit) -> torch.Tensor:

@@ -22,7 +22,7 @@ class Card:
 
 
 def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
-    font = ImageFont.load_default(13)
+    font = _font()
     strips = [[_strip(label, frames, font) for label, frames in card.strips.items()] for card in cards]
     width = max(MIN_CARD, *(sum(strip.width + MARGIN for strip in own) + MARGIN for own in strips))
     captions = [_wrapped(card.caption, width - 2 * MARGIN, font) for card in cards]
@@ -49,7 +49,21 @@ def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
     return sheet
 
 
+def _font() -> Font:
+    try:
+        return ImageFont.load_default(13)
+    except TypeError:  # before release 10.1, Pillow has only a bitmap font of one size
+        return ImageFont.load_default()
+
+
+def _drawable(text: str, font: Font) -> str:
+    """A bitmap font fails on anything beyond Latin-1, and a line break would leave its card."""
+    text = " ".join(text.splitlines())
+    return text if isinstance(font, ImageFont.FreeTypeFont) else text.encode("latin-1", "replace").decode("latin-1")
+
+
 def _strip(label: str, frames: torch.Tensor, font: Font) -> Image.Image:
+    label = _drawable(label, font)
     count, height, width, _ = frames.shape
     scale = min(TILE / height, 3 * TILE / width)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -63,7 +77,7 @@ def _strip(label: str, frames: torch.Tensor, font: Font) -> Image.Image:
 
 def _ending(text: str, width: int, font: Font) -> str:
     """As much of its end as fits, which is where keys differ."""
-    text = text[-400:]
+    text = _drawable(text[-400:], font)
     while font.getlength(text) > width:
         text = f"...{text[4:]}"
     return text
@@ -71,6 +85,7 @@ def _ending(text: str, width: int, font: Font) -> str:
 
 def _wrapped(text: str, width: int, font: Font, most: int = 3) -> list[str]:
     lines: list[str] = []
+    text = _drawable(text, font)
     while text and len(lines) < most:
         end = next((n for n in range(1, len(text)) if font.getlength(f"{text[: n + 1]}...") > width), len(text))
         if end < len(text) and " " in text[1:end]:

@@ -1,6 +1,7 @@
 """Clips whose frames show their own number, written and read with PyAV alone."""
 
 import importlib.util
+import struct
 from fractions import Fraction
 
 import av
@@ -54,7 +55,7 @@ def encode(
     if options is None:
         options = {"x264-params": X264} if codec == "libx264" else {"g": "12"}
     with av.open(str(path), "w", container_options=muxer or {}) as container:
-        stream = container.add_stream(codec, 24, dict(options))
+        stream = container.add_stream(codec, 24, options=dict(options))
         ready = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f, "rgb24") for f in frames]
         stream.codec_context.height, stream.codec_context.width, stream.codec_context.pix_fmt = (
             ready[0].height,
@@ -71,10 +72,22 @@ def encode(
     return path
 
 
+def set_rotation(path, turns, mirrored=False):
+    """Make an MP4 ask for quarter turns to the left, and then a flip. Older PyAV cannot write that."""
+    cos, sin = [(1, 0), (0, 1), (-1, 0), (0, -1)][turns]
+    flip = -1 if mirrored else 1
+    data = bytearray(path.read_bytes())
+    matrix = [value << 16 for value in (cos * flip, -sin, 0, sin * flip, cos)]
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, *matrix)
+    path.write_bytes(data)
+    return path
+
+
 def remux(source, path, change):
     """Copy the packets that `change` returns for the list of all of them."""
     with av.open(str(source)) as reader, av.open(str(path), "w") as writer:
-        stream = writer.add_stream_from_template(reader.streams.video[0])
+        add = getattr(writer, "add_stream_from_template", writer.add_stream)  # by PyAV's release
+        stream = add(template=reader.streams.video[0])
         for packet in change([packet for packet in reader.demux(video=0) if packet.size]):
             packet.stream = stream
             writer.mux(packet)

@@ -1,15 +1,16 @@
 import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 
-from latentpipes.errors import SampleError, StorageError
+from latentpipes.errors import PipeWarning, RecipeError, SampleError, StorageError
 from latentpipes.formats.image import from_pillow, image_size, read_image
-from latentpipes.formats.pixels import Fit, resize
+from latentpipes.formats.pixels import Fit, resize, to_rgb
 from latentpipes.storage import MemoryFile
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -77,7 +78,9 @@ def test_values_of_unknown_range_are_refused():
 @pytest.mark.parametrize("number", range(1, 9))
 def test_exif_orientation(kind, number):
     file = saved(RGB, kind, exif=orientation(number))
-    plain = ImageOps.exif_transpose(Image.open(file.stream()))
+    stored = Image.open(saved(RGB, kind).stream()).convert("RGB")  # old releases of Pillow turn a TIFF twice
+    stored.info["exif"] = orientation(number).tobytes()
+    plain = ImageOps.exif_transpose(stored)
     assert image_size(file) == (plain.height, plain.width) == ((44, 30) if number > 4 else (30, 44))
     assert same(read_image(file, Fit(((9, 20),), False)), plain.resize((20, 9), Image.BICUBIC))
     image = Image.open(file.stream())
@@ -123,13 +126,180 @@ def test_impostors_and_failing_storage(read):
         read(Down("picture", saved(RGB).read()))
 
 
+def verdict(file, fit=None):
+    """The pixels, or None for a refusal."""
+    try:
+        return read_image(file, fit).numpy().tobytes()
+    except SampleError as error:
+        assert error.file == "picture"
+
+
+def spoilt(kind):
+    """Files with one byte changed, and cut-off ones."""
+    data, rng = saved(RGB, kind).read(), np.random.default_rng(0)
+    changed = [data[:at] + rng.bytes(1) + data[at + 1 :] for at in rng.integers(0, len(data), 40)]
+    return [MemoryFile("picture", each) for each in [data, *changed, data[:-300], data[: len(data) // 2]]]
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
-def test_random_damage_gives_an_error_or_pixels(kind):
-    data, rng = np.frombuffer(saved(RGB, kind).read(), np.uint8), np.random.default_rng(0)
-    for _ in range(60):
-        spoilt = data.copy()
-        spoilt[rng.integers(0, 200)] = rng.integers(0, 256)
+def test_random_damage_gives_an_error_or_pillows_pixels(kind):
+    def plain(file):
         try:
-            assert len(read_image(MemoryFile("picture", spoilt.tobytes()))) == 3
-        except SampleError as error:
-            assert error.file == "picture"
+            return np.asarray(Image.open(file.stream()).convert("RGB")).transpose(2, 0, 1).tobytes()
+        except Exception:
+            return None
+
+    files = spoilt(kind)
+    verdicts = [verdict(file) for file in files]
+    assert verdicts == [plain(file) for file in files]
+    assert verdicts[0] is not None and verdicts[-1] is None
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP"])
+def test_the_programs_settings_change_no_verdict_and_stay(kind, monkeypatch):
+    files, crop, seen = spoilt(kind), Fit(((16, 16),), True), set()
+    before = [verdict(file, crop) for file in files]
+    assert before[0] is not None and before[-1] is None
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+
+    class Watched(MemoryFile):
+        def read_into(self, offset, target):  # in the middle of our reading
+            seen.add((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS))
+            super().read_into(offset, target)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda file: verdict(file, crop), files)) == before
+    assert image_size(Watched("picture", files[0].read())) == (30, 44)
+    assert seen == {(True, 10)}
+
+
+def test_a_format_that_the_program_adds_is_read(monkeypatch):
+    def open_wrapped(stream, name):
+        return Image.open(io.BytesIO(stream.read()[4:]))
+
+    Image.init()
+    monkeypatch.setattr(Image, "ID", [*Image.ID, "WRAPPED"])
+    monkeypatch.setitem(Image.OPEN, "WRAPPED", (open_wrapped, lambda head: head.startswith(b"WRAP")))
+    assert same(read_image(MemoryFile("picture", b"WRAP" + saved(RGB).read())), RGB)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    "junk", [b"no header in here", b"II*\0", b"MM\0*\0\0\0\x08\0\x09\x01\x12", b"II*\0\xff\xff\0\0"]
+)
+def test_junk_exif_is_no_orientation(kind, junk):
+    file = saved(RGB, kind, exif=b"Exif\0\0" + junk)
+    assert torch.equal(read_image(file), read_image(saved(RGB, kind)))
+    assert image_size(file) == (30, 44)
+
+
+@pytest.mark.parametrize(
+    "segment", [b"\xe0JFIF\0", b"\xeeAdobe", b"\xedPhotoshop 3.0\x008BIM\x04\x04", b"\xe2MPF\0junk"]
+)
+def test_a_jpegs_short_metadata_is_passed_over(segment):
+    data = saved(RGB, "JPEG").read()
+    odd = data[:2] + b"\xff" + segment[:1] + struct.pack(">H", len(segment) + 1) + segment[1:] + data[2:]
+    assert torch.equal(read_image(MemoryFile("picture", odd)), read_image(MemoryFile("picture", data)))
+
+
+LONG = zlib.compress(b" " * (2 << 20))
+ODD_CHUNKS = {
+    "long text": chunk(b"zTXt", b"workflow\0\0" + LONG),
+    "long international text": chunk(b"iTXt", b"workflow\0\1\0\0\0" + LONG),
+    "much text": b"".join(chunk(b"zTXt", b"%d\0\0" % number + LONG) for number in range(40)),
+    "long profile": chunk(b"iCCP", b"printer\0\0" + LONG),
+    "text named like a setting": chunk(b"tEXt", b"interlace\0yes"),
+    "text edited in place": chunk(b"tEXt", b"author\0me")[:-4] + bytes(4),
+    "orientation with a wrong checksum": chunk(b"eXIf", orientation(6).tobytes()[6:])[:-4] + bytes(4),
+    "junk in hex": chunk(b"tEXt", b"Raw profile type exif\0\n\n\nnot hex"),
+    "short resolution": chunk(b"pHYs", b"\0"),
+    "short gamma": chunk(b"gAMA", b""),
+}
+
+
+@pytest.mark.parametrize("place", [33, -12])  # before and after the pixels
+@pytest.mark.parametrize("name", ODD_CHUNKS)
+def test_a_pngs_odd_metadata_is_passed_over(name, place):
+    data = saved(RGB).read()
+    file = MemoryFile("picture", data[:place] + ODD_CHUNKS[name] + data[place:])
+    assert same(read_image(file), RGB)
+    assert image_size(file) == (30, 44)
+
+
+def test_orientation_in_a_long_text_chunk(monkeypatch):
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 10)
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", " " * (2 << 20) + 'tiff:Orientation="6"', zip=True)
+    file = saved(RGB, pnginfo=info)
+    assert same(read_image(file), np.rot90(RGB, -1))
+    assert image_size(file) == (44, 30)
+
+
+@pytest.mark.parametrize(
+    "mode, kind, options",
+    [
+        ("RGBA", "PNG", {}),
+        ("LA", "PNG", {}),
+        ("RGBA", "WEBP", {}),
+        ("RGBA", "TIFF", {}),
+        ("P", "PNG", {"transparency": bytes(range(200))}),
+        ("P", "GIF", {"transparency": 20}),
+        ("L", "PNG", {"transparency": RGB.convert("L").getpixel((0, 0))}),
+        ("RGB", "PNG", {"transparency": RGB.getpixel((0, 0))}),
+        ("RGB", "JPEG", {}),
+    ],
+)
+def test_background(mode, kind, options):
+    file = saved((PICTURE if "A" in mode else RGB).convert(mode), kind, **options)
+    rgba = np.asarray(Image.open(file.stream()).convert("RGBA")) / 1
+    alpha = rgba[..., 3:] / 255
+    assert alpha.min() < 1 or kind == "JPEG"
+    got = read_image(file, background=(255, 0, 100))
+    assert np.abs(got.permute(1, 2, 0).numpy() - (rgba[..., :3] * alpha + (1 - alpha) * (255, 0, 100))).max() < 1
+    crop = Fit(((16, 16),), True)
+    assert torch.equal(read_image(file, crop, background=(255, 0, 100)), resize(got, crop))
+
+
+def test_background_behind_deep_grey():
+    data = saved(Image.fromarray(np.array([[0, 1000, 65535]], np.uint16))).read()
+    file = MemoryFile("picture", data[:33] + chunk(b"tRNS", struct.pack(">H", 1000)) + data[33:])
+    assert same(read_image(file, background=(9, 8, 7)), [[[0, 0, 0], [9, 8, 7], [255, 255, 255]]])
+
+
+def test_colour_names():
+    assert to_rgb("white") == to_rgb("#fff") == to_rgb([255] * 3) == (255, 255, 255)
+    for wrong in ("whit", "#ffffff80", (1, 2), (0, 0, 256), (0.5, 0.5, 0.5)):
+        with pytest.raises(RecipeError, match="not a colour"):
+            to_rgb(wrong)
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+SWAPPED = SRGB.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")  # its red is blue
+
+
+@pytest.mark.parametrize("mode, kind", [("RGB", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("L", "PNG"), ("RGB", "WEBP")])
+def test_icc(mode, kind):
+    image = (PICTURE if "A" in mode else RGB).convert(mode)
+    file, untagged = saved(image, kind, icc_profile=SWAPPED), saved(image, kind)
+    plain = read_image(untagged)
+    assert torch.equal(read_image(file), plain) and torch.equal(read_image(untagged, icc=True), plain)
+    assert (read_image(file, icc=True).int() - plain.flip(0)).abs().max() <= 1
+    expected = read_image(untagged, background=(0, 0, 255)).flip(0)  # a background is sRGB already
+    assert (read_image(file, icc=True, background=(255, 0, 0)).int() - expected).abs().max() <= 1
+
+
+def test_icc_for_grey():
+    linear = b"curv" + bytes(8)
+    header = SRGB[4:16] + b"GRAY" + SRGB[20:128]
+    profile = struct.pack(">I124sI4sII", 144 + len(linear), header, 1, b"kTRC", 144, len(linear)) + linear
+    file = saved(Image.new("L", (2, 2), 128), icc_profile=profile)
+    assert read_image(file, icc=True).unique().tolist() == [round(255 * (1.055 * (128 / 255) ** (1 / 2.4) - 0.055))]
+
+
+@pytest.mark.parametrize("mode, profile", [("RGB", b"junk" * 40), ("CMYK", SRGB)])
+def test_a_profile_that_cannot_be_used_gets_a_warning(mode, profile):
+    file = saved(RGB.convert(mode), "JPEG", icc_profile=profile)
+    with pytest.warns(PipeWarning, match="ICC profile"):
+        assert torch.equal(read_image(file, icc=True), read_image(file))

@@ -1,6 +1,7 @@
 """The right frames come back, from every kind of clip and with both backends."""
 
 import importlib
+import struct
 import subprocess
 import sys
 
@@ -30,10 +31,13 @@ from .clips import (
     numbers,
     opened,
     remux,
+    set_rotation,
 )
 
 UNEVEN = np.cumsum([0, *[1, 1, 5, 2, 9] * 8])[:40].tolist()
 OPEN_GOP = {"x264-params": X264 + ":open-gop=1"}
+SVT_AV1 = {"codec": "libsvtav1", "options": {"g": "12", "preset": "12", "svtav1-params": "lp=1"}}
+AOM_AV1 = {"codec": "libaom-av1", "options": {"g": "12", "cpu-used": "8", "usage": "realtime"}}
 CLIPS = {
     "b_frames.mp4": {},
     "b_frames.mkv": {},
@@ -51,14 +55,16 @@ CLIPS = {
     "hevc_layers.mp4": {"codec": "libx265", "options": {"x265-params": X265 + ":temporal-layers=3"}},
     "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "5"}},
     "vp8.webm": {"codec": "libvpx"},
-    "av1.mkv": {"codec": "libsvtav1", "options": {"g": "12", "preset": "12", "svtav1-params": "lp=1"}},
+    "av1.mkv": SVT_AV1 if "libsvtav1" in av.codecs_available else AOM_AV1,
+    "program_stream.mpg": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
+    "interlaced.ts": {"options": {"x264-params": X264 + ":tff=1"}},
     "mpeg4.mp4": {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}},
     "uneven.mp4": {"times": UNEVEN},
     "uneven.mkv": {"times": UNEVEN},
     "late.mp4": {"times": range(100, 140)},
     "late.mkv": {"times": range(100, 140)},
 }
-BEYOND_DECORD = {"av1.mkv", "b_frames.ts", "raw.h264"}
+BEYOND_DECORD = {"av1.mkv", "b_frames.ts", "raw.h264", "interlaced.ts"}
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +116,8 @@ def test_max_seconds(clip, name, seconds, count, backend):
 
 @pytest.mark.parametrize("name", ["b_frames.mp4", "open_gop.mp4", "hevc.mp4"])
 def test_only_what_is_needed_is_decoded(clip, name, monkeypatch):
-    decoded, check = [], video_av._check
-    monkeypatch.setattr(video_av, "_check", lambda frame: decoded.append(frame.pts) or check(frame))
+    decoded, check = [], video_av.checked
+    monkeypatch.setattr(video_av, "checked", lambda frame: decoded.append(frame.pts) or check(frame))
     assert numbers(read_frames(opened(clip(name)), lambda n: [0, 32])) == [0, 32]
     assert len(decoded) <= 6  # frame 0, and the reference frames among the nine from keyframe 24
 
@@ -154,6 +160,33 @@ def test_clips_cut_without_encoding(clip, tmp_path, source, ending, change, firs
             assert numbers(frames) == [first, first + 1, first + 14, 39]
 
 
+@pytest.mark.parametrize("first, last", [(0, 80), (0, 79), (0, 50), (1, 80), (24, 80), (12, 60)])
+def test_an_edit_list_decides_the_count(tmp_path, first, last):
+    data = bytearray(encode(tmp_path / "a.mp4", numbered(80)).read_bytes())
+    place = data.index(b"elst") + 12
+    (start,) = struct.unpack_from(">i", data, place + 4)
+    struct.pack_into(">Ii", data, place, (last - first) * 1000 // 24, start + first * 512)  # ms, and 1/12288 s
+    file = MemoryFile("a.mp4", bytes(data))
+    assert video_info(file)[0] == last - first
+    assert numbers(read_frames(file, lambda n: [0, n - 1])) == [first, last - 1]
+
+
+def test_rotation_beside_side_data_that_pyav_does_not_know(tmp_path):
+    """Phones note the light that a clip was shot in."""
+    note = b"\x06\x94\x08" + struct.pack(">IHH", 3_140_000, 15635, 16450) + b"\x80"
+
+    def with_note(packets):
+        for old in packets:
+            new = av.Packet(struct.pack(">I", len(note)) + note + bytes(old))
+            new.pts, new.dts, new.time_base, new.is_keyframe = old.pts, old.dts, old.time_base, old.is_keyframe
+            yield new
+
+    plain = encode(tmp_path / "a.mp4", np.rot90(numbered(3), -1, (1, 2)).copy(), options={"bf": "0"})
+    file = opened(set_rotation(remux(plain, tmp_path / "b.mp4", with_note), 1))
+    assert video_info(file)[1:] == (HEIGHT, WIDTH)
+    assert numbers(read_frames(file, lambda n: [0, 1])) == [0, 1]
+
+
 @both_backends
 @pytest.mark.parametrize("name", ["open_gop.mp4", "b_frames.avi"])
 def test_a_large_clip_inside_an_archive(clip, name, backend, monkeypatch):
@@ -170,7 +203,7 @@ def test_a_large_clip_inside_an_archive(clip, name, backend, monkeypatch):
 def test_rotated_clips_come_out_upright(tmp_path, turns, mirrored, backend):
     upright = numbered(3)
     stored = np.rot90(upright[:, :, ::-1] if mirrored else upright, -turns, (1, 2)).copy()
-    path = encode(tmp_path / "a.mp4", stored, prepare=lambda s: s.set_display_rotation(90 * turns, mirrored))
+    path = set_rotation(encode(tmp_path / "a.mp4", stored), turns, mirrored)
     file = opened(path)
     assert video_info(file) == (3, HEIGHT, WIDTH)
     if mirrored and backend == "decord":

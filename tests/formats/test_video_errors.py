@@ -6,8 +6,12 @@ import sys
 import av
 import numpy as np
 import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
 
 from latentpipes.errors import MissingPackageError, RecipeError, SampleError, StorageError
+from latentpipes.formats.image import image_size
 from latentpipes.formats.video import read_frames, video_info
 from latentpipes.storage import MemoryFile
 
@@ -71,6 +75,52 @@ def test_a_cut_off_file_raises(tmp_path, name, backend):
             read_frames(file, lambda n: [0], backend=backend)
         with pytest.raises(SampleError, match=name):
             video_info(file)
+
+
+@pytest.mark.parametrize("flags", ["faststart", "frag_keyframe+empty_moov"])
+def test_an_mp4_cut_between_two_packets_raises(tmp_path, flags):
+    data = encode(tmp_path / "a.mp4", muxer={"movflags": flags}).read_bytes()
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        starts = [packet.pos for packet in container.demux(video=0) if packet.size]
+    for size in [*starts[1:], data.rindex(b"mdat") - 4]:
+        with pytest.raises(SampleError, match="cut off"):
+            video_info(MemoryFile("a.mp4", data[:size]))
+    assert video_info(MemoryFile("a.mp4", data + b"a camera's own trailer"))[0] == 40
+
+
+def test_a_cover_is_no_video(tmp_path):
+    with av.open(str(tmp_path / "a.mp3"), "w", container_options={"id3v2_version": "0"}) as container:
+        stream = container.add_stream("mp3", 44100)
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 44100), np.float32), "fltp", "mono")
+        frame.sample_rate = 44100
+        container.mux(stream.encode(frame) + stream.encode(None))
+    Image.new("RGB", (16, 16)).save(tmp_path / "cover.png")
+    cover = b"\0image/png\0\3\0" + (tmp_path / "cover.png").read_bytes()
+    assert len(cover) + 10 < 128  # so that its length needs no ID3 encoding
+    tag = b"ID3\3\0\0" + struct.pack(">I4sIH", len(cover) + 10, b"APIC", len(cover), 0) + cover
+    (tmp_path / "a.mp3").write_bytes(tag + (tmp_path / "a.mp3").read_bytes())
+    with av.open(str(tmp_path / "a.mp3")) as container:
+        assert container.streams.video
+    with pytest.raises(SampleError, match="no video stream"):
+        video_info(opened(tmp_path / "a.mp3"))
+
+
+@pytest.mark.parametrize("measure", [video_info, image_size])
+def test_other_formats_are_refused(tmp_path, measure):
+    values = torch.randn(4, 64, 64, generator=torch.Generator().manual_seed(0))
+    torch.save(values, tmp_path / "a.pt")
+    torch.save(values, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    save_file({"latent": values}, tmp_path / "a.safetensors")
+    np.save(tmp_path / "a.npy", values.numpy())
+    np.savez(tmp_path / "a.npz", values.numpy())
+    (tmp_path / "a.txt").write_text("a kite over a beach\n" * 50)
+    (tmp_path / "a.json").write_text('{"caption": "a kite"}')
+    if measure is image_size:
+        encode(tmp_path / "a.mp4")
+        encode(tmp_path / "a.m2v", codec="mpeg2video")  # Pillow knows its header
+    for path in tmp_path.iterdir():
+        with pytest.raises(SampleError, match=path.name):
+            measure(opened(path))
 
 
 @both_backends

@@ -6,7 +6,8 @@ import torch
 from ...errors import RecipeError
 from ...messages import suggest
 from ...storage import File
-from ..pixels import Fit
+from ..pixels import Fit, Rgb
+from .animation import is_animated_webp, read_webp, webp_info
 from .sampling import METHODS, Pick, frame_indices
 
 __all__ = ["BACKENDS", "METHODS", "frame_indices", "read_frames", "video_info"]
@@ -15,9 +16,16 @@ BACKENDS = ("av", "decord")
 
 
 def read_frames(
-    file: File, pick: Pick, *, fit: Fit | None = None, max_seconds: float | None = None, backend: str = "av"
+    file: File,
+    pick: Pick,
+    *,
+    fit: Fit | None = None,
+    max_seconds: float | None = None,
+    backend: str = "av",
+    square_pixels: bool = False,
+    background: Rgb | None = None,
 ) -> torch.Tensor:
-    """Upright RGB, uint8 [F, 3, H, W].
+    """Upright RGB, uint8 [F, 3, H, W], of the size that `fit` picks for what `video_info` gives.
 
     `pick` gets the number of frames that start within `max_seconds` of the first one, and returns the
     indices to read. It must be pure: it is called again if decoding shows that the number was wrong.
@@ -25,28 +33,38 @@ def read_frames(
     # Imported here, so that pipes without video never load FFmpeg.
     from . import decord, pyav
     from .container import open_clip
+    from .display import Display
     from .timeline import scan
 
     if backend not in BACKENDS:
         raise RecipeError(f"{backend!r} is not a video backend. {suggest(backend, BACKENDS)}")
     if max_seconds is not None and not max_seconds > 0:
         raise RecipeError(f"max_seconds must be above 0, not {max_seconds}.")
+    if background and backend == "decord":
+        raise RecipeError("decord drops transparency, so a background needs the default, backend='av'.")
+    if is_animated_webp(file):
+        return read_webp(file, pick, fit, max_seconds, background)
     read = pyav.read if backend == "av" else decord.read
-    with open_clip(file) as clip:
-        frames = read(clip, scan(clip, max_seconds), pick, fit)
+    with open_clip(file, alpha=background is not None) as clip:
+        frames = read(clip, scan(clip, max_seconds), pick, Display(clip, fit, square_pixels, background))
     pixels = np.stack(frames, out=np.empty((len(frames), *frames[0].shape), np.uint8))
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
-def video_info(file: File) -> tuple[int, int, int]:
+def video_info(file: File, *, square_pixels: bool = False) -> tuple[int, int, int]:
     """(frames, height, width) as `read_frames` sees them.
 
-    The first frame is decoded, because PyAV tells a clip's rotation nowhere else.
+    The size counts stored pixels unless `square_pixels` is set. That default cannot change: saved states hold a
+    digest of the buckets that `probe` makes from it. The first frame is decoded, because PyAV tells a clip's
+    rotation nowhere else.
     """
     from .container import open_clip
-    from .pyav import count_frames, first_turn
+    from .display import Turn, clip_size
+    from .pyav import count_frames
     from .timeline import indexed_length, scan
 
+    if is_animated_webp(file):
+        return webp_info(file)
     with open_clip(file) as clip:
         frames = indexed_length(clip) or count_frames(clip, scan(clip, None))
-        return frames, *first_turn(clip).size(clip.height, clip.width)
+        return frames, *Turn.of(next(clip.frames())).size(*clip_size(clip, square_pixels))

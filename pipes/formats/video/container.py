@@ -1,21 +1,27 @@
-"""Opening a video file: its picture stream, its packets, and errors that name it. For both backends."""
+"""Opening a video file: its picture stream, its packets and frames, and errors that name it. For both backends."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from fractions import Fraction
+from typing import Any, cast
 
 import av
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.video.codeccontext import VideoCodecContext
 
 from ...errors import SampleError
 from ...storage import File
 from ..pixels import MAX_PIXELS, check_size
+from . import mp4
+from .animation import gif_end, png_end
 
 KEEP_BYTES = 64 << 20  # packets up to this much are kept between passes, so most clips are read once
 
 # Before release 19, PyAV refuses a clip whose tags are not UTF-8 unless it is told otherwise.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+
+_STILLS = ("mjpeg", "png", "bmp", "gif", "tiff", "webp")
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders pass over a WebM's alpha
 
 
 class _Reader:
@@ -52,20 +58,24 @@ class _Reader:
 class Clip:
     """The stream that FFmpeg ranks best in an open file. `height` and `width` are before any rotation."""
 
-    def __init__(self, source: _Reader) -> None:
+    def __init__(self, source: _Reader, alpha: bool) -> None:
         self.file = source.file
-        self._source = source
+        self._source, self._alpha = source, alpha
         self._open()
         self.height, self.width = self.stream.codec_context.height, self.stream.codec_context.width
-        self.codec = self.stream.codec_context.codec.canonical_name
+        self.pixel_aspect = float(self.stream.sample_aspect_ratio or 1)  # the container's, else the codec's
+        self._first_aspect = self.stream.codec_context.sample_aspect_ratio or 1
+        self._aspects: dict[int | None, Fraction | None] = {}  # the codec's, by time
+        self.codec = self.stream.codec_context.name  # the decoder's name
         self.format = self.container.format.name.partition(",")[0]
+        self.track = mp4.Track(self.file, self.stream.id) if self.format == "mov" else None
 
     def _open(self) -> None:
         self._source.seek(0)
+        # No `options`: with any, older PyAV crashes on a file whose streams appear as it is read, such as MPEG-PS.
         self.container: InputContainer = av.open(
             self._source,
             "r",
-            options={"max_pixels": str(MAX_PIXELS)},
             container_options={"protocol_whitelist": "none"},  # a playlist may not open other files or URLs
             buffer_size=1 << 20 if self.file.remote else 1 << 16,
             **_ANY_TAGS,
@@ -73,14 +83,18 @@ class Clip:
         if not self.container.streams:
             raise damaged("it has no streams")
         stream = self.container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.disposition & Disposition.attached_pic:
+        if not isinstance(stream, av.VideoStream) or _is_cover(stream):
             raise SampleError("this file has no video stream: it is audio only, or cut off. Leave it out.")
         if stream.codec_context is None:
             raise SampleError("FFmpeg has no decoder for this video's codec. Encode it as H.264.")
         for other in self.container.streams:
-            if other is not stream:
-                other.discard = Discard.all
+            if other is not stream and hasattr(av.stream, "Discard"):  # older PyAV reads them, and drops them
+                other.discard = av.stream.Discard.all
         self.stream: av.VideoStream = stream
+        self.context: VideoCodecContext = stream.codec_context
+        tags = {name.lower(): value for name, value in stream.metadata.items()}
+        if self._alpha and tags.get("alpha_mode") == "1" and self.context.name in _WITH_ALPHA:
+            self.context = cast(VideoCodecContext, av.CodecContext.create(_WITH_ALPHA[self.context.name], "r"))
         self._demuxed = (packet for packet in self.container.demux(stream) if packet.size)
         self._kept: list[av.Packet[Any]] | None = []
         self._kept_bytes = 0
@@ -105,12 +119,53 @@ class Clip:
                 self._kept = None
             yield packet
 
+    def reset_decoder(self) -> None:
+        """Call it once a pass has begun, since that may open the file again."""
+        decoder = self.context
+        if decoder.is_open:
+            decoder.flush_buffers()
+            decoder.skip_frame = "DEFAULT"
+        else:
+            decoder.thread_count = 1
+            decoder.options = {"max_pixels": str(MAX_PIXELS)}
+            if self.codec == "hevc":  # passes over a bad slice without marking the frame, unless told not to
+                decoder.options["err_detect"] = "explode"
+
+    def decode(self, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
+        """The frames that are due after this packet. None gives those that are held back for reordering."""
+        frames = self.context.decode(packet)
+        if packet is not None and packet.pts is not None:
+            self._aspects[packet.pts] = self.context.sample_aspect_ratio
+        return frames
+
+    def pixel_aspect_of(self, frame: av.VideoFrame) -> float:
+        """It may change on the way. PyAV tells only the decoder's, which is some frames ahead."""
+        aspect = self._aspects.get(frame.pts, self.context.sample_aspect_ratio)
+        return self.pixel_aspect if aspect in (None, self._first_aspect) else float(aspect or 1)
+
+    def frames(self) -> Iterator[av.VideoFrame]:
+        """Every frame, and at least one."""
+        started, empty = False, True
+        for packet in self.packets():
+            if not started:
+                self.reset_decoder()
+                started = True
+            for frame in self.decode(packet):
+                empty = False
+                yield checked(frame)
+        rest = self.decode(None) if started else []
+        if empty and not rest:
+            raise damaged("no frame can be decoded")
+        yield from map(checked, rest)
+
     def check_whole(self) -> None:
         """FFmpeg reads a cut-off file as a shorter clip, so compare its size with what it declares."""
         size, head = self.file.size, self.file.read(0, min(self.file.size, 256))
         declared = 0
-        if self.format == "mov":
-            declared = max((entry.pos + entry.size for entry in self.stream.index_entries), default=0)
+        if self.track:
+            declared = self.track.end()
+        elif self.format in ("gif", "apng"):
+            declared = (gif_end if self.format == "gif" else png_end)(self.file.read())
         elif self.format == "matroska":
             declared = _segment_end(head)
         elif self.format == "avi" and head[4:8] != b"\xff" * 4:  # all ones: written to a pipe
@@ -119,6 +174,11 @@ class Clip:
             raise damaged("it ends inside a packet")
         if declared > size:
             raise damaged(f"it has {size:,} bytes of at least {declared:,}")
+
+
+def _is_cover(stream: av.VideoStream) -> bool:
+    """An audio file's cover has no frame rate, and FFmpeg's stand-in for a clock. Older PyAV tells no more."""
+    return not stream.average_rate and stream.base_rate == 90000 and getattr(stream, "name", None) in _STILLS
 
 
 def _segment_end(head: bytes) -> int:
@@ -132,17 +192,25 @@ def _segment_end(head: bytes) -> int:
     return 0 if length == unknown else len(head) - len(rest) + width + length
 
 
+def checked(frame: av.VideoFrame) -> av.VideoFrame:
+    if frame.is_corrupt:
+        raise damaged("a frame has errors")
+    return frame
+
+
 def damaged(detail: str) -> SampleError:
     return SampleError(f"the video is cut off or damaged ({detail}). Copy or encode it again.")
 
 
 @contextmanager
-def open_clip(file: File) -> Iterator[Clip]:
+def open_clip(file: File, alpha: bool = False) -> Iterator[Clip]:
     """Whatever FFmpeg raises inside the block comes out as this file's `SampleError`."""
     source, clip = _Reader(file), None
     try:
-        clip = Clip(source)
+        clip = Clip(source, alpha)
         clip.check_whole()
+        if not clip.height * clip.width:
+            raise damaged("its size is unknown")
         check_size(clip.height, clip.width, "the video")
         yield clip
     except SampleError as error:

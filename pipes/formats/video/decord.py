@@ -6,6 +6,7 @@ and finds cut-off files first, and what decord would get wrong is refused.
 
 import io
 import re
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import Any
 
@@ -14,20 +15,27 @@ import numpy as np
 from ...errors import SampleError
 from ...extras import import_extra
 from ...storage.local import LocalFile
-from ..pixels import Fit, Pixels, fit_array
+from ..pixels import Pixels, fit_array
 from .container import Clip
-from .pyav import count_frames, first_turn
+from .display import Display, Turn
+from .pyav import count_frames
 from .sampling import Pick, picked
 from .timeline import Timeline
 
+_UNKNOWN = {"libdav1d": "AV1", "libaom-av1": "AV1", "av1": "AV1", "vvc": "VVC"}  # by FFmpeg's decoder
+_IDR, _SPS = 5, 7  # kinds of H.264 unit
 
-def read(clip: Clip, timeline: Timeline, pick: Pick, fit: Fit | None) -> list[Pixels]:
+
+def read(clip: Clip, timeline: Timeline, pick: Pick, display: Display) -> list[Pixels]:
     decord = import_extra("decord", "decord", "backend='decord'")
-    if clip.codec in ("av1", "vvc"):
-        raise _refusal(f"it has no {clip.codec.upper()} decoder")
-    count, turn = count_frames(clip, timeline), first_turn(clip)
+    if clip.codec in _UNKNOWN:
+        raise _refusal(f"it has no {_UNKNOWN[clip.codec]} decoder")
+    count, turn = count_frames(clip, timeline), Turn.of(next(clip.frames()))
     if turn.mirrors:
         raise _refusal("it is stored mirrored")
+    if _changes_shape(clip, timeline, display):
+        raise _refusal("its frames change shape on the way")
+    fit, shown = display.plan(turn)
     indices, seeks = picked(pick, count), _can_seek(clip, timeline)
     shape = (*turn.size(clip.height, clip.width), 3)
     source = clip.file.path if isinstance(clip.file, LocalFile) else io.BytesIO(clip.file.read())
@@ -49,7 +57,7 @@ def read(clip: Clip, timeline: Timeline, pick: Pick, fit: Fit | None) -> list[Pi
                 frame, place = _array(reader.next()), index + 1
             if frame.shape != shape:
                 raise _refusal(f"it gives frames shaped {frame.shape}, not {shape}")
-            found[index] = fit_array(frame, fit)
+            found[index] = fit_array(frame, fit, shown)
     except failures as error:
         detail = re.sub(r"\[[\d:]{8}\] \S+:\d+: ", "", str(error)).strip().partition("\n")[0]
         error.__traceback__ = None  # its frames hold the reader
@@ -66,18 +74,30 @@ def _can_seek(clip: Clip, timeline: Timeline) -> bool:
         return False
     if any(min(times[key:end]) < times[key] for key, end in pairwise([*keys, len(times)])):
         return False
-    packets = islice(clip.packets(), len(times))
-    return clip.codec != "h264" or all(_is_idr(bytes(packet)) for packet in packets if packet.is_keyframe)
+    # H.264 also calls it a keyframe when the picture only mends over the next frames (intra refresh).
+    return clip.codec != "h264" or all(_IDR in _units(bytes(packet)) for packet in _keyframes(clip, timeline))
 
 
-def _is_idr(packet: bytes) -> bool:
-    """H.264 also calls it a keyframe when the picture only mends over the next frames (intra refresh)."""
+def _changes_shape(clip: Clip, timeline: Timeline, display: Display) -> bool:
+    """decord would stretch every frame to the first one's size. A new size starts at a keyframe."""
+    for packet in islice(_keyframes(clip, timeline), 1, None):
+        if clip.codec == "h264" and timeline.exact and _SPS not in _units(bytes(packet)):
+            continue  # only that unit sets a size
+        clip.reset_decoder()
+        if not all(map(display.fills, clip.decode(packet) + clip.decode(None))):
+            return True
+    return False
+
+
+def _keyframes(clip: Clip, timeline: Timeline) -> Iterator[Any]:
+    return (packet for packet in islice(clip.packets(), len(timeline.times)) if packet.is_keyframe)
+
+
+def _units(packet: bytes) -> Iterator[int]:
     place = 0
     while place + 4 < len(packet):  # units of a 4-byte length, then a byte that holds the type
-        if packet[place + 4] & 31 == 5:
-            return True
+        yield packet[place + 4] & 31
         place += 4 + int.from_bytes(packet[place : place + 4], "big")
-    return False
 
 
 def _array(frames: Any) -> Pixels:

@@ -71,19 +71,20 @@ def _one_frame_a_packet(clip: Clip, times: list[int]) -> bool:
     return not (
         len(set(times)) < len(times)
         or clip.codec == "vp8"  # has packets that show nothing
-        or (clip.format == "mpegts" and context.field_order > 1)  # interlaced: may have a packet a field
         or (context.has_b_frames and times == sorted(times))  # may be stamped in the order of decoding
+        or (clip.format == "mpegts" and _interlaced(clip))  # may have a packet a field
     )
+
+
+def _interlaced(clip: Clip) -> bool:
+    if hasattr(clip.context, "field_order"):  # newer PyAV knows without decoding
+        return clip.context.field_order > 1
+    return bool(next(clip.frames()).interlaced_frame)
 
 
 def indexed_length(clip: Clip) -> int | None:
     """The number of frames from an MP4's table of samples, if it is complete and nothing is trimmed."""
-    stream, entries = clip.stream, clip.stream.index_entries
-    count = len(entries)
-    if clip.format != "mov" or count != stream.frames or count <= _REORDER:
-        return None
-    # In a fragmented file the table may hold the first fragment only.
-    covered = (entries[count - 1].timestamp - entries[0].timestamp) * (count + 2) / count
-    if covered < (stream.duration or 0) or any(entry.is_discard or not entry.size for entry in entries):
+    count = clip.track.frames() if clip.track else None
+    if count is None or count != clip.stream.frames or count <= _REORDER:
         return None
     return count if scan(clip, None, _REORDER).exact else None

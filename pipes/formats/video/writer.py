@@ -6,10 +6,10 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 from ...errors import RecipeError
+from .filters import Filters
 
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's numbers; also what readers assume of an untagged clip
 
@@ -27,9 +27,10 @@ def write_clip(
         raise RecipeError(f"frames must be uint8 [F, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
     _, height, width, _ = frames.shape
     layout = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # 4:2:0 needs even sides
-    reformatter, rounding = VideoReformatter(), Interpolation.BICUBIC | Interpolation.ACCURATE_RND
+    filters, scale = Filters(), "scale=flags=bicubic+accurate_rnd:out_color_matrix=smpte170m:out_range=tv:threads=1"
+    rate = Fraction(fps).limit_denominator(1001)
     with av.open(os.fspath(path), "w") as container:
-        stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), dict(options or {}))
+        stream = container.add_stream(codec, rate, options=dict(options or {}))
         if not isinstance(stream, av.VideoStream):
             raise RecipeError(f"{codec!r} is not a video encoder. Use one such as 'libx264'.")
         codec_context = stream.codec_context
@@ -37,14 +38,8 @@ def write_clip(
         codec_context.colorspace, codec_context.color_range = _BT601, _LIMITED_RANGE
         codec_context.thread_count = 1  # the bytes would otherwise depend on the number of cores
         for index, pixels in enumerate(frames):
-            frame = reformatter.reformat(
-                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
-                format=layout,
-                dst_colorspace=Colorspace.ITU601,
-                dst_color_range="MPEG",
-                interpolation=rounding,
-                threads=1,
-            )
-            frame.pts = index
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame = filters.apply(frame, scale, f"format={layout}")
+            frame.pts, frame.time_base = index, 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

@@ -1,0 +1,164 @@
+"""From a decoded frame to what a player shows: upright, in proportion, and in RGB."""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, cast
+
+import av
+import numpy as np
+
+from ...errors import warn
+from ..pillow import Image
+from ..pixels import Fit, Pixels, Rgb, check_size, on_background
+from .container import Clip
+from .filters import Filters, Scaler
+
+Size = tuple[int, int]  # (height, width)
+
+_ALIKE = 0.01  # encoders make up for an even width with pixels such as 1280:1281, which count as square
+
+# FFmpeg's numbers for colour matrices.
+_RGB, _BT709, _UNTAGGED, _YCGCO, _BT2020 = 0, 1, 2, 8, 9
+_CONVERTED = (_RGB, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)  # by swscale
+_FROM_PRIMARIES = (12, 13)
+_WIDE_GAMUT = (10, 11, 14)  # BT.2020 with constant luminance, SMPTE 2085 and ICtCp
+_FULL_RANGE = 2
+
+
+class Turn(NamedTuple):
+    """How to set a stored frame upright: swap its axes, then step through them by 1 or -1."""
+
+    swap: bool = False
+    down: int = 1
+    across: int = 1
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> "Turn":
+        try:
+            side_data = frame.side_data
+        except ValueError:  # some releases of PyAV fail on the newer kinds, such as a phone's Dolby Vision
+            side_data = Filters().apply(frame, *(f"sidedata=mode=delete:type={n}" for n in range(16, 48))).side_data
+        entries = (side_data[place] for place in range(len(side_data)))  # names work only in some releases
+        matrix = next((entry for entry in entries if getattr(entry.type, "name", "") == "DISPLAYMATRIX"), None)
+        if matrix is None:
+            return cls()
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # x' = ax + cy, y' = bx + dy
+        swap = abs(b) > abs(a)
+        down, across = (b, c) if swap else (d, a)
+        return cls(swap, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    @property
+    def mirrors(self) -> bool:
+        return self.swap == (self.down == self.across)
+
+    def size(self, height: int, width: int) -> Size:
+        return (width, height) if self.swap else (height, width)
+
+    def apply(self, pixels: Pixels) -> Pixels:
+        return (pixels.swapaxes(0, 1) if self.swap else pixels)[:: self.down, :: self.across]
+
+
+def clip_size(clip: Clip, square_pixels: bool) -> Size:
+    """Before any rotation."""
+    return _squared(clip.height, clip.width, clip.pixel_aspect if square_pixels else 1)
+
+
+def _squared(height: int, width: int, pixel_aspect: float) -> Size:
+    if math.isclose(pixel_aspect, 1, rel_tol=_ALIKE) or not 0.1 <= pixel_aspect <= 10:  # beyond that it is junk
+        return height, width
+    return height, max(round(width * pixel_aspect), 1)
+
+
+class Display:
+    """Renders a clip's frames, all at one size.
+
+    It scales in the stored colour space, so that only the pixels of the result are converted to RGB.
+    """
+
+    def __init__(self, clip: Clip, fit: Fit | None, square_pixels: bool, background: Rgb | None) -> None:
+        self._clip, self._fit, self._background = clip, fit, background
+        self._size, self._shown = clip_size(clip, square_pixels), clip_size(clip, True)
+        self._scaler, self._flattener = Scaler(), Scaler()
+        self._turn: Turn | None = None
+        if self._size != self._shown and not (fit and (fit.crop or len(fit.sizes) == 1)):
+            warn(
+                "a clip's pixels are not square, so its frames come out squashed. Give decode_frames, and any probe "
+                "of the clips, square_pixels=True, or give a size with mode='cover'."
+            )
+
+    def plan(self, turn: Turn) -> tuple[Fit, Size]:
+        """The one size of the result, and the upright size that a player shows the clip at."""
+        size = turn.size(*self._size)
+        check_size(*size, "the video")
+        fit = Fit((self._fit.target(*size),), self._fit.crop) if self._fit else Fit((size,), False)
+        return fit, turn.size(*self._shown)
+
+    def fills(self, frame: av.VideoFrame) -> bool:
+        """Whether the frame has the proportions that the clip starts with."""
+        return self._own_size(frame) is None
+
+    def render(self, frame: av.VideoFrame) -> Pixels:
+        turn = self._turn = self._turn or Turn.of(frame)
+        fit, shown = self.plan(turn)
+        own = self._own_size(frame)
+        own = own and turn.size(*own)
+        size, rows, columns = fit.plan(*own or shown)
+        if own is None or fit.crop:
+            return turn.apply(self._rgb(frame, *turn.size(*size)))[rows, columns]
+        # A player keeps its window, and puts bars beside a picture of another shape.
+        zoom = min(shown[0] / own[0], shown[1] / own[1])
+        height, width = (max(round(size[i] * own[i] * zoom / shown[i]), 1) for i in (0, 1))
+        top, left = (size[0] - height) // 2, (size[1] - width) // 2
+        window = np.full((*size, 3), self._background or 0, np.uint8)
+        window[top : top + height, left : left + width] = turn.apply(self._rgb(frame, *turn.size(height, width)))
+        return window
+
+    def _own_size(self, frame: av.VideoFrame) -> Size | None:
+        """The size to show the frame at, if its proportions are not the clip's."""
+        height, width = _squared(frame.height, frame.width, self._clip.pixel_aspect_of(frame))
+        return (
+            None if math.isclose(width / height, self._shown[1] / self._shown[0], rel_tol=_ALIKE) else (height, width)
+        )
+
+    def _rgb(self, frame: av.VideoFrame, height: int, width: int) -> Pixels:
+        if self._background and (frame.format.has_palette or any(part.is_alpha for part in frame.format.components)):
+            # Before scaling, or the colours under clear pixels would bleed into the edges.
+            image = Image.fromarray(self._scaled(self._flattener, frame, frame.height, frame.width, "rgba"))
+            flat = on_background(image, image.getchannel("A"), self._background)
+            frame = av.VideoFrame.from_ndarray(np.asarray(flat), "rgb24")
+        return self._scaled(self._scaler, frame, height, width, "rgb24")
+
+    def _scaled(self, scaler: Scaler, frame: av.VideoFrame, height: int, width: int, layout: str) -> Pixels:
+        ycgco = frame.colorspace == _YCGCO and not frame.format.is_rgb and len(frame.format.components) > 2
+        with _convertible(frame, self._clip):
+            result = scaler.scale(frame, height, width, "yuva444p" if ycgco else layout)
+        return _from_ycgco(result)[..., : 3 + (layout == "rgba")] if ycgco else cast(Pixels, result.to_ndarray())
+
+
+@contextmanager
+def _convertible(frame: av.VideoFrame, clip: Clip) -> Iterator[None]:
+    """Inside, the frame's colour matrix is the nearest one that swscale has."""
+    matrix = frame.colorspace
+    if matrix in _FROM_PRIMARIES:
+        frame.colorspace = {1: _BT709, 9: _BT2020}.get(clip.context.color_primaries, _UNTAGGED)
+    elif matrix not in _CONVERTED or (matrix == _RGB and not frame.format.is_rgb):
+        frame.colorspace = _BT2020 if matrix in _WIDE_GAMUT else _UNTAGGED
+    try:
+        yield
+    finally:
+        frame.colorspace = matrix
+
+
+def _from_ycgco(frame: av.VideoFrame) -> Pixels:
+    """RGBA from four planes of one size. No matrix of swscale's is near this one."""
+    y, green, orange, alpha = (
+        np.frombuffer(bytes(plane), np.uint8).reshape(-1, plane.line_size)[:, : frame.width].astype(np.float32)
+        for plane in frame.planes
+    )
+    green, orange = green - 128, orange - 128
+    if frame.color_range != _FULL_RANGE:
+        y, green, orange = (y - 16) * (255 / 219), green * (255 / 224), orange * (255 / 224)
+    rgba = np.dstack([y - green + orange, y + green, y - green - orange, alpha])
+    return cast(Pixels, rgba.round().clip(0, 255).astype(np.uint8))

@@ -1,0 +1,108 @@
+"""What an MP4's or MOV's own tables say about a track. FFmpeg has read them too, but older PyAV does not tell."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...storage import File, MemoryFile
+
+_PARENTS = (b"edts", b"mdia", b"minf", b"stbl")
+_MAX_SAMPLES = 1 << 24  # three days at 60 frames a second; more are counted as packets
+_UNUSUAL = (KeyError, IndexError, ValueError, RecursionError, struct.error)  # a table is missing, damaged or rare
+
+
+def _boxes(file: File, start: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each box's name, and where its content starts and ends. The last may end after `end`."""
+    while start + 8 <= end:
+        head = file.read(start, min(16, end - start))
+        size, used = int.from_bytes(head[:4], "big"), 8
+        if size == 1:
+            size, used = int.from_bytes(head[8:], "big"), 16
+        size = size or end - start
+        if size < used:
+            return
+        yield head[4:8], start + used, start + size
+        start += size
+
+
+def _leaves(file: File, start: int, end: int) -> Iterator[tuple[bytes, bytes]]:
+    for name, first, last in _boxes(file, start, end):
+        if last <= end and name in _PARENTS:
+            yield from _leaves(file, first, last)
+        elif last <= end:
+            yield name, file.read(first, last - first)
+
+
+def _after_dates(header: bytes) -> int:
+    """The first number of a header box: a track's id, or the ticks in a second."""
+    return int(struct.unpack_from(">I", header, 20 if header[0] else 12)[0])
+
+
+class Track:
+    def __init__(self, file: File, number: int) -> None:
+        top = list(_boxes(file, 0, file.size))
+        self._fragmented = any(name == b"moof" for name, _, _ in top)
+        # A fragment's header promises a box of data after it.
+        self._boxes_end = max(
+            (end + 8 * (name == b"moof") for name, _, end in top if name in (b"moof", b"mdat")), default=0
+        )
+        self._tables: dict[bytes, bytes] = {}
+        with suppress(*_UNUSUAL):
+            _, start, end = next((box for box in top if box[0] == b"moov"), (b"", 0, 0))
+            movie = MemoryFile(file.path, file.read(start, max(min(end, file.size) - start, 0)))
+            common = dict(_leaves(movie, 0, movie.size))
+            for name, start, end in _boxes(movie, 0, movie.size):
+                tables = dict(_leaves(movie, start, min(end, movie.size))) if name == b"trak" else {}
+                if tables and _after_dates(tables[b"tkhd"]) == number:
+                    self._tables = tables | {b"mvhd": common[b"mvhd"]}
+
+    def end(self) -> int:
+        """How many bytes the file needs to hold all of the track."""
+        with suppress(*_UNUSUAL):
+            if not self._fragmented:
+                offsets = (self._rows(b"co64", 1, ">i8") if b"co64" in self._tables else self._rows(b"stco", 1))[:, 0]
+                runs = self._rows(b"stsc", 3)  # from which chunk on, how many samples in each
+                in_chunk = runs[np.searchsorted(runs[:, 0], np.arange(len(offsets)) + 1, "right") - 1, 1]
+                before = np.concatenate([[0], self._sizes().cumsum()])  # bytes, before each sample
+                lengths = np.diff(before[in_chunk.cumsum().clip(0, len(before) - 1)], prepend=0)
+                return int((offsets + lengths)[lengths > 0].max())
+        return self._boxes_end
+
+    def frames(self) -> int | None:
+        """The number of samples, if the tables list them all, none is empty, and the edit list shows each once."""
+        with suppress(*_UNUSUAL):
+            sizes = self._sizes()
+            if not self._fragmented and sizes.all() and self._shows_all(len(sizes)):
+                return len(sizes)
+        return None
+
+    def _shows_all(self, count: int) -> bool:
+        if b"elst" not in self._tables:
+            return True
+        data = self._tables[b"elst"]
+        edits = struct.iter_unpack(">QqI" if data[0] else ">IiI", data[8:])
+        [(duration, start, _)] = [edit for edit in edits if edit[1] != -1]  # -1: a pause
+        steps = self._per_sample(b"stts", count)
+        times = steps.cumsum() - steps + (self._per_sample(b"ctts", count) if b"ctts" in self._tables else 0)
+        ticks, movie_ticks = _after_dates(self._tables[b"mdhd"]), _after_dates(self._tables[b"mvhd"])
+        return bool(start <= times.min() and (int(times.max()) + 1 - start) * movie_ticks <= duration * ticks)
+
+    def _sizes(self) -> NDArray[np.int64]:
+        each, count = struct.unpack_from(">II", self._tables[b"stsz"], 4)
+        if count > _MAX_SAMPLES:
+            raise ValueError("too many samples")
+        sizes = np.full(count, each) if each else np.frombuffer(self._tables[b"stsz"], ">u4", count, 12)
+        return sizes.astype(np.int64)
+
+    def _per_sample(self, name: bytes, count: int) -> NDArray[np.int64]:
+        repeats, values = self._rows(name, 2, ">i4").T
+        if np.abs(repeats).sum() != count:
+            raise ValueError("the tables disagree")
+        return np.repeat(values, repeats)
+
+    def _rows(self, name: bytes, columns: int, dtype: str = ">u4") -> NDArray[np.int64]:
+        (count,) = struct.unpack_from(">I", self._tables[name], 4)
+        return np.frombuffer(self._tables[name], dtype, count * columns, 8).astype(np.int64).reshape(-1, columns)
