@@ -24,4 +24,4 @@ JSON = pa.json_() if hasattr(pa, "json_") else _JsonType()
 
 
 def is_json(kind: pa.DataType) -> bool:
-    return getattr(kind, "extension_name", None) == JSON.extension_name
+    return bool(getattr(kind, "extension_name", None) == JSON.extension_name)

@@ -36,8 +36,8 @@ class Join(ManifestOptions, TableStage):
     def __post_init__(self) -> None:
         check_options(self.encoding, self.delimiter, self.skip_rows)
         self.require(self.on is not None or self.other_on is None, "other_on needs on")
-        for_files = self.format or self.optional or self.names or self.records
-        for_files = for_files or self.encoding or self.delimiter or self.skip_rows is not None
+        options = (self.format, self.optional, self.names, self.records, self.encoding, self.delimiter)
+        for_files = any(options) or self.skip_rows is not None
         self.require(not (for_files and isinstance(self.path, AnyPipe)), "a pipe takes only on, other_on and columns")
 
     def declare(self) -> Declaration:
