@@ -14,26 +14,30 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+os.environ["no_proxy"] = "127.0.0.1"  # on a machine that has a proxy
+
 
 class Request(NamedTuple):
     method: str
     path: str  # decoded, without the query
     query: str
     range: str | None
+    headers: dict | None = None  # with names in lower case
 
 
 class HttpServer:
     """Serves a folder from one thread. Every setting may be changed while it runs.
 
     `requests` lists what was asked, `sent` counts the bytes of files, and `peak` is the most requests that
-    were waiting at once. `index` is True, or the status that a folder gets instead of a page.
+    were waiting at once. `index` is True, or the status that a folder gets instead of a page. Replace
+    `answer` to pass for another service; `serve` gives the plain reply to build on.
     """
 
     def __init__(self, folder, delay=0.0, ranges=True, index=True, keep_alive=True, versions=True, allow=None):
         self.folder, self.delay, self.ranges, self.index = Path(folder), delay, ranges, index
         self.keep_alive, self.versions = keep_alive, versions
         self.allow = allow  # a function of (query, headers); the answer is 403 unless it is true
-        self.url = ""
+        self.url, self.answer = "", self.serve
         self._waiting = 0
         self.reset()
 
@@ -43,7 +47,8 @@ class HttpServer:
     def fail(self, *faults, path=""):
         """Meet the next requests whose path contains `path` with these faults, one each.
 
-        A fault is a status, "reset" (no reply), "short" (half the body), "hang", or None for a good reply.
+        A fault is a status, (status, headers, body), "reset" (no reply), "short" (half the body), "hang", or None
+        for a good reply.
         """
         self._faults += [(path, fault) for fault in faults]
 
@@ -60,7 +65,10 @@ class HttpServer:
         method, target, _ = first.split(" ")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         path, _, query = target.partition("?")
-        request = Request(method, unquote(path, errors="surrogateescape"), query, headers.get("range"))
+        if "://" in path:  # asked as a proxy, it answers from its own folder
+            path = "/" + path.split("/", 3)[3]
+        await reader.readexactly(int(headers.get("content-length", 0)))
+        request = Request(method, unquote(path, errors="surrogateescape"), query, headers.get("range"), headers)
         self.requests.append(request)
         due = next((item for item in self._faults if item[0] in request.path), None)
         fault = self._faults.pop(self._faults.index(due))[1] if due else None
@@ -78,9 +86,11 @@ class HttpServer:
             return False
         if self.allow and not self.allow(query, headers):
             fault = 403
-        status, fields, body = (fault, {}, b"") if isinstance(fault, int) else self._reply(request)
+        if isinstance(fault, int):
+            fault = fault, {}, b""
+        status, fields, body = fault if isinstance(fault, tuple) else self.answer(request)
         start, length = (0, len(body)) if isinstance(body, bytes) else body[1:]
-        fields |= {"Content-Length": length, "Connection": "keep-alive" if self.keep_alive else "close"}
+        fields = fields | {"Content-Length": length, "Connection": "keep-alive" if self.keep_alive else "close"}
         text = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         writer.write(f"HTTP/1.1 {status} Status\r\n{text}\r\n".encode())
         end = start + (0 if method == "HEAD" else length // 2 if fault == "short" else length)
@@ -95,7 +105,7 @@ class HttpServer:
                     await writer.drain()
         return self.keep_alive and fault != "short"
 
-    def _reply(self, request):
+    def serve(self, request):
         """The status, the headers, and either bytes or (file, start, length)."""
         path = f"{self.folder}/{request.path}"
         if ".." in request.path.split("/") or not os.path.exists(path):

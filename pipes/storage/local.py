@@ -8,13 +8,21 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from ..errors import PipeError, SampleError, StorageError
 from .counters import IO_COUNTERS
 from .file import File
 
+T = TypeVar("T")
+
 MAX_OPEN = 64  # descriptors a process keeps; far below the smallest usual `ulimit -n`
+PAUSES = (0, 0.1, 0.5, 1, 2, 4, 8)  # seconds before each retry
+
+# What a network or FUSE mount says while its server restarts or fails over.
+_PASSING = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN}
 
 
 class Descriptor:
@@ -48,9 +56,40 @@ def failure(path: str, error: OSError) -> PipeError:
     return StorageError(f"{path}: {error.strerror}. Check the file system and this process's limits.")
 
 
+def _retried(function: Callable[[str], T], path: str) -> T:
+    for pause in PAUSES:
+        try:
+            return function(path)
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return function(path)
+
+
+def _mode(path: str) -> int:
+    """0 if nothing is there. Unlike `os.path.isfile`, it does not take a failing mount for that."""
+    try:
+        return _retried(os.stat, path).st_mode
+    except OSError as error:
+        if error.errno in _PASSING:
+            raise failure(path, error) from None
+    except ValueError:  # a null byte
+        pass
+    return 0
+
+
+def is_file(path: str) -> bool:
+    return stat.S_ISREG(_mode(path))
+
+
+def is_folder(path: str) -> bool:
+    return stat.S_ISDIR(_mode(path))
+
+
 def status_of(path: str) -> os.stat_result:
     try:
-        status = os.stat(path)
+        status = _retried(os.stat, path)
     except OSError as error:
         raise failure(path, error) from None
     if not stat.S_ISREG(status.st_mode):
@@ -61,6 +100,7 @@ def status_of(path: str) -> os.stat_result:
 class LocalFile(File):
     def __init__(self, path: str, status: os.stat_result) -> None:
         super().__init__(path, status.st_size, stamp_of(status))
+        self._remounted = False  # if so, the same file may have another inode
 
     @property
     def version(self) -> str:
@@ -70,9 +110,16 @@ class LocalFile(File):
         self.scatter((offset,), len(target), target, (0,))
 
     def scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
-        descriptor = _open.get(self) or self._reopen()
-        number, preadv = descriptor.number, os.preadv
         try:
+            _retried(lambda _: self._scatter(offsets, length, target, places), self.path)
+        except OSError as error:
+            raise failure(self.path, error) from None
+        IO_COUNTERS.read += length * len(offsets)
+
+    def _scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
+        try:
+            descriptor = _open.get(self) or self._reopen()
+            number, preadv = descriptor.number, os.preadv
             for offset, place in zip(offsets, places, strict=True):
                 done = preadv(number, (target[place : place + length],), offset)
                 while done < length:  # Linux stops at 2 GiB, and network file systems where they like
@@ -82,16 +129,15 @@ class LocalFile(File):
                         raise self._changed()
                     done += more
         except OSError as error:
-            raise failure(self.path, error) from None
-        IO_COUNTERS.read += length * len(offsets)
+            self._remounted |= error.errno in _PASSING
+            with _lock:
+                _open.pop(self, None)
+            raise
 
     def _reopen(self) -> Descriptor:
-        try:
-            descriptor = Descriptor(os.open(self.path, os.O_RDONLY))
-            status = os.fstat(descriptor.number)
-        except OSError as error:
-            raise failure(self.path, error) from None
-        if stamp_of(status) != self.stamp:
+        descriptor = Descriptor(os.open(self.path, os.O_RDONLY))
+        stamp = stamp_of(os.fstat(descriptor.number))
+        if stamp != self.stamp and not (self._remounted and stamp.startswith(f"{self.version}-")):
             raise self._changed()
         with _lock:
             _open[self] = descriptor
@@ -105,18 +151,24 @@ class LocalFile(File):
 
 def list_folder(path: str) -> tuple[list[str], list[str]]:
     """The names of the files and of the folders in `path`. A broken link counts as a file, to fail later."""
-    files: list[str] = []
-    folders: list[str] = []
     try:
-        with os.scandir(path) as entries:
-            for entry in entries:
-                try:
-                    is_folder = entry.is_dir()
-                except OSError:  # a link to itself
-                    is_folder = False
-                (folders if is_folder else files).append(entry.name)
+        return _retried(_scan, path)
     except (FileNotFoundError, NotADirectoryError):
-        pass
+        return [], []
     except OSError as error:
         raise StorageError(f"{path}: cannot list this folder: {error.strerror}.") from None
+
+
+def _scan(path: str) -> tuple[list[str], list[str]]:
+    files: list[str] = []
+    folders: list[str] = []
+    with os.scandir(path) as entries:
+        for entry in entries:
+            try:
+                names = folders if entry.is_dir() else files
+            except OSError as error:
+                if error.errno in _PASSING:
+                    raise
+                names = files  # a link to itself
+            names.append(entry.name)
     return files, folders

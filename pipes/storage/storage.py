@@ -11,7 +11,7 @@ from typing_extensions import Self
 from ..errors import RecipeError, StorageError
 from . import local, paths
 from .cache.derived import DerivedFile, read_note, write_note
-from .cache.folder import Cache
+from .cache.folder import Cache, usual_folder
 from .file import MAX_HANDLES, WHOLE, File, Section, split_member
 from .pins import Pins
 from .remote.catalog import Remote
@@ -84,10 +84,11 @@ class Storage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With the listings, spawned workers read the versions that their parent saw, and ask nothing again.
-        return type(self), self._settings, (self._remote.started, self._remote.listings, self._pins)
+        remote = self._remote
+        return type(self), self._settings, (remote.started, remote.listings, remote.client.commits, self._pins)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._remote.started, self._remote.listings, self._pins = state
+        self._remote.started, self._remote.listings, self._remote.client.commits, self._pins = state
 
     def open(self, path: str) -> File:
         """A handle on the file as it is now; for a remote one, as this storage first saw it.
@@ -127,10 +128,10 @@ class Storage:
         return local.list_folder(path)
 
     def is_folder(self, path: str) -> bool:
-        return self._remote.is_folder(path) if paths.is_url(path) else os.path.isdir(path)
+        return self._remote.is_folder(path) if paths.is_url(path) else local.is_folder(path)
 
     def is_file(self, path: str) -> bool:
-        return self._remote.is_file(path) if paths.is_url(path) else os.path.isfile(path)
+        return self._remote.is_file(path) if paths.is_url(path) else local.is_file(path)
 
     def existing(self, paths: Sequence[str]) -> list[bool]:
         """Whether each is a file, from one listing a folder; file by file only where there is no listing."""
@@ -154,7 +155,7 @@ class Storage:
         try:
             files = set(local.list_folder(folder)[0])
         except StorageError:  # a folder may allow opening its files without allowing a listing
-            return [os.path.isfile(f"{folder}/{name}") for name in names]
+            return [local.is_file(f"{folder}/{name}") for name in names]
         return [name in files for name in names]
 
     def walk(
@@ -226,10 +227,13 @@ class Storage:
         self._cache.require_room(size, what)
 
     def check_outside(self, root: str) -> None:
-        """Refuse a cache that lies inside the dataset folder `root`."""
+        """Refuse a cache that lies inside the dataset folder `root`. The home folder may hold the usual one."""
         if paths.is_url(root):
             return
         dataset, cache = os.path.realpath(root), os.path.realpath(self._cache.folder)
+        home = os.path.realpath(os.path.expanduser("~"))
+        if self._cache.root == paths.normalize(usual_folder()) and os.path.commonpath((dataset, home)) == dataset:
+            return
         if os.path.commonpath((dataset, cache)) == dataset:
             raise RecipeError(
                 f"the cache, {self._cache.root}, lies inside the dataset's folder {root}, which is never "

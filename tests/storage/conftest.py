@@ -1,12 +1,19 @@
+import os
+
 import pytest
 
+from latentpipes.storage import local
 from latentpipes.storage.remote import client
 from tests.servers import http_server, s3_server
+
+# Else these clients ask their default hosts, or a cloud's metadata server, about the machine.
+os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(client, "PAUSES", (0.001,) * len(client.PAUSES))
+    monkeypatch.setattr(local, "PAUSES", (0,) * len(local.PAUSES))
 
 
 @pytest.fixture

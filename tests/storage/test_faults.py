@@ -79,7 +79,7 @@ def test_refusals_are_not_retried(web, target):
     web.fail(403)
     with pytest.raises(StorageError, match="denied"):
         Storage(options).open(url)
-    assert len(web.requests) == 2
+    assert len([request for request in web.requests if request.range]) == 2
 
 
 def test_a_file_that_vanishes_fails_alone(data, web):
@@ -138,9 +138,12 @@ def test_a_fresh_process_reads_and_exits_quietly(web, target):
     assert (result.stdout.decode().strip(), result.stderr) == (str(expected[70_000:70_009]), b"")
 
 
-@pytest.mark.parametrize(("scheme", "module", "extra"), [("gs", "gcsfs", "gcs"), ("s3", "s3fs", "s3")])
+@pytest.mark.parametrize(
+    ("scheme", "module", "extra"), [("gs", "gcsfs", "gcs"), ("s3", "s3fs", "s3"), ("hf", "huggingface_hub", "hf")]
+)
 def test_a_missing_driver_names_its_extra(monkeypatch, scheme, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, f"{module}.constants", raising=False)
     with pytest.raises(MissingPackageError, match=f"'{module}'.*'{extra}' extra"):
         Storage().open(f"{scheme}://no-driver/a")
 

@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from ...errors import warn
 from ..counters import IO_COUNTERS
 from ..local import MAX_OPEN, Descriptor
-from ..threads import about_to_wait
+from ..threads import about_to_wait, keyed_lock
 from . import log
-from .folder import Cache, release, remove
+from .folder import NO_LOCKS, Cache, release, remove
 from .log import HEADER, RECORD
 from .range_index import RangeIndex
 
@@ -64,8 +65,12 @@ class Entry:
 
     def add(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
         """Keep these disjoint (start, bytes) pieces, if the limit and the disk allow."""
-        with suppress(OSError), self.locked() as descriptor:
-            self.add_locked(descriptor, pieces)
+        try:
+            with self.locked() as descriptor:
+                self.add_locked(descriptor, pieces)
+        except OSError as error:
+            if error.errno in NO_LOCKS:
+                warn(f"nothing is cached: {self.cache.failure(error)}")
 
     def add_locked(self, descriptor: int, pieces: Iterable[tuple[int, memoryview]]) -> None:
         new = [
@@ -100,6 +105,11 @@ class Entry:
 
         It is -1 if there is no entry and none is to be created.
         """
+        # Once the folder is deleted, two threads could each lock a file of this name, and mix up their extents.
+        with keyed_lock(self):
+            yield from self._lock_file(create)
+
+    def _lock_file(self, create: bool) -> Iterator[int]:
         while True:
             try:
                 flags = os.O_RDWR | os.O_NOFOLLOW
@@ -119,6 +129,10 @@ class Entry:
                         if status.st_nlink and not status.st_size:
                             remove(self.path, descriptor)
                     return
+            except OSError as error:
+                if error.errno in NO_LOCKS and not os.fstat(descriptor).st_size:
+                    remove(self.path, descriptor)
+                raise
             finally:
                 release(descriptor)
         yield -1

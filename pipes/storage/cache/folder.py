@@ -3,6 +3,7 @@
 Processes agree through `flock`, which the kernel releases when its holder dies, so a kill leaves no lock.
 """
 
+import errno
 import fcntl
 import math
 import os
@@ -16,6 +17,8 @@ from .. import paths
 
 DEFAULT_LIMIT = "50GB"
 RECOUNT_SECONDS = 600  # the account is only an estimate after a crash, so it is checked now and then
+CREATE_TRIES = 100  # while somebody keeps deleting the folder
+NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}  # what `flock` says where there is none
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
@@ -34,9 +37,12 @@ def parse_limit(limit: object) -> int:
     return round(size)
 
 
+def usual_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "latentpipes")
+
+
 def default_folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return os.environ.get("LATENTPIPES_CACHE_DIR") or os.path.join(home, "latentpipes")
+    return os.environ.get("LATENTPIPES_CACHE_DIR") or usual_folder()
 
 
 def remove(path: str, descriptor: int) -> None:
@@ -47,7 +53,8 @@ def remove(path: str, descriptor: int) -> None:
 
 
 def release(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked child may hold a copy
+    with suppress(OSError):  # then it was never locked
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked child may hold a copy
     os.close(descriptor)
 
 
@@ -65,11 +72,13 @@ class Cache:
         self.folder = f"{self.root}/latentpipes-v1-{os.getuid()}"
 
     def create(self, path: str) -> int:
-        try:
-            return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        except FileNotFoundError:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-            return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        for _ in range(CREATE_TRIES):
+            with suppress(FileNotFoundError):
+                return os.open(path, flags, 0o600)
+            with suppress(FileNotFoundError, FileExistsError):
+                os.makedirs(self.folder, 0o700)
+        return os.open(path, flags, 0o600)
 
     def require_room(self, size: int, what: str) -> None:
         if size > self.limit:
@@ -79,6 +88,11 @@ class Cache:
             )
 
     def failure(self, error: OSError) -> StorageError:
+        if error.errno in NO_LOCKS:
+            return StorageError(
+                f"cannot use the cache in {self.root}: its file system has no file locks (flock), as on some Lustre, "
+                "NFS and FUSE mounts. Set cache_dir (or LATENTPIPES_CACHE_DIR) to a folder on a local disk."
+            )
         return StorageError(
             f"cannot use the cache in {self.root}: {error.strerror}. Free some room there, or set "
             "cache_dir (or LATENTPIPES_CACHE_DIR) to a folder that this user can write to."
@@ -94,7 +108,7 @@ class Cache:
             fcntl.flock(account, fcntl.LOCK_EX)
             match = re.fullmatch(rb" *(\d+) +(\d+)", os.pread(account, 40, 0))
             total, counted = (int(match[1]), int(match[2])) if match else (0, 0)
-            free = shutil.disk_usage(self.folder).free
+            free = shutil.disk_usage(account).free  # by descriptor: the folder may be gone
             if total + more > self.limit or more > free or time.time() - counted > RECOUNT_SECONDS:
                 total, counted = self._evict(more, free), int(time.time())
             fits = force or total + more <= self.limit
@@ -108,7 +122,7 @@ class Cache:
     def _evict(self, more: int, free: int) -> int:
         """Delete the least recently used entries until `more` bytes fit. Returns the bytes that remain."""
         entries = []
-        with os.scandir(self.folder) as listing:
+        with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
             for item in listing:
                 if _ENTRY.fullmatch(item.name) and item.is_file(follow_symlinks=False):
                     with suppress(FileNotFoundError):

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...errors import SampleError
+from ...errors import SampleError, warn
+from ...messages import some
 from .. import paths
 from ..cache.derived import read_note, write_note
 from ..cache.folder import Cache
@@ -14,6 +15,7 @@ from ..file import MAX_HANDLES
 from ..threads import keyed_lock, parallel_map
 from .client import Client, Denied
 from .driver import Info
+from .driver_hub import HubPath, is_hub
 from .file import HEAD, Origin, RemoteFile
 from .listing import Listing
 
@@ -43,9 +45,22 @@ class Remote(Origin):
         if trust and listed and listed.size >= 0:
             return RemoteFile(self, last, shown, listed)
         for url in first:
-            with suppress(SampleError):
+            with suppress(SampleError, Denied):
                 return self._probe(url, shown, most, trust)
-        return self._probe(last, shown, most, trust)
+        try:
+            return self._probe(last, shown, most, trust)
+        except Denied:
+            if not (paths.is_web(path) and self._shown_absent(path)):
+                raise
+        raise SampleError("no such file. Restore it, or leave the sample out.", file=shown, kind="missing")
+
+    def _shown_absent(self, path: str) -> bool:
+        """Whether the listing of its folder proves that there is no such file."""
+        if paths.is_web(path) and paths.may_be_unlisted(paths.basename(path)):
+            return False
+        with suppress(Denied):
+            return self.listing(paths.parent(path)).given and self._listed(path) is None
+        return False
 
     def _probe(self, url: str, shown: str, most: int, trust: bool) -> RemoteFile:
         # Workers share what they learn, or each would ask about every file that another has cached.
@@ -91,10 +106,17 @@ class Remote(Origin):
         return bool(listing.folders or listing.files)
 
     def is_file(self, path: str) -> bool:
+        if is_hub(path):  # one listing serves the whole run, and requests are limited
+            folder = self.listing(paths.parent(path)) if HubPath.parse(path).path else Listing(())
+            return folder.find(paths.basename(path)) is not None
         try:
             return self._listed(path) is not None or self.open(path) is not None
         except SampleError:
             return False
+        except Denied:
+            if not self._shown_absent(path) and self._listed(path) is None:
+                _warn_denied([path])
+            return self._listed(path) is not None
 
     def existing(self, folder: str, names: Sequence[str]) -> list[bool]:
         try:
@@ -111,12 +133,28 @@ class Remote(Origin):
         ]
         answers = parallel_map(lambda index: self._exists(f"{folder}/{names[index]}"), unsure)
         for index, answer in zip(unsure, answers, strict=True):
-            found[index] = answer
+            found[index] = bool(answer)
+        if denied := [f"{folder}/{names[i]}" for i, answer in zip(unsure, answers, strict=True) if answer is None]:
+            _warn_denied(denied)
         return found
 
-    def _exists(self, path: str) -> bool:
+    def _exists(self, path: str) -> bool | None:
+        """None if the server will not say."""
+        answer: bool | None = False
         for url in paths.wire_urls(path, False):
-            with suppress(SampleError):
+            try:
                 self.client.probe(url, paths.shown(path), 1)
                 return True
-        return False
+            except SampleError:
+                pass
+            except Denied:
+                answer = None
+        return answer
+
+
+def _warn_denied(files: Sequence[str]) -> None:
+    warn(
+        f"taken to be absent: {some([paths.shown(path) for path in files[:3]])}{', ...' * (len(files) > 3)} "
+        f"({len(files):,} in all). The server denies access (403) and gives no listing, and such servers answer so for "
+        "absent files too. If they exist, check the credentials in storage_options and their rights."
+    )

@@ -5,25 +5,29 @@ import random
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from ...errors import PipeError, RecipeError, SampleError, StorageError
+from ...errors import PipeError, RecipeError, SampleError, StorageError, warn
 from .. import paths
 from ..counters import IO_COUNTERS
 from ..threads import keyed_lock
 from . import loop
 from .driver import Driver, Info, Page, Refusal, Reply
 from .driver_fsspec import FsspecDriver
+from .driver_gcs import GcsDriver
 from .driver_http import HttpDriver
+from .driver_hub import HubDriver, HubPath, is_hub
 from .driver_s3 import S3Driver
 
 T = TypeVar("T")
 
-PAUSES = (0.1, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most; a server may ask for up to the last
+PAUSES = (0.1, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
+LONGEST_WAIT = 310  # that a server may ask for: rate limits tend to count five minutes
+NOTICED_WAIT = 30  # a longer one gets a warning
 
 _FAMILIES = ({"http", "https"}, {"s3", "s3a"}, {"gs", "gcs"})
 
 
 class Denied(StorageError):
-    """Status 403, which web servers also give for a folder that has no index page."""
+    """Status 403, which some servers also give for a folder without an index page, or for an absent file."""
 
 
 class Changed(SampleError):
@@ -38,9 +42,22 @@ class Client:
             raise RecipeError("storage_options must be a mapping, such as {'anon': True}.")
         self._options = _plain(options or {})
         self._key = repr(self._options)
+        self.commits: dict[HubPath, str] = {}  # what each revision on the Hub stood for when it was first used
 
-    def driver(self, url: str) -> Driver:
-        """Call it before a coroutine needs it: importing and connecting would stall the event loop."""
+    def connect(self, url: str) -> tuple[Driver, str]:
+        """The driver, and the URL to give it. Call it before a coroutine does, or it would stall the event loop."""
+        driver = self._driver(url)
+        if not isinstance(driver, HubDriver):
+            return driver, url
+        at = HubPath.parse(url)
+        if (root := at._replace(path="")) not in self.commits:
+            with keyed_lock((self, root)):
+                if root not in self.commits:
+                    ask = self._retry(driver, lambda: driver.commit(root), url, paths.shown(url))
+                    self.commits[root] = loop.current().run(ask)
+        return driver, str(at._replace(revision=self.commits[root]))
+
+    def _driver(self, url: str) -> Driver:
         scheme, _, rest = url.partition("://")
         host, drivers = rest.partition("/")[0], loop.current().drivers
         key = scheme if paths.is_web(url) else f"{scheme}://{host}", self._key
@@ -49,18 +66,31 @@ class Client:
         with keyed_lock(key):
             try:
                 if key not in drivers:
-                    options = self._options_for(scheme)
-                    if paths.is_web(url):
-                        drivers[key] = HttpDriver(options)
-                    else:
-                        is_s3 = scheme in ("s3", "s3a")
-                        drivers[key] = S3Driver(host, options) if is_s3 else FsspecDriver(url, options)
+                    drivers[key] = self._new_driver(url, scheme, host)
                 return drivers[key]
             except (PipeError, MemoryError):
                 raise
             except Exception as error:
                 cause = self._describe(error, url)
         raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
+
+    def _new_driver(self, url: str, scheme: str, host: str) -> Driver:
+        options, by_size = self._options_for(scheme), self._by_size(url)
+        options.pop("compare", None)
+        if paths.is_web(url):
+            return HttpDriver(options)
+        if scheme in ("s3", "s3a"):
+            return S3Driver(host, options)
+        if scheme in ("gs", "gcs"):
+            return GcsDriver(options)
+        return HubDriver(options) if is_hub(url) else FsspecDriver(url, options, by_size)
+
+    def _by_size(self, url: str) -> bool:
+        """Whether versions are to be ignored, as for replicas that each have their own."""
+        compare = self._options_for(url.partition("://")[0]).get("compare", "version")
+        if compare not in ("version", "size"):
+            raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
+        return bool(compare == "size")
 
     def _options_for(self, scheme: str) -> dict[str, Any]:
         """Like fsspec, take options for all storages, or under each one's name."""
@@ -78,11 +108,12 @@ class Client:
     def endpoint(self, url: str) -> str:
         """Tells apart two servers that have a bucket of the same name."""
         options = self._options_for(url.partition("://")[0])
-        return str(options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url", ""))
+        endpoint = options.get("endpoint_url") or options.get("endpoint") or options.get("account_name")
+        return str(endpoint or options.get("client_kwargs", {}).get("endpoint_url", ""))
 
     def probe(self, url: str, shown: str, most: int) -> tuple[Info, bytes]:
         """The object's size and version, and up to `most` bytes from its start, in one request."""
-        driver = self.driver(url)
+        driver, url = self.connect(url)
 
         async def attempt() -> tuple[Info, bytes]:
             try:
@@ -100,22 +131,25 @@ class Client:
                 raise
             if reply.start or size < min(info.size, most):
                 raise ConnectionError("the reply was cut short")
+            if info.size < 0 and info.ranged and size >= most:
+                raise ValueError("the server sent a range without a Content-Range, so the size is unknown")
             return info if info.size >= 0 else info._replace(size=size), bytes(data)
 
-        return loop.current().run(self._retry(driver, attempt, url, shown))
+        info, data = loop.current().run(self._retry(driver, attempt, url, shown))
+        return info._replace(version="") if self._by_size(url) else info, data
 
     async def transfer(
         self, url: str, shown: str, info: Info, start: int, end: int, write: Callable[[memoryview], object]
     ) -> None:
         """Give `write` this range of this version, in order. A retry goes on where the last try stopped."""
-        driver = self.driver(url)
+        driver, url = self.connect(url)
 
         async def attempt() -> None:
             nonlocal start
             while start < end:  # some servers send less than was asked for, and say so
                 before = start
-                async with driver.get(url, start, end) as reply:
-                    _check_version(reply, info, shown)
+                async with driver.get(url, start if info.ranged else 0, end) as reply:
+                    _check_version(reply, info._replace(version="") if driver.immutable else info, shown)
                     position = reply.start
                     if position > start:
                         raise ConnectionError("the server sent another range")
@@ -134,7 +168,7 @@ class Client:
 
     def pages(self, url: str, shown: str) -> Iterator[Page]:
         """The listing of a folder: nothing if the server gives none."""
-        driver, token = self.driver(url), None
+        (driver, url), token = self.connect(url), None
 
         async def attempt() -> Page | None:
             try:
@@ -145,6 +179,8 @@ class Client:
                 raise
 
         while page := loop.current().run(self._retry(driver, attempt, url, shown)):
+            if self._by_size(url):
+                page.files.update({name: Info(info.size, "") for name, info in page.files.items() if info})
             yield page
             if not (token := page.next):
                 return
@@ -155,18 +191,23 @@ class Client:
             try:
                 async with loop.current().requests:
                     return await attempt()
+            except SampleError as error:
+                error.file = shown
+                raise
             except (PipeError, MemoryError, ImportError):
                 raise
             except Refusal as refusal:
                 status, asked, cause = refusal.status, refusal.retry_after, self._describe(refusal, url)
-                again = status in (408, 429) or status >= 500
+                again = refusal.again
             except Exception as error:
                 status, asked, cause = 0, 0, self._describe(error, url)
                 again = isinstance(error, driver.transient) and not isinstance(error, driver.permanent)
-            if not again:
+            if not again or (pause is None and status in (401, 403)):
                 raise _final_error(status, cause, shown)
             if pause is not None:
-                await asyncio.sleep(max(pause * random.SystemRandom().uniform(0.5, 1), min(asked, PAUSES[-1])))
+                if asked > NOTICED_WAIT:
+                    warn(f"{'/'.join(shown.split('/')[:3])} limits the rate of requests, so reading waits as it asks.")
+                await asyncio.sleep(min(asked, LONGEST_WAIT) + pause * random.SystemRandom().uniform(0.5, 1))
         raise StorageError(
             f"{shown}: the storage still fails after {len(PAUSES) + 1} tries ({cause}). "
             "Check the server and the network, then resume."
@@ -181,8 +222,14 @@ class Client:
 
 
 def _check_version(reply: Reply, info: Info, shown: str) -> None:
-    if reply.info.size not in (info.size, -1) or (info.version and reply.info.version != info.version):
+    if reply.info.size not in (info.size, -1):
         raise _final_error(412, "", shown)
+    if info.version and reply.info.version != info.version:
+        raise Changed(
+            "the file changed while it was being read: its size is the same, but its ETag or time is not. Do not write "
+            "to a dataset in use. If replicas of the server differ in these, put compare='size' in storage_options.",
+            file=shown,
+        )
 
 
 def _final_error(status: int, cause: str, shown: str) -> PipeError:

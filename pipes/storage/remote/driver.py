@@ -29,12 +29,13 @@ class Page(NamedTuple):
 
 
 class Refusal(Exception):
-    """An HTTP status, or the nearest to what happened."""
+    """An HTTP status, or the nearest to what happened. `again` says whether another try may succeed."""
 
-    def __init__(self, status: int, detail: str = "", retry_after: str = "") -> None:
+    def __init__(self, status: int, detail: str = "", retry_after: str = "", again: bool = False) -> None:
         super().__init__(f"status {status} {detail}".strip())
         self.status = status
         self.retry_after = int(retry_after) if retry_after.isdecimal() else 0
+        self.again = again or status in (408, 429) or status >= 500
 
 
 class Driver(ABC):
@@ -42,6 +43,7 @@ class Driver(ABC):
 
     transient: tuple[type[BaseException], ...] = (OSError,)  # worth another try
     permanent: tuple[type[BaseException], ...] = ()  # exceptions to those
+    immutable = False  # whether a URL always gives the same bytes, whatever version its replies name
 
     @abstractmethod
     def get(self, url: str, start: int, end: int) -> AbstractAsyncContextManager[Reply]:
@@ -53,6 +55,15 @@ class Driver(ABC):
 
     async def close(self) -> None:  # noqa: B027
         pass
+
+
+async def one_chunk(data: bytes) -> AsyncIterator[bytes]:
+    yield data
+
+
+def plain_etag(etag: str) -> str:
+    """Listings, replies and CDNs differ in whether they quote an ETag and mark it as weak."""
+    return etag.removeprefix("W/").strip('"')
 
 
 def parse_range(header: str) -> tuple[int, int]:

@@ -8,8 +8,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from ...errors import MissingPackageError, RecipeError
-from ...extras import import_extra
-from .driver import MAX_REQUESTS, Driver, Info, Page, Refusal, Reply
+from .driver import MAX_REQUESTS, Driver, Info, Page, Refusal, Reply, one_chunk, plain_etag
 
 T = TypeVar("T")
 
@@ -28,19 +27,21 @@ _VERSIONS = (
 
 
 class FsspecDriver(Driver):
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
-        import fsspec
+    def __init__(self, url: str, options: dict[str, Any], by_size: bool) -> None:
+        import fsspec.asyn
 
+        if fsspec.asyn.iothread[0] and not fsspec.asyn.iothread[0].is_alive():
+            fsspec.asyn.reset_lock()  # after a fork, an older fsspec would wait for its parent's thread for ever
+        self._by_size = by_size
         scheme = url.partition("://")[0]
-        if scheme in ("gs", "gcs"):
-            import_extra("gcsfs", "gcs", "Reading from Google Cloud Storage")
         try:
             kind = fsspec.get_filesystem_class(scheme)
         except ImportError as error:
             raise MissingPackageError(f"Reading {scheme}:// URLs needs another package: {error}") from None
         except ValueError:
             raise RecipeError(f"fsspec knows no storage called {scheme}://. Correct the URL.") from None
-        self._system = kind(**kind._get_kwargs_from_urls(url) | options | {"skip_instance_cache": True})
+        from_url = kind._get_kwargs_from_urls(url)  # fsspec has no public name for it
+        self._system = kind(**from_url | options | {"skip_instance_cache": True})
         # Blocking file systems, such as FTP, tend to have one connection and no lock.
         self._threads = ThreadPoolExecutor(MAX_REQUESTS // 2 if kind.async_impl else 1)
 
@@ -56,8 +57,6 @@ class FsspecDriver(Driver):
             for name in ("status", "status_code", "code"):
                 if isinstance(status := getattr(error, name, None), int) and 400 <= status < 600:
                     raise Refusal(status) from None
-            if "Forbidden" in str(error):  # gcsfs raises a plain OSError
-                raise Refusal(403) from None
             raise
 
     def _look(self, path: str) -> Info:
@@ -65,7 +64,7 @@ class FsspecDriver(Driver):
         details = self._system.info(path)
         if details["type"] == "directory":
             raise IsADirectoryError
-        return _info(details)
+        return Info(int(details["size"]), "") if self._by_size else _info(details)
 
     def _read(self, path: str, start: int, end: int) -> tuple[Info, bytes]:
         # A read from the start may be the first, with no earlier version to compare with.
@@ -80,11 +79,7 @@ class FsspecDriver(Driver):
     @asynccontextmanager
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
         info, data = await self._call(self._read, url, start, end)
-
-        async def chunks() -> AsyncIterator[bytes]:
-            yield data
-
-        yield Reply(info, start, chunks())
+        yield Reply(info, start, one_chunk(data))
 
     def _list(self, path: str) -> Page:
         page = Page({}, [])
@@ -104,4 +99,5 @@ class FsspecDriver(Driver):
 
 def _info(details: dict[str, Any]) -> Info:
     version = next((details[name] for name in _VERSIONS if details.get(name)), "")
-    return Info(int(details["size"]), str(version.timestamp() if isinstance(version, datetime) else version))
+    text = str(version.timestamp() if isinstance(version, datetime) else version)
+    return Info(int(details["size"]), plain_etag(text))

@@ -1,13 +1,46 @@
 """S3 and its look-alikes. s3fs sets up the client; calling that directly gives each range's ETag."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from ...errors import RecipeError
 from ...extras import import_extra
-from .driver import CONNECT_SECONDS, MAX_REQUESTS, SILENCE_SECONDS, Driver, Info, Page, Refusal, Reply, parse_range
+from .driver import (
+    CONNECT_SECONDS,
+    MAX_REQUESTS,
+    SILENCE_SECONDS,
+    Driver,
+    Info,
+    Page,
+    Refusal,
+    Reply,
+    parse_range,
+    plain_etag,
+)
+
+# Codes that come with status 400 or 409 and pass by themselves.
+_PASSING = {
+    "BadDigest",
+    "IncompleteBody",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "RequestTimeout",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "XAmzContentSHA256Mismatch",
+}
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_BAD_CREDENTIALS = {*_EXPIRED, "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch"}
 
 
 class S3Driver(Driver):
@@ -24,7 +57,15 @@ class S3Driver(Driver):
             "parameter_validation": False,
             **options.get("config_kwargs", {}),
         }
-        self._system = s3fs.S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True})
+        self._new_system = partial(s3fs.S3FileSystem, **options | {"asynchronous": True, "skip_instance_cache": True})
+        self._new_session = import_extra("aiobotocore.session", "s3", "Reading from S3").AioSession
+        self._system = system = self._new_system()
+        # Credentials that were given cannot change. Those of a file, the environment or a program can.
+        self._renewable = not (
+            system.anon or system.key or system.session or "aws_access_key_id" in system.client_kwargs
+        )
+        self._looked = 0.0  # when it last looked for new ones
+        self._retired: Any = None  # the client before this one, which requests in flight still use
         self._bucket = bucket
         self._client: Any = None
         self._connecting = asyncio.Lock()
@@ -35,11 +76,35 @@ class S3Driver(Driver):
             self._errors.ConnectionError,
             self._errors.HTTPClientError,
             self._errors.IncompleteReadError,
+            import_extra("botocore.parsers", "s3", "Reading from S3").ResponseParserError,  # a listing that is cut off
             import_extra("aiohttp", "s3", "Reading from S3").ClientError,
         )
         self.permanent = (self._errors.SSLError,)
 
     async def _call(self, method: str, **arguments: Any) -> Any:
+        system, sent = self._system, time.monotonic()
+        try:
+            return await self._send(method, arguments)
+        except Refusal as refusal:
+            if refusal.status not in (401, 403) or not self._renewable:
+                raise
+            await self._renew(sent)
+            if self._system is system:
+                raise
+        return await self._send(method, arguments)
+
+    async def _renew(self, sent: float) -> None:
+        """Change to a new client if the credentials are others now. Requests that failed together look once."""
+        async with self._connecting:
+            if self._looked > sent or self._client is None:
+                return
+            self._looked = time.monotonic()
+            if await _credentials(self._new_session(**self._system.kwargs)) != await _credentials(self._system.session):
+                if self._retired is not None:
+                    await self._retired.close()
+                self._system, self._client, self._retired = self._new_system(), None, self._client
+
+    async def _send(self, method: str, arguments: dict[str, Any]) -> Any:
         try:
             async with self._connecting:
                 if self._client is None:
@@ -51,8 +116,9 @@ class S3Driver(Driver):
         except self._errors.ClientError as error:
             # The code only: the message can quote the access key.
             code, meta = error.response.get("Error", {}).get("Code", ""), error.response["ResponseMetadata"]
-            status = 408 if code == "RequestTimeout" else meta["HTTPStatusCode"]
-            raise Refusal(status, code, meta.get("HTTPHeaders", {}).get("retry-after", "")) from None
+            status = 401 if code in _BAD_CREDENTIALS else meta["HTTPStatusCode"]
+            again = code in _PASSING or (code in _EXPIRED and self._renewable)  # their renewal may be a little late
+            raise Refusal(status, code, meta.get("HTTPHeaders", {}).get("retry-after", ""), again) from None
 
     @asynccontextmanager
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
@@ -63,7 +129,7 @@ class S3Driver(Driver):
         try:
             ranged = "ContentRange" in response
             first, size = parse_range(response["ContentRange"]) if ranged else (0, response["ContentLength"])
-            info = Info(size, response.get("ETag", "").strip('"'), ranged)
+            info = Info(size, plain_etag(response.get("ETag", "")), ranged)
             yield Reply(info, first, response["Body"].iter_chunks(1 << 20))
         finally:
             response["Body"].close()
@@ -73,7 +139,7 @@ class S3Driver(Driver):
         resume = {"ContinuationToken": token} if token else {}
         page = await self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **resume)
         files: dict[str, Info | None] = {
-            item["Key"][len(prefix) :]: Info(item["Size"], item.get("ETag", "").strip('"'))
+            item["Key"][len(prefix) :]: Info(item["Size"], plain_etag(item.get("ETag", "")))
             for item in page.get("Contents", ())
         }
         files.pop("", None)  # the marker that consoles write for a folder
@@ -81,8 +147,13 @@ class S3Driver(Driver):
         return Page(files, [name for name in folders if name], page.get("NextContinuationToken"))
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._client.close()
+        for client in filter(None, (self._retired, self._client)):
+            await client.close()
+
+
+async def _credentials(session: Any) -> Any:
+    found = await session.get_credentials()
+    return found and await found.get_frozen_credentials()
 
 
 def _key(url: str) -> str:

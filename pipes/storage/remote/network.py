@@ -42,7 +42,7 @@ class NetworkFile(File):
         loop.current().run(self.transfer(0, self.size, out.write))
 
     def connect(self) -> None:
-        self._client.driver(self._url)
+        self._client.connect(self._url)
 
     async def transfer(self, start: int, end: int, write: Callable[[memoryview], object]) -> None:
         try:

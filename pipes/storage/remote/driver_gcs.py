@@ -1,0 +1,60 @@
+"""Google Cloud Storage. gcsfs finds the endpoint and the credentials; asking directly gives each range's generation."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from ...extras import import_extra
+from .driver import Info, Page, Refusal, Reply
+from .driver_http import HttpDriver
+
+
+class GcsDriver(HttpDriver):
+    def __init__(self, options: dict[str, Any]) -> None:
+        purpose = "Reading from Google Cloud Storage"
+        # The core class: the default one opens a gRPC channel, which crashes a forked worker.
+        kind = import_extra("gcsfs", "gcs", purpose).core.GCSFileSystem
+        self._system = system = kind(**options | {"asynchronous": True, "skip_instance_cache": True})
+        timeout = {"timeout": options["requests_timeout"]} if options.get("requests_timeout") else {}
+        super().__init__({"client_kwargs": system.session_kwargs, **timeout})
+        self.transient += (import_extra("google.auth.exceptions", "gcs", purpose).TransportError,)
+        payer = system.project if system.requester_pays is True else system.requester_pays
+        self._billing = f"&{urlencode({'userProject': payer})}" if payer else ""
+
+    async def _login(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        await asyncio.to_thread(self._system.credentials.apply, headers)  # it renews a token that is due
+        return headers
+
+    def _version(self, response: Any) -> str:
+        return str(response.headers.get("x-goog-generation", ""))
+
+    @asynccontextmanager
+    async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
+        if not self._system.split_path(url)[1]:
+            raise Refusal(404)
+        async with self._range(self._system.url(url) + self._billing, await self._login(), start, end, url) as reply:
+            yield reply
+
+    async def list(self, url: str, token: str | None) -> Page:
+        bucket, _, key = url.partition("://")[2].partition("/")
+        prefix = key and f"{key}/"
+        query = {
+            "delimiter": "/",
+            "prefix": prefix,
+            "fields": "nextPageToken,prefixes,items(name,size,generation,contentEncoding)",
+            **({"pageToken": token} if token else {}),
+        }
+        address = f"{self._system.base}b/{quote(bucket)}/o?{urlencode(query, quote_via=quote)}{self._billing}"
+        async with self._request(address, await self._login()) as response:
+            page = json.loads(await self._body(response))
+        files: dict[str, Info | None] = {}
+        for item in page.get("items", ()):
+            packed = item.get("contentEncoding") == "gzip"  # served unpacked, at a size that the listing lacks
+            files[item["name"][len(prefix) :]] = None if packed else Info(int(item["size"]), str(item["generation"]))
+        files.pop("", None)  # the marker that consoles write for a folder
+        folders = [name[len(prefix) : -1] for name in page.get("prefixes", ())]
+        return Page(files, [name for name in folders if name], page.get("nextPageToken"))
