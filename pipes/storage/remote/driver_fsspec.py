@@ -40,13 +40,13 @@ class FsspecDriver(Driver):
             raise MissingPackageError(f"Reading {scheme}:// URLs needs another package: {error}") from None
         except ValueError:
             raise RecipeError(f"fsspec knows no storage called {scheme}://. Correct the URL.") from None
-        from_url = kind._get_kwargs_from_urls(url)  # fsspec has no public name for it
+        from_url = kind._get_kwargs_from_urls(url)  # noqa: SLF001  # part of the interface of every file system
         self._system = kind(**from_url | options | {"skip_instance_cache": True})
         # Blocking file systems, such as FTP, tend to have one connection and no lock.
         self._threads = ThreadPoolExecutor(MAX_REQUESTS // 2 if kind.async_impl else 1)
 
     async def _call(self, function: Callable[..., T], url: str, *arguments: int) -> T:
-        path = self._system._strip_protocol(url)
+        path = self._system._strip_protocol(url)  # noqa: SLF001  # likewise
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, function, path, *arguments)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
