@@ -2,9 +2,7 @@
 
 import io
 import math
-import struct
 import zipfile
-import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,13 +12,12 @@ import torch
 
 from ..errors import SampleError
 from ..storage import File
-from ..tensors.ref import Ref, row_major
+from ..tensors.ref import MAX_EMPTY_ROWS, Ref, check_shape, row_major
+from .zip_file import DAMAGE, Archive, Joined
 
 npy: Any = np.lib.format  # typed only in some releases
 
 MAX_HEADER = 4096  # bytes; NumPy writes 128 for any usual array
-ZIP_HEADER = 512  # bytes that hold a member's own header, unless its name is very long
-BLOCK = 8 << 20
 
 Value = Ref | torch.Tensor | str | list[Any]
 
@@ -44,50 +41,34 @@ def read_numpy(file: File, keys: Callable[[str], bool] | None = None) -> Value |
         file.check_content("a NumPy file")
         raise file.bad("this is not a .npy or .npz file. Write it with numpy.save or numpy.savez.")
     try:
-        with zipfile.ZipFile(file.stream()) as archive:
-            members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
-            if archive.infolist() and not members:
-                raise file.bad("this archive holds no NumPy arrays. If torch.save wrote it, use `load_torch`.")
-            by_name = {info.filename.removesuffix(".npy"): info for info in members}
-            if len(by_name) < len(members):
-                raise ValueError("two arrays have the same name")
-            wanted = [name for name in by_name if keys is None or keys(name)]
-            return {name: _member(file, archive, by_name[name], f"the array {name!r}") for name in wanted}
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        OSError,
-        ValueError,
-        RuntimeError,
-    ) as error:
+        archive = Archive(file)
+        arrays = {info.filename[:-4]: info for info in archive.members if info.filename.endswith(".npy")}
+        for info in archive.members:
+            if not info.filename.endswith(".npy"):
+                archive.locate(info)  # it may be an array whose name is damaged
+        if archive.members and not arrays:
+            raise file.bad("this archive holds no NumPy arrays. If torch.save wrote it, use `load_torch`.")
+        wanted = [name for name in arrays if keys is None or keys(name)]
+        return {name: _member(file, archive, arrays[name], f"the array {name!r}") for name in wanted}
+    except Joined:
+        raise file.bad(
+            "it holds several .npz files end to end, or other data beside one, and only one would be read. "
+            "Give each its own file."
+        ) from None
+    except DAMAGE as error:
         raise file.bad(f"the .npz file is cut off or damaged ({error}). Copy or write it again.") from None
 
 
-def _member(file: File, archive: zipfile.ZipFile, info: zipfile.ZipInfo, what: str) -> Value:
-    if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise file.bad(f"{what} is encrypted, or compressed in an unusual way. Write it with numpy.savez.")
-    file.check_range(info.header_offset, info.compress_size)
-    if info.compress_type == zipfile.ZIP_DEFLATED:
-        with archive.open(info) as stream:
-            head = stream.read(MAX_HEADER)
-            header = _header(file, what, head, info.file_size)
-            data = bytearray(head[header.length :])
-            while block := stream.read(BLOCK):  # memory follows the data, and stops at the declared size
-                data += block
-        if len(data) != info.file_size - header.length:
-            raise ValueError(f"{what} is shorter than it claims")
-        return _decoded(file, what, header, data)
-    block = file.read(info.header_offset, min(ZIP_HEADER + MAX_HEADER, file.size - info.header_offset))
-    signature, name_size, extra_size = struct.unpack_from("<4s22xHH", block)
-    if signature != b"PK\x03\x04" or info.compress_size != info.file_size:
-        raise ValueError(f"{what} is not where the archive says")
-    skip = 30 + name_size + extra_size
-    start = info.header_offset + skip
-    file.check_range(start, info.file_size)
-    head = block[skip:] if skip <= ZIP_HEADER else file.read(start, min(MAX_HEADER, info.file_size))
-    return _stored(file, what, head, start, info.file_size)
+def _member(file: File, archive: Archive, info: zipfile.ZipInfo, what: str) -> Value:
+    if place := archive.locate(info, MAX_HEADER):
+        return _stored(file, what, place[1], place[0], info.file_size)
+    blocks = archive.blocks(info, MAX_HEADER)
+    head = next(blocks, b"")
+    header = _header(file, what, head, info.file_size)
+    data = bytearray(head[header.length :])
+    for block in blocks:
+        data += block
+    return _decoded(file, what, header, data)
 
 
 def _stored(file: File, what: str, head: bytes, start: int, size: int) -> Value:
@@ -117,6 +98,7 @@ def _header(file: File, what: str, head: bytes, size: int) -> _Header:
     width = 2 if head[6:7] == b"\x01" else 4
     try:
         header = _parse(head[: 8 + width + int.from_bytes(head[8 : 8 + width], "little")])
+        check_shape(header.shape, file.size)
     except Exception as error:  # the header is Python source, and the parser has many ways to fail
         raise file.bad(f"{what} has a damaged header ({error}). Copy or write the file again.") from None
     _, shape, _, dtype = header
@@ -127,8 +109,8 @@ def _header(file: File, what: str, head: bytes, size: int) -> _Header:
     if not is_text and (dtype.kind not in "biufc" or dtype.newbyteorder("=") not in _DTYPES):
         fix = "Save bfloat16 as uint16." if dtype.str[1:] == "V2" else "Save it as plain numbers."
         raise SampleError(f"{what} has the dtype {dtype}, which no tensor has. {fix}", file=file.path, kind="dtype")
-    extent = math.prod(max(count, 1) for count in shape)  # what even an empty array can cost
-    if len(shape) > 32 or min(shape, default=0) < 0 or extent > max(size, 1 << (16 if is_text else 48)):
+    # Texts of length 0 need no bytes either.
+    if len(shape) > 32 or min(shape, default=0) < 0 or (is_text and math.prod(shape) > max(size, MAX_EMPTY_ROWS)):
         raise file.bad(f"{what} has the impossible shape {list(shape)}. Copy or write the file again.")
     needed = math.prod(shape) * dtype.itemsize
     if needed != size - header.length:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..storage import File
-from ..tensors.ref import Ref
+from ..tensors.lazy import Unreadable
+from ..tensors.ref import Ref, check_shape
 
 MAX_HEADER = 100_000_000  # bytes; the format's own limit
 MAX_DIMS = 64
@@ -33,13 +34,13 @@ _DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-if hasattr(torch, "float8_e8m0fnu"):
+if hasattr(torch, "float8_e8m0fnu"):  # from 2.7 on
     _DTYPES["F8_E8M0"] = torch.float8_e8m0fnu
 
 
 @dataclass(frozen=True)
 class Header:
-    tensors: dict[str, Ref]
+    tensors: dict[str, Ref | Unreadable]
     metadata: dict[str, str]
 
 
@@ -85,12 +86,18 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _tensor(file: File, start: int, name: str, entry: dict[str, Any]) -> Ref:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
-    dtype, shape, (first, last) = _DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+def _tensor(file: File, start: int, name: str, entry: dict[str, Any]) -> Ref | Unreadable:
+    dtype, shape, (first, last) = _DTYPES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if len(shape) > MAX_DIMS or not all(type(n) is int and n >= 0 for n in (*shape, first, last)):
         raise ValueError(f"{name} has an impossible shape or offset")
-    if math.prod(shape) * dtype.itemsize != last - first or math.prod(n or 1 for n in shape) >= 1 << 60:
+    check_shape(shape, file.size)
+    count, size = math.prod(shape), last - first
+    if count * dtype.itemsize != size if dtype else count > 8 * size:  # no dtype has less than a bit
         raise ValueError(f"the shape of {name} does not fit its bytes")
+    if dtype is None:
+        cause = (
+            f"the tensor {name!r} has the dtype {entry['dtype']!s:.40}, which cannot be read with torch "
+            f"{torch.__version__}. Leave it out of `keys`, or save it in another dtype."
+        )
+        return Unreadable(file, shape, cause)
     return Ref(file, start + first, dtype, shape)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,6 +15,15 @@ from .lazy import Lazy, Shape
 from .scratch import BLOCK, bytes_of, scratch
 
 MAX_GAP = 512  # bytes between two wanted runs that cost less to read than a second system call
+MAX_EMPTY_ROWS = 1 << 16  # in a file of any size
+
+
+def check_shape(shape: Shape, size: int) -> None:
+    """A tensor without elements needs no bytes, so only this ties its shape to the `size` of its file."""
+    if 0 in shape:
+        rows = math.prod(takewhile(bool, shape))
+        if rows > max(size, MAX_EMPTY_ROWS) or math.prod(filter(None, shape)) >= 1 << 48:
+            raise ValueError(f"the impossible shape {list(shape)} in {size:,} bytes")
 
 
 @lru_cache(maxsize=1024)

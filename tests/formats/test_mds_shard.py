@@ -214,3 +214,17 @@ def test_a_damaged_index_gives_rows_or_an_error(tmp_path, compression):
         except PipeError:
             outcomes.add("error")
     assert outcomes - {()} == {"error", tuple(range(6))}
+
+
+@pytest.mark.parametrize(
+    ("compression", "samples", "size"), [("zstd", 10**9, 2**32 - 1), ("zstd", 0, None), (None, 0, None)]
+)
+def test_a_wrong_count_of_rows_is_refused_before_a_table_is_made(tmp_path, compression, samples, size):
+    def change(shard):
+        shard["samples"] = samples
+        shard["raw_data"]["bytes"] = size or shard["raw_data"]["bytes"]
+
+    dataset(tmp_path, compression=compression)
+    edit_index(tmp_path, change)
+    with pytest.raises(SampleError, match=r"index\.json says"):
+        check_shard(Storage(), str(tmp_path), read_index(Storage(), str(tmp_path))[0])

@@ -33,8 +33,30 @@ def entry(**changes):
 
 def test_every_dtype_and_odd_shapes(tmp_path):
     tensors = {name: (randn(3, 5).abs() * 9).to(getattr(torch, name)) for name in DTYPES.split()}
+    if safetensors.__version__.startswith("0.4"):  # which cannot write these
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in ("uint16", "uint32", "uint64")}
     tensors |= {"scalar": torch.tensor(1.5), "empty": torch.zeros(2, 0, 3), "名前 [0].x": randn(1), "": randn(2)}
     assert_same(read(tmp_path, save(tensors, {"note": "x" * 5000})), tensors)
+
+
+def test_empty_rows_count_where_the_file_is_large_enough(tmp_path):
+    read(tmp_path, save({"x": torch.zeros(100_000, 0), "y": torch.zeros(100_000, dtype=torch.uint8)}))
+    assert len(lp.safetensors_rows(tmp_path)) == 100_000
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_an_unknown_dtype_is_refused_only_where_it_is_asked_for(tmp_path, by_row):
+    header = {"x": entry(), "odd": entry(dtype="F6_E2M3", shape=[2, 4], data_offsets=[8, 14])}
+    (tmp_path / "x.safetensors").write_bytes(forged(header, randn(2).numpy().tobytes() + bytes(6)))
+    source = lp.safetensors_rows(tmp_path) if by_row else lp.list_files(tmp_path, to="shard")
+    everything = source.load_safetensors("shard")
+    for pipe in (source.load_safetensors("shard", "x"), everything.select("x"), everything.drop("odd")):
+        assert_same(lp.Loader(pipe.batch(len(pipe))).peek()["x"].flatten(), randn(2))
+        assert lp.check(pipe, num_workers=0).ok
+    for ask in (lambda: everything[0], lambda: lp.Loader(everything.batch(1)).peek()):
+        with pytest.raises(lp.SampleError, match=r"x\.safetensors: the tensor 'odd' has the dtype F6_E2M3.*`keys`"):
+            ask()
+    assert not lp.check(everything, num_workers=0).ok
 
 
 def test_a_tensor_without_a_name_is_one_field_among_others(tmp_path):
@@ -59,8 +81,10 @@ def test_a_tensor_without_a_name_is_one_field_among_others(tmp_path):
         (forged({"x": entry(shape=[3])}), "does not fit"),
         (forged({"x": entry(shape=[-1, -2])}), "impossible"),
         (forged({"x": entry(shape=[2.0])}), "impossible"),
-        (forged({"x": entry(shape=[0, 2**70], data_offsets=[0, 0])}, b""), "does not fit"),
-        (forged({"x": entry(dtype="F33")}), "unknown dtype F33"),
+        (forged({"x": entry(shape=[0, 2**70], data_offsets=[0, 0])}, b""), "impossible"),
+        (forged({"x": entry(shape=[10**8, 0], data_offsets=[0, 0])}, b""), "impossible"),
+        (forged({"x": entry(dtype="F4", shape=[10**8])}), "does not fit"),
+        (forged({"x": entry(dtype="F33")}), "dtype F33"),
         (forged({"x": entry(), "y": entry()}), "overlap"),
         (forged(f'{{"x": {json.dumps(entry())}, "x": {json.dumps(entry())}}}'), "twice"),
         (forged({"x": entry(), "__metadata__": {"n": 1}}), "metadata"),

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import functools
 import io
+import pickle
 import random
 import re
 import zipfile
@@ -12,11 +14,15 @@ import pytest
 import torch
 
 import latentpipes as lp
-from latentpipes.formats.torch_file import tells_offsets
+from latentpipes.formats.torch_file import read_torch
+from latentpipes.storage import MemoryFile
+from latentpipes.storage.file import Section
+from latentpipes.tensors.tree import materialize
 from tests.helpers import assert_same
 from tests.stages.tools import loaded, metered, randn, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+OLD = {"_use_new_zipfile_serialization": False}
 
 
 def dumps(content, **options):
@@ -47,6 +53,7 @@ def views(seed=0):
         "nested": {"many": many, "pair": (many[0].expand(3, 4), randn(7, 9, seed=seed).t()[2::3, 1:])},
         "odd": [torch.tensor(True), torch.zeros(0, 3), torch.arange(5)[5:]],
         "plain": ["text", 7, 0.5, None, torch.Size([2, 3]), torch.float16],
+        "more": [b"", b"\0\xff", bytearray(b"ab"), {1, 2}, 1j, torch.device("cuda", 1), 1 << 70],
     }
 
 
@@ -59,14 +66,18 @@ def as_cuda(name, record):
     [
         dumps,
         lambda content: dumps(content, pickle_protocol=3),
-        lambda content: dumps(content, _use_new_zipfile_serialization=False),
+        lambda content: dumps(content, pickle_protocol=5),
+        lambda content: dumps(content, **OLD),
+        lambda content: dumps(content, pickle_protocol=1, **OLD),
+        lambda content: dumps(content, pickle_protocol=4, **OLD),
+        lambda content: dumps(content) + bytes(100),
         lambda content: as_cuda("data.pkl", dumps(content, _use_new_zipfile_serialization=False)),
         lambda content: rezipped(dumps(content)),
         lambda content: rezipped(dumps(content), order=sorted),
         lambda content: rezipped(dumps(content), zipfile.ZIP_DEFLATED),
         lambda content: rezipped(dumps(content), change=as_cuda),
     ],
-    ids=["zip", "protocol3", "old", "old-cuda", "rezipped", "reordered", "deflated", "cuda"],
+    ids=["zip", "3", "5", "old", "old-1", "old-4", "padded", "old-cuda", "rezipped", "reordered", "deflated", "cuda"],
 )
 def test_every_container_gives_the_same_content(tmp_path, write):
     for seed in (0, 100):  # the same pickle, with other bytes
@@ -74,8 +85,6 @@ def test_every_container_gives_the_same_content(tmp_path, write):
 
 
 def bytes_for_one_key(folder, data):
-    if not tells_offsets():
-        pytest.skip("this release of torch loads files whole")
     (folder / "x.pt").unlink(missing_ok=True)
     (folder / "x.pt").write_bytes(data)
     with metered() as reading:
@@ -83,9 +92,11 @@ def bytes_for_one_key(folder, data):
     return reading.bytes
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="it may load files whole")
-def test_a_current_torch_tells_offsets():
-    assert tells_offsets()
+@pytest.mark.parametrize("options", [{}, OLD, {"pickle_protocol": 4}], ids=str)
+def test_tensors_are_read_in_place_and_without_torch_s_loader(tmp_path, monkeypatch, options):
+    monkeypatch.delattr(torch, "load")
+    data = dumps({"big": torch.zeros(1 << 20), "small": randn(3), "text": "x" * 20_000}, **options)
+    assert bytes_for_one_key(tmp_path, data) < len(data) / 10
 
 
 def test_cuda_saved_files_are_read_in_place(tmp_path, monkeypatch):
@@ -108,17 +119,26 @@ def test_records_that_changed_places(tmp_path):
     assert_same(read(tmp_path, dumps(content)), content)
 
 
-def test_without_checksums_and_big_endian(tmp_path):
-    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+def test_without_checksums(tmp_path):
+    config = pytest.importorskip("torch.utils.serialization.config", reason="this torch always writes them")
+    with config.patch({"save.compute_crc32": False}):
         data = dumps({"big": torch.zeros(1 << 20), "small": randn(3)})
     assert bytes_for_one_key(tmp_path, data) < len(data) / 10
 
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_big_endian(tmp_path, dtype):
     def swap(name, record):
         if name.endswith("data/0"):
             return np.frombuffer(record, "<f4").astype(">f4").tobytes()
         return b"big" if name.endswith("byteorder") else record
 
-    assert_same(read(tmp_path, rezipped(dumps(randn(5)), change=swap)), randn(5))
+    assert_same(read(tmp_path, rezipped(dumps(randn(6).view(dtype)), change=swap)), randn(6).view(dtype))
+
+
+def with_attribute(tensor):
+    tensor.note = "text"
+    return tensor
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -127,13 +147,17 @@ def test_without_checksums_and_big_endian(tmp_path):
     [
         lambda x: (torch.nn.Parameter(x), x),
         lambda x: (x.clone().requires_grad_(), x),
+        lambda x: (with_attribute(x.clone()), x),
+        lambda x: (with_attribute(torch.nn.Parameter(x)), x),
         lambda x: (x.to_sparse(), x),
+        lambda x: (x.to_sparse_bsc((1, 2)), x),
         lambda x: (x.to_sparse_csr(), x),
         lambda x: (q := torch.quantize_per_tensor(x, 0.1, 3, torch.qint8), q.dequantize()),
+        lambda x: (q := torch.quantize_per_channel(x, x[0].abs(), torch.arange(4), 1, torch.quint8), q.dequantize()),
+        lambda x: (torch.complex(x, x).conj().imag, -x),
         lambda x: (torch.complex(x, x).conj(), torch.complex(x, -x)),
         lambda x: (x.to(torch.float8_e4m3fn),) * 2,
     ],
-    ids=["parameter", "grad", "sparse", "csr", "quantised", "conjugate", "float8"],
 )
 def test_special_tensors_reach_the_batch_as_plain_ones(tmp_path, make):
     stored, expected = make(randn(3, 4))
@@ -147,9 +171,9 @@ def test_special_tensors_reach_the_batch_as_plain_ones(tmp_path, make):
     [
         (np.arange(3), {}),
         (argparse.Namespace(a=1), {}),
-        (1, {"pickle_protocol": 4}),
-        (1, {"pickle_protocol": 5, "_use_new_zipfile_serialization": False}),
-        (1, {"pickle_protocol": 1, "_use_new_zipfile_serialization": False}),
+        (argparse.Namespace(a=1), OLD),
+        (argparse.Namespace(a=1), {"pickle_protocol": 4}),
+        (torch.Tensor, {}),
     ],
 )
 def test_pickle_needs_an_opt_in(tmp_path, extra, options):
@@ -161,13 +185,26 @@ def test_pickle_needs_an_opt_in(tmp_path, extra, options):
     assert_same(content["extra"], torch.from_numpy(extra) if isinstance(extra, np.ndarray) else extra)
 
 
-def test_no_code_runs_without_the_opt_in(tmp_path):
+def test_classes_that_the_user_declared_safe_load_where_torch_can_be_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch._weights_only_unpickler, "_marked_safe_globals_set", set(), raising=False)
+    monkeypatch.setattr(torch._weights_only_unpickler, "_marked_safe_globals_list", [], raising=False)
+    torch.serialization.add_safe_globals([argparse.Namespace])
+    data = dumps({"x": randn(2), "extra": argparse.Namespace(a=1)})
+    if torch.__version__ >= "2.6":
+        assert read(tmp_path, data)["extra"].a == 1
+    else:
+        with pytest.raises(lp.SampleError, match=r"argparse\.Namespace.*allow_pickle=True"):
+            read(tmp_path, data)
+
+
+@pytest.mark.parametrize("options", [{}, OLD, {"pickle_protocol": 4}], ids=str)
+def test_no_code_runs_without_the_opt_in(tmp_path, options):
     class Marker:
         def __reduce__(self):
             return (tmp_path / "ran").mkdir, ()
 
     with pytest.raises(lp.SampleError, match="allow_pickle"):
-        read(tmp_path, dumps({"x": randn(2), "marker": Marker()}))
+        read(tmp_path, dumps({"x": randn(2), "marker": Marker()}, **options))
     assert not (tmp_path / "ran").exists()
 
 
@@ -183,19 +220,46 @@ def test_no_code_runs_without_the_opt_in(tmp_path):
         (dumps(randn(2, 3)).replace(b"K\2K\3\x86", b"K\2K\2\x86"), "checksum"),
         (dumps({"caption": "text"}), "no tensor"),
         (dumps(torch.empty(3, device="meta")), "no values"),
+        (pickle.dumps({"x": randn(2)}), "plain pickle"),
+        (dumps(torch.ones(1).expand(1 << 40)), "would take 4,398,046,511,104 bytes"),
+        (dumps(torch.ones(1).to_sparse().sparse_resize_((1 << 40,), 1, 0)), "would take"),
+        (dumps(torch.ones(10**8, 0)), "impossible"),
+        (dumps(functools.reduce(lambda item, _: [item] * 9, range(12), randn(1))), "repeats its lists"),
+        (dumps(randn(2).to(torch.float8_e5m2), **OLD).replace(b"float8_e5m2", b"float8_e9m9"), "Upgrade torch"),
     ],
 )
 def test_bad_files_are_named_with_their_cause(tmp_path, data, cause):
-    if cause == "damaged" and torch.__version__ < "2.13":
-        pytest.skip("this release of torch does not compare a record's size with its tensor's")
     with pytest.raises(lp.SampleError, match=rf"x\.pt: .*{cause}"):
         read(tmp_path, data)
 
 
-def test_an_impossible_size_is_the_file_s_fault(tmp_path):
-    data = dumps(randn(77), _use_new_zipfile_serialization=False)
+@pytest.mark.parametrize("extra", [1, argparse.Namespace(a=1)], ids=["plain", "object"])
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        (b"KM", b"\x8a\7" + (1 << 50).to_bytes(7, "little")),
+        (b"X\4\0\0\0mean", b"\x8e" + (1 << 50).to_bytes(8, "little")),
+        (b"meanq\1", b"meanp%d\n" % (1 << 50)),
+    ],
+    ids=["storage", "text", "index"],
+)
+def test_an_impossible_size_is_the_file_s_fault(tmp_path, good, bad, extra):
+    data = dumps({"mean": randn(77), "extra": extra}, **OLD)
     with pytest.raises(lp.SampleError, match="damaged"):
-        read(tmp_path, data.replace(b"KM", b"\x8a\7" + (1 << 50).to_bytes(7, "little"), 1))
+        read(tmp_path, data.replace(good, bad, 1), allow_pickle=True)
+
+
+@pytest.mark.parametrize("extra", [1, argparse.Namespace(a=1)], ids=["plain", "object"])
+@pytest.mark.parametrize(("first", "second"), [({}, {}), (OLD, OLD), ({}, OLD), (OLD, {})], ids=str)
+def test_several_saves_in_one_file_are_refused_and_each_can_be_read_alone(tmp_path, first, second, extra):
+    saves = [dumps([randn(4, seed=seed), extra], **options) for seed, options in enumerate([first, second])]
+    for data in (saves[0] + saves[1][:99], saves[0] + saves[1]):
+        with pytest.raises(lp.SampleError, match=r"x\.pt: it holds several torch\.saves"):
+            read(tmp_path, data, allow_pickle=True)
+    assert not lp.check(lp.list_files(tmp_path).load_torch("path", allow_pickle=True), num_workers=0).ok
+    for seed, save in enumerate(saves):
+        part = Section(MemoryFile("x.bin", data), "part", seed * len(saves[0]), len(save))
+        assert_same(materialize(read_torch(part, True))[0], randn(4, seed=seed))
 
 
 @pytest.mark.parametrize("zipped", [True, False])

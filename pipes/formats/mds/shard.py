@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, BinaryIO
@@ -20,6 +21,13 @@ BLOCK = 8 << 20  # bytes read at once: few requests, little memory
 def check_shard(storage: Storage, folder: str, shard: Shard) -> int:
     """The room that the shard takes in the cache. Raises if its file is absent or of the wrong size."""
     file, packed = _stored(storage, folder, shard)
+    if packed and shard.samples > file.size:  # rare, and a table must not get rows that no bytes back
+        with open(os.devnull, "wb") as nowhere:
+            _unpack(file, shard, nowhere)
+    if not shard.samples:  # nothing else will ever open it
+        head = next(_unpacked(file, shard), b"") if packed else file.read(0, 4)
+        if count := int.from_bytes(head[:4], "little"):
+            raise _mismatch(file, f"holds {count:,} samples", "0")
     return shard.raw_bytes if packed else storage.room_for(file)
 
 

@@ -1,0 +1,77 @@
+"""Where the members of a zip lie, as `torch.save` and `numpy.savez` write one.
+
+Reading a member in place skips its checksum, and nothing else covers its header. So each member must bear the name
+that the directory gives it, and end just where the next one starts.
+"""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+from ..storage import File
+
+BLOCK = 8 << 20
+DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
+"""What a damaged archive raises."""
+
+_HEADER = struct.Struct("<4s22xHH")
+_END, _END_SIZE = b"PK\5\6", 22
+_ENCRYPTED, _HAS_TRAILER, _UTF8 = 1, 8, 0x800  # flags
+
+
+class Joined(Exception):
+    """The file holds more than one archive."""
+
+
+class Archive:
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._zip = zipfile.ZipFile(file.stream())
+        self.members = self._zip.infolist()
+        starts = sorted(info.header_offset for info in self.members)
+        self._ends = dict(zip(starts, [*starts[1:], self._zip.start_dir], strict=False))
+        if len({info.filename for info in self.members}) < len(starts) or len(self._ends) < len(starts):
+            raise ValueError("two members have the same name or place")
+        if starts and starts[0] < 0:
+            raise ValueError("its start is missing")
+        if (starts and starts[0]) or self._is_followed():  # `zipfile` takes the last whole archive, without a word
+            raise Joined
+
+    def _is_followed(self) -> bool:
+        file, length = self._file, _END_SIZE + len(self._zip.comment)
+        if file.read(file.size - length, len(_END)) == _END:
+            return False
+        tail = file.read(max(self._zip.start_dir, file.size - (1 << 17)))
+        return any(tail[tail.rindex(_END) + length :])
+
+    def locate(self, info: zipfile.ZipInfo, head: int = 0) -> tuple[int, bytes] | None:
+        """Where a member's bytes start, and up to `head` of them. None if only `blocks` can give them."""
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{info.filename} is encrypted, or compressed in an unusual way")
+        file, offset = self._file, info.header_offset
+        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8 else "cp437")
+        block = file.read(offset, max(min(_HEADER.size + len(name) + (head and head + 128), file.size - offset), 0))
+        signature, name_size, extra_size = _HEADER.unpack_from(block)
+        skip = _HEADER.size + name_size + extra_size
+        gap = self._ends[offset] - (offset + skip + info.compress_size)
+        if signature != b"PK\3\4" or block[_HEADER.size :][:name_size] != name or not 0 <= gap < _HEADER.size:
+            raise ValueError(f"{info.filename} is not where the archive says")
+        file.check_range(offset + skip, info.compress_size)
+        is_wide = info.extract_version >= zipfile.ZIP64_VERSION or max(offset, info.file_size) >= 0xFFFFFFFF
+        trailer = (24 if is_wide else 16) if info.flag_bits & _HAS_TRAILER else 0
+        if info.compress_type != zipfile.ZIP_STORED or info.compress_size != info.file_size or gap != trailer:
+            return None  # compressed, or laid out so that only its checksum can vouch for it
+        head = min(head, info.file_size)
+        data = block[skip : skip + head]
+        return offset + skip, data if len(data) == head else file.read(offset + skip, head)
+
+    def blocks(self, info: zipfile.ZipInfo, first: int = BLOCK) -> Iterator[bytes]:
+        """A member's bytes, checked against its checksum. Memory follows the data, not the declared size."""
+        size = 0
+        with self._zip.open(info) as stream:
+            while block := stream.read(BLOCK if size else first):
+                size += len(block)
+                yield block
+        if size != info.file_size:
+            raise ValueError(f"{info.filename} is shorter than it claims")
