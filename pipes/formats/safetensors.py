@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from ..storage import File
-from ..tensors.lazy import Unreadable
-from ..tensors.ref import Ref, check_shape
+from ..tensors.ref import Ref, Unreadable, check_shape
 
 MAX_HEADER = 100_000_000  # bytes; the format's own limit
 MAX_DIMS = 64
@@ -40,7 +39,7 @@ if hasattr(torch, "float8_e8m0fnu"):  # from 2.7 on
 
 @dataclass(frozen=True)
 class Header:
-    tensors: dict[str, Ref | Unreadable]
+    tensors: dict[str, Ref]
     metadata: dict[str, str]
 
 
@@ -86,7 +85,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _tensor(file: File, start: int, name: str, entry: dict[str, Any]) -> Ref | Unreadable:
+def _tensor(file: File, start: int, name: str, entry: dict[str, Any]) -> Ref:
     dtype, shape, (first, last) = _DTYPES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if len(shape) > MAX_DIMS or not all(type(n) is int and n >= 0 for n in (*shape, first, last)):
         raise ValueError(f"{name} has an impossible shape or offset")

@@ -166,7 +166,7 @@ def _dequantised(integers: torch.Tensor, dtype: torch.dtype, scheme: tuple[Any, 
     if scheme[0] != torch.per_tensor_affine and {len(scheme[1]), len(scheme[2])} != {integers.shape[scheme[3]]}:
         raise ValueError("a quantised tensor does not have one scale for each channel")
     storage = torch.TypedStorage(wrap_storage=integers.untyped_storage(), dtype=dtype, _internal=True)
-    rebuild = torch._utils._rebuild_qtensor  # saved files name it, so it cannot change
+    rebuild = torch._utils._rebuild_qtensor  # noqa: SLF001  # saved files name it, so it cannot change
     tensor: torch.Tensor = rebuild(storage, 0, integers.shape, integers.stride(), scheme, False, OrderedDict())
     return tensor.dequantize()
 

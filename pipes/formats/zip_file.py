@@ -17,6 +17,7 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, Value
 
 _HEADER = struct.Struct("<4s22xHH")
 _END, _END_SIZE = b"PK\5\6", 22
+_ZIP64 = b"\1\0"  # marks that extra field
 _ENCRYPTED, _HAS_TRAILER, _UTF8 = 1, 8, 0x800  # flags
 
 
@@ -51,14 +52,14 @@ class Archive:
             raise ValueError(f"{info.filename} is encrypted, or compressed in an unusual way")
         file, offset = self._file, info.header_offset
         name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8 else "cp437")
-        block = file.read(offset, max(min(_HEADER.size + len(name) + (head and head + 128), file.size - offset), 0))
+        block = file.read(offset, max(min(_HEADER.size + len(name) + 128 + head, file.size - offset), 0))
         signature, name_size, extra_size = _HEADER.unpack_from(block)
         skip = _HEADER.size + name_size + extra_size
         gap = self._ends[offset] - (offset + skip + info.compress_size)
         if signature != b"PK\3\4" or block[_HEADER.size :][:name_size] != name or not 0 <= gap < _HEADER.size:
             raise ValueError(f"{info.filename} is not where the archive says")
         file.check_range(offset + skip, info.compress_size)
-        is_wide = info.extract_version >= zipfile.ZIP64_VERSION or max(offset, info.file_size) >= 0xFFFFFFFF
+        is_wide = block.startswith(_ZIP64, _HEADER.size + name_size, skip) or max(offset, info.file_size) >= 0xFFFFFFFF
         trailer = (24 if is_wide else 16) if info.flag_bits & _HAS_TRAILER else 0
         if info.compress_type != zipfile.ZIP_STORED or info.compress_size != info.file_size or gap != trailer:
             return None  # compressed, or laid out so that only its checksum can vouch for it

@@ -1,14 +1,13 @@
 """The promise of a tensor, and the one function that keeps it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from typing_extensions import Self
 
-from ..errors import SampleError
 from ..storage import File
 from .timing import timed
 
@@ -22,6 +21,7 @@ class Lazy(ABC):
     shape: Shape
     dtype: torch.dtype
     stage: str | None  # whose work this is, for errors and profiles
+    is_readable: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod
@@ -45,30 +45,13 @@ class Lazy(ABC):
         return out
 
 
-class Unreadable(Lazy):
-    """A tensor in `file` that is refused for `cause` once its values are needed. Until then it counts as bytes."""
-
-    __slots__ = ("cause", "file", "stage")
-
-    def __init__(self, file: File, shape: Shape, cause: str) -> None:
-        self.file, self.shape, self.cause = file, shape, cause
-        self.dtype, self.stage = torch.uint8, None
-
-    def row_taker(self) -> Callable[[Any], "Unreadable"]:
-        return lambda row: Unreadable(self.file, self.shape[1:], self.cause)
-
-    @classmethod
-    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
-        raise SampleError(values[0].cause, file=values[0].file.path, kind="dtype")
-
-
 Tensorlike = Lazy | torch.Tensor
 
 
 def fill(values: Sequence[Tensorlike], out: torch.Tensor) -> None:
     """Write each of `values`, which have one shape, to the contiguous `out[i]`, in `out`'s dtype."""
     if not out.numel():  # an empty tensor still needs its real dtype
-        values = [value for value in values if isinstance(value, Unreadable)]
+        values = [value for value in values if isinstance(value, Lazy) and not value.is_readable]
     start = 0
     for family, members in groupby(values, lambda value: value.family() if isinstance(value, Lazy) else None):
         group: list[Any] = list(members)

@@ -142,6 +142,27 @@ class Ref(Lazy):
             out.copy_(packed.as_strided(self.shape, strides))
 
 
+class Unreadable(Ref):
+    """A tensor that is refused for `cause` once its values are needed. Until then it counts as one repeated byte."""
+
+    __slots__ = ("cause",)
+    is_readable = False
+
+    def __init__(self, file: File, shape: Shape, cause: str, stage: str | None = None) -> None:
+        super().__init__(file, 0, torch.uint8, shape, (0,) * len(shape), stage)
+        self.cause = cause
+
+    def restrided(self, skip: int, shape: Shape, strides: Shape) -> Ref:
+        return Unreadable(self.file, shape, self.cause, self.stage)
+
+    def row_taker(self) -> Callable[[Any], Ref]:
+        return lambda row: self.restrided(0, self.shape[1:], ())
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        raise SampleError(values[0].cause, file=values[0].file.path, kind="dtype", stage=values[0].stage)
+
+
 def _read_dense(values: Sequence[Ref], out: torch.Tensor) -> None:
     target = bytes_of(out)
     length = len(target) // len(values)
