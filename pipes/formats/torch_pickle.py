@@ -166,7 +166,7 @@ def _dequantised(integers: torch.Tensor, dtype: torch.dtype, scheme: tuple[Any, 
     if scheme[0] != torch.per_tensor_affine and {len(scheme[1]), len(scheme[2])} != {integers.shape[scheme[3]]}:
         raise ValueError("a quantised tensor does not have one scale for each channel")
     storage = torch.TypedStorage(wrap_storage=integers.untyped_storage(), dtype=dtype, _internal=True)
-    rebuild = torch._utils._rebuild_qtensor  # noqa: SLF001  # saved files name it, so it cannot change
+    rebuild: Any = torch._utils._rebuild_qtensor  # noqa: SLF001  # saved files name it, so it cannot change
     tensor: torch.Tensor = rebuild(storage, 0, integers.shape, integers.stride(), scheme, False, OrderedDict())
     return tensor.dequantize()
 
@@ -207,7 +207,7 @@ _CONSTANTS |= {  # a class of storages stands for its dtype
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": lambda *args: _tensor(*args[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *args: _tensor(*args[:4], None, *args[6:]),
+    "torch._utils._rebuild_tensor_v2": lambda *args: _tensor(*(*args[:4], None, *args[6:])),
     "torch._utils._rebuild_tensor_v3": lambda *args: _tensor(*args[:4], *args[6:]),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
