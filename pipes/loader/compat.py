@@ -1,6 +1,7 @@
 """What training frameworks find when they look into a loader."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
@@ -8,17 +9,45 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from ..errors import RecipeError, StateError, warn
+from .lightning import resumed_epoch
 from .position import Position
 
 _ACCELERATE = (
-    "With Accelerate, leave it out of accelerator.prepare() and skip_first_batches(), call "
-    "accelerator.register_for_checkpointing(loader), and give the pipe to_device(accelerator.device)."
+    "With Accelerate, leave it out of accelerator.prepare() and skip_first_batches(), and loop over "
+    "latentpipes.integrations.prepare_loader(accelerator, loader), which calls register_for_checkpointing."
+)
+_TRAINER = (
+    "Pass the loader as train_dataset to a class MyTrainer(latentpipes.integrations.TrainerMixin, Trainer), with no "
+    "get_train_dataloader and no ignore_data_skip."
 )
 _REBUILT = (
     "a latentpipes Loader cannot be rebuilt around a sampler, which would split the data twice and lose the "
     f"state. Use the loader itself: it splits between ranks and resumes already. {_ACCELERATE} With Lightning, give "
-    "trainer.predict() iter(loader), and for overfit_batches use pipe.take(n)."
+    "trainer.predict() iter(loader), and for overfit_batches use pipe.take(n). With Hugging Face's Trainer: "
+    f"{_TRAINER}"
 )
+# Frameworks that would resume inexactly, by the attribute that they look up and the module that does so.
+_INEXACT = {
+    "set_epoch": (
+        "transformers.trainer",
+        "A plain Trainer cannot resume a latentpipes Loader exactly: with ignore_data_skip it miscounts the batches of "
+        f"an optimizer step, and without it a resume within an epoch fails. {_TRAINER}",
+    ),
+    "__dict__": (
+        "train.torch.train_loop_utils",
+        "Ray's prepare_data_loader fetches a batch ahead, so a resume from loader.state_dict() would lose that batch. "
+        "Use the loader itself, and give the pipe to_device(ray.train.torch.get_device()).",
+    ),
+}
+
+
+def _caller(module: str, depth: int) -> Any:
+    """The object whose method in `module` is at most `depth` calls above the function that asks, or None."""
+    frame = inspect.currentframe()
+    for _ in range(depth + 1):  # no further: a callback that uses another loader has the framework above it too
+        if (frame := frame and frame.f_back) and frame.f_globals.get("__name__", "").endswith(module):
+            return frame.f_locals.get("self")
+    return None
 
 
 _STAGE_FOR = {
@@ -74,13 +103,13 @@ class EpochSampler(DistributedSampler[int]):
         if rebuilt:
             raise RecipeError(_REBUILT)
         self._position = position
-        self._resumed: int | None = None  # the epoch at whose start the last call put a restored loader
         sizes = set(position.plan.sizes)
         self.batch_size = int(sizes.pop()) if len(sizes) == 1 else None
         self.drop_last = position.plan.drop_last
 
     def set_epoch(self, epoch: int) -> None:
-        position, epoch = self._position, int(epoch)
+        loop = _caller("loops.fit_loop", 3)  # of lightning.pytorch or pytorch_lightning
+        position, epoch = self._position, int(epoch) if loop is None else resumed_epoch(loop)
         cursor, restored = position.cursor, position.cursor == position.anchor
         if restored and 0 <= epoch < cursor.epoch - (cursor.step == 0):
             raise StateError(
@@ -88,14 +117,7 @@ class EpochSampler(DistributedSampler[int]):
                 "Count epochs from loader.epoch. With Lightning, resume through ckpt_path; with Fabric, leave the "
                 "loader out of setup_dataloaders(). To go back on purpose, call loader.set_epoch."
             )
-        if self._resumed == cursor.epoch < epoch and cursor.step <= 1:
-            warn(
-                f"The trainer resumed in epoch {cursor.epoch} and left it after {cursor.step} of its {len(self):,} "
-                "steps, so the rest is skipped. Lightning does that when max_steps is set and the checkpoint is from "
-                "an epoch's end. To resume exactly, save with every_n_train_steps, or set only max_epochs."
-            )
         position.set_epoch(epoch)
-        self._resumed = epoch if restored and (position.cursor.epoch, position.cursor.step) == (epoch, 0) else None
 
     def __len__(self) -> int:
         return len(self._position.schedule())
@@ -125,9 +147,17 @@ class DataLoaderCompat:
         for name, value in shown.items():
             object.__setattr__(self, name, value)  # torch refuses to set these after its constructor
 
-    if not TYPE_CHECKING:  # where it would make every attribute valid
+    if not TYPE_CHECKING:  # where these would make every attribute and index valid
 
-        def __getattr__(self, name: str) -> Any:
+        def __getitem__(self, index: Any) -> NoReturn:
+            raise RecipeError(
+                "a latentpipes Loader yields batches and is no dataset. For samples, use loader.pipe[i]. With Hugging "
+                f"Face's Trainer: {_TRAINER}"
+            )
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in _INEXACT and _caller(_INEXACT[name][0], 1) is not None:
+                warn(_INEXACT[name][1])
             if name == "_is_accelerate_prepared":  # the first thing that accelerator.prepare asks
                 raise RecipeError(
                     "accelerator.prepare() would split a latentpipes Loader's data a second time and lose its "

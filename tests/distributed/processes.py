@@ -1,6 +1,7 @@
 """Starting and watching the processes of a test."""
 
 import contextlib
+import importlib.util
 import itertools
 import json
 import os
@@ -10,11 +11,17 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 180  # seconds; only a failing test waits so long
 
 _numbers = itertools.count()
+
+
+def needs(package):
+    """A mark that skips a test without importing the package, which only the test's own processes use."""
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"{package} is not installed")
 
 
 def until(condition, what):

@@ -1,5 +1,6 @@
 """From every checkpoint that Lightning can write, it resumes with the batches of the whole run, or is told."""
 
+import importlib
 import logging
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import latentpipes as lp
+from tests.distributed.processes import needs
 from tests.helpers import ids, numbers
 
 STEPS = 3  # an epoch
@@ -27,17 +29,27 @@ def noted(batch):
     return [batch["id"].tolist(), batch["noise"].tolist()]
 
 
-def fit(world_size, folder=None, resume=None, module=False, val=None, workers=0, **options):
+def fit(
+    world_size, folder=None, resume=None, module=False, val=None, workers=0, package="lightning.pytorch", **options
+):
     """What the model saw, and the trainer. With `folder`, a checkpoint goes there at each place where one can."""
-    import lightning
+    lightning = importlib.import_module(package)
 
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.weight, self.seen, self.checked = torch.nn.Parameter(torch.ones(3)), [], []
+            self.begun, self.ended, self.updates = [], [], []
+
+        def on_train_epoch_start(self):
+            self.begun.append(self.current_epoch)
+
+        def on_train_epoch_end(self):
+            self.ended.append(self.current_epoch)
 
         def training_step(self, batch):
             self.seen.append([self.current_epoch, *noted(batch)])
+            self.updates.append(self.global_step)
             return (self.weight - batch["noise"]).square().mean()
 
         def validation_step(self, batch, index):
@@ -49,7 +61,8 @@ def fit(world_size, folder=None, resume=None, module=False, val=None, workers=0,
             return batch
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
+            optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]  # after each epoch
 
     class Data(lightning.LightningDataModule):
         def train_dataloader(self):
@@ -58,7 +71,7 @@ def fit(world_size, folder=None, resume=None, module=False, val=None, workers=0,
         def val_dataloader(self):
             return val()
 
-    class Saver(lightning.pytorch.callbacks.Checkpoint):
+    class Saver(lightning.callbacks.Checkpoint):
         def save(self, trainer, place):
             if folder and not trainer.sanity_checking:
                 trainer.save_checkpoint(f"{folder}/{len(model.seen):02}-{place}.ckpt")
@@ -72,7 +85,7 @@ def fit(world_size, folder=None, resume=None, module=False, val=None, workers=0,
         def on_train_epoch_end(self, trainer, _):
             self.save(trainer, "epoch")
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger(package).setLevel(logging.ERROR)
     model = Model()
     data = {"train_dataloaders": train_loader(world_size, num_workers=workers), "val_dataloaders": val and val()}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -88,6 +101,7 @@ CASES = {
     "limited": {"limit_train_batches": 2},
     "by steps": {"max_epochs": -1, "max_steps": 8},
     "limited, by steps": {"max_epochs": -1, "max_steps": 6, "limit_train_batches": 2},
+    "accumulated, by steps": {"max_epochs": -1, "max_steps": 6, "accumulate_grad_batches": 2},
     "validated": {"val": val_loader},
     "validated, by steps": {"max_epochs": -1, "max_steps": 8, "val": val_loader},
     "validated often": {"val": val_loader, "val_check_interval": 2},
@@ -104,7 +118,8 @@ def resume_everywhere(world_size, cases):
         whole, _ = fit(world_size, case, workers=1, **options)
         loader, limit = train_loader(world_size, rank=rank), options.get("limit_train_batches", STEPS)
         expected = [[epoch, *noted(loader.batch_at(epoch, step))] for epoch in range(3) for step in range(limit)]
-        assert whole.seen == expected[: options.get("max_steps")], case
+        accumulation = options.get("accumulate_grad_batches", 1)
+        assert whole.seen == expected[: options.get("max_steps", 9) * accumulation], case
         assert len(whole.seen[0][1]) == 4 // world_size
         validations = len(whole.seen) // limit if "val" in options else 0
         assert whole.checked == [list(range(100 + rank, 108, world_size))] * validations, case
@@ -114,10 +129,10 @@ def resume_everywhere(world_size, cases):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", lp.PipeWarning)
                 resumed, _ = fit(world_size, resume=path, **options)
-            told = any("save with every_n_train_steps" in str(warning.message) for warning in caught)
+            told = any("does not save their gradients" in str(warning.message) for warning in caught)
             exact = resumed.seen == whole.seen[int(path.name[:2]) :] and torch.equal(resumed.weight, whole.weight)
-            miscounted = "max_steps" in options and "epoch" in path.name  # Lightning ends that epoch a second time
-            if exact == told or not (exact or miscounted):
+            within_a_step = int(path.name[:2]) % STEPS % accumulation > 0
+            if (told, exact) != (within_a_step, not within_a_step):
                 wrong.append(f"{path}: {told=}, {[step[:2] for step in resumed.seen]}")
     assert not wrong, "\n".join(wrong)
 
@@ -136,8 +151,41 @@ def test_ddp_resumes_from_every_checkpoint_and_on_fewer_ranks(launch):
     launch.ranks(1, move_to_one_process)
 
 
+def stop_and_go_on(world_size, package):
+    """With the default ModelCheckpoint, which saves where an epoch or the run ends."""
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", lp.PipeWarning)
+    for val in (None, val_loader):
+        options = {"package": package, "val": val, "max_epochs": None, "accumulate_grad_batches": 2, "callbacks": []}
+        whole, _ = fit(world_size, max_steps=8, default_root_dir="whole", **options)
+        assert whole.updates == [0, 0, 1, 2, 2, 3, 4, 4, 5, 6, 6, 7]
+        parts, path = [], None
+        for stop in (1, 2, 3, 6, 8):  # within the first epoch, at its end, within the next, at the end of a later one
+            model, trainer = fit(world_size, resume=path, max_steps=stop, default_root_dir=f"{bool(val)}", **options)
+            parts.append(model)
+            path = trainer.checkpoint_callback.best_model_path
+            if stop == 3:  # counted differently from one that is written during fit
+                trainer.save_checkpoint(path := "by hand.ckpt")
+        for record in ("seen", "updates", "begun", "checked"):
+            assert [entry for part in parts for entry in getattr(part, record)] == getattr(whole, record), record
+        assert [part.ended for part in parts] == [[0], [0], [1], [1, 2], [3]]
+        assert torch.equal(model.weight, whole.weight)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "package"),
+    [(2, "lightning.pytorch"), pytest.param(1, "pytorch_lightning", marks=needs("pytorch_lightning"))],
+)
+def test_max_steps_with_the_default_checkpoints(launch, ranks, package):
+    launch.ranks(ranks, stop_and_go_on, world_size=ranks, package=package)
+
+
 def misuse():
     import lightning
+
+    _, trainer = fit(1, max_steps=4, callbacks=[])
+    with pytest.warns(lp.PipeWarning, match="stopped after 1 batches.*give the Trainer a max_steps"):
+        fit(1, resume=trainer.checkpoint_callback.best_model_path, callbacks=[])
 
     shuffled = numbers(8).shuffle().batch(1)
     with pytest.warns(UserWarning, match="turn shuffling off"):
