@@ -12,14 +12,17 @@ import latentpipes as lp
 _scratch = tempfile.TemporaryDirectory()
 
 
-def arguments(name, about):
+def arguments(name, about, **more):
+    """`more` are the example's own options, with their defaults."""
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data_dir", nargs="?", help="in the repa_moments layout; by default, made-up data")
     parser.add_argument("--out", type=Path, default=Path("runs", name), help="the folder for checkpoints")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--global-batch", type=int, default=8, help="samples a step, over all ranks")
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--save-every", type=int, default=4, help="steps")
+    parser.add_argument("--save-every", type=int, default=4, help="optimizer steps")
+    for option, default in more.items():
+        parser.add_argument(f"--{option}", type=int, default=default, help="default: %(default)s")
     return parser.parse_args()
 
 

@@ -5,7 +5,6 @@ python examples/with_lightning.py
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from toy import Denoiser, arguments, make_loader
 
 
@@ -24,9 +23,11 @@ class Diffusion(lightning.LightningModule):
 
 
 if __name__ == "__main__":
-    args = arguments("with_lightning", __doc__)
+    args = arguments("with_lightning", __doc__, steps=6, accumulate=4)
     torch.manual_seed(0)
-    saver = ModelCheckpoint(args.out, every_n_train_steps=args.save_every, save_last=True)
-    trainer = lightning.Trainer(max_epochs=args.epochs, callbacks=[saver], logger=False)
-    last = args.out / "last.ckpt"
-    trainer.fit(Diffusion(), make_loader(args, trainer.world_size), ckpt_path=last if last.exists() else None)
+    trainer = lightning.Trainer(
+        max_steps=args.steps, accumulate_grad_batches=args.accumulate, default_root_dir=args.out, logger=False
+    )
+    # The default ModelCheckpoint saves at the end of each epoch, and where max_steps stops the run.
+    last = max(args.out.glob("checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
+    trainer.fit(Diffusion(), make_loader(args, trainer.world_size), ckpt_path=last)

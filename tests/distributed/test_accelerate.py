@@ -1,5 +1,8 @@
 """Accelerate either leaves the loader alone or is told to."""
 
+import math
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -46,3 +49,80 @@ def use_accelerate(processes):
 def test_prepare_is_refused_and_a_registered_loader_resumes(launch, processes):
     shares = launch.ranks(processes, use_accelerate, processes=processes)
     assert sorted(number for share in shares for number in share) == list(range(24))
+
+
+def train_by_epochs(make_batches, max_steps, folder=None, resume=0):
+    """With the counts of diffusers' scripts. For each update: its samples, the learning rate and the weights."""
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    torch.manual_seed(0)
+    model, batches = torch.nn.Linear(3, 1), make_batches(accelerator)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, max_steps * accelerator.num_processes)
+    model, optimizer, batches, schedule = accelerator.prepare(model, optimizer, batches, schedule)
+    per_epoch, updates, samples = math.ceil(len(batches) / 3), [], []
+    if resume:
+        accelerator.load_state(f"{folder}/{resume}")
+    for _ in range(resume // per_epoch, math.ceil(max_steps / per_epoch)):
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch["noise"]).square().mean())
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+            samples += batch["id"].tolist()
+            if accelerator.sync_gradients:
+                updates.append([samples, schedule.get_last_lr(), [weight.tolist() for weight in model.parameters()]])
+                samples = []
+                if folder and not resume and accelerator.is_main_process:
+                    accelerator.save_state(f"{folder}/{len(updates)}")
+            if resume + len(updates) >= max_steps:
+                break
+    accelerator.wait_for_everyone()
+    return updates
+
+
+def port_the_loop():
+    from accelerate import Accelerator
+
+    from latentpipes.integrations import prepare_loader
+
+    def ours(accelerator):
+        return prepare_loader(accelerator, lp.Loader(pipe.batch(2)))
+
+    def stock(accelerator):
+        """The global batches of three epochs, which Accelerate splits between the ranks."""
+
+        class Epochs(torch.utils.data.Sampler):
+            def __len__(self):
+                return len(samples) // 3
+
+            def __iter__(self):
+                return (next(numbers_left) for _ in range(len(self)))
+
+        loader = lp.Loader(pipe.batch(2 * accelerator.num_processes), world_size=1)
+        rows = [zip(batch["id"], batch["noise"], strict=True) for _ in range(3) for batch in loader]
+        samples = [{"id": number, "noise": noise} for batch in rows for number, noise in batch]
+        numbers_left = iter(range(len(samples)))
+        return torch.utils.data.DataLoader(samples, batch_size=2, sampler=Epochs())
+
+    accelerator = Accelerator(cpu=True)
+    pipe = numbers(14 * accelerator.num_processes).shuffle()  # seven batches an epoch
+    whole = train_by_epochs(ours, 8, "saved")
+    assert [len(samples) // 2 for samples, *_ in whole] == [3, 3, 1, 3, 3, 1, 3, 3]
+    assert whole == train_by_epochs(stock, 8) and whole[-1][1] == [0]
+    assert len(list(Path("saved").iterdir())) == 8
+    for step in range(1, 8):
+        assert train_by_epochs(ours, 8, "saved", step) == whole[step:], step
+
+    with pytest.raises(lp.RecipeError, match=ADVICE):
+        next(iter(accelerator.skip_first_batches(ours(accelerator), 1)))
+    with pytest.raises(lp.RecipeError, match="takes a latentpipes Loader, not DataLoader"):
+        prepare_loader(accelerator, stock(accelerator))
+    accelerator.end_training()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_prepared_loader_makes_the_updates_of_a_stock_one_and_resumes_from_each(launch, processes):
+    launch.ranks(processes, port_the_loop)

@@ -3,6 +3,7 @@
 The forks are whole programs: each has its own session, output and environment, and exits as Python does.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 HEAVY = ["torch._dynamo", "torch.distributed.checkpoint", "accelerate", "lightning", "latentpipes.config", "pytest"]
+HEAVY += ["transformers.trainer"]
 
 
 def serve(answers):
@@ -41,7 +43,8 @@ if __name__ == "__main__":
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)
         for heavy in HEAVY:
-            importlib.import_module(heavy)
+            with contextlib.suppress(ModuleNotFoundError):  # the tests that need it say so
+                importlib.import_module(heavy)
         gc.freeze()
         request = serve(answers)
     run(**request)

@@ -1,0 +1,22 @@
+"""What a training framework needs to resume a `Loader` exactly. docs/trainers.md shows each in use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ..extras import import_extra
+
+if TYPE_CHECKING:
+    from .accelerate import prepare_loader
+    from .transformers import TrainerMixin
+
+__all__ = ["TrainerMixin", "prepare_loader"]
+
+# Each module is named after its framework, and imported on first use.
+_FRAMEWORKS = {"TrainerMixin": "transformers", "prepare_loader": "accelerate"}
+
+
+def __getattr__(name: str) -> Any:
+    if (framework := _FRAMEWORKS.get(name)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_extra(framework, framework, name)
+    return getattr(importlib.import_module(f".{framework}", __name__), name)

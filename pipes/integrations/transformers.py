@@ -1,0 +1,140 @@
+"""Hugging Face's `Trainer`.
+
+It works out its place in the data from `global_step`, skips that many batches, and groups the rest for accumulation by
+their numbers. So it gets a stock `DataLoader` over the numbers of the batches, where skipping reads nothing.
+"""
+
+import math
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer, TrainerCallback
+
+from ..errors import RecipeError, StateError, warn
+from ..loader import Loader
+
+_KEY = "latentpipes"  # among the callbacks' states in trainer_state.json
+
+
+class TrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
+    """Lets a `Trainer` take a `Loader` as `train_dataset` and as `eval_dataset`, and resume exactly.
+
+    List it first: `class MyTrainer(TrainerMixin, Trainer)`. Any other dataset is handled as before.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise RecipeError(
+                f"TrainerMixin must come before the Trainer: class {cls.__name__}(TrainerMixin, Trainer)."
+            )
+
+    def train(self, *args: Any, strict: bool = True, **options: Any) -> Any:
+        """With `strict=False`, a checkpoint that does not fit the loader is resumed at the Trainer's own count."""
+        if not isinstance(self.train_dataset, Loader):
+            return super().train(*args, **options)
+        if self.args.ignore_data_skip:
+            raise RecipeError(
+                "ignore_data_skip=True makes the Trainer miscount the batches of an optimizer step after a resume. "
+                "Remove it: a latentpipes Loader reads nothing that is skipped."
+            )
+        self._batches = _Batches(self.train_dataset)
+        self.add_callback(callback := _LoaderCallback(self._batches, strict))
+        try:
+            return super().train(*args, **options)
+        finally:
+            self.remove_callback(callback)
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, Loader):
+            return super().get_train_dataloader()
+        if not self.is_in_train:
+            return self.train_dataset
+        # Without a generator of its own, each pass would draw from the global one, which dropout uses.
+        return DataLoader(self._batches, collate_fn=itemgetter(0), generator=torch.Generator())
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        return data if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return test_dataset if isinstance(test_dataset, Loader) else super().get_test_dataloader(test_dataset)
+
+    def num_examples(self, dataloader: Any) -> Any:
+        batches = getattr(dataloader, "dataset", None)
+        return super().num_examples(batches.loader if isinstance(batches, _Batches) else dataloader)
+
+
+class _Batches(Dataset[Any]):
+    """Item i is batch i of the loader's epoch, and must be the next one."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.iterator: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __getitem__(self, step: int) -> Any:
+        if step != self.loader.step:
+            raise StateError(
+                f"the Trainer asks for batch {step} of the epoch, but the loader is at batch {self.loader.step}. "
+                "Something else has iterated over it or moved it. To look at a batch, call loader.peek()."
+            )
+        if self.iterator is None:
+            self.iterator = iter(self.loader)
+        return next(self.iterator)
+
+
+class _LoaderCallback(TrainerCallback):  # type: ignore[misc]
+    """Keeps the loader's state in the Trainer's, and the loader in the Trainer's epoch."""
+
+    def __init__(self, batches: _Batches, strict: bool) -> None:
+        self.batches, self.loader, self.strict = batches, batches.loader, strict
+        self.epoch = 0  # the next to begin
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loader, accumulation = self.loader, args.gradient_accumulation_steps
+        self.epoch, updates = divmod(state.global_step, math.ceil(len(loader) / accumulation))
+        step = updates * accumulation
+        if state.global_step:
+            try:
+                self._restore(state.stateful_callbacks.get(_KEY), step)
+                return
+            except StateError as error:
+                cause, place = str(error).partition(". ")[0], f"epoch {self.epoch}, batch {step}"
+                problem = f"cannot resume exactly from step {state.global_step}: {cause}."
+                if self.strict:
+                    fix = f"Undo the change, or call train(..., strict=False) to go on at the Trainer's count, {place}."
+                    raise StateError(f"{problem} {fix}") from None
+                warn(f"The Trainer {problem} It goes on at {place}, so samples may be repeated or left out.")
+        loader.seek(self.epoch * len(loader) + step)
+
+    def _restore(self, saved: dict[str, Any] | None, step: int) -> None:
+        loader = self.loader
+        if saved is None:
+            raise StateError("the checkpoint has no loader state, as it was saved without TrainerMixin")
+        loader.load_state_dict(saved["state"])
+        if (saved["samples"], saved["steps"]) != (self._global_batch(), len(loader)):
+            raise StateError("the global batch (the pipe's batch size times the ranks) has changed")
+        if (loader.epoch, loader.step) != (self.epoch, step):
+            raise StateError(
+                f"the loader was at epoch {loader.epoch}, batch {loader.step}, so gradient_accumulation_steps has "
+                "changed or a callback ended an epoch early"
+            )
+
+    def _global_batch(self) -> int | None:
+        size = self.loader.batch_size  # None where buckets differ; the steps of an epoch then show a change
+        return size * self.loader.world_size if size else None
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.loader.set_epoch(self.epoch)
+        self.epoch, self.batches.iterator = self.epoch + 1, None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        sizes = {"samples": self._global_batch(), "steps": len(self.loader)}
+        state.stateful_callbacks[_KEY] = {"state": self.loader.state_dict(), **sizes}
