@@ -59,6 +59,8 @@ class Fit:
 
     def target(self, height: int, width: int) -> tuple[int, int]:
         """The size nearest in aspect ratio, then in area, then the first listed."""
+        if len(self.sizes) == 1:
+            return self.sizes[0]
 
         def apart(a: int, b: int) -> float:
             return max(a, b) / min(a, b)  # one division of integers, so equal ratios tie exactly
@@ -94,7 +96,10 @@ def fit_pillow(image: Image.Image, fit: Fit | None, shown: tuple[int, int] | Non
 
 
 def fit_array(pixels: Pixels, fit: Fit | None, shown: tuple[int, int] | None = None) -> Pixels:
-    return pixels if fit is None else np.asarray(fit_pillow(Image.fromarray(pixels), fit, shown))
+    size = pixels.shape[:2]
+    if fit is None or fit.target(*size) == size == (shown or size):
+        return pixels
+    return np.asarray(fit_pillow(Image.fromarray(pixels), fit, shown))
 
 
 def resize(pixels: torch.Tensor, fit: Fit) -> torch.Tensor:

@@ -88,6 +88,8 @@ def remux(source, path, change):
     with av.open(str(source)) as reader, av.open(str(path), "w") as writer:
         add = getattr(writer, "add_stream_from_template", writer.add_stream)  # by PyAV's release
         stream = add(template=reader.streams.video[0])
+        if stream.codec_context.is_encoder:  # PyAV 14.0 opens one, which would write a header of its own
+            stream.codec_context.flags = 0
         for packet in change([packet for packet in reader.demux(video=0) if packet.size]):
             packet.stream = stream
             writer.mux(packet)

@@ -36,8 +36,6 @@ from .clips import (
 
 UNEVEN = np.cumsum([0, *[1, 1, 5, 2, 9] * 8])[:40].tolist()
 OPEN_GOP = {"x264-params": X264 + ":open-gop=1"}
-SVT_AV1 = {"codec": "libsvtav1", "options": {"g": "12", "preset": "12", "svtav1-params": "lp=1"}}
-AOM_AV1 = {"codec": "libaom-av1", "options": {"g": "12", "cpu-used": "8", "usage": "realtime"}}
 CLIPS = {
     "b_frames.mp4": {},
     "b_frames.mkv": {},
@@ -55,7 +53,7 @@ CLIPS = {
     "hevc_layers.mp4": {"codec": "libx265", "options": {"x265-params": X265 + ":temporal-layers=3"}},
     "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "5"}},
     "vp8.webm": {"codec": "libvpx"},
-    "av1.mkv": SVT_AV1 if "libsvtav1" in av.codecs_available else AOM_AV1,
+    "av1.mkv": {"codec": "libsvtav1", "options": {"g": "12", "preset": "12", "svtav1-params": "lp=1"}},
     "program_stream.mpg": {"codec": "mpeg2video", "options": {"g": "12", "bf": "2"}},
     "interlaced.ts": {"options": {"x264-params": X264 + ":tff=1"}},
     "mpeg4.mp4": {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}},
@@ -64,6 +62,8 @@ CLIPS = {
     "late.mp4": {"times": range(100, 140)},
     "late.mkv": {"times": range(100, 140)},
 }
+if "libsvtav1" not in av.codecs_available:  # older PyAV has only libaom to write AV1 with, and that crashes in 14.0
+    del CLIPS["av1.mkv"]
 BEYOND_DECORD = {"av1.mkv", "b_frames.ts", "raw.h264", "interlaced.ts"}
 
 
@@ -300,5 +300,5 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 
 
 def test_forked_children_read_the_same_after_the_parent(clip):
-    paths = [clip(name) for name in ("b_frames.mp4", "hevc.mp4", "vp9.webm", "av1.mkv")]
+    paths = [clip(name) for name in ("b_frames.mp4", "hevc.mp4", "vp9.webm", "av1.mkv") if name in CLIPS]
     subprocess.run([sys.executable, "-c", FORK, *paths], check=True, timeout=120)

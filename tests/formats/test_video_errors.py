@@ -88,6 +88,13 @@ def test_an_mp4_cut_between_two_packets_raises(tmp_path, flags):
     assert video_info(MemoryFile("a.mp4", data + b"a camera's own trailer"))[0] == 40
 
 
+def test_an_absurd_table_is_damage_and_no_lack_of_memory(good):
+    data = bytearray(good.read_bytes())
+    struct.pack_into(">I", data, data.index(b"stts") + 8, 0xFFFFFFFF)
+    with pytest.raises(SampleError, match="damaged"):
+        video_info(MemoryFile("a.mp4", bytes(data)))
+
+
 def test_a_cover_is_no_video(tmp_path):
     with av.open(str(tmp_path / "a.mp3"), "w", container_options={"id3v2_version": "0"}) as container:
         stream = container.add_stream("mp3", 44100)

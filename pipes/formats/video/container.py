@@ -65,7 +65,8 @@ class Clip:
         self.height, self.width = self.stream.codec_context.height, self.stream.codec_context.width
         self.pixel_aspect = float(self.stream.sample_aspect_ratio or 1)  # the container's, else the codec's
         self._first_aspect = self.stream.codec_context.sample_aspect_ratio or 1
-        self._aspects: dict[int | None, Fraction | None] = {}  # the codec's, by time
+        self._aspect: Fraction | None = None  # the codec's, since the last keyframe
+        self._aspects: dict[int | None, Fraction | None] = {}  # and for each time
         self.codec = self.stream.codec_context.name  # the decoder's name
         self.format = self.container.format.name.partition(",")[0]
         self.track = mp4.Track(self.file, self.stream.id) if self.format == "mov" else None
@@ -134,13 +135,16 @@ class Clip:
     def decode(self, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
         """The frames that are due after this packet. None gives those that are held back for reordering."""
         frames = self.context.decode(packet)
-        if packet is not None and packet.pts is not None:
-            self._aspects[packet.pts] = self.context.sample_aspect_ratio
+        if packet is not None:
+            if packet.is_keyframe:
+                self._aspect = self.context.sample_aspect_ratio
+            if packet.pts is not None:
+                self._aspects[packet.pts] = self._aspect
         return frames
 
     def pixel_aspect_of(self, frame: av.VideoFrame) -> float:
         """It may change on the way. PyAV tells only the decoder's, which is some frames ahead."""
-        aspect = self._aspects.get(frame.pts, self.context.sample_aspect_ratio)
+        aspect = self._aspects.get(frame.pts, self._aspect)
         return self.pixel_aspect if aspect in (None, self._first_aspect) else float(aspect or 1)
 
     def frames(self) -> Iterator[av.VideoFrame]:
@@ -216,9 +220,9 @@ def open_clip(file: File, alpha: bool = False) -> Iterator[Clip]:
     except SampleError as error:
         error.file = error.file or file.path
         raise
-    except MemoryError:
-        raise
     except av.FFmpegError as error:
+        if isinstance(error, MemoryError) and clip is not None:  # while opening, it is FFmpeg's word for an absurd size
+            raise
         if source.failure is None:
             file.check_content("a video")
         raise file.bad(

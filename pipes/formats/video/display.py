@@ -81,7 +81,7 @@ class Display:
         self._clip, self._fit, self._background = clip, fit, background
         self._size, self._shown = clip_size(clip, square_pixels), clip_size(clip, True)
         self._scaler, self._flattener = Scaler(), Scaler()
-        self._turn: Turn | None = None
+        self._layout: tuple[Turn, Fit, Size] | None = None
         if self._size != self._shown and not (fit and (fit.crop or len(fit.sizes) == 1)):
             warn(
                 "a clip's pixels are not square, so its frames come out squashed. Give decode_frames, and any probe "
@@ -100,8 +100,10 @@ class Display:
         return self._own_size(frame) is None
 
     def render(self, frame: av.VideoFrame) -> Pixels:
-        turn = self._turn = self._turn or Turn.of(frame)
-        fit, shown = self.plan(turn)
+        if self._layout is None:
+            turn = Turn.of(frame)
+            self._layout = turn, *self.plan(turn)
+        turn, fit, shown = self._layout
         own = self._own_size(frame)
         own = own and turn.size(*own)
         size, rows, columns = fit.plan(*own or shown)

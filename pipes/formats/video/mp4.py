@@ -7,33 +7,39 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from ...storage import File, MemoryFile
+from ...storage import File
 
 _PARENTS = (b"edts", b"mdia", b"minf", b"stbl")
 _MAX_SAMPLES = 1 << 24  # three days at 60 frames a second; more are counted as packets
 _UNUSUAL = (KeyError, IndexError, ValueError, RecursionError, struct.error)  # a table is missing, damaged or rare
 
 
-def _boxes(file: File, start: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each box's name, and where its content starts and ends. The last may end after `end`."""
-    while start + 8 <= end:
-        head = file.read(start, min(16, end - start))
-        size, used = int.from_bytes(head[:4], "big"), 8
-        if size == 1:
-            size, used = int.from_bytes(head[8:], "big"), 16
-        size = size or end - start
+def _box(head: bytes, room: int) -> tuple[bytes, int, int]:
+    """A box's name, its header's size and its whole size. `room` is what is left of its parent."""
+    size, name = struct.unpack_from(">I4s", head)
+    return (name, 16, int.from_bytes(head[8:16], "big")) if size == 1 else (name, 8, size or room)
+
+
+def _top_boxes(file: File) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's name, and where its content starts and ends. The last may end after the file."""
+    start = 0
+    while start + 8 <= file.size:
+        name, used, size = _box(file.read(start, min(16, file.size - start)), file.size - start)
         if size < used:
             return
-        yield head[4:8], start + used, start + size
+        yield name, start + used, start + size
         start += size
 
 
-def _leaves(file: File, start: int, end: int) -> Iterator[tuple[bytes, bytes]]:
-    for name, first, last in _boxes(file, start, end):
-        if last <= end and name in _PARENTS:
-            yield from _leaves(file, first, last)
-        elif last <= end:
-            yield name, file.read(first, last - first)
+def _leaves(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    start = 0
+    while start + 8 <= len(data):
+        name, used, size = _box(data[start : start + 16], len(data) - start)
+        if size < used:
+            return
+        content = data[start + used : start + size]
+        yield from _leaves(content) if name in _PARENTS else [(name, content)]
+        start += size
 
 
 def _after_dates(header: bytes) -> int:
@@ -43,7 +49,7 @@ def _after_dates(header: bytes) -> int:
 
 class Track:
     def __init__(self, file: File, number: int) -> None:
-        top = list(_boxes(file, 0, file.size))
+        top = list(_top_boxes(file))
         self._fragmented = any(name == b"moof" for name, _, _ in top)
         # A fragment's header promises a box of data after it.
         self._boxes_end = max(
@@ -51,13 +57,12 @@ class Track:
         )
         self._tables: dict[bytes, bytes] = {}
         with suppress(*_UNUSUAL):
-            _, start, end = next((box for box in top if box[0] == b"moov"), (b"", 0, 0))
-            movie = MemoryFile(file.path, file.read(start, max(min(end, file.size) - start, 0)))
-            common = dict(_leaves(movie, 0, movie.size))
-            for name, start, end in _boxes(movie, 0, movie.size):
-                tables = dict(_leaves(movie, start, min(end, movie.size))) if name == b"trak" else {}
-                if tables and _after_dates(tables[b"tkhd"]) == number:
-                    self._tables = tables | {b"mvhd": common[b"mvhd"]}
+            _, start, end = next((box for box in top if box[0] == b"moov" and box[1] < file.size), (b"", 0, 0))
+            movie = list(_leaves(file.read(start, min(end, file.size) - start)))
+            for tables in (dict(_leaves(content)) for name, content in movie if name == b"trak"):
+                if _after_dates(tables[b"tkhd"]) == number:
+                    self._tables = tables | {b"mvhd": dict(movie)[b"mvhd"]}
+                    break
 
     def end(self) -> int:
         """How many bytes the file needs to hold all of the track."""
