@@ -13,6 +13,8 @@ from latentpipes.formats.pixels import Fit, resize
 from latentpipes.formats.video import read_frames, video_info
 from latentpipes.storage import MemoryFile
 
+from .test_image import SRGB
+
 pytestmark = pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
 
 # A square that moves, so that writers store only what changes.
@@ -40,6 +42,12 @@ def test_frames_and_sizes(kind):
     assert (read_frames(file, range, fit=fit).float() - resize(EXPECTED, fit)).abs().mean() < 2
     with pytest.raises(SampleError, match="animation: frame 6"):
         read_frames(file, lambda n: [6])
+
+
+def test_a_colour_profile_does_no_harm(kind):
+    file = animation(kind, icc_profile=SRGB)
+    assert video_info(file) == (6, 24, 40)
+    assert torch.equal(read_frames(file, range), EXPECTED)
 
 
 def test_a_still_is_one_frame(kind):

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, cast
 
 import av
@@ -17,6 +17,7 @@ from .filters import Filters, Scaler
 
 Size = tuple[int, int]  # (height, width)
 
+_DROP_NEWER_SIDE_DATA = [f"sidedata=mode=delete:type={kind}" for kind in range(15, 48)]  # 15: a colour profile
 _ALIKE = 0.01  # encoders make up for an even width with pixels such as 1280:1281, which count as square
 
 # FFmpeg's numbers for colour matrices.
@@ -36,10 +37,13 @@ class Turn(NamedTuple):
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> "Turn":
-        try:
-            side_data = frame.side_data
-        except ValueError:  # some releases of PyAV fail on the newer kinds, such as a phone's Dolby Vision
-            side_data = Filters().apply(frame, *(f"sidedata=mode=delete:type={n}" for n in range(16, 48))).side_data
+        # Before release 19, PyAV frees a PNG's colour profile twice once it has listed it, and some releases
+        # fail on newer kinds of side data, such as a phone's Dolby Vision.
+        side_data = None
+        with suppress(ValueError):
+            side_data = frame.side_data if frame.format.name.startswith("yuv") else None
+        if side_data is None:
+            side_data = Filters().apply(frame, *_DROP_NEWER_SIDE_DATA).side_data
         entries = (side_data[place] for place in range(len(side_data)))  # names work only in some releases
         matrix = next((entry for entry in entries if getattr(entry.type, "name", "") == "DISPLAYMATRIX"), None)
         if matrix is None:
@@ -84,8 +88,8 @@ class Display:
         self._layout: tuple[Turn, Fit, Size] | None = None
         if self._size != self._shown and not (fit and (fit.crop or len(fit.sizes) == 1)):
             warn(
-                "a clip's pixels are not square, so its frames come out squashed. Give decode_frames, and any probe "
-                "of the clips, square_pixels=True, or give a size with mode='cover'."
+                "a clip's pixels are not square, so its frames come out squashed. Give decode_frames "
+                "square_pixels=True, or give a size with mode='cover'."
             )
 
     def plan(self, turn: Turn) -> tuple[Fit, Size]:

@@ -12,7 +12,7 @@ from ...core.rng import Rng
 from ...core.rows import Rows, spread
 from ...core.stage import Declaration, Fields, RowsStage
 from ...formats.image import image_size, read_image
-from ...formats.pixels import Fit, resize
+from ...formats.pixels import Fit, resize, to_rgb
 from ...formats.video import read_frames, video_info
 from ...formats.video.sampling import METHODS, frame_indices
 from ...messages import suggest
@@ -62,9 +62,11 @@ class _Pixels(RowsStage):
     to: str | None = None
     size: Size | None = None
     mode: Mode = "stretch"
+    background: str | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         fit_for(self.size, self.mode)
+        to_rgb(self.background)
 
     def declare(self) -> Declaration:
         return Declaration([self.field], [self.to or self.field], loads=True)
@@ -100,15 +102,19 @@ class _Blank(RowsStage):
 class LoadImage(_Pixels):
     """Put the image whose path or bytes are in `field` in `to` (default: `field`), upright, as uint8 [3, H, W].
 
-    `size` and `mode` are those of `resize`.
+    `size` and `mode` are those of `resize`. Transparency is dropped, unless `background` gives a colour to lay the
+    image over: a name, "#rrggbb" or three levels. `icc` converts from the image's colour profile to sRGB.
     """
+
+    _: KW_ONLY
+    icc: bool = False
 
     def stored_shape(self, file: File) -> tuple[int, ...]:
         return 3, *image_size(file)
 
     def run(self, rows: Rows) -> None:
-        fit = fit_for(self.size, self.mode)
-        images = rows.read(self.field, lambda file: read_image(file, fit), whole=True)
+        fit, color = fit_for(self.size, self.mode), to_rgb(self.background)
+        images = rows.read(self.field, lambda file: read_image(file, fit, icc=self.icc, background=color), whole=True)
         rows[self.to or self.field] = spread(rows[self.field], images)
 
 
@@ -119,7 +125,8 @@ class DecodeFrames(_Pixels):
     Of n frames, `method` "uniform" takes linspace(0, n - 1) rounded down, "random" a sorted choice, "stride"
     every (n // F)-th, and "clip" consecutive ones from a random start; a short clip repeats frames. `indices`
     names the frames instead. `max_seconds` samples from the clip's start only. `size` and `mode` are those of
-    `resize`, and cost less here.
+    `resize`, and cost less here. `background` is that of `load_image`. `square_pixels` gives a clip whose pixels
+    are not square the width that a player shows it at. Animated GIF, WebP and PNG files are clips too.
     """
 
     num_frames: int = 8
@@ -128,12 +135,14 @@ class DecodeFrames(_Pixels):
     indices: Sequence[int] | None = None
     max_seconds: float | None = None
     backend: Literal["av", "decord"] = "av"
+    square_pixels: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.method in METHODS, f"there is no such method. {suggest(self.method, METHODS)[:-1]}")
         self.require(self.num_frames > 0 and self.indices != [], "ask for at least one frame")
         self.require(self.max_seconds is None or self.max_seconds > 0, "max_seconds must be above 0")
+        self.require(self.background is None or self.backend == "av", "a background needs the default, backend='av'")
 
     def is_random(self) -> bool:
         return self.indices is None and METHODS[self.method] in ("random", "clip")
@@ -142,7 +151,7 @@ class DecodeFrames(_Pixels):
         return [self.stage_name(), self.to or self.field]
 
     def stored_shape(self, file: File) -> tuple[int, ...]:
-        return len(self.indices or range(self.num_frames)), 3, *video_info(file)[1:]
+        return len(self.indices or range(self.num_frames)), 3, *video_info(file, square_pixels=self.square_pixels)[1:]
 
     def run(self, rows: Rows) -> None:
         fit = fit_for(self.size, self.mode)
@@ -153,7 +162,15 @@ class DecodeFrames(_Pixels):
                 return self.indices or frame_indices(self.method, count, self.num_frames, draw)
 
             file = rows.open(self.field, sample[0], whole=True)
-            return read_frames(file, pick, fit=fit, max_seconds=self.max_seconds, backend=self.backend)
+            return read_frames(
+                file,
+                pick,
+                fit=fit,
+                max_seconds=self.max_seconds,
+                backend=self.backend,
+                square_pixels=self.square_pixels,
+                background=to_rgb(self.background),
+            )
 
         samples = list(zip(rows[self.field], rows.rngs(), strict=True))
         rows[self.to or self.field] = rows.each(decode, samples, self.field)
