@@ -45,7 +45,7 @@ def _scan(file: File) -> list[Member]:
     end = 0
     try:
         with tarfile.open(fileobj=source, mode="r:", encoding="utf-8", errors="backslashreplace") as archive:
-            while (info := archive.next()) is not None:
+            for info in archive:
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep an object a member
                 if info.size < 0 or not end < archive.offset <= file.size:
                     raise tarfile.ReadError(f"{info.name} does not fit in the file")

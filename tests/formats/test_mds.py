@@ -23,6 +23,7 @@ from tests.formats.counted import CountedFile
 NUMBERS = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
 NUMBERS += ["float16", "float32", "float64"]
 IMAGES = ["pil", "jpeg", "png", "list[pil]", "list[jpeg]", "list[png]", "jpeg_array", "jpegarray"]
+IMAGES = [name for name in IMAGES if name in get_mds_encodings()]  # mosaicml-streaming 0.11 has no lists
 
 
 def every_encoding(index):
