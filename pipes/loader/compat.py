@@ -107,6 +107,11 @@ class EpochSampler(DistributedSampler[int]):
         self.batch_size = int(sizes.pop()) if len(sizes) == 1 else None
         self.drop_last = position.plan.drop_last
 
+    @property
+    def sampler(self) -> "EpochSampler":
+        """It is the loader's `batch_sampler` too, in which Lightning 2.5.0 expects a sampler."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         loop = _caller("loops.fit_loop", 3)  # of lightning.pytorch or pytorch_lightning
         position, epoch = self._position, int(epoch) if loop is None else resumed_epoch(loop)

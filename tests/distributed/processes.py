@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 180  # seconds; only a failing test waits so long
@@ -22,6 +23,12 @@ _numbers = itertools.count()
 def needs(package):
     """A mark that skips a test without importing the package, which only the test's own processes use."""
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"{package} is not installed")
+
+
+needs_trainer_resume = pytest.mark.skipif(
+    not importlib.util.find_spec("transformers") or torch.__version__ < "2.6",
+    reason="needs transformers, and torch 2.6, below which its Trainer refuses to load an optimizer",
+)
 
 
 def until(condition, what):

@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import latentpipes as lp
-from tests.distributed.processes import ROOT, free_port, needs, until
+from tests.distributed.processes import ROOT, free_port, needs, needs_trainer_resume, until
 from tests.helpers import assert_same, numbers
 
 STEPS = 18  # three epochs of 44 samples, eight a step
@@ -149,7 +149,7 @@ BY_EPOCHS = [4, 6, 10, 12, 16, 18]  # the batches taken at each optimizer step, 
 @pytest.mark.parametrize(
     ("name", "ranks", "updates", "resumes"),
     [
-        pytest.param("with_transformers", 1, BY_EPOCHS, [4, 6, 10], marks=needs("transformers")),
+        pytest.param("with_transformers", 1, BY_EPOCHS, [4, 6, 10], marks=needs_trainer_resume),
         ("with_diffusers_loop", 2, BY_EPOCHS, [4, 6, 10]),
         ("with_lightning", 1, BY_EPOCHS, [6, 12]),
         ("with_forever", 1, [4, 8, 12, 16, 20], [4, 8, 12]),

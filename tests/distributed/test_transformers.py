@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import latentpipes as lp
-from tests.distributed.processes import needs
+from tests.distributed.processes import needs_trainer_resume
 from tests.helpers import ids, numbers
 
 ADVICE = r"train_dataset to a class MyTrainer\(latentpipes\.integrations\.TrainerMixin, Trainer\)"
@@ -90,12 +90,12 @@ def go_on_alone():
     return train(train_loader(), "steady/checkpoint-4", dropout=0)
 
 
-@needs("transformers")
+@needs_trainer_resume
 def test_one_process_resumes_from_every_checkpoint(launch):
     launch.ranks(1, resume_everywhere, ranks=1)
 
 
-@needs("transformers")
+@needs_trainer_resume
 def test_two_ranks_resume_from_every_checkpoint_and_on_one_rank(launch):
     device = {"ACCELERATE_TORCH_DEVICE": "cpu"}  # the Trainer cannot load an optimizer to "cpu:0"
     first, second = launch.ranks(2, resume_everywhere, ranks=2, environment=device)
@@ -145,7 +145,7 @@ def change_something():
     assert batches_of(trainer.updates[1:]) == batches_of(whole)
 
 
-@needs("transformers")
+@needs_trainer_resume
 def test_a_checkpoint_that_does_not_fit_is_refused(launch):
     launch.ranks(1, change_something)
 
@@ -178,7 +178,7 @@ def misuse():
     assert train(samples) == plain.updates
 
 
-@needs("transformers")
+@needs_trainer_resume
 def test_what_cannot_work_says_what_to_do(launch):
     launch.ranks(1, misuse)
 
