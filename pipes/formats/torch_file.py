@@ -46,14 +46,9 @@ def _zipped(file: File) -> tuple[Outline, Places]:
     records = {info.filename.partition("/")[2]: info for info in archive.members}
     if "data.pkl" not in records:
         raise file.bad("this zip is damaged, or not a file of torch.save. If it is a .npz, use `load_numpy`.")
-    # All of them, since `torch.load` checks no header. Only the pickle and the byte order are read.
-    found = {
-        name: archive.locate(info, info.file_size if name in ("data.pkl", "byteorder") else 0)
-        for name, info in records.items()
-    }
 
     def read(name: str) -> bytes:
-        place = found[name]
+        place = archive.locate(records[name], records[name].file_size)
         return place[1] if place else b"".join(archive.blocks(records[name]))
 
     pickled = read("data.pkl")
@@ -65,15 +60,15 @@ def _zipped(file: File) -> tuple[Outline, Places]:
     try:
         outline = (_cached_outline if len(pickled) <= _MAX_CACHED_PICKLE else _outline)(pickled)
     except Foreign:
-        for name in records:
-            if found[name] is None:
+        for name, info in records.items():  # `torch.load` checks no header
+            if not archive.locate(info):
                 read(name)  # for its checksum
         raise
     places: Places = {}
     for key, dtype, size in outline.storages.values():
         if (name := f"data/{key}") not in records or records[name].file_size != size:
             raise ValueError(f"{name} does not have the {size:,} bytes of its tensor")
-        if (place := found[name]) and order == b"little":
+        if (place := archive.locate(records[name])) and order == b"little":
             places[key] = file, place[0]
             continue
         data = file.read(place[0], size) if place else read(name)

@@ -28,7 +28,8 @@ class Joined(Exception):
 class Archive:
     def __init__(self, file: File) -> None:
         self._file = file
-        self._zip = zipfile.ZipFile(file.stream())
+        self._stream = file.stream()
+        self._zip = zipfile.ZipFile(self._stream)
         self.members = self._zip.infolist()
         starts = sorted(info.header_offset for info in self.members)
         self._ends = dict(zip(starts, [*starts[1:], self._zip.start_dir], strict=False))
@@ -41,7 +42,8 @@ class Archive:
 
     def _is_followed(self) -> bool:
         file, length = self._file, _END_SIZE + len(self._zip.comment)
-        if file.read(file.size - length, len(_END)) == _END:
+        self._stream.seek(file.size - length)  # still in its buffer
+        if self._stream.read(len(_END)) == _END:
             return False
         tail = file.read(max(self._zip.start_dir, file.size - (1 << 17)))
         return any(tail[tail.rindex(_END) + length :])
@@ -51,7 +53,8 @@ class Archive:
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{info.filename} is encrypted, or compressed in an unusual way")
         file, offset = self._file, info.header_offset
-        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8 else "cp437")
+        is_utf8 = info.flag_bits & _UTF8 or info.orig_filename.isascii()  # that codec is much the faster
+        name = info.orig_filename.encode("utf-8" if is_utf8 else "cp437")
         block = file.read(offset, max(min(_HEADER.size + len(name) + 128 + head, file.size - offset), 0))
         signature, name_size, extra_size = _HEADER.unpack_from(block)
         skip = _HEADER.size + name_size + extra_size
