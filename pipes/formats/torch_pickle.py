@@ -207,7 +207,7 @@ _CONSTANTS |= {  # a class of storages stands for its dtype
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": lambda *args: _tensor(*args[:4]),
-    "torch._utils._rebuild_tensor_v2": lambda *args: _tensor(*(*args[:4], None, *args[6:])),
+    "torch._utils._rebuild_tensor_v2": lambda *args: _tensor(args[0], args[1], args[2], args[3], None, *args[6:]),
     "torch._utils._rebuild_tensor_v3": lambda *args: _tensor(*args[:4], *args[6:]),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
