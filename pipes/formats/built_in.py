@@ -73,7 +73,7 @@ class Number(Format):
 @register_format
 class Image(Format):
     endings = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm"
-    first_bytes, detects_itself = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*"), True
+    first_bytes, detects_itself = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*"), True
 
     @classmethod
     def recognizes(cls, head: bytes) -> bool:

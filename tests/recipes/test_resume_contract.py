@@ -14,7 +14,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import latentpipes as lp
+from examples.diffusion_pipe_source import diffusion_pipe_cache
+from examples.hdf5_format import hdf5_latents
 from latentpipes.storage.remote import client
+from tests.extensions import write_diffusion_pipe, write_hdf5
 from tests.helpers import assert_same
 from tests.recipes.tools import RECIPES, root_of, write_mds, write_shard
 from tests.servers import http_server, s3_server
@@ -104,10 +107,13 @@ def cases(dataset, tmp_path_factory):
     write_mds(root / "b", 4, first=100, frames=3, size_limit=1600, compression="gz")
     found["packed"] = Case(packed, root, "")
     found["packed_in_windows"] = Case(packed, root, "", {"shuffle_window": 2})
+    for recipe, write in ((diffusion_pipe_cache, write_diffusion_pipe), (hdf5_latents, write_hdf5)):
+        write(root := tmp_path_factory.mktemp("extension"))
+        found[recipe.__name__] = Case(recipe, root, "")
     return found
 
 
-@pytest.fixture(params=[*RECIPES, "mixed", "packed", "packed_in_windows"])
+@pytest.fixture(params=[*RECIPES, "mixed", "packed", "packed_in_windows", "diffusion_pipe_cache", "hdf5_latents"])
 def case(request, cases):
     return cases[request.param]
 

@@ -15,6 +15,7 @@ from ...core.importing import as_function
 from ...core.stage import Declaration, TableStage
 from ...core.table import CHUNK, HIDDEN, KEY, TEXT, Table
 from ...errors import RecipeError, SampleError, add_note
+from ...messages import redact
 from ...storage import paths
 
 
@@ -88,7 +89,9 @@ class Derive(TableStage):
                     errors[row] = error
                     yield None
                 except Exception as error:
-                    add_note(error, f"Raised in derive({self.to}), for the sample in {table.where(row)}.")
+                    add_note(
+                        error, f"Raised in derive({self.to}), for the sample {redact(table.keys(np.array([row]))[0])}."
+                    )
                     raise
 
         column = typed_column(self.to, results())
