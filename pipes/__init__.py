@@ -15,7 +15,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from . import extend, recipes
+    from . import extend, integrations, recipes
     from .checking import Problem, Report, check
     from .config import load_pipe, load_recipe, register_recipe, register_stage
     from .core.rng import Rng
@@ -66,6 +66,7 @@ __all__ = [
     "file_rows",
     "from_dataset",
     "from_table",
+    "integrations",
     "list_files",
     "load_pipe",
     "load_recipe",
@@ -97,7 +98,7 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("extend", "recipes"):
+    if name in ("extend", "integrations", "recipes"):
         return importlib.import_module(f".{name}", __name__)
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := importlib.import_module(f".{home}", __name__), name):

@@ -9,7 +9,18 @@ from .messages import redact
 if sys.version_info < (3, 11):
     import exceptiongroup  # noqa: F401  # it makes tracebacks show notes
 
-Kind = Literal["unreadable", "missing", "missing_key", "not_finite", "shape", "dtype", "index", "duplicate", "orphan"]
+Kind = Literal[
+    "unreadable",
+    "missing",
+    "missing_key",
+    "not_finite",
+    "shape",
+    "dtype",
+    "index",
+    "duplicate",
+    "orphan",
+    "passed_over",
+]
 
 
 class PipeError(Exception):

@@ -54,7 +54,7 @@ class Location(os.PathLike[str]):
         return self.storage.open(self._path).read()
 
     def read_text(self, encoding: str | None = None) -> str:
-        """With LF line ends. `encoding` is for text that is not Unicode."""
+        """With LF line ends. `encoding` is needed for text that is not Unicode."""
         return decode_text(self.storage.open(self._path), encoding=encoding)
 
     def read_json(self) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
@@ -94,7 +95,10 @@ class Pipe(_Base, AnyPipe):
     @property
     def buckets(self) -> dict[Any, int]:
         """The samples that an epoch draws from each bucket of `batch(by=...)`, by the bucket's value."""
-        return {x.label[0] if len(x.label) == 1 else x.label: x.total for x in self._plan.order.buckets}
+        sizes: Counter[Any] = Counter()
+        for bucket in self._plan.order.buckets:
+            sizes[bucket.label[0] if len(bucket.label) == 1 else bucket.label] += bucket.total
+        return dict(sizes)
 
     def then(self, stage: Stage) -> "Pipe":
         """Chain any stage, such as your own `SampleStage`."""
@@ -159,6 +163,9 @@ class Pipe(_Base, AnyPipe):
 
     def __iter__(self) -> Iterator[Any]:
         """Without this, an IndexError in a user's stage would end a loop in silence."""
+        chain = Chain(self._stages)
+        if chain.order.size or chain.order.sizes or chain.order.shuffle or chain.collation:
+            warn("A loop over a pipe gives single samples, unshuffled. For its batches, loop over lp.Loader(pipe).")
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
@@ -196,9 +203,7 @@ class Pipe(_Base, AnyPipe):
         worker = get_worker_info()
         is_mine = worker is None or (self._warns_in == "worker" and worker.id == 0)
         self._warns_in = "nowhere"
-        random = {
-            stage.stage_name() for source in self._plan.sources for stage, _ in source.stages if stage.is_random()
-        }
+        random = {x.stage.stage_name() for source in self._plan.sources for x in source.stages if x.stage.is_random()}
         if random and is_mine:
             warn(
                 f"Under a stock DataLoader, {', '.join(sorted(random))} repeats the same noise each epoch. "

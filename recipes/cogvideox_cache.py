@@ -1,9 +1,17 @@
+import codecs
+
 from .. import Location, Pipe, RecipeError, read_manifest
 from ._common import Path, first_file
 
 
 def cogvideox_cache(
-    data_dir: Path, model: str | None = None, resolution: str | None = None, images: bool = False
+    data_dir: Path,
+    model: str | None = None,
+    resolution: str | None = None,
+    images: bool = False,
+    caption_column: Path | None = None,
+    video_column: Path = "videos.txt",
+    image_column: Path | None = None,
 ) -> Pipe:
     """The latent cache of CogVideoX's fine-tuning scripts.
 
@@ -21,6 +29,9 @@ def cogvideox_cache(
         model: the cache's folder for it; needed if there are several
         resolution: such as 49x480x720; needed if there are several
         images: also give the first frames, at the resolution's height and width
+        caption_column: the list of prompts; by default prompts.txt, else prompt.txt
+        video_column: the list of videos
+        image_column: a list of images, such as images.txt, to take in place of the first frames
     """
     root = Location(data_dir)
     cache = root / "cache/video_latent"
@@ -29,23 +40,29 @@ def cogvideox_cache(
         if len(folders := sorted({name.rpartition("/")[0] for name in files})) > 1:
             raise RecipeError(f"{cache} has {', '.join(folders)}. Say which with model and resolution.")
         model, resolution = folders[0].split("/")
+    prompts = first_file(root, *[caption_column] if caption_column else ["prompts.txt", "prompt.txt"])
+    pipe = read_manifest(first_file(root, video_column), names=["video"], key="video").join(prompts, names=["prompt"])
+    hashes = ["hash"]
+    if prompts.read_bytes().startswith(codecs.BOM_UTF8):  # the scripts hash it as part of the first prompt
+        pipe, hashes = pipe.derive("marked", template="\ufeff{prompt}", hash="sha256"), ["hash", "marked"]
+    if image_column is not None:
+        pipe = pipe.join(first_file(root, image_column), names=["image"])
     pipe = (
-        read_manifest(first_file(root, "videos.txt"), names=["video"], key="video")
-        .join(first_file(root, "prompts.txt"), names=["prompt"])
-        .derive("stem", field="video", stem=True)
+        pipe.derive("stem", field="video", stem=True)
         .derive("hash", field="prompt", hash="sha256")
         .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent")
-        .pair("hash", root=root / "cache/prompt_embeddings", suffix=".safetensors", to="embedding")
+        .pair(hashes, root=root / "cache/prompt_embeddings", suffix=".safetensors", to="embedding")
     )
-    if images:
+    if images := images or image_column is not None:
         sizes = resolution.split("x")
         if len(sizes) != 3 or not all(size.isdecimal() for size in sizes):
             raise RecipeError(f"images needs a resolution such as 49x480x720, not {resolution!r}.")
-        pipe = (
-            pipe.pair("stem", root=root / "first_frames", suffix=".png", to="frame")
-            .load_image("frame", to="images", size=(int(sizes[1]), int(sizes[2])))
-            .normalize("images", mean=127.5, std=127.5)
-        )
+        if image_column is None:
+            pipe = pipe.pair("stem", root=root / "first_frames", suffix=".png", to="frame")
+        else:
+            pipe = pipe.pair("image", root=root, to="frame")
+        pipe = pipe.load_image("frame", to="images", size=(int(sizes[1]), int(sizes[2])))
+        pipe = pipe.normalize("images", mean=127.5, std=127.5)
     return (
         pipe.load_safetensors("latent", keys={"encoded_videos": "encoded_video"})
         .load_safetensors("embedding", keys=["prompt_embedding"])

@@ -1,4 +1,4 @@
-from .. import Pipe, list_files
+from .. import Pipe, Sample, list_files
 from ._common import Path
 
 _FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
@@ -6,8 +6,8 @@ _ENDING = r"_\d{4,}x\d{4,}_([^_/]+)\.safetensors$"
 _DTYPE = r"_(?:b?float\d+(?:_e\dm\d[a-z]*)?|u?int\d+|bool)$"
 
 
-def musubi_cache(data_dir: Path, architecture: str | None = None) -> Pipe:
-    """The latent and text-encoder caches of Musubi Tuner, in buckets by the latent's shape.
+def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: bool = False) -> Pipe:
+    """The latent and text-encoder caches of Musubi Tuner, in buckets by the shapes of the latent and its controls.
 
     Layout:
         <stem>[_<pos>-<frames>[-<section>]]_<WWWW>x<HHHH>_<arch>.safetensors  latents_<F>x<H>x<W>_<dtype>, ...
@@ -19,11 +19,12 @@ def musubi_cache(data_dir: Path, architecture: str | None = None) -> Pipe:
     Params:
         data_dir: the cache's folder
         architecture: such as wan or hv; by default all, in separate batches
+        trainer_keys: add timesteps, as None, which Musubi's trainer reads; the pipe then ends with batches
     """
     size = "[0-9][0-9][0-9][0-9]*"
     text_ending = f"_{architecture}_te.safetensors" if architecture else "_te.safetensors"
     arch = "" if architecture else "_{arch}"
-    return (
+    pipe = (
         list_files(data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file")
         .filter({"latent_file": {"matches": _ENDING}})
         .derive("clip", field="latent_file", pattern=f"^(.+?){_FRAMES}{_ENDING}")
@@ -33,7 +34,8 @@ def musubi_cache(data_dir: Path, architecture: str | None = None) -> Pipe:
         .derive("picture_text", template="{picture}" + arch)
         .pair(["clip_text", "picture_text"], root=data_dir, suffix=text_ending, to="text_file")
         .probe("latent_file", "latents_[0-9]*")
-        .batch(by=["arch", "shape"])
+        .probe("latent_file", "latents_control_*", to="controls", every=True)
+        .batch(by=["arch", "shape"], apart="controls")
         .select("latent_file", "text_file")
         .load_safetensors("latent_file")
         .load_safetensors("text_file")
@@ -42,3 +44,8 @@ def musubi_cache(data_dir: Path, architecture: str | None = None) -> Pipe:
         .collate_as({"varlen_*": "list"})
         .rename("^varlen_")
     )
+    return pipe.collate().map(_with_timesteps) if trainer_keys else pipe
+
+
+def _with_timesteps(batch: Sample) -> Sample:
+    return {"timesteps": None} | batch

@@ -20,6 +20,7 @@ def video_caption(
     max_seconds: float | None = None,
     backend: Literal["av", "decord"] = "av",
     skip_configs: Sequence[str] = (),
+    conversations: Literal["all", "captions", "questions"] = "all",
 ) -> Pipe:
     """Frames of video files with their captions, as in OpenVid and LLaVA-Video.
 
@@ -42,6 +43,7 @@ def video_caption(
         max_seconds: sample only from the first so many seconds
         backend: av, or decord
         skip_configs: folders of LLaVA-Video to leave out
+        conversations: which of LLaVA-Video's to take: all, captions, or the questions of *_qa_processed.json
     """
     root = Location(data_dir)
     if not root.is_dir() and manifest is None:
@@ -49,7 +51,7 @@ def video_caption(
             f"{root}: there is no such folder. For a dataset on the Hub, download it and give its folder."
         )
     given = [manifest] if isinstance(manifest, str | os.PathLike) else manifest
-    names = _find(root, skip_configs) if given is None else given
+    names = _find(root, skip_configs, conversations) if given is None else given
     is_llava = all(str(name).endswith("_processed.json") for name in names)
     caption = caption_column or ("conversations" if is_llava else "caption")
     # LLaVA-Video has several conversations for one clip, so the clip is no key there.
@@ -84,7 +86,7 @@ def _or_empty(caption: object) -> object:
     return "" if caption is None else caption
 
 
-def _find(root: Location, skip_configs: Sequence[str]) -> list[str]:
+def _find(root: Location, skip_configs: Sequence[str], conversations: str) -> list[str]:
     if llava := root.find("*_processed.json", "*/*_processed.json"):
         configs = sorted({name.rpartition("/")[0] for name in llava})
         if unknown := sorted(set(skip_configs) - set(configs)):
@@ -92,10 +94,16 @@ def _find(root: Location, skip_configs: Sequence[str]) -> list[str]:
             warnings.warn(message, PipeWarning, stacklevel=2)
         if set(configs) <= set(skip_configs):
             raise RecipeError(f"{root}: skip_configs leaves out every config. Keep at least one.")
-        return [name for name in llava if name.rpartition("/")[0] not in skip_configs]
+        kinds = {x: "questions" if x.endswith("_qa_processed.json") else "captions" for x in llava}
+        kept = [x for x in llava if x.rpartition("/")[0] not in skip_configs and conversations in ("all", kinds[x])]
+        if not kept:
+            raise RecipeError(f"{root}: it has no {conversations}. Correct `conversations` or `skip_configs`.")
+        return kept
     for folders in ("", "data/train/"):  # the second is where OpenVid has it
         for pattern in _MANIFESTS:
             found = root.find(folders + pattern)
+            if found == [f"{folders}OpenVid-1M.csv", f"{folders}OpenVidHD.csv"]:  # the second is a part of the first
+                return found[:1]
             if len(found) > 1:
                 raise RecipeError(f"{root} has several manifests: {', '.join(found)}. Say which with `manifest`.")
             if found:

@@ -5,12 +5,17 @@ from ._common import Path
 
 
 def webdataset_latents(
-    data_dir: Path, pattern: str = "*.tar", members: Sequence[str] | None = None, allow_pickle: bool = False
+    data_dir: Path,
+    pattern: str = "*.tar",
+    members: Sequence[str] | None = None,
+    allow_pickle: bool = False,
+    raw: Sequence[str] = (),
 ) -> Pipe:
     """Samples in uncompressed WebDataset tars, read by range in any order.
 
     Layout:
-        *.tar, with members grouped by their name up to the first dot: .npy, .pth, .safetensors, .txt, .json
+        *.tar, with members grouped by their name up to the first dot: .npy, .pth, .safetensors, .txt, .json,
+            .cls, .id, .pyd, .pickle and images, each also with .gz after it; any other, such as .mp4, gives its bytes
 
     Batch:
         a field for each ending, such as npy or latent.pth: tensors stacked, txt and json as lists
@@ -19,6 +24,8 @@ def webdataset_latents(
         data_dir: the folder of tars
         pattern: which of them
         members: the endings to read; by default all
-        allow_pickle: let .pth members hold any object, which can run code
+        allow_pickle: read .pyd and .pickle, and let .pth hold any object; that can run code
+        raw: more endings to give as bytes
     """
-    return tar_rows(data_dir, pattern, members).load_file("*", allow_pickle).collate_as({"*json": "list"})
+    pipe = tar_rows(data_dir, pattern, members).load_file("*", allow_pickle, raw=raw)
+    return pipe.collate_as({"*json": "list", "*json.gz": "list"})

@@ -19,8 +19,8 @@ LAYERS = [
     "formats",
     "stages",
 ]
-LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "checking", "previewing", "synth"]
-LAYERS += ["cli", "__main__"]
+LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "checking", "previewing"]
+LAYERS += ["integrations", "synth", "cli", "__main__"]
 
 
 def imports(path):
@@ -49,7 +49,8 @@ def test_every_part_is_a_layer_and_is_packaged():
     parts = {path.relative_to(ROOT / "pipes").parts[0] for path in (ROOT / "pipes").rglob("*.py")}
     assert {part.removesuffix(".py") for part in parts} == {*LAYERS, "__init__"}
     settings = (ROOT / "pyproject.toml").read_text()
-    assert all(f'"latentpipes.{part}"' in settings for part in parts if not part.endswith(".py"))
+    folders = [path.parent.relative_to(ROOT / "pipes").parts for path in (ROOT / "pipes").glob("*/**/*.py")]
+    assert all(f'"latentpipes.{".".join(folder)}"' in settings for folder in folders)
 
 
 def test_recipes_use_public_names_only():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..config.load import Config, pipe_and_options
 from ..core.arguments import as_list
-from ..core.settings import Collation
+from ..core.settings import Collation, OrderSettings
 from ..errors import RecipeError, StateError
 from ..execute.executor import InlineExecutor, Work
 from ..execute.processes import ProcessExecutor, WorkerOptions
@@ -62,7 +62,7 @@ def check(
         dtypes = {name: dtype for name, dtype in dtypes.items() if not name.endswith("_mask")}
     sources = [replace(own, stages=[*own.stages, PlannedStage(STAGES["cast"](dtypes))]) for own in plan.sources]
     shared = distributed and dist.is_available() and dist.is_initialized()
-    tasks = _tasks(sources, as_list(plan.chain.order.by))
+    tasks = _tasks(sources, plan.chain.order)
     if shared:  # in stretches, so that a shard is mostly fetched by one rank
         rank, size = dist.get_rank(), dist.get_world_size()
         tasks = tasks[len(tasks) * rank // size : len(tasks) * (rank + 1) // size]
@@ -85,13 +85,13 @@ class _Task(NamedTuple):
     rows: Ints | range
 
 
-def _tasks(sources: Sequence[PlannedSource], by: Sequence[str]) -> list[_Task]:
+def _tasks(sources: Sequence[PlannedSource], order: OrderSettings) -> list[_Task]:
     """Every row once, whatever its weight."""
     sizes = [len(source.table) for source in sources]
     step = min(max(sum(sizes) // MAX_TASK, 1), MAX_TASK)
     return [
         _Task(number, part.source, (range(part.size) if part.rows is None else part.rows)[start : start + step])
-        for number, bucket in enumerate(make_buckets(sources, sizes, by))
+        for number, bucket in enumerate(make_buckets(sources, sizes, as_list(order.by), apart=as_list(order.apart)))
         for part in bucket.parts
         for start in range(0, part.size, step)
     ]

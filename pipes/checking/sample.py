@@ -17,7 +17,7 @@ from ..execute.runner import first_rows, run_stages
 from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.computed import Converted, Gaussian
 from ..tensors.lazy import Lazy, Tensorlike
-from ..tensors.ref import Ref
+from ..tensors.ref import Ref, Unreadable
 from ..tensors.tree import from_numpy, map_tensors, tensors
 from .buffered import BufferedFile, buffered, computed, surely_finite, values_of
 from .moments import Moments
@@ -65,7 +65,7 @@ class _Examination:
         self.way, self.whole = 0, True  # once the sample is not whole, only its other files are loaded
 
     def run(self, stages: Sequence[PlannedStage]) -> Findings:
-        ways = [stage.declare().ways for stage, _ in stages]
+        ways = [planned.stage.declare().ways for planned in stages]
         fork = next((place for place, count in enumerate(ways) if count > 1), len(stages))
         trunk, whole = run_stages(stages[:fork], self.rows, self._stage), self.whole
         for way in range(max(ways, default=1)):
@@ -118,7 +118,11 @@ class _Examination:
 
     def _hold(self, values: Sequence[Lazy], rows: Rows) -> dict[int, Ref]:
         """Read or draw them now, and put the results in their place. By the id of each."""
-        unread = [value for value in values if isinstance(value, Ref) and not isinstance(value.file, BufferedFile)]
+        unread = [
+            value
+            for value in values
+            if isinstance(value, Ref) and value.is_readable and not isinstance(value.file, BufferedFile)
+        ]
         with rows.storage.prefetch(span for ref in unread for span in ref.ranges()):
             pairs: list[tuple[Lazy, Ref]] = list(buffered(unread, self.memory))
         pairs += [(x, computed(x, unread_file(x) or "", self.memory)) for x in values if isinstance(x, Gaussian)]
@@ -139,6 +143,9 @@ class _Examination:
                 self.provenance.loaded(results[name], None, name)
         for path, value in results.items():
             origin = self.provenance.of(value)
+            if isinstance(stored := _uncast(value), Unreadable):
+                self._add(SampleError(stored.cause, file=stored.file.path, kind="dtype"), origin.column)
+                continue
             # What is made of a bad input is the same fault.
             if origin.column is not None or all(error.kind != "not_finite" for error in self.found.errors):
                 source = _uncast(value)

@@ -1,7 +1,7 @@
 """The keys, shapes and dtypes that a sample brings to `collate`, and those that differ from the majority's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.rows import ABSENT, Rows
@@ -38,8 +38,8 @@ def schema_of(rows: Rows, collation: Collation, provenance: Provenance) -> Schem
             free = {"cat": 0, "pad": collation.padding(path)[0] % max(len(shape), 1)}.get(mode)
             fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
             yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column)
-        elif mode != "list" and (isinstance(value, dict) or is_structure(value)):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from entries(item, f"{path}.{key}" if path else str(key), mode)
         elif value is not ABSENT:
             yield FieldSpec(path, "number" if mode != "list" and isinstance(value, int | float) else "object")

@@ -41,11 +41,14 @@ class Options:
     storage_options: Mapping[str, Any] | None = _option(None, "passed to fsspec for URLs")
     cache_dir: paths.PathLike | None = _option(None, "a local folder in which to keep remote bytes")
     cache_limit: int | str | None = _option(None, 'the most that the cache may hold, such as "50GB"')
+    split_by: str | None = _option(None, "split by this column of the table, not by key")
 
     def on_samples(self, pipe: Pipe, extra: Sequence[Stage]) -> Pipe:
         """The options that also make sense for one source of a mix."""
-        if self.val_fraction is not None and self.split is None:
-            raise RecipeError("val_fraction needs split: say whether this is the train or the val side.")
+        if (self.val_fraction is not None or self.split_by) and self.split is None:
+            raise RecipeError(
+                "val_fraction needs split, and so does split_by: say whether this is the train or the val side."
+            )
         stages = changed(pipe.stages, lambda stage: _with(stage, missing=self.missing))
         closing = end = first_batch_stage(stages)
         for place in reversed(range(end)):
@@ -59,7 +62,7 @@ class Options:
         cast = [] if self.dtype is None or any(map(moves, stages)) else [STAGES["cast"](self.dtype)]
         pipe = Pipe([*stages[:closing], *extra, *cast, *stages[closing:]])
         if self.split is not None:
-            pipe = pipe.split(self.split) if self.val_fraction is None else pipe.split(self.split, self.val_fraction)
+            pipe = pipe.split(self.split, 0.05 if self.val_fraction is None else self.val_fraction, self.split_by)
         if self.limit is not None:
             pipe = pipe.take(self.limit)
         # Last, so that no sample that the check did not see moves up into the limit.
@@ -71,7 +74,11 @@ class Options:
         pipe = Pipe(changed(pipe.stages, lambda stage: None if isinstance(stage, OrderStage) else stage))
         drop_last = told.drop_last if self.drop_last is None else self.drop_last
         pipe = pipe.batch(
-            told.size if self.batch_size is None else self.batch_size, by=told.by, sizes=told.sizes, drop_last=drop_last
+            told.size if self.batch_size is None else self.batch_size,
+            by=told.by,
+            sizes=told.sizes,
+            apart=told.apart,
+            drop_last=drop_last,
         )
         if self.shuffle is not False:
             pipe = pipe.shuffle(told.window if self.shuffle_window is None else self.shuffle_window)
@@ -88,7 +95,7 @@ class Options:
 PIPE_OPTIONS = tuple(item.name for item in fields(Options))
 LOADER_OPTIONS = tuple(inspect.signature(Loader.__init__).parameters)[2:]
 STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit")
-SOURCE_OPTIONS = ("split", "val_fraction", "limit", "missing", "extra_stages", "dtype", *STORAGE_OPTIONS)
+SOURCE_OPTIONS = ("split", "val_fraction", "split_by", "limit", "missing", "extra_stages", "dtype", *STORAGE_OPTIONS)
 
 
 def _for_all_floats(dtypes: Dtypes) -> bool:

@@ -80,7 +80,7 @@ def _column(name: Any, values: Any) -> pa.Array | pa.ChunkedArray:
     if not isinstance(name, str) or name in (*HIDDEN, KEY):
         raise RecipeError(f"a column cannot be called {name!r}. Give it another name, as text.")
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values.cast(TEXT) if values.type == pa.string_view() else values
+        return values.cast(TEXT) if str(values.type) == "string_view" else values
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
         return pa.array(values.astype(values.dtype.newbyteorder("=")))
     if isinstance(values, str | bytes | Mapping) or not (isinstance(values, Sequence) or hasattr(values, "tolist")):

@@ -1,6 +1,8 @@
 """What sources and table stages get while they run: the storage, and what to do about bad rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -10,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import RecipeError, SampleError, warn
-from ..messages import some
+from ..messages import counted, some
 from ..storage import Storage, member_path
-from ..storage.paths import PathLike, normalize
+from ..storage.paths import PathLike, join, normalize
 from .arguments import as_list
 from .columns import to_arrow
+from .listing import find_some, warn_of
 from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes, shard_columns
 
 T = TypeVar("T")
@@ -30,6 +33,7 @@ class TableContext:
     stage: str = ""
     excused: Sequence[Mapping[str, Any]] = ()  # lines of the reports that later stages leave out
     problems: list[SampleError] | None = None  # a check collects them here instead of raising
+    spare: float = 0  # how many more bad files may stay in the table, for a loader that replaces their samples
     dropped: int = 0  # samples that `missing="drop"` left out
     forgiven: set[str | None] = field(default_factory=set)  # the excused keys that were at fault
 
@@ -47,6 +51,9 @@ class TableContext:
             raise RecipeError(f"{self.stage}: the table has no rows.")
         names, numbers = shard_columns(["table"], [len(data)])
         table = Table(data.append_column(NAME, names).append_column(ROW, numbers), folder)
+        table = replace(
+            table, identifying=[*as_list(paths), *(x for y in (ranges or {}).values() for x in y)] or table.names
+        )
         table = table if key is None else self.keyed(table, key)
         for name in dict.fromkeys([*as_list(paths), *(ranges or ())]):
             table = table.with_column(name, forward_slashes(table.text(name)), folder)
@@ -59,8 +66,15 @@ class TableContext:
         for column in map(table.column, (offset, size)):
             if not pa.types.is_integer(column.type) or column.null_count or pc.min(column).as_py() < 0:
                 raise RecipeError(f"{self.stage}: {offset!r} and {size!r} must hold whole numbers from 0 up.")
+        archives = [join(table.origin, path) for path in table.codes(name)[1] if path]
+        self.storage.each(self._hold, archives, table.origin)
         cells = zip(*(table.column(column).to_pylist() for column in (name, offset, size)), strict=True)
         return pa.array([path and member_path(path, "bytes", start, length) for path, start, length in cells], TEXT)
+
+    def _hold(self, path: str) -> None:
+        """Opening a file while the table is built holds the run to that version of it."""
+        with suppress(SampleError):  # its samples fail when they are due
+            self.storage.open(path)
 
     def keyed(self, table: Table, key: str) -> Table:
         """With the column `key` as the samples' keys, in place of their numbers."""
@@ -76,7 +90,7 @@ class TableContext:
             ]
             self.refuse(errors, "records have no key")
         table = table.with_column(NAME, forward_slashes(keys)).marked(empty)
-        return replace(table, data=table.data.drop_columns([ROW]))
+        return replace(table, data=table.data.drop_columns([ROW]), identifying=())
 
     def refuse(self, errors: Sequence[SampleError], summary: str = "files cannot be used") -> None:
         """Raise for all of `errors` together. If this returns, the caller leaves their samples out."""
@@ -100,8 +114,48 @@ class TableContext:
     def _is_excused(self, error: SampleError) -> bool:
         return (error.key, False) in self._excused or (error.key, error.kind == "duplicate") in self._excused
 
-    def readable(self, names: Sequence[str], read: Callable[[str], T], like: str) -> dict[str, T]:
-        """`read` of each file name; the files that it fails on are refused together."""
+    def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
+        """Sorted relative paths of the files that match, as in `list_files`."""
+        return find_some(self.storage, root, as_list(patterns), recursive, self.pass_over)
+
+    def pass_over(self, errors: Sequence[SampleError]) -> None:
+        """Say that something which looks like data is left out, unless a report that is excluded has said so."""
+        known = {line.get("file") for line in self.excused if line["key"] is None}
+        errors = [error for error in errors if error.file not in known]
+        if self.problems is None:
+            warn_of(errors)
+        else:
+            self.refuse(errors)
+
+    def spared(self, errors: Sequence[SampleError]) -> list[bool]:
+        """For faults whose rows could stay: which do. Leaving one out would change the order, and void every state."""
+        stays = [not self._is_excused(error) for error in errors]
+        files = {str(error.file): error.cause for error, own in zip(errors, stays, strict=True) if own}
+        if not 0 < len(files) <= self.spare:
+            return [False] * len(errors)
+        self.spare -= len(files)
+        listing = some([f"{file}: {cause}" for file, cause in files.items()], 5, "\n  ")
+        warn(f"Other samples will stand in for those of {counted(len(files), 'bad file')}:\n  {listing}")
+        return stays
+
+    @contextmanager
+    def notes(self, root: str, *subject: object) -> Iterator[dict[str, Any]]:
+        """What earlier starts on this machine noted of the files under `root`, by name. Changes are kept."""
+        name = json.dumps([root, *subject])
+        known = json.loads(self.storage.remembered(name) or "{}")
+        notes = dict(known)
+        try:
+            yield notes
+        finally:  # an interrupted start keeps its work
+            if notes != known:
+                with suppress(RecipeError):
+                    self.storage.check_outside(root)
+                    self.storage.remember(name, json.dumps(notes).encode())
+
+    def readable(
+        self, names: Sequence[str], read: Callable[[str], T], like: str, recall: Callable[[str], T | None]
+    ) -> dict[str, T]:
+        """`read` of each file name. Where it fails, the file is refused, or `spared` with what `recall` knows."""
 
         def attempt(name: str) -> T | SampleError:
             try:
@@ -111,11 +165,23 @@ class TableContext:
                 return error
 
         results = dict(zip(names, self.storage.each(attempt, names, like), strict=True))
+        errors = {name: result for name, result in results.items() if isinstance(result, SampleError)}
+        known = {name: result for name in errors if self.spare and (result := recall(name)) is not None}
+        for (name, result), stays in zip(known.items(), self.spared([errors[name] for name in known]), strict=True):
+            results[name] = result if stays else errors[name]
         self.refuse([result for result in results.values() if isinstance(result, SampleError)])
         return {name: result for name, result in results.items() if not isinstance(result, SampleError)}
 
-    def lacking(self, table: Table, mask: Mask, what: str, missing: Missing, file: Callable[[int], str]) -> Table:
-        """Refuse or drop the rows of `mask`, which have no `what`."""
+    def lacking(
+        self,
+        table: Table,
+        mask: Mask,
+        what: str,
+        missing: Missing,
+        file: Callable[[int], str],
+        fails_later: bool = False,
+    ) -> Table:
+        """Refuse or drop the rows of `mask`, which have no `what`. They may be spared if loading them `fails_later`."""
         rows = np.flatnonzero(mask if missing == "error" else mask & ~table.gone())
         if len(rows) and missing == "drop":
             self.dropped += len(rows)
@@ -127,5 +193,10 @@ class TableContext:
                 SampleError(cause, file=file(row), kind="missing", key=key)
                 for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
             ]
-            self.refuse(errors, f"of {len(table):,} samples have no {what}")
+            stays = self.spared(errors) if fails_later else [False] * len(errors)
+            mask = mask & ~np.isin(np.arange(len(mask)), rows[stays])
+            self.refuse(
+                [x for x, own in zip(errors, stays, strict=True) if not own],
+                f"of {len(table):,} samples have no {what}",
+            )
         return table.marked(mask)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..errors import RecipeError, SampleError
+from ..errors import RecipeError, SampleError, warn
 from ..messages import suggest
 from ..order.hashing import Ints, key_of, words
 from ..storage import File, MemoryFile, Storage
@@ -52,6 +52,7 @@ class Rows:
     picks: Picks
     storage: Storage
     table: Table  # that they come from
+    said: set[str]  # the warnings given so far
     modes: dict[str, str] = field(default_factory=dict)  # how `collate` treats a field unless it is told
     noise_key: object = None  # of the running stage
     collated: bool = False  # the one "sample" is a whole batch
@@ -107,9 +108,15 @@ class Rows:
                 if not any(f"{inner}.".startswith(f"{path}.") for inner in known):
                     raise RecipeError(f"there is no field {path!r}. {suggest(path, known)}")
 
-    def rngs(self) -> list[Rng]:
+    def warn_once(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warn(message)
+
+    def rngs(self, *purpose: str) -> list[Rng]:
+        """Each sample's own. With a `purpose`, one whose draws have nothing to do with that."""
         picks = self.picks
-        key = key_of(picks.seed, picks.epoch, picks.bucket, self.noise_key)
+        key = key_of(picks.seed, picks.epoch, picks.bucket, self.noise_key, *purpose)
         return [Rng(own) for own in words(key, picks.positions).tolist()]
 
     def open(self, name: str, value: Any, whole: bool = False) -> File:

@@ -14,6 +14,7 @@ class OrderSettings:
     by: str | Sequence[str] | None = None
     sizes: Mapping[Any, int] | Callable[[Any], int] | None = None
     drop_last: bool | None = None
+    apart: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ Code outside `stages/` knows a stage only by its kind and by what it declares.
 """
 
 import dataclasses
-import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
@@ -18,6 +17,7 @@ from ..errors import RecipeError
 from ..storage import Storage, paths
 from ..tensors.dtypes import Dtypes
 from .context import TableContext
+from .functions import apply_function, wants_rng
 from .names import matching
 from .rows import Rows
 from .settings import Collation
@@ -41,6 +41,7 @@ class Declaration:
     arranges: bool = False  # it names, nests or pins tensors, and never looks into them
     casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
     closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
+    at_most: int | None = None  # samples that an epoch may have after it
 
 
 class AnyPipe:
@@ -137,6 +138,7 @@ class TableStage(Stage):
     """Runs once, at start, on the table."""
 
     adds_columns_only: ClassVar[bool] = False
+    tests_values: ClassVar[bool] = False  # its result is plainly wrong if the column that it read is overwritten
 
     def apply(self, table: Table, context: TableContext) -> Table:
         raise NotImplementedError
@@ -206,7 +208,7 @@ class SampleStage(RowsStage):
     """
 
     def run(self, rows: Rows) -> None:
-        rows.replace(apply_function(self, rows.samples(), rows))  # type: ignore[arg-type]
+        rows.replace(apply_function(self, self.stage_label(), rows.samples(), rows))  # type: ignore[arg-type]
 
     def declare(self) -> Declaration:
         return Declaration(writes=self.fields_written(), writes_more=True, needs_values=True)
@@ -247,22 +249,3 @@ class DeviceStage(Stage):
     def last_stages(self) -> Sequence[RowsStage]:
         """To run on the batch once it is there."""
         return ()
-
-
-def wants_rng(function: Callable[..., Any]) -> bool:
-    try:
-        return "rng" in inspect.signature(function).parameters
-    except ValueError:  # a builtin
-        return False
-
-
-def apply_function(function: Callable[..., Any], values: Sequence[Any], rows: Rows) -> list[Any]:
-    """A user's function of each value."""
-    values = rows.loaded(values)
-    if wants_rng(function):
-        results = [function(value, rng=rng) for value, rng in zip(values, rows.rngs(), strict=True)]
-    else:
-        results = [function(value) for value in values]
-    if any(result is None for result in results):
-        raise RecipeError(f"{_show(function)} returned None. Return the sample; to leave samples out, use filter.")
-    return results

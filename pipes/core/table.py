@@ -16,6 +16,7 @@ from ..errors import RecipeError
 from ..messages import suggest
 from ..order.hashing import Ints
 from ..storage import paths
+from .json_type import is_json
 
 # A sample's key is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
 NAME, ROW = "__name__", "__row__"
@@ -24,9 +25,11 @@ SOURCE = "__source__"  # which source of a mix
 MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
 GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
+JOINED = "__joined__"  # starts the names of a joined manifest's own MANIFEST and LINE
 HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD)
 
 TEXT = pa.large_string()
+_PLACE = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, around its last name
 CHUNK = 1 << 16  # rows turned into Python objects at a time
 
 Mask = NDArray[np.bool_]
@@ -43,6 +46,7 @@ class Table:
     cached_bytes: Sequence[int] = ()  # the room that each shard takes in the cache
     complete: bool = True  # no row has been left out yet
     formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
+    identifying: Sequence[str] = ()  # where keys are only the numbers of records: the columns that tell them apart
 
     def __len__(self) -> int:
         return int(self.data.num_rows)
@@ -52,7 +56,7 @@ class Table:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self.data.column_names if name not in HIDDEN]
+        return [name for name in self.data.column_names if name not in HIDDEN and not name.startswith(JOINED)]
 
     def stored(self, name: str) -> pa.Array:
         """A column as one array, possibly of dictionary type."""
@@ -180,6 +184,17 @@ class Table:
             digest.update("\0".join([*names[start : start + CHUNK].cast(TEXT).to_pylist(), ""]).encode())
         return digest.hexdigest()
 
+    def records_digest(self) -> str:
+        """Of the `identifying` columns, less what differs when data moves. It is part of the state format."""
+        digest = hashlib.blake2b(digest_size=8)
+        for column in map(self.column, self.identifying):
+            is_text = column.type in (pa.string(), TEXT)
+            for start in range(0, len(column), CHUNK):
+                part = column[start : start + CHUNK]
+                part = pc.replace_substring_regex(part, _PLACE, r"\1").fill_null("") if is_text else part
+                digest.update("\0".join([*(part.to_pylist() if is_text else map(str, part.to_pylist())), ""]).encode())
+        return digest.hexdigest()
+
     @cached_property
     def _getters(self) -> dict[str, Callable[[Ints], list[Any]]]:
         return {name: _getter(self.stored(name), self.roots.get(name)) for name in self.data.column_names}
@@ -188,7 +203,7 @@ class Table:
 def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
     def plain(values: pa.Array) -> list[Any]:
         items = values.to_pylist()
-        if isinstance(column.type, pa.JsonType):
+        if is_json(column.type):
             return [item if item is None else json.loads(item) for item in items]
         return items if root is None else [item and paths.join(root, item) for item in items]
 

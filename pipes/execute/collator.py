@@ -33,7 +33,7 @@ class Mismatch(Exception):
 def summary(value: Any) -> str:
     if isinstance(value, TENSORS):
         return f"{name_of(value.dtype)} {list(value.shape)}"
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return f"a dict of {list(value)}"
     if value is ABSENT or value is None:
         return "missing"
@@ -118,7 +118,7 @@ class Collator:
         if len({_outline(value) for value in values}) > 1:
             odd = next(place for place, value in enumerate(values) if _outline(value) != _outline(first))
             raise Mismatch(path, (0, odd), values, f"Make them agree, or collate {path!r} as a list.", "missing_key")
-        if isinstance(first, dict):
+        if isinstance(first, Mapping):
             return self.fields({name: [value[name] for value in values] for name in first}, path, top, mode)
         if not is_structure(first):
             return list(values)
@@ -205,7 +205,7 @@ def _starts_with_array(value: Any) -> bool:
 
 def _outline(value: Any) -> object:
     """Equal for values that can stand in one column. Text may be null, but a number may not."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return frozenset(value)
     if is_structure(value):
         return len(value)

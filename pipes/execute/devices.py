@@ -20,7 +20,10 @@ def _backend(kind: str) -> ModuleType:
 
 
 def accelerator() -> str | None:
-    return next((kind for kind in _KINDS if _backend(kind).device_count()), None)
+    if not hasattr(torch, "accelerator"):  # before torch 2.6
+        return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return None if found is None else found.type
 
 
 def pin(batch: Any) -> Any:
@@ -37,7 +40,9 @@ def resolve(device: Device) -> torch.device | None:
     if device == "auto":
         return torch.device("cpu") if kind is None else torch.device(kind, _own_index(kind))
     found = torch.device(kind or "cuda", device) if isinstance(device, int) else torch.device(device)
-    if found.type in _KINDS and (found.index or 0) >= (count := _backend(found.type).device_count()):
+    if found.type in _KINDS and (found.index or 0) >= (
+        count := _backend(kind).device_count() if kind == found.type else 0
+    ):
         raise RecipeError(
             f"to_device({device!r}): this process sees {count} {found.type.upper()} devices. "
             "Use 'auto' or 'cpu', or check the driver and the build of torch."

@@ -1,7 +1,7 @@
 """Where work runs. An executor takes tasks and gives their results in order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,15 @@ class Result:
     value: Any = None
     error: Exception | None = None
     costs: dict[str, Cost] | None = None
+    warnings: Sequence[str] = ()  # a worker's, for the trainer to give
+
+
+Then = Callable[[Any, Any], Any]  # of a task and its value: what to do with that in this process, as early as can be
 
 
 class Executor(ABC):
     @abstractmethod
-    def start(self, tasks: Iterator[Any]) -> None:
+    def start(self, tasks: Iterator[Any], then: Then | None = None) -> None:
         """Go on with these tasks, and forget the earlier ones."""
 
     @abstractmethod
@@ -47,25 +51,40 @@ def attempt(work: Work, task: Any, pool: Pool | None, profile: bool) -> Result:
     return result
 
 
+def followed(task: Any, result: Result, then: Then | None) -> Result:
+    if then is not None and result.error is None:
+        try:
+            with recording(result.costs):
+                result.value = then(task, result.value)
+        except Exception as error:
+            result.value, result.error = None, error
+    return result
+
+
 class InlineExecutor(Executor):
     """Does each task in this process, when its result is asked for."""
 
     def __init__(self, work: Work, profile: bool = False) -> None:
         self._work, self._profile = work, profile
         self._tasks: Iterator[Any] = iter(())
+        self._then: Then | None = None
         self._pool: Pool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InlineExecutor, (self._work, self._profile)
 
-    def start(self, tasks: Iterator[Any]) -> None:
-        self._tasks = tasks
+    def start(self, tasks: Iterator[Any], then: Then | None = None) -> None:
+        self._tasks, self._then = tasks, then
         if self._pool is None and (memory := Memory.if_possible(0)):
             self._pool = Pool(memory, 0)
 
     def next(self) -> tuple[Any, Result]:
         task = next(self._tasks)
-        return task, attempt(self._work, task, self._pool, self._profile)
+        return task, followed(task, attempt(self._work, task, self._pool, self._profile), self._then)
 
     def stop(self) -> None:
+        if self._pool is not None:
+            self._pool.memory.retire()
         self._pool = None
+
+    __del__ = stop

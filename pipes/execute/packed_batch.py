@@ -10,7 +10,7 @@ import torch
 from ..errors import PipeError
 from ..tensors.lazy import Shape
 from ..tensors.scratch import bytes_of
-from .shared_memory import Memory, Pool, Slot, fresh
+from .shared_memory import Memory, Pool, Slot, fresh, over
 
 
 @dataclass
@@ -50,7 +50,7 @@ class PackedBatch:
             if isinstance(place, Slot):
                 tensors.append(memory.lease(place, shape, dtype)[0])
             elif place:
-                tensors.append(torch.frombuffer(bytearray(place), dtype=dtype).view(shape))
+                tensors.append(over(bytearray(place), shape, dtype))
             else:
                 tensors.append(fresh(shape, dtype))
         return _Unpacker(self.outline, tensors).load()
@@ -70,4 +70,5 @@ def _hand_over(tensor: torch.Tensor, pool: Pool) -> Slot | bytes:
         return bytes_of(tensor).tobytes() if tensor.numel() else b""
     _, slot, finalizer = pool.leases[id(tensor)]
     finalizer.detach()
+    pool.memory.hand_over(slot)
     return slot

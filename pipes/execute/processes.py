@@ -1,13 +1,18 @@
 """The executor with worker processes. This file alone relies on the inside of torchdata."""
 
+import errno
+import math
+import multiprocessing
 import os
 import pickle
+import queue
 import signal
+import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -19,12 +24,14 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.stateful_dataloader import _StatefulMultiProcessingDataLoaderIter
 
-from ..errors import RecipeError, WorkerError
-from .executor import Executor, Result, Work
+from ..errors import RecipeError, WorkerError, warn
+from .executor import Executor, Result, Then, Work, followed
 from .packed_batch import PackedBatch
+from .prefetcher import Prefetcher
 from .shared_memory import Memory
 from .worker import BatchDataset
 
+_EXHAUSTED = {errno.EMFILE: "-n", errno.ENFILE: "-n", errno.EAGAIN: "-u", errno.ENOMEM: "-v"}
 _SERVER_GONE = 255  # multiprocessing's exit code for the children of a fork server that has died
 
 
@@ -65,53 +72,66 @@ class ProcessExecutor(Executor):
     def __init__(self, work: Work, options: WorkerOptions, profile: bool = False) -> None:
         self._work, self.options, self._profile = work, options, profile
         self._feed = _Feed()
+        self._then: Then | None = None
         self._processes: WorkerProcesses | None = None
-        self._memory: Memory | None = None
         self._kill: Callable[[], object] | None = None
+        self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessExecutor, (self._work, self.options, self._profile)
 
-    def start(self, tasks: Iterator[Any]) -> None:
+    def start(self, tasks: Iterator[Any], then: Then | None = None) -> None:
         self._feed.waiting = iter(())
+        if self._processes is not None and self._processes.trainer != os.getpid():  # they serve our parent
+            self.stop()
         with suppress(Terminated):  # new workers start
-            while self._processes is not None and self._feed.in_flight:
-                self._receive()  # which frees its slots
-        self._feed.waiting, self._feed.in_flight = tasks, deque()
+            while self._processes is not None and self._take() is not None:  # which frees its slots
+                pass
+        self._feed.waiting, self._feed.in_flight, self._then = tasks, deque(), then
         if self._processes is not None:
             with self._stopping_on_failure():
                 self._processes.refill()
+                self._processes.receive(self._feed, then)
 
     def next(self) -> tuple[Any, Result]:
         try:
-            return self._receive()
+            taken = self._take()
         except Terminated:  # the trainer is being preempted, and needs this batch to get to its checkpoint
             self._feed.waiting, self._feed.in_flight = chain(self._feed.in_flight, self._feed.waiting), deque()
-            return self._receive()
+            taken = self._take()
+        assert taken is not None, "there is no task left"
+        for message in taken[1].warnings:
+            if message not in self._said:
+                self._said.add(message)
+                warn(message)
+        return taken
 
     def stop(self) -> None:
         if self._kill is not None:
             self._kill()
-        self._processes = self._memory = self._kill = None
+        self._processes = self._kill = None
 
-    def _receive(self) -> tuple[Any, Result]:
+    def _take(self) -> tuple[Any, Result] | None:
+        """None after the last task."""
         with self._stopping_on_failure():
-            result: Result = next(self._launch() if self._processes is None else self._processes)
-            if self._memory is not None and isinstance(result.value, PackedBatch):
-                result.value = result.value.open(self._memory)
-            return self._feed.in_flight.popleft(), result
+            return (self._launch() if self._processes is None else self._processes).take(self.options.timeout)
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:  # a dead worker, a timeout or an interrupt: what is in flight is unknown
+        except BaseException as error:  # a dead worker, a timeout or an interrupt: what is in flight is unknown
             self.stop()
+            if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+                raise WorkerError(
+                    f"the loader's {self.options.count} workers cannot run: {error.strerror}. Lower num_workers, or "
+                    f"raise the limit (`ulimit {_EXHAUSTED[error.errno]}`). No batch is lost."
+                ) from None
             raise
 
     def _launch(self) -> "WorkerProcesses":
-        options, self._memory = self.options, Memory.if_possible(self.options.count)
-        dataset = BatchDataset(self._work, self._memory, self._profile, options.init)
+        options, memory = self.options, Memory.if_possible(self.options.count)
+        dataset = BatchDataset(self._work, memory, self._profile, options.init)
         loader = StatefulDataLoader.__new__(StatefulDataLoader)
         construct(
             loader,
@@ -126,7 +146,7 @@ class ProcessExecutor(Executor):
             worker_init_fn=dataset.start,
             generator=torch.Generator().manual_seed(options.seed),  # else it draws from the global one
         )
-        self._processes = WorkerProcesses()
+        self._processes = WorkerProcesses(memory)
         # With a priority, it runs at exit before multiprocessing waits for its children.
         self._kill = Finalize(self, self._processes.kill, exitpriority=10)
         try:
@@ -140,6 +160,7 @@ class ProcessExecutor(Executor):
                 f"the pipe cannot be sent to workers that are not forked: {error}. "
                 "Define functions and stages at the top level of a module, not as lambdas."
             ) from None
+        self._processes.receive(self._feed, self._then)
         return self._processes
 
 
@@ -165,26 +186,39 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
     and which never hears of a fork server's children.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory | None) -> None:
         """Apart from `launch`, so that the workers can be stopped when that fails."""
+        self.trainer, self.memory = os.getpid(), memory
         self._workers: list[Any] = []
         self._index_queues: list[Any] = []
         self._worker_result_queue: Any = None
-        self._worker_pids_set = False
+        self._prefetcher: Prefetcher[tuple[Any, Result]] | None = None
 
     def launch(self, loader: Any) -> None:
         loader.check_worker_number_rationality()
-        super().__init__(loader, None)
+        self._deadline = time.monotonic() + (loader.timeout or math.inf)
+        try:
+            with ExitStack() as starting:
+                self._starting = starting
+                self._starting.enter_context(_interrupts_deferred(loader.multiprocessing_context or multiprocessing))
+                super().__init__(loader, None)
+        except RuntimeError as error:
+            if not isinstance(error, WorkerError) and str(error).startswith(
+                "DataLoader worker (pid"
+            ):  # torch saw it first
+                self._unwatch()
+                self._check_alive()
+            raise
+        self._deadline = math.inf  # from here on, only the time that the trainer waits counts
 
     def _reset(self, loader: Any, first_iter: bool = False, prime_prefetch: bool = True) -> None:
-        if first_iter:
-            self._unwatch()
-            for queue in self._index_queues:
-                queue.put = partial(_put_now, queue)
-            self._reader = self._worker_result_queue._reader
-            if os.name == "posix":  # a worker that dies halfway through a message would block a read for ever
-                os.set_blocking(self._reader.fileno(), False)
-                self._reader._recv = partial(self._reader._recv, read=self._read)
+        self._unwatch()
+        self._starting.close()
+        for tasks in self._index_queues:
+            tasks.put = partial(_put_now, tasks)
+        self._reader = self._worker_result_queue._reader
+        os.set_blocking(self._reader.fileno(), False)  # a worker that dies halfway through a message must not block us
+        self._reader._recv = partial(self._reader._recv, read=self._read)
         super()._reset(loader, first_iter, prime_prefetch)
 
     def refill(self) -> None:
@@ -192,13 +226,28 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
         for _ in range(self._prefetch_factor * self._num_workers):
             self._try_put_index()
 
-    def __next__(self) -> Any:
-        return self._next_data()  # torch's wrapper for its profiler costs more than a small batch's bookkeeping
+    def receive(self, feed: _Feed, then: Then | None) -> None:
+        """On a thread, until nothing is in flight."""
+
+        def one() -> tuple[Any, Result]:
+            result: Result = self._next_data()  # `__next__` wraps it for the profiler, at more than a small batch costs
+            if self.memory is not None and isinstance(result.value, PackedBatch):
+                result.value = result.value.open(self.memory)
+            task = feed.in_flight.popleft()
+            return task, followed(task, result, then)
+
+        self._prefetcher = Prefetcher(one)
+
+    def take(self, timeout: float) -> tuple[Any, Result] | None:
+        try:
+            return None if self._prefetcher is None else self._prefetcher.take(timeout or None)
+        except StopIteration:
+            self._prefetcher = None
+            return None
+        except queue.Empty:
+            raise _timed_out(timeout) from None
 
     def _get_data(self) -> Any:
-        self._deadline = time.monotonic() + self._timeout
-        if os.name != "posix":
-            self._await_bytes()
         return self._worker_result_queue.get()
 
     def _read(self, descriptor: int, size: int) -> bytes:
@@ -212,50 +261,73 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
     def _await_bytes(self) -> None:
         while True:
             # A program that a stage started can keep a dead worker's sentinel open, so look each second as well.
-            left = self._deadline - time.monotonic() if self._timeout else 1
+            left = self._deadline - time.monotonic()
             ready = wait([self._reader, *(worker.sentinel for worker in self._workers)], max(0, min(left, 1)))
             if ready == [self._reader]:
                 return
-            for number, worker in enumerate(self._workers):
+            for worker in self._workers:
                 if worker.sentinel in ready:
                     worker.join(1)
-                if worker.exitcode is not None:
-                    raise _death(number, worker)
+            self._check_alive()
             if left <= 0:
-                raise WorkerError(
-                    f"the loader timed out: no batch came from its workers in {self._timeout} seconds. "
-                    "Check the storage and your own stages, or raise timeout."
-                )
+                raise _timed_out(self._timeout)
+
+    def _check_alive(self) -> None:
+        for number, worker in enumerate(self._workers):
+            if worker.exitcode is not None:
+                raise _death(number, worker) from None
 
     def kill(self) -> None:
         """Workers hold nothing that needs saving, and asking them to stop can wait on a lock that a dead one held."""
         self._unwatch()
         for worker in self._workers:
             worker.kill()
+        if self._prefetcher is not None:
+            self._prefetcher.join()
         for worker in self._workers:
             worker.join()
-        for queue in self._index_queues:
-            queue.put = None  # which refers to the queue
-            queue._reader.close()
-            queue._writer.close()
-        if self._worker_result_queue is not None:
-            self._worker_result_queue._reader.close()
-            self._worker_result_queue._writer.close()
+        for own in [*self._index_queues, *filter(None, [self._worker_result_queue])]:
+            own.put = None  # which refers to its queue
+            own._reader.close()
+            own._writer.close()
+        if self.memory is not None:
+            self.memory.retire()
         self.__dict__.clear()  # a traceback may keep this object, which must not keep descriptors and semaphores
 
     def _shutdown_workers(self) -> None:
         """That is left to `kill`."""
 
     def _unwatch(self) -> None:
-        if self._worker_pids_set:
-            self._worker_pids_set = False
+        with suppress(ValueError):  # it is not watched
             torch._C._remove_worker_pids(id(self))
 
 
-def _put_now(queue: Any, task: object) -> None:
+@contextmanager
+def _interrupts_deferred(context: Any) -> Iterator[None]:
+    """Ctrl-C comes after the block. Inside, Python's handlers around a fork would swallow it, and workers die of it."""
+    caught: list[int] = []
+    with ExitStack() as restore:
+        restore.callback(lambda: signal.raise_signal(signal.SIGINT) if caught else None)
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is not None:
+            usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+            restore.callback(signal.signal, signal.SIGINT, usual)
+        if context.get_start_method() != "forkserver":  # whose other children would inherit it
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
+def _timed_out(seconds: float) -> WorkerError:
+    return WorkerError(
+        f"the loader timed out: no batch came from its workers in {seconds} seconds. "
+        "Check the storage and your own stages, or raise timeout."
+    )
+
+
+def _put_now(tasks: Any, task: object) -> None:
     """Without the queue's thread, which would have to win the GIL from the trainer. Tasks are tiny and few."""
-    queue._sem.acquire()
-    queue._writer.send_bytes(pickle.dumps(task))
+    tasks._sem.acquire()
+    tasks._writer.send_bytes(pickle.dumps(task))
 
 
 def _death(number: int, worker: Any) -> WorkerError:

@@ -1,6 +1,7 @@
 """Running the sample stages and `collate` for given positions. Timing, seeding and error context live here."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..core.rows import ABSENT, Picks, Rows, origin
 from ..core.settings import Collation
-from ..core.stage import RowsStage
+from ..core.stage import RowsStage, TableStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
 from ..order.order import Order
@@ -17,6 +18,7 @@ from ..plan import Plan
 from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.dtypes import Dtypes
 from ..tensors.timing import timed
+from ..tensors.tree import TENSORS, materialize
 from .collator import Mismatch, collate, summary
 from .shared_memory import Allocate, fresh
 
@@ -76,20 +78,48 @@ class running:
 
 def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsStage], None] | None = None) -> Rows:
     """The one loop over stages. A check gives its own way to `run` each."""
-    for stage, noise_key in stages:
-        rows.noise_key = noise_key
+    for stage, noise_key, later in stages:
+        rows.noise_key, before = noise_key, dict(rows.columns) if later else {}
         with running(stage.stage_label()):
             if run is None:
                 stage.run(rows)
             else:
                 run(stage)
+            if later and stage.declare().writes_more:
+                _check_not_overwritten(before, rows, stage, later)
     return rows
+
+
+def _check_not_overwritten(
+    before: Mapping[str, Any], rows: Rows, stage: RowsStage, later: Sequence[TableStage]
+) -> None:
+    """A stage that could not say what it writes may turn out to write what a later table stage seems to read."""
+    for reader in later:
+        for name in reader.declare().reads or ():
+            old, new = before.get(name), rows.columns.get(name)
+            if (
+                name in rows.table.names
+                and old is not None
+                and new is not None
+                and new is not old
+                and _texts(old) != _texts(new)
+            ):
+                error = RecipeError(f"it overwrites the column {name!r}, but {reader.cannot_see(stage)}")
+                if reader.tests_values:
+                    raise error
+                rows.warn_once(f"{stage.stage_label()}: {error}")
+
+
+def _texts(values: Sequence[Any]) -> list[str]:
+    """Equal for 1, "1" and a tensor that holds 1."""
+    plain = [materialize(x).item() if isinstance(x, TENSORS) and math.prod(x.shape) == 1 else x for x in values]
+    return [str(int(x) if isinstance(x, float) and x.is_integer() else x) for x in plain]
 
 
 def first_rows(source: PlannedSource, picks: Picks) -> Rows:
     """The samples as the table has them."""
     with timed("table"):
-        return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table)
+        return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table, source.said)
 
 
 @dataclass(frozen=True)

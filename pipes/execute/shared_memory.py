@@ -12,6 +12,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
@@ -47,9 +48,13 @@ class Memory:
         self.workers = workers
         self._segments: dict[int, mmap.mmap] = {}
         self._descriptor = -1
+        self._leased: dict[int, int] = {}  # the bytes at each offset that a tensor of this process lies in
+        self._retired = False
+        self._pid = os.getpid()
         if workers:
             self._descriptor = os.memfd_create("latentpipes") if descriptor is None else descriptor.detach()
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._close = weakref.finalize(self, os.close, self._descriptor)
+            self._close.atexit = False
             os.ftruncate(self._descriptor, (workers + 1) * _REGION)
         self.flags = self._map(0, max(workers, 1) * _SLOTS)
 
@@ -62,6 +67,11 @@ class Memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memory, (self.workers, DupFd(self._descriptor))
+
+    def adopted(self) -> "Memory":
+        """By the process that writes, which a fork has left with its parent's record."""
+        self._pid, self._leased = os.getpid(), {}
+        return self
 
     def _map(self, offset: int, size: int) -> mmap.mmap:
         if self.workers:
@@ -78,27 +88,66 @@ class Memory:
 
     def lease(self, slot: Slot, shape: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
         """A tensor in the slot, and the finalizer that frees the slot when the tensor's storage dies."""
-        segment, start = self._locate(slot.offset)
-        view = memoryview(segment)[start : start + math.prod(shape) * dtype.itemsize]
-        finalizer = weakref.finalize(view, _free, self.flags, slot.flag, os.getpid())
+        (segment, start), size = self._locate(slot.offset), math.prod(shape) * dtype.itemsize
+        view = memoryview(segment)[start : start + size]
+        self._leased[slot.offset] = size
+        finalizer = weakref.finalize(view, self._free, slot)
         finalizer.atexit = False
-        return torch.frombuffer(view, dtype=dtype).view(shape), finalizer
+        return over(view, shape, dtype), finalizer
+
+    def _free(self, slot: Slot) -> None:
+        if os.getpid() == self._pid:  # a forked child's copy of a batch says nothing about the trainer's
+            size = self._leased.pop(slot.offset)
+            self.flags[slot.flag] = 0
+            if self._retired:
+                self.discard(slot.offset, size)
+
+    def hand_over(self, slot: Slot) -> None:
+        """The slot stays busy until the trainer, which leases it next, is done with it."""
+        del self._leased[slot.offset]
 
     def discard(self, offset: int, size: int) -> None:
         segment, start = self._locate(offset)
         segment.madvise(mmap.MADV_REMOVE if self.workers else mmap.MADV_DONTNEED, start, size)
 
+    def retire(self) -> None:
+        """Once nothing more is written: give back all pages but those of the tensors that are still held."""
+        if os.getpid() != self._pid:
+            return
+        self._retired, offset = True, _REGION
+        with suppress(OSError):  # after the last page in use, or if this is private memory
+            while offset := os.lseek(self._descriptor, offset, os.SEEK_DATA):
+                segment, start = self._locate(offset)
+                offset += len(segment) - start
+        held = sorted(self._leased.copy().items())
+        for offset, segment in list(self._segments.items()):
+            end, free = offset + len(segment), offset
+            inside = [lease for lease in held if offset <= lease[0] < end]
+            for start, size in [*inside, (end, 0)]:
+                if free < start:
+                    self.discard(free, start - free)
+                free = start + size + -size % mmap.PAGESIZE
+            if not inside:
+                del self._segments[offset]  # and with it a descriptor
+        if self.workers:
+            self._close()
 
-def _free(flags: mmap.mmap, flag: int, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child's copy of a batch says nothing about the trainer's
-        flags[flag] = 0
+
+def over(buffer: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor in `buffer`, which lives as long as the tensor's storage does.
+
+    torch lets go of it earlier, when `share_memory_` moves the storage, although NumPy views still point into it.
+    """
+    tensor = torch.frombuffer(buffer, dtype=dtype).view(shape)
+    weakref.finalize(tensor.untyped_storage(), id, buffer).atexit = False  # a finalizer holds its arguments
+    return tensor
 
 
 class Pool:
     """One process's slots. Their sizes are powers of two; only the pages in use cost memory."""
 
     def __init__(self, memory: Memory, worker: int) -> None:
-        self.memory = memory
+        self.memory = memory.adopted()
         self._first_flag = worker * _SLOTS
         self._region = (worker + 1) * _REGION
         self._end = _SEGMENT  # of the slots so far, within the region

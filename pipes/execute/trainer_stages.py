@@ -1,7 +1,7 @@
 """The batch stages that run in the trainer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,21 @@ from ..plan import Plan
 from ..plan.sources import PlannedStage, keyed
 from ..tensors.tree import map_tensors, materialize
 from . import devices
-from .runner import Task, run_stages, running
+from .runner import Made, Task, run_stages, running
 
 Step = PlannedStage | DeviceStage
 
 
+class Devices(NamedTuple):
+    target: torch.device | None
+    cuda: torch.device | None  # the GPU that early stages work with, if any
+
+
 class TrainerStages:
-    """`begin` runs those that only arrange, pin and move the batch, and may run early. `finish` runs the rest."""
+    """`begin` runs those that only arrange, pin and move the batch, on any thread. `finish` runs the rest.
+
+    Users' own stages are among those, because they rely on the autocast and grad modes of the trainer's thread.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._source, self._seed = plan.sources[0], plan.seed
@@ -42,38 +50,38 @@ class TrainerStages:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_side": {}}
 
-    def device(self) -> torch.device | None:
-        device = devices.resolve(self._device)
-        is_open = device is not None and device.type == "cuda" and device.index is None
-        return torch.device("cuda", torch.cuda.current_device()) if is_open else device
+    def resolve(self) -> Devices:
+        """Ask on the trainer's thread: each thread has its own current device."""
+        target = devices.resolve(self._device)
+        if target is not None and target.type == "cuda" and target.index is None:
+            target = torch.device("cuda", torch.cuda.current_device())
+        pins = any(isinstance(step, DeviceStage) for step in self._early)
+        own = target if target is not None and target.type == "cuda" else devices.resolve("auto") if pins else None
+        return Devices(target, own if own is not None and own.type == "cuda" else None)
 
-    def begin(self, batch: Any, task: Task, device: torch.device | None) -> tuple[Any, Any]:
-        """The batch, and on CUDA the event of its copy. The side stream sees nothing that a user's stage made."""
-        if (
-            device is None
-            or device.type != "cuda"
-            or not any(isinstance(x, DeviceStage) and x.moves for x in self._early)
-        ):
-            return self._run(self._early, batch, task, device), None
-        if device not in self._side:
-            self._side[device] = torch.cuda.Stream(device)
-        with torch.cuda.stream(self._side[device]):
-            return self._run(self._early, batch, task, device), self._side[device].record_event()
+    def begin(self, where: Devices, task: Task, made: Made) -> tuple[Made, Any]:
+        """Also gives the event of a copy to CUDA. The side stream sees nothing that a user's stage made."""
+        if where.cuda is None:
+            return made._replace(batch=self._run(self._early, made.batch, task, where.target)), None
+        if where.cuda not in self._side:
+            self._side[where.cuda] = torch.cuda.Stream(where.cuda)
+        with torch.cuda.device(where.cuda), torch.cuda.stream(self._side[where.cuda]):
+            batch = self._run(self._early, made.batch, task, where.target)
+            return made._replace(batch=batch), self._side[where.cuda].record_event()
 
-    def finish(self, begun: tuple[Any, Any], task: Task, device: torch.device | None) -> Any:
-        batch, copied = begun
+    def finish(self, where: Devices, task: Task, batch: Any, copied: Any) -> Any:
         if copied is not None:
-            current = torch.cuda.current_stream(device)
+            current = torch.cuda.current_stream(where.cuda)
             current.wait_event(copied)
-            map_tensors(lambda tensor: tensor.record_stream(current), batch)
-        return self._run(self._late, batch, task, device)
+            map_tensors(lambda tensor: tensor.is_cuda and tensor.record_stream(current), batch)
+        return self._run(self._late, batch, task, where.target)
 
     def _run(self, steps: Sequence[Step], batch: Any, task: Task, device: torch.device | None) -> Any:
         for step in steps:
             if isinstance(step, PlannedStage):
                 first = np.array(task.positions[:1])
                 picks = Picks(self._seed, task.epoch, task.step.bucket, first, first, first)
-                rows = Rows({}, picks, self._source.storage, self._source.table, collated=True)
+                rows = Rows({}, picks, self._source.storage, self._source.table, self._source.said, collated=True)
                 rows.replace([batch])  # to a stage, a batch is one sample
                 batch = materialize(run_stages([step], rows).samples()[0])
                 continue

@@ -1,5 +1,6 @@
 """What runs in a worker process."""
 
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -7,11 +8,13 @@ import pickle
 import signal
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
-from ..errors import PipeError, add_note
+from ..errors import PipeError, PipeWarning, add_note
 from ..formats.registry import FORMATS
 from ..tensors.timing import timed
 from .executor import Result, Work, attempt
@@ -26,13 +29,17 @@ class BatchDataset:
         self._work, self._memory, self._profile, self._init = work, memory, profile, init
         self._formats = dict(FORMATS)  # a spawned worker has not run the code that registered them
         self._pool: Pool | None = None
+        self._warnings: list[str] = []
 
     def start(self, worker: int) -> None:
         # A scheduler signals the whole process group. Workers outlive that, so that the trainer can finish its
         # step and save; they go when the trainer does.
         signal.signal(signal.SIGTERM, _carry_on)
         signal.signal(signal.SIGINT, _carry_on)
-        threading.Thread(target=_follow_trainer, args=(os.getppid(),), daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # which it started without
+        warnings.simplefilter("always", PipeWarning)
+        warnings.showwarning = partial(self._show_warning, warnings.showwarning)
+        _follow_trainer()
         gc.freeze()  # a collection would write to, and so copy, every page of objects that the fork shares
         FORMATS.update(self._formats)
         self._pool = Pool(self._memory, worker) if self._memory else None
@@ -42,7 +49,14 @@ class BatchDataset:
     def __getitem__(self, task: Any) -> Result:
         result = attempt(self._packed, task, self._pool, self._profile)
         result.error = None if result.error is None else portable(result.error)
+        result.warnings, self._warnings = self._warnings, []
         return result
+
+    def _show_warning(self, usual: Callable[..., None], message: Warning | str, *rest: Any, **named: Any) -> None:
+        if isinstance(message, PipeWarning):
+            self._warnings.append(str(message))
+        else:
+            usual(message, *rest, **named)
 
     def _packed(self, task: Any, allocate: Allocate) -> Any:
         value = self._work(task, allocate)
@@ -66,10 +80,18 @@ def _carry_on(*_: object) -> None:
     """Not SIG_IGN, which programs started by a user's stage would inherit."""
 
 
-def _follow_trainer(parent: int) -> None:
-    """torch's own watchdog sleeps while a worker is busy or its queue is full."""
-    trainer = multiprocessing.parent_process()
+def _follow_trainer() -> None:
+    """End this process with the trainer. torch's own watchdog sleeps while a worker is busy or its queue is full."""
+    trainer, parent = multiprocessing.parent_process(), os.getppid()
     assert trainer is not None
-    while not wait([trainer.sentinel], 0.5) and os.getppid() == parent:
-        pass
-    os._exit(1)
+
+    def watch() -> None:
+        while not wait([trainer.sentinel], 0.5) and os.getppid() == parent:
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if hasattr(fcntl, "F_SETSIG"):  # that thread needs the GIL; Linux needs none to kill us when the pipe closes
+        fcntl.fcntl(trainer.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(trainer.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(trainer.sentinel, fcntl.F_SETFL, fcntl.fcntl(trainer.sentinel, fcntl.F_GETFL) | os.O_ASYNC)

@@ -1,19 +1,32 @@
 """The formats that come with the library, registered as an outside one would be."""
 
+import gzip
+import io
+import json
+import math
+import pickle
+import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
-from ..storage import File, Storage
+import numpy as np
+
+from ..errors import SampleError
+from ..storage import File, MemoryFile, Storage
+from ..tensors.tree import from_numpy, materialize
 from . import mds
 from .image import image_size, read_image
 from .numpy import read_numpy
-from .registry import Format, UnknownFormat, register_format
+from .registry import Format, read_any, register_format
 from .safetensors import read_header
 from .text import decode_text, read_json
 from .torch_file import read_torch
 from .video import video_info
 
 MAX_TEXT = 1 << 26  # bytes of one caption file
+MAX_UNPACKED = 1 << 31
 
 
 @register_format
@@ -27,6 +40,17 @@ class Safetensors(Format):
     def read(self, file: File) -> Any:
         return dict(read_header(file).tensors)
 
+    def declared_size(self, file: File) -> int | None:
+        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            length = int.from_bytes(file.read(0, 8), "little")
+            entries = json.loads(file.read(8, length))
+            return (
+                8
+                + length
+                + int(max(entry["data_offsets"][1] for name, entry in entries.items() if name != "__metadata__"))
+            )
+        return None
+
 
 @register_format
 class Numpy(Format):
@@ -34,6 +58,19 @@ class Numpy(Format):
 
     def read(self, file: File) -> Any:
         return read_numpy(file)
+
+    def declared_size(self, file: File) -> int | None:
+        head, npy = io.BytesIO(file.read(0, min(file.size, 4096))), cast(Any, np.lib.format)
+        with suppress(Exception):  # the header is Python source, and the parser has many ways to fail
+            shape, _, dtype = (
+                npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
+            )(head)
+            return (
+                int(head.tell() + math.prod(shape) * dtype.itemsize)
+                if dtype.isnative and dtype.kind in "biufc"
+                else None
+            )
+        return None
 
 
 @register_format
@@ -62,12 +99,53 @@ class Text(Format):
 
 @register_format
 class Number(Format):
-    endings = (".cls",)
+    endings = ".cls", ".id"
 
     def read(self, file: File) -> Any:
         if not (text := Text(encoding=self.encoding).read(file)).removeprefix("-").isdecimal():
             raise file.bad(f"it must hold a class number, not {text!r:.40}. Write it again.")
         return int(text)
+
+
+@register_format
+class Bytes(Format):
+    def read(self, file: File) -> Any:
+        return file.read()
+
+
+@register_format
+class Pickle(Format):
+    endings = ".pyd", ".pickle", ".pkl"
+
+    def read(self, file: File) -> Any:
+        if not self.allow_pickle:
+            raise file.bad("it is pickled, and unpickling can run code. If you trust the file, pass allow_pickle=True.")
+        data = file.read()
+        try:
+            return from_numpy(pickle.loads(data))
+        except ImportError:
+            raise
+        except Exception as error:  # the objects inside may raise anything
+            raise file.bad(f"it cannot be unpickled ({error!r:.200}). Copy or write it again.") from None
+
+
+@register_format
+class Gzip(Format):
+    endings, first_bytes = (".gz",), (b"\x1f\x8b",)
+
+    def read(self, file: File) -> Any:
+        try:
+            data = gzip.GzipFile(fileobj=file.stream()).read(min(MAX_UNPACKED, file.size * 1100) + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise file.bad(f"it cannot be unpacked as gzip ({error}). Copy or write it again.") from None
+        if len(data) > MAX_UNPACKED or self.recognizes(data):
+            raise file.bad(f"it is packed twice, or unpacks to more than {MAX_UNPACKED:,} bytes. Unpack it first.")
+        inner = MemoryFile(re.sub(r"(?i)\.gz$", "", file.path), data)
+        try:
+            return materialize(read_any(inner, None, self.allow_pickle, self.encoding))
+        except SampleError as error:
+            error.file = file.path
+            raise
 
 
 @register_format
@@ -95,9 +173,6 @@ class Video(Format):
     def recognizes(cls, head: bytes) -> bool:
         return super().recognizes(head) or head[8:12] == b"AVI " or (head[4:8] == b"ftyp" and head[8:12] != b"avif")
 
-    def read(self, file: File) -> Any:
-        raise UnknownFormat(f"{file.path}: a video needs decode_frames, which says which frames to take.")
-
     def shape(self, file: File) -> Sequence[int]:
         return video_info(file)
 
@@ -105,9 +180,6 @@ class Video(Format):
 @register_format
 class Mds(Format):
     """Its shards are known only through their folder's index."""
-
-    def read(self, file: File) -> Any:
-        raise UnknownFormat(f"{file.path}: an MDS shard needs mds_rows and load_mds.")
 
     def open_shard(self, storage: Storage, root: str, name: str) -> File:
         return mds.open_shard(storage, root, mds.find_shard(storage, root, name))

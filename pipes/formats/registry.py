@@ -34,10 +34,15 @@ class Format:
 
     def read(self, file: File) -> Any:
         """The content: plain values, in dicts and lists, with a `Ref` for each tensor that can be read in place."""
-        raise NotImplementedError
+        name = type(self).__name__.lower()
+        raise UnknownFormat(f"{file.path}: the format {name} has a stage of its own, such as decode_frames for video.")
 
     def shape(self, file: File) -> Sequence[int] | None:
         """From the header, for a format whose `read` has to decode. None: take it from the content."""
+        return None
+
+    def declared_size(self, file: File) -> int | None:
+        """The size that the header says the file should have, so that shapes can be had from one that is cut off."""
         return None
 
     def open_shard(self, storage: Storage, root: str, name: str) -> File:
@@ -67,13 +72,22 @@ def format_named(name: str) -> type[Format]:
     return FORMATS[name]
 
 
+def _by_ending(path: str) -> type[Format] | None:
+    path = path.removesuffix("?***").lower()  # a signed URL's query is shown so
+    return next((format for format in reversed(FORMATS.values()) if path.endswith(tuple(format.endings))), None)
+
+
+def has_value(path: str) -> bool:
+    """Whether its ending names a format that `read` makes something of."""
+    format = _by_ending(path.lower().removesuffix(".gz"))
+    return format is not None and format.read is not Format.read
+
+
 def in_its_format(file: File, use: Callable[[type[Format]], T], name: str | None = None) -> T:
     """`use` of the format `name`; by default of that of the file's ending, or if that fails, of its first bytes."""
     if name is not None:
         return use(format_named(name))
-    path = file.path.removesuffix("?***").lower()  # a signed URL's query is shown so
-    stated = next((format for format in reversed(FORMATS.values()) if path.endswith(tuple(format.endings))), None)
-    failure = None
+    stated, failure = _by_ending(file.path), None
     if stated is not None:
         try:
             return use(stated)
@@ -97,3 +111,24 @@ def in_its_format(file: File, use: Callable[[type[Format]], T], name: str | None
 
 def read_any(file: File, format: str | None = None, allow_pickle: bool = False, encoding: str | None = None) -> Any:
     return in_its_format(file, lambda own: own(allow_pickle, encoding).read(file), format)
+
+
+def as_declared(file: File, format: str | None) -> File:
+    """A file that is cut off or too long, at the size in its header. Only its shapes may be used."""
+
+    def resized(own: type[Format]) -> File:
+        if (size := own().declared_size(file)) is None:
+            raise file.bad("its header is of no help.")
+        return _Resized(file, size)
+
+    return in_its_format(file, resized, format)
+
+
+class _Resized(File):
+    def __init__(self, file: File, size: int) -> None:
+        super().__init__(file.path, size, file.stamp)
+        self._file = file
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        data = self._file.read(min(offset, self._file.size), max(min(len(target), self._file.size - offset), 0))
+        target[:] = data.ljust(len(target), b"\0")

@@ -1,27 +1,30 @@
 """The loader that users hold."""
 
+import math
 import operator
-from collections import deque
+import os
+import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ..errors import RecipeError, warn
-from ..execute.executor import Executor, InlineExecutor, Result
+from ..errors import RecipeError, StateError, warn
+from ..execute.executor import Executor, InlineExecutor
 from ..execute.processes import ProcessExecutor, WorkerOptions, construct
 from ..execute.runner import Runner, Task
-from ..execute.trainer_stages import TrainerStages
+from ..execute.trainer_stages import Devices, TrainerStages
 from ..messages import suggest
 from ..order.hashing import key_of
 from ..pipe import Pipe
-from ..plan import compile
+from ..plan import Plan, compile
 from ..tensors.timing import recording
 from . import state as states
 from .compat import DataLoaderCompat, EpochSize, refuse_torch_options
 from .iterator import EpochIterator
 from .position import Position
-from .ranks import Ranks
+from .ranks import Ranks, World
 from .replay import SampleKey, keys_of
 from .stats import Stats, add_costs, note_bad
 
@@ -65,22 +68,21 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         if min(num_workers, timeout, max_errors or 0, fixed_epoch or 0) < 0 or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
         self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
-        self._plan = compile(pipe, self.seed, fixed_epoch)
+        spare = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
+        plan = compile(pipe, self.seed, fixed_epoch, spare=spare)
         self._ranks = Ranks(rank, world_size, process_group)
-        self._position = Position(self._plan, self._ranks)
-        self._fingerprint = self._plan.fingerprint
-        self._runner = Runner.of(self._plan, replaces=on_error == "replace")
-        self._stages = TrainerStages(self._plan)
-        self._executor: Executor = InlineExecutor(self._runner, profile)
-        if num_workers:
-            self._executor = ProcessExecutor(self._runner, WorkerOptions(num_workers), profile)
+        self._position = Position(plan, self._ranks)
+        self._stages = TrainerStages(plan)
+        self._workers, self._profile = num_workers, profile
+        self._expected: object  # where the workers are going on from, so that a pass that starts there takes over
+        self._use(plan)
         self._reported: set[int] = set()
         self._compared = False
         self._bad: set[tuple[int, str | None]] = set()
         self.stats = Stats(missing=sum(built.context.dropped for built in self._plan.tables))
         construct(
             self,
-            EpochSize(self._plan.samples),
+            EpochSize(plan.samples),
             num_workers=num_workers,
             prefetch_factor=prefetch_factor if num_workers else None,
             persistent_workers=persistent_workers and num_workers > 0,
@@ -136,8 +138,20 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Resume. If the data or seed has changed, that is an error; `strict=False` starts the next epoch."""
-        if state_dict != {}:  # which torchdata takes for no state
-            self.stats.dropped += self._position.restore(states.decode(state_dict, self._plan, strict))
+        if state_dict == {}:  # which torchdata takes for no state
+            return
+        try:
+            state, plan = states.decode(state_dict, self._plan)
+        except states.Misfit:
+            if strict:
+                raise
+            plan, (state, passed) = self._plan, states.next_epoch(state_dict, self._plan)
+            self.stats.dropped += passed
+        if plan is not self._plan:
+            self.close()
+            self._use(plan)
+            self.dataset.samples = plan.samples
+        self.stats.dropped += self._position.restore(state)
 
     def peek(self) -> Any:
         """The batch that the next pass starts with, made in this process. Nothing moves."""
@@ -163,59 +177,78 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def close(self) -> None:
         """Stop the workers now. Batches stay valid, and another pass starts new workers."""
-        self._position.ticket = None
+        self._position.ticket = self._expected = None
         self._executor.stop()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_expected": None}  # a copy has its own workers
+
+    def _use(self, plan: Plan) -> None:
+        self._plan = self._position.plan = plan
+        self._fingerprint = plan.fingerprint
+        self._expected = None
+        self._runner = Runner.of(plan, replaces=self.on_error == "replace")
+        self._executor: Executor = InlineExecutor(self._runner, self._profile)
+        if self._workers:
+            self._executor = ProcessExecutor(self._runner, WorkerOptions(self._workers), self._profile)
+
+    def _decoded(self, saved: Mapping[str, Any]) -> states.State:
+        state, plan = states.decode(saved, self._plan)
+        if plan is not self._plan:
+            raise StateError("the state's run began under another release's rules. Call load_state_dict(state) first.")
+        return state
+
     def _task_at(self, epoch: int, step: int, rank: int | None, saved: Mapping[str, Any] | None) -> Task:
-        state = None if saved is None else states.decode(saved, self._plan)
+        state = None if saved is None else self._decoded(saved)
         cursor = self._position.at(operator.index(epoch), operator.index(step), state)
         return next(self._position.tasks(cursor, None if rank is None else Ranks(rank, self.world_size, None)()))
 
     def _make(self, task: Task) -> Any:
-        device = self._stages.device()
-        return self._stages.finish(self._stages.begin(self._runner(task).batch, task, device), task, device)
+        where = self._stages.resolve()
+        made, copied = self._stages.begin(where, task, self._runner(task))
+        return self._stages.finish(where, task, made.batch, copied)
 
     def _batches(self, count: int) -> Iterator[Any]:
-        device, executor = self._stages.device(), self._executor
+        where, world = self._stages.resolve(), self._ranks()
+        if self._expected != (self._position.cursor, where, world, os.getpid()):
+            self._start(where)
+        for left in range(count, 0, -1):
+            yield self._next(where, world, last=left == 1)
+
+    def _start(self, where: Devices) -> None:
+        executor, position = self._executor, self._position
         if isinstance(executor, ProcessExecutor):
             # The seed of the workers' global generators must not repeat on another rank or after a resume.
             seed = key_of(self.seed, self.rank, self.epoch, self.step)
             options = self.prefetch_factor, self.timeout, self.multiprocessing_context, self.worker_init_fn
-            executor.options = WorkerOptions(executor.options.count, *options, seed)
+            executor.options = WorkerOptions(self._workers, *options, seed)
             if not self.persistent_workers:
                 executor.stop()
-        executor.start(self._position.tasks(self._position.cursor))
-        ready: deque[tuple[Task, Result]] = deque()
-        ahead = device is not None and device.type == "cuda"
-        for left in range(count, 0, -1):
-            while len(ready) < min(1 + ahead, left) and not (ready and ready[-1][1].error):
-                ready.append(self._begun(*executor.next(), device))
-            yield self._finished(*ready.popleft(), device, last=left == 1)
+        self._expected = None
+        executor.start(
+            position.tasks(position.cursor, onwards=self.persistent_workers), partial(self._stages.begin, where)
+        )
 
-    def _begun(self, task: Task, result: Result, device: Any) -> tuple[Task, Result]:
-        try:
-            if result.error is None:
-                with recording(result.costs):
-                    result.value = result.value._replace(batch=self._stages.begin(result.value.batch, task, device))
-        except Exception as error:
-            result.error = error
-        return task, result
-
-    def _finished(self, task: Task, result: Result, device: Any, last: bool) -> Any:
+    def _next(self, where: Devices, world: World, last: bool) -> Any:
+        self._expected, start = None, time.perf_counter()
+        task, result = self._executor.next()
         if result.error is not None:
             raise result.error
-        stats, (begun, bad, replaced) = self.stats, result.value
-        note_bad(stats, self._bad, bad, self.max_errors)
+        stats, (made, copied) = self.stats, result.value
+        stats.wait_seconds += time.perf_counter() - start
+        note_bad(stats, self._bad, made.bad, self.max_errors)
         with recording(result.costs):
-            batch = self._stages.finish(begun, task, device)
+            batch = self._stages.finish(where, task, made.batch, copied)
         add_costs(stats, result.costs or {})
-        if last and self.num_workers and not self.persistent_workers:
+        if last and self._workers and not self.persistent_workers:
             self._executor.stop()
         stats.steps += 1
         stats.samples += len(task.positions)
         stats.padded += task.padding
-        stats.replaced += replaced
+        stats.replaced += made.replaced
         stats.dropped += self._position.advance(task.step, last)
+        if self.persistent_workers:
+            self._expected = self._position.cursor, where, world, os.getpid()
         return batch
 
     def _announce(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, count
 from typing import Literal
 
 from ..errors import RecipeError, StateError
@@ -89,12 +90,15 @@ class Position:
             return 0
         self.state = self.settled(self.state)
         if not self.plan.order.shuffle or self.plan.fixed_epoch is not None:
-            self._next = self.cursor
+            self._next = self.cursor if self.plan.fixed_epoch is None else self.schedule().start(self.cursor.epoch)
         return self.schedule().steps_left(self.cursor)
 
     def advance(self, step: Step, last: bool) -> int:
         """After a batch. Returns the samples that drop_last has left out, if that ends the epoch."""
         epoch, done = self.cursor.epoch, list(self.cursor.done)
+        if isinstance(self._next, Cursor) and self._next != self.cursor:
+            # A restored pass starts again where it would have without the restore, unless it was only a first look.
+            self._next = Cursor(epoch, 0, (0,) * len(done))
         done[step.bucket] += step.length
         cursor = Cursor(epoch + 1, 0, (0,) * len(done)) if last else Cursor(epoch, self.cursor.step + 1, tuple(done))
         self.state = State(cursor, self.state.batch, self.state.since)
@@ -119,10 +123,16 @@ class Position:
             return replace(state, batch=batch)
         return State(state.cursor, batch, (state.cursor.epoch, state.cursor.step))
 
-    def tasks(self, cursor: Cursor, world: World | None = None) -> Iterator[Task]:
-        """Of the rest of the epoch, for `world`'s rank (default: this one)."""
-        epoch, (rank, size) = self.plan.epoch_of(cursor.epoch), world or self.world()
-        return (Task(epoch, step, rank, size) for step, _ in self.schedule().walk(cursor, epoch))
+    def tasks(self, cursor: Cursor, world: World | None = None, onwards: bool = False) -> Iterator[Task]:
+        """Of the rest of the epoch, and if `onwards` of all later ones, for `world`'s rank (default: this one)."""
+        plan, schedule, (rank, size) = self.plan, self.schedule(), world or self.world()
+        starts = chain([cursor], map(schedule.start, count(cursor.epoch + 1) if onwards else ()))
+        return (
+            Task(epoch, step, rank, size)
+            for start in starts
+            for epoch in [plan.epoch_of(start.epoch)]
+            for step, _ in schedule.walk(start, epoch)
+        )
 
     def at(self, epoch: int, step: int, state: State | None = None) -> Cursor:
         """The cursor before a step, as this loader takes it after `state` (default: as it is)."""

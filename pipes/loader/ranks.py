@@ -96,7 +96,8 @@ class Ranks:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart
         family = f"latentpipes/{key_of(kind, self.site, world.size, attempt):x}"
         try:
-            store, own = group.get_group_store(), f"{family}/rank{world.rank}"
+            store: Any = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001  # torch 2.4 has no other way
+            own = f"{family}/rank{world.rank}"
             count = store.add(own, 0)
             place = int(store.compare_set(f"{own}/{key_of(facts):x}", "", str(count)))
             store.add(own, int(place == count))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import StateError
+from ..errors import StateError, warn
 from ..order.hashing import key_of
 from ..order.schedule import Cursor
 from ..plan.plan import Plan
@@ -18,7 +18,13 @@ _MEANINGS = {
     "keys": "the samples have other keys (files or rows were renamed or replaced)",
     "buckets": "the samples are in other buckets or sources",
     "weights": "the mix has other weights",
+    "records": "a manifest without `key` has other records, or the same in another order",
 }
+_ALWAYS = {"seed", "samples", "keys", "shuffle", "window", "fixed_epoch", "buckets", "weights"}
+
+
+class Misfit(StateError):
+    """The state is whole, and of other data."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,36 @@ def encode(state: State, plan: Plan) -> dict[str, Any]:
     return {KEY: json.dumps(content | {"check": _checksum(content)}, separators=(",", ":"))}
 
 
-def decode(saved: Mapping[str, Any], plan: Plan, strict: bool = True) -> State:
+def decode(saved: Mapping[str, Any], plan: Plan) -> tuple[State, Plan]:
+    """The state, and the plan that it counts in: `plan`, or what an earlier release made of the same pipe."""
+    state, data = _parse(saved)
+    if changes := differences(data, plan.fingerprint):
+        if differences(data, plan.other_rules.fingerprint):
+            raise Misfit(
+                f"the state does not fit this loader: {'; '.join(changes)}. Undo the change, or pass strict=False "
+                "to start the next epoch on the data as it is now."
+            )
+        plan = plan.other_rules
+    totals = [bucket.total for bucket in plan.order.buckets]
+    if len(state.cursor.done) != len(totals) or any(a > b for a, b in zip(state.cursor.done, totals, strict=True)):
+        raise StateError("the state is damaged: its cursor lies outside the data. Use an earlier checkpoint.")
+    return state, plan
+
+
+def next_epoch(saved: Mapping[str, Any], plan: Plan) -> tuple[State, int]:
+    """For a state that does not fit: the start of its next epoch, and how many samples that passes over."""
+    state, data = _parse(saved)
+    epoch, is_plain = state.cursor.epoch + bool(state.cursor.step), plan.samples == plan.fingerprint["samples"]
+    # A state does not hold the size of a weighted epoch, so today's stands in for it.
+    rest = max((data["samples"] if is_plain else plan.samples) - sum(state.cursor.done), 0) if state.cursor.step else 0
+    effect = f"Epoch {epoch} starts on the data as it is now"
+    if rest:
+        effect += f", which passes over {'about ' * (not is_plain)}{rest:,} samples of epoch {state.cursor.epoch}"
+    warn(f"The state does not fit this loader: {'; '.join(differences(data, plan.fingerprint))}. {effect}.")
+    return State(Cursor(epoch, 0, (0,) * len(plan.sizes)), None, (epoch, 0)), rest
+
+
+def _parse(saved: Mapping[str, Any]) -> tuple[State, Mapping[str, Any]]:
     if not isinstance(saved, Mapping) or KEY not in saved:
         raise StateError(
             f"this is not a state of a latentpipes Loader, which has the key {KEY!r}. To take over a run from "
@@ -55,26 +90,17 @@ def decode(saved: Mapping[str, Any], plan: Plan, strict: bool = True) -> State:
         state = State(cursor, content["batch"], (epoch, step))
         if content["check"] != _checksum(content):
             raise ValueError("its checksum is wrong")
-        changes = differences(content["data"], plan.fingerprint)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        if missing := _ALWAYS - content["data"].keys():
+            raise KeyError(min(missing))
+        _count(content["data"]["samples"])
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise StateError(f"the state is damaged ({error!r:.100}). Use an earlier checkpoint.") from None
-    totals = [bucket.total for bucket in plan.order.buckets]
-    if not changes:
-        if len(cursor.done) != len(totals) or any(a > b for a, b in zip(cursor.done, totals, strict=True)):
-            raise StateError("the state is damaged: its cursor lies outside the data. Use an earlier checkpoint.")
-        return state
-    if strict:
-        raise StateError(
-            f"the state does not fit this loader: {'; '.join(changes)}. Undo the change, or pass strict=False "
-            "to start the next epoch on the data as it is now."
-        )
-    epoch = cursor.epoch + bool(cursor.step)
-    return State(Cursor(epoch, 0, (0,) * len(totals)), None, (epoch, 0))
+    return state, content["data"]
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Between two fingerprints, in words. What follows from another difference is left out."""
-    names = [name for name in new if old[name] != new[name]]
+    names = [name for name in new if name in old and old[name] != new[name]]
     digests = [name for name in names if name in _MEANINGS]
     plain = [f"{name} was {old[name]} and is now {new[name]}" for name in names if name not in _MEANINGS]
     plain = [text.replace("samples was", "the number of samples was") for text in plain]

@@ -15,12 +15,13 @@ class Stats:
     steps: int = 0
     samples: int = 0  # delivered, padding included
     padded: int = 0  # repeats that kept this rank in step
-    dropped: int = 0  # left out of finished epochs by drop_last, on all ranks together
+    dropped: int = 0  # left out of finished epochs by drop_last or strict=False, on all ranks together
     missing: int = 0  # left out at start by missing="drop"
     replaced: int = 0  # times that a sample stood in for a bad one
     errors: int = 0  # distinct bad samples
     bad_files: dict[str, str] = field(default_factory=dict)  # the first cause for each
     stages: dict[str, Cost] = field(default_factory=dict)  # with profile=True: summed over workers
+    wait_seconds: float = 0.0  # that the trainer spent waiting for batches, the start of workers included
 
 
 def note_bad(stats: Stats, seen: set[tuple[int, str | None]], errors: Sequence[SampleError], most: int | None) -> None:

@@ -23,7 +23,11 @@ _ENTRY = 64  # bytes that the cache adds to a shard, rounded up
 
 
 def make_buckets(
-    sources: Sequence[PlannedSource], quotas: Sequence[int], by: Sequence[str] = (), window: int | None = None
+    sources: Sequence[PlannedSource],
+    quotas: Sequence[int],
+    by: Sequence[str] = (),
+    window: int | None = None,
+    apart: Sequence[str] = (),
 ) -> list[Bucket]:
     """Sorted by the texts of their values, which is part of the state format."""
     parts: dict[Label, list[Part]] = {}
@@ -35,7 +39,9 @@ def make_buckets(
         if "stream" in by:  # a column that only other sources have divides nothing here
             for name in {name for other in sources for name in other.table.names if name in by} - set(table.names):
                 table = table.with_column(name, pa.nulls(len(table), pa.string()))
-        groups = _groups(table, number, by)
+        for name in set(apart) - set(table.names) if len(sources) > 1 else ():
+            table = table.with_column(name, pa.nulls(len(table), pa.string()))
+        groups = _groups(table, number, [*by, *apart])
         sizes = [len(table) if rows is None else len(rows) for rows in groups.values()]
         if quota < len(groups):
             raise RecipeError(

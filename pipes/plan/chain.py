@@ -19,6 +19,8 @@ from ..core.stage import (
 )
 from ..errors import RecipeError
 
+_NONE: Sequence[TableStage] = ()  # for a stage that comes with its source, and so hides nothing
+
 
 class Chain:
     def __init__(self, stages: Sequence[Stage]) -> None:
@@ -31,7 +33,7 @@ class Chain:
         self.inner: list[Chain] = []  # the sources of a mix
         self.table: list[TableStage] = []
         self.told: dict[str, tuple[Any, Stage]] = {}  # each order setting, and the stage that gave it
-        self.sample: list[RowsStage] = []
+        self.sample: list[tuple[RowsStage, int]] = []  # each with the number of table stages before it
         self.collation: Collation | None = None
         self.after: list[RowsStage | DeviceStage] = []
         for source in self.source.sources if isinstance(self.source, Combiner) else ():
@@ -43,11 +45,16 @@ class Chain:
     def order(self) -> OrderSettings:
         return OrderSettings(**{name: value for name, (value, _) in self.told.items()})
 
-    def sample_stages(self) -> list[list[RowsStage]]:
-        """For each source of a mix."""
+    def sample_stages(self) -> list[list[tuple[RowsStage, Sequence[TableStage]]]]:
+        """For each source of a mix: its stages, each with the table stages that are written after it."""
+        own = [(stage, self.table[count:]) for stage, count in self.sample]
         if isinstance(self.source, Source):
-            return [[*self.source.first_stages(), *self.sample]]
-        return [[*stages, *self.sample] for inner in self.inner for stages in inner.sample_stages()]
+            return [[*((stage, _NONE) for stage in self.source.first_stages()), *own]]
+        inner = [stages for chain in self.inner for stages in chain.sample_stages()]
+        return [
+            [*((x, later if later is _NONE else [*later, *self.table]) for x, later in stages), *own]
+            for stages in inner
+        ]
 
     def _include(self, inner: "Chain") -> None:
         if inner.collation is not None:
@@ -75,7 +82,7 @@ class Chain:
                 if value is not None:
                     self._tell(name, value, stage)
         elif isinstance(stage, TableStage):
-            stage.check_follows([earlier for stages in self.sample_stages() for earlier in stages])
+            stage.check_follows([earlier for stages in self.sample_stages() for earlier, _ in stages])
             self.table.append(stage)
         elif isinstance(stage, CollateStage):
             if self.collation is not None:
@@ -89,7 +96,7 @@ class Chain:
         elif not isinstance(stage, RowsStage):
             raise RecipeError(f"{stage.stage_name()} starts a pipe and cannot be chained. Combine pipes with mix.")
         elif self.collation is None:
-            self.sample.append(stage)
+            self.sample.append((stage, len(self.table)))
         elif stage.works_on_batches:
             self.after.append(stage)
         else:

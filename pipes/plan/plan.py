@@ -19,10 +19,18 @@ from .tables import BuiltTable, built_tables, quotas_of
 
 
 def compile(
-    pipe: AnyPipe, seed: int = 0, fixed_epoch: int | None = None, problems: list[SampleError] | None = None
+    pipe: AnyPipe,
+    seed: int = 0,
+    fixed_epoch: int | None = None,
+    problems: list[SampleError] | None = None,
+    spare: float = 0,
 ) -> "Plan":
-    """Run the table stages. With a list of `problems`, bad rows go there instead of raising."""
-    return Plan(Chain(pipe.stages), built_tables(pipe, problems), seed, fixed_epoch)
+    """Run the table stages.
+
+    With a list of `problems`, bad rows go there instead of raising. Up to `spare` bad files stay in each table, where
+    what it needs of them is known, for a loader that replaces their samples.
+    """
+    return Plan(Chain(pipe.stages), built_tables(pipe, problems, spare), seed, fixed_epoch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +41,26 @@ class Plan:
     tables: list[BuiltTable]
     seed: int
     fixed_epoch: int | None
+    first_rules: bool = False  # those of the first release, which had no `apart`, and no cap by `take` on a mix
     _schedules: dict[int, Schedule] = field(default_factory=dict, init=False)
 
     @cached_property
     def sources(self) -> list[PlannedSource]:
-        return [
-            PlannedSource(built.table, storage, keyed([stage.prepared(storage) for stage in stages], "sample"))
-            for built, stages in zip(self.tables, self.chain.sample_stages(), strict=True)
-            for storage in [built.context.storage]
-        ]
+        found = []
+        for built, stages in zip(self.tables, self.chain.sample_stages(), strict=True):
+            planned = keyed([stage.prepared(built.context.storage) for stage, _ in stages], "sample")
+            guarded = [own._replace(later=later) for own, (_, later) in zip(planned, stages, strict=True)]
+            found.append(PlannedSource(built.table, built.context.storage, guarded))
+        return found
 
     @cached_property
     def quotas(self) -> list[int]:
-        return quotas_of(self.chain, [built.table for built in self.tables])
+        return quotas_of(self.chain, [built.table for built in self.tables], capped=not self.first_rules)
+
+    @cached_property
+    def other_rules(self) -> "Plan":
+        """A saved run goes on under the rules that it began with."""
+        return replace(self, first_rules=not self.first_rules)
 
     @property
     def samples(self) -> int:
@@ -55,7 +70,9 @@ class Plan:
     @cached_property
     def order(self) -> Order:
         told = self.chain.order
-        groups = buckets.make_buckets(self.sources, self.quotas, as_list(told.by), told.window)
+        groups = buckets.make_buckets(
+            self.sources, self.quotas, as_list(told.by), told.window, as_list(None if self.first_rules else told.apart)
+        )
         return Order(groups, self.seed, told.shuffle, told.window)
 
     @cached_property
@@ -86,6 +103,7 @@ class Plan:
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         """What decides the order, and nothing else. The names are part of the state format."""
+        numbered = [built.table.records_digest() for built in self.tables if built.table.identifying]
         return {
             "seed": self.seed,
             "samples": sum(len(built.table) for built in self.tables),
@@ -95,7 +113,7 @@ class Plan:
             "fixed_epoch": self.fixed_epoch,
             "buckets": buckets.digest(self.order.buckets),
             "weights": _short([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
-        }
+        } | ({"records": _short(numbered)} if numbered else {})
 
     def schedule(self, world_size: int) -> Schedule:
         if world_size not in self._schedules:

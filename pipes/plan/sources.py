@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..core.stage import RowsStage
+from ..core.stage import RowsStage, TableStage
 from ..core.table import Table
 from ..storage import Storage
 
@@ -13,6 +13,7 @@ from ..storage import Storage
 class PlannedStage(NamedTuple):
     stage: RowsStage
     noise_key: object = None
+    later: Sequence[TableStage] = ()  # written after it, though they ran before it
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class PlannedSource:
     table: Table
     storage: Storage
     stages: Sequence[PlannedStage]
+    said: set[str] = field(default_factory=set)  # the warnings that it has given in this process
 
 
 def keyed(stages: Sequence[RowsStage], level: str) -> list[PlannedStage]:

@@ -1,6 +1,8 @@
 """Running the table stages: each source of a pipe gets a table, and a share of the epoch."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -23,13 +25,19 @@ def tables_of(pipe: AnyPipe) -> list[Table]:
     return [built.table for built in built_tables(pipe)]
 
 
-def built_tables(pipe: AnyPipe, problems: list[SampleError] | None = None) -> list[BuiltTable]:
+def built_tables(pipe: AnyPipe, problems: list[SampleError] | None = None, spare: float = 0) -> list[BuiltTable]:
     """One for each source, built once. With a list of `problems`, anew, and bad rows go there instead of raising."""
     if pipe.built_tables and problems is None:
         return pipe.built_tables
     found: list[BuiltTable] = []
     try:
-        _build(Chain(pipe.stages), found, [], problems)
+        with ExitStack() as building:
+
+            def context(source: Source, number: int) -> TableContext:
+                storage = building.enter_context(source.storage.pinning())
+                return TableContext(storage, tables_of, number, source.stage_name(), problems=problems, spare=spare)
+
+            _build(Chain(pipe.stages), found, [], context)
     except AttributeError as error:  # from a user's function; `Pipe.__getattr__` would hide it
         raise RecipeError(f"building the table raised {error!r}") from error
     for built in found:
@@ -40,13 +48,15 @@ def built_tables(pipe: AnyPipe, problems: list[SampleError] | None = None) -> li
     return found
 
 
-def _build(chain: Chain, found: list[BuiltTable], outer: list[TableStage], problems: list[SampleError] | None) -> None:
+def _build(
+    chain: Chain, found: list[BuiltTable], outer: list[TableStage], new: Callable[[Source, int], TableContext]
+) -> None:
     first, later = len(found), [*chain.table, *outer]
     for inner in chain.inner:
-        _build(inner, found, later, problems)
+        _build(inner, found, later, new)
     if isinstance(source := chain.source, Source):
-        excused = [line for stage in later for line in stage.excused(source.storage, first)]
-        context = TableContext(source.storage, tables_of, first, source.stage_name(), excused, problems)
+        context = new(source, first)
+        context.excused = [line for stage in later for line in stage.excused(source.storage, first)]
         with context.storage:  # so that a `Location` reaches what the source does
             table = source.table(context)
         source.require(isinstance(table, Table), "its method `table` must return context.table(rows)")
@@ -59,7 +69,7 @@ def _build(chain: Chain, found: list[BuiltTable], outer: list[TableStage], probl
             built.table = each.apply(table, built.context)
 
 
-def quotas_of(chain: Chain, tables: Sequence[Table]) -> list[int]:
+def quotas_of(chain: Chain, tables: Sequence[Table], capped: bool) -> list[int]:
     """The samples that an epoch draws from each source."""
     remaining = iter(tables)
 
@@ -68,10 +78,14 @@ def quotas_of(chain: Chain, tables: Sequence[Table]) -> list[int]:
             return [len(next(remaining))]
         inner = [quotas(source) for source in chain.inner]
         totals = chain.source.quotas([sum(counts) for counts in inner])
+        caps = [most for stage in chain.table if capped and (most := stage.declare().at_most) is not None]
+        is_cut = min(caps, default=math.inf) < sum(totals)
+        if is_cut:  # `take` may have left a source without samples
+            totals = apportion(min(caps), [total * any(counts) for total, counts in zip(totals, inner, strict=True)])
         for place, (total, counts) in enumerate(zip(totals, inner, strict=True)):
             if total and not sum(counts):
                 raise RecipeError(f"source {place} of the mix has a weight but no samples. Set its weight to 0.")
-            if chain.source.wants(place) and total < sum(map(bool, counts)):
+            if not is_cut and chain.source.wants(place) and total < sum(map(bool, counts)):
                 raise RecipeError(
                     f"{'part of ' * bool(total)}source {place} of the mix would never be seen: an epoch draws "
                     f"{total} samples from it. Raise its weight or epoch_size, or set its weight to 0."

@@ -1,6 +1,7 @@
 """The one door to files, local or remote."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -8,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from typing_extensions import Self
 
-from ..errors import RecipeError, StorageError
+from ..errors import RecipeError, SampleError, StorageError
 from . import local, paths
 from .cache.derived import DerivedFile, read_note, write_note
 from .cache.folder import Cache, usual_folder
@@ -97,6 +98,15 @@ class Storage:
         """
         if member := split_member(path):
             return Section(self.open(member[0]), *member[1:])
+        try:
+            return self._open(path)
+        except SampleError as error:
+            for form in ("NFC", "NFD") if error.kind == "missing" else ():  # macOS spells accents its own way
+                if (other := unicodedata.normalize(form, path)) != path and self.is_file(other):
+                    return self._open(other)
+            raise
+
+    def _open(self, path: str) -> File:
         if "://" in path and paths.is_url(path):
             return self._held(path, self._remote.open(path))
         status = local.status_of(path)

@@ -1,6 +1,9 @@
 """Tensors nested in dicts, lists and tuples."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 
 from ..errors import SampleError
 from .lazy import Lazy, Tensorlike
+from .numerals import plain_numeral
 
 TENSORS = (Lazy, torch.Tensor)
 
@@ -30,13 +34,15 @@ def map_tensors(function: Callable[[Any], Any], value: Any, seen: dict[int, Any]
         if id(value) not in seen:
             seen[id(value)] = value, function(value)  # keeps the id taken
         return seen[id(value)][1]
-    if isinstance(value, dict):
+    if isinstance(value, dict | Mapping):
         items = {key: map_tensors(function, item, seen) for key, item in value.items()}
-        if type(value) is dict:
+        if all(items[key] is item for key, item in value.items()) and not isinstance(value, dict):
+            return value
+        if type(value) is dict or not isinstance(value, dict | UserDict):  # only these are known to copy apart
             return items
-        copy = value.copy()
-        copy.update(items)
-        return copy
+        own = copy.copy(value)
+        own.update(items)
+        return own
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         return like(value, [map_tensors(function, item, seen) for item in value])
     return value
@@ -44,8 +50,8 @@ def map_tensors(function: Callable[[Any], Any], value: Any, seen: dict[int, Any]
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """(dotted path, item) for each item. Lists without tensors count as one item."""
-    if isinstance(value, dict) or is_structure(value):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    if isinstance(value, dict | Mapping) or is_structure(value):
+        for key, item in value.items() if isinstance(value, dict | Mapping) else enumerate(value):
             yield from leaves(item, f"{path}.{key}" if path else str(key))
     else:
         yield path, value
@@ -75,7 +81,7 @@ def from_numpy(value: Any) -> Any:
     """`value` with a tensor for each numeric NumPy array or scalar in it."""
     if isinstance(value, TENSORS):
         return value
-    if type(value) is dict:
+    if type(value) is dict or (isinstance(value, Mapping) and any(isinstance(x, np.ndarray) for x in value.values())):
         return {key: from_numpy(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         return like(value, map(from_numpy, value))
@@ -84,12 +90,20 @@ def from_numpy(value: Any) -> Any:
     return value
 
 
+def _respelled(field: str, text: str) -> str:
+    try:
+        return plain_numeral(str(text)) if "," in text else text
+    except ValueError as error:
+        raise SampleError(f"{field!r} is given a dtype, but {error}.", kind="dtype") from None
+
+
 def as_tensors(value: Any, field: str) -> Any:
     """For a field that is given a dtype by name: numbers, lists of them and a CSV's numerals become tensors."""
     if value is None or isinstance(value, int | float | str) or (type(value) is list and not is_structure(value)):
         try:
             array = np.asarray(value)
             if array.dtype.kind == "U":
+                array = np.vectorize(partial(_respelled, field), [str])(array)
                 whole = all(text.strip().lstrip("+-").isdecimal() for text in array.flat)
                 array = array.astype(np.int64 if whole else np.float64)
             if array.dtype.kind in "biuf":

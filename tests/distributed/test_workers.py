@@ -16,6 +16,7 @@ import torch
 
 import latentpipes as lp
 from latentpipes import WorkerError
+from latentpipes.execute.prefetcher import AHEAD
 from tests.distributed.processes import gone, until
 from tests.helpers import assert_same, numbers
 
@@ -60,11 +61,12 @@ def lose_workers(method):
     assert_same(got + list(resumed), expected)
     assert_same(got + list(loader), expected)
 
-    kill_a_worker()  # while idle, between epochs
+    kill_a_worker()  # between epochs, when the first batches of the next may be ready
+    got, batches = [], iter(loader)
     with pytest.raises(WorkerError, match="SIGKILL"):
-        next(batches := iter(loader))
-    assert loader.state_dict() == reference.state_dict()
-    assert_same(list(batches), list(reference))
+        got.extend(batches)
+    assert (loader.epoch, loader.step) == (1, len(got))
+    assert_same(got + list(batches), list(reference))
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
@@ -76,14 +78,15 @@ def lose_a_writer():
     loader = make(workers=1)
     next(batches := iter(loader))
     worker, reader = psutil.Process(workers()[0]), loader._executor._processes._reader
+    until(lambda: loader._executor._processes._prefetcher._ready.qsize() == AHEAD, "the thread to stop reading")
     until(reader.poll, "the start of a message")
     worker.suspend()
     threads = [Path(f"/proc/{worker.pid}/task/{thread.id}/status") for thread in worker.threads()]
     until(lambda: all("(stopped)" in thread.read_text() for thread in threads), "the writing thread to stop")
     threading.Timer(0.2, worker.kill).start()
     with pytest.raises(WorkerError, match="SIGKILL"):
-        next(batches)
-    assert loader.step == 1
+        list(batches)
+    assert loader.step == 1 + AHEAD
 
 
 def test_a_worker_that_dies_while_its_message_is_read_does_not_hang_the_trainer(launch):
@@ -244,7 +247,7 @@ def live_and_go():
         loader = lp.Loader(source, num_workers=2, worker_init_fn=remember, persistent_workers=persistent)
         next(iter(loader))
         batches = list(loader) + list(loader)
-        assert [batch["worker"].tolist() for batch in batches] == [[0, 0], [1, 1]] * 4
+        assert sorted(batch["worker"].tolist() for batch in batches) == [[0, 0]] * 4 + [[1, 1]] * 4
         assert len({int(batch["pid"][0]) for batch in batches}) == (2 if persistent else 4)
         assert len({float(batch["draw"][0]) for batch in batches}) == 8
         assert len(workers()) == (2 if persistent else 0)

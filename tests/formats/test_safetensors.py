@@ -56,6 +56,7 @@ def test_an_unknown_dtype_is_refused_only_where_it_is_asked_for(tmp_path, by_row
     for ask in (lambda: everything[0], lambda: lp.Loader(everything.batch(1)).peek()):
         with pytest.raises(lp.SampleError, match=r"x\.safetensors: the tensor 'odd' has the dtype F6_E2M3.*`keys`"):
             ask()
+    assert {problem.kind for problem in lp.check(everything, num_workers=0).problems} == {"dtype"}
 
 
 def test_a_tensor_without_a_name_is_one_field_among_others(tmp_path):

@@ -84,7 +84,7 @@ def test_without_memfd_torch_shares_the_batches(pipe, monkeypatch):
 
 
 def shared_bytes(loader):
-    return os.fstat(loader._executor._memory._descriptor).st_blocks * 512
+    return os.fstat(loader._executor._processes.memory._descriptor).st_blocks * 512
 
 
 @pytest.mark.parametrize("persistent", [True, False])
@@ -144,3 +144,30 @@ for workers, size in ((0, 500), (2, 500), (2, 1)):
 """
     result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=200)
     assert (result.stdout, result.stderr) == ("2000\n" * 3, "")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("width", [8, 20_000])
+def test_a_numpy_view_keeps_its_values_when_the_batch_moves_to_shared_memory(files, workers, width):
+    """A multiprocessing queue does that to what it sends. Small tensors of one process are torch's own."""
+    views = []
+    for batch in lp.Loader(files(12, lambda _: width if workers else 20_000), num_workers=workers):
+        views.append(batch["x"].numpy())
+        batch["x"].share_memory_()
+    assert [set(view.flat) for view in views] == [{number} for number in range(12)]
+
+
+def pooled_bytes():
+    links = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
+    pools = [os.stat(link) for link in links if os.path.exists(link) and "memfd:latentpipes" in os.readlink(link)]
+    return sum({status.st_ino: status.st_blocks * 512 for status in pools}.values())
+
+
+def test_a_kept_tensor_holds_only_its_own_pages_once_the_workers_have_gone(files):
+    gc.collect()
+    before = pooled_bytes()
+    loader = lp.Loader(files(8, lambda number: 250_000 if number else 10_000), num_workers=2, persistent_workers=False)
+    first, *others = (batch["x"] for batch in loader)
+    assert pooled_bytes() - before > 7_000_000
+    del others
+    assert pooled_bytes() - before < 100_000 and not first.any()

@@ -108,7 +108,10 @@ def test_seek(epochs, step):
     loader.seek(step)
     for _ in range(step):
         next(iter(run))
-    assert loader.state_dict() == run.state_dict() or not step
+    assert (loader.epoch, loader.step) == (run.epoch, run.step) == divmod(step, 4)
+    assert_same(next(iter(loader)), next(iter(run)))
+    assert loader.state_dict() == run.state_dict()
+    loader.seek(step)
     assert_same(list(loader), epochs[step // 4][step % 4 :])
 
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 import latentpipes as lp
+from latentpipes.execute.devices import accelerator
 from latentpipes.synth import synthesize
 from tests.helpers import assert_same
 from tests.recipes.tools import RECIPES, all_keys, every_recipe, root_of, snapshot
@@ -78,7 +79,7 @@ def test_dtype_and_device(name, load):
     assert len(changed) == 1
     with pytest.raises(lp.RecipeError, match="no field 'nothing'"):
         load(dtype={"nothing": "float16"}).peek()
-    if not torch.accelerator.is_available():
+    if accelerator() is None:
         assert_same(load(dtype=None, device="auto").peek(), stored)
         with pytest.raises(lp.PipeError, match="cuda"):
             load(device="cuda").peek()

@@ -22,6 +22,7 @@ def parameters(function):
 def current():
     surface = {f"recipes.{name}": parameters(getattr(lp.recipes, name)) for name in lp.recipes.__all__}
     surface["options"] = [f"*{name}" for name in parameters(Options)]
+    surface |= {f"{module}.{name}": [] for module in ("extend", "integrations") for name in getattr(lp, module).__all__}
     for name in lp.__all__:
         value = getattr(lp, name)
         is_own = inspect.isfunction(value) or (inspect.isclass(value) and "__init__" in vars(value))

@@ -9,13 +9,14 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import latentpipes as lp
+from latentpipes.execute.devices import accelerator
 from tests.helpers import assert_same, numbers
 from tests.stages.tools import loaded, randn, whole
 
 Point = collections.namedtuple("Point", "x y")
 RAGGED = [randn(length, 3, seed=length) for length in (2, 0, 5, 1)]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-needs_no_accelerator = pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+needs_no_accelerator = pytest.mark.skipif(accelerator() is not None, reason="there is an accelerator")
 
 
 @pytest.fixture(params=["files", "memory"])

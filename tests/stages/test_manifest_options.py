@@ -1,6 +1,7 @@
 """Manifests as people save them, through the stages that read and test them."""
 
 import pytest
+import torch
 
 import latentpipes as lp
 
@@ -83,7 +84,7 @@ def test_a_cell_that_is_no_number_is_named(write, text, message):
 
 def test_a_joined_cell_is_named_with_its_own_file(write):
     pipe = lp.read_manifest(write("id\nb\na\n")).join(write("id,n\na,?\nb,2\n", "scores.csv"), on="id")
-    with pytest.raises(lp.SampleError, match=r"scores\.csv, in the record for .*m\.csv, line 3: .*'\?' is no number"):
+    with pytest.raises(lp.SampleError, match=r"scores\.csv, line 2: .*'\?' is no number"):
         len(pipe.filter({"n": 2}))
 
 
@@ -110,3 +111,11 @@ def test_files_that_disagree_on_a_nested_column(write, tmp_path):
     write('{"id": "a", "tags": ["x"]}\n', "a.jsonl")
     write('{"id": "b", "tags": "y"}\n', "b.jsonl")
     assert values(lp.read_manifest(tmp_path / "*.jsonl"), "tags") == [["x"], "y"]
+
+
+def test_cast_and_derive_read_decimal_commas(write):
+    pipe = lp.read_manifest(write("id;n\na;2,5\nb;1.234,5\n"))
+    assert values(pipe.cast({"n": torch.float32}), "n") == [2.5, 1234.5]
+    assert values(pipe.derive("name", template="{n:.2f}"), "name") == ["2.50", "1234.50"]
+    with pytest.raises(lp.SampleError, match="may be 1200"):
+        lp.read_manifest(write('id,n\na,"1,200"\n')).cast({"n": torch.float32})[0]

@@ -133,7 +133,11 @@ def test_join_with_a_pipe_brings_paths_and_rows_that_load(tmp_path):
     assert whole(joined)["latents"][:, 0, 0, 0].tolist() == COLUMNS["n"]
     other = {"stages": [{"from_table": {"rows": {"id": list("cba"), "m": [3, 2, 1]}}}]}
     assert column(lp.load_pipe({"stages": [TABLE.stages[0], {"join": {"path": other, "on": "id"}}]}), "m") == [1, 2, 3]
-    for pipe, message in [(lp.mix([TABLE] * 2), "Join each"), (TABLE.take(2), "no longer pair"), (TABLE, "both tables")]:
+    for pipe, message in [
+        (lp.mix([TABLE] * 2), "Join each"),
+        (TABLE.take(2), "no longer pair"),
+        (TABLE, "both tables"),
+    ]:
         with pytest.raises(lp.RecipeError, match=message):
             len(TABLE.join(pipe))
 

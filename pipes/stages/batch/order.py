@@ -31,7 +31,8 @@ class Batch(OrderStage):
     With `by`, the samples of a batch agree in those table columns; "stream" is the source in a mix. `sizes`
     gives buckets their own size: a mapping from a bucket's value (a shape as a tuple or "16x60x90"; for several
     columns a tuple, or texts joined by commas), or a function of that value. You can call `batch` twice:
-    `.batch(by="shape").batch(8)` keeps the buckets and sets the size.
+    `.batch(by="shape").batch(8)` keeps the buckets and sets the size. The columns `apart` divide buckets
+    further, without being part of their value.
     """
 
     size: int | None = None
@@ -39,9 +40,10 @@ class Batch(OrderStage):
     by: Fields | None = None
     sizes: Mapping[Any, int] | Callable[[Any], int] | None = None
     drop_last: bool | None = None
+    apart: Fields | None = None
 
     def __post_init__(self) -> None:
         self.require(self.size is None or self.size > 0, "the size must be at least 1")
 
     def order_settings(self) -> Mapping[str, Any]:
-        return {"size": self.size, "by": self.by, "sizes": self.sizes, "drop_last": self.drop_last}
+        return {"size": self.size, "by": self.by, "sizes": self.sizes, "drop_last": self.drop_last, "apart": self.apart}

@@ -11,7 +11,7 @@ from ...core.names import matching
 from ...core.rows import ABSENT, Rows, spread
 from ...core.stage import Declaration, Fields, RowsStage
 from ...formats.numpy import read_numpy
-from ...formats.registry import format_named, read_any
+from ...formats.registry import format_named, has_value, read_any
 from ...formats.safetensors import read_header
 from ...formats.torch_file import read_torch
 from ...storage import File, Storage
@@ -167,7 +167,9 @@ class LoadFile(RowsStage):
     """Replace the paths in `fields` (names or globs) by each file's content, in any registered format.
 
     The `format` is told by the file's ending or else its first bytes: safetensors, torch, numpy, json, text
-    (stripped), number (.cls), image, or one of your own. `encoding` is that of text that is not Unicode.
+    (stripped), number (.cls, .id), pickle, gzip, image, bytes, or one of your own. `encoding` holds for all its
+    text files. If `raw` is given, even as [], the fields that it names give their bytes, and so does a file whose
+    ending has no format with a value, such as .mp4.
 
     With `keys`, it makes fields of one file's content, as `load_torch` does, `slice` included. After `file_rows`
     these are the sample's row of each.
@@ -180,6 +182,7 @@ class LoadFile(RowsStage):
     slice: Mapping[str, Any] | None = None
     format: str | None = None
     encoding: str | None = None
+    raw: Fields | None = None
 
     def __post_init__(self) -> None:
         self.require(self.keys is None or isinstance(self.fields, str), "keys are for one field")
@@ -207,7 +210,13 @@ class LoadFile(RowsStage):
 
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
-            rows[name] = spread(rows[name], rows.read(name, lambda file: claim(self.read(file), self), whole=True))
+            rows[name] = spread(rows[name], rows.read(name, partial(self._content, name), whole=True))
+
+    def _content(self, name: str, file: File) -> Any:
+        is_raw = self.raw is not None and (
+            any(matching(x, [name]) for x in as_list(self.raw)) or not has_value(file.path)
+        )
+        return file.read() if is_raw else claim(self.read(file), self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,14 @@
 """A user's function of a sample."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ...core.arguments import as_list
+from ...core.functions import apply_function, wants_rng
 from ...core.importing import as_function
 from ...core.rows import ABSENT, Rows
-from ...core.stage import Declaration, RowsStage, apply_function, wants_rng
+from ...core.stage import Declaration, RowsStage
 from ...errors import SampleError
 
 
@@ -17,10 +18,17 @@ class Map(RowsStage):
 
     `fn` is a function or its `module:name`. If it has a parameter `rng`, it gets the sample's own `Rng`. Naming
     a `field` keeps the others on the fast path.
+
+    `seeded` is for a function that draws from a global generator, as torchvision's random transforms do: those of
+    torch, NumPy and Python are seeded for each sample and put back afterwards, so it resumes exactly. The draws
+    depend on the function's name; `name` stands in for that, so that you can rename the function.
     """
 
     fn: Callable[..., Any] | str
     field: str | None = None
+    _: KW_ONLY
+    seeded: bool = False
+    name: str | None = None
 
     works_on_batches = True
 
@@ -34,18 +42,20 @@ class Map(RowsStage):
 
     def stage_label(self) -> str:
         function = getattr(self.fn, "func", self.fn)  # of a partial
-        return f"map({getattr(function, '__name__', type(function).__name__)})"
+        return f"map({self.name or getattr(function, '__name__', type(function).__name__)})"
 
     def is_random(self) -> bool:
-        return wants_rng(as_function(self.fn))
+        return self.seeded or wants_rng(as_function(self.fn))
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_label(), *as_list(self.field)]
 
     def run(self, rows: Rows) -> None:
+        values = rows.samples() if self.field is None else rows[self.field]
+        if self.field is not None and any(value is ABSENT for value in values):
+            raise SampleError(f"it has no {self.field!r}, unlike other samples.", kind="missing_key")
+        results = apply_function(as_function(self.fn), self.stage_label(), values, rows, self.seeded)
         if self.field is None:
-            rows.replace(apply_function(as_function(self.fn), rows.samples(), rows))
+            rows.replace(results)
         else:
-            if any(value is ABSENT for value in rows[self.field]):
-                raise SampleError(f"it has no {self.field!r}, unlike other samples.", kind="missing_key")
-            rows[self.field] = apply_function(as_function(self.fn), rows[self.field], rows)
+            rows[self.field] = results

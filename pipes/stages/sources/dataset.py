@@ -8,6 +8,7 @@ import pyarrow as pa
 from torch.utils.data import Dataset
 
 from ...core.context import TableContext
+from ...core.functions import call_each
 from ...core.importing import import_object
 from ...core.rows import Rows
 from ...core.stage import Declaration, RowsStage, Source
@@ -19,11 +20,13 @@ class FromDataset(Source):
     """One sample for each item of a map-style dataset or DataPipe: the item itself, or `{to: item}`.
 
     In YAML, `dataset` is the `module:name` of a dataset or of a function that returns one. Resuming is exact
-    as long as the dataset gives the same item for the same index.
+    as long as the dataset gives the same item for the same index; if it draws from a global generator, set
+    `seeded`, as for `map`.
     """
 
     dataset: Any = field(repr=False)
     to: str | None = None
+    seeded: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,7 +43,7 @@ class FromDataset(Source):
         return Table(pa.table({NAME: names, ROW: rows, "index": rows}), type(self.dataset).__name__)
 
     def first_stages(self) -> Sequence[RowsStage]:
-        return [GetItem(self.dataset, self.to)]
+        return [GetItem(self.dataset, self.to, self.seeded)]
 
 
 def _is_iterable_dataset(dataset: Any) -> bool:
@@ -51,12 +54,18 @@ def _is_iterable_dataset(dataset: Any) -> bool:
 class GetItem(RowsStage):
     dataset: Any = field(repr=False)
     to: str | None
+    seeded: bool
+
+    def is_random(self) -> bool:
+        return self.seeded
 
     def declare(self) -> Declaration:
         return Declaration(["index"], writes_more=True, needs_values=True, loads=True)
 
     def run(self, rows: Rows) -> None:
-        items = [self.dataset[index] for index in rows.columns.pop("index")]
+        items = call_each(
+            lambda index: self.dataset[index], "The dataset", rows.columns.pop("index"), rows, self.seeded
+        )
         if self.to is not None:
             rows[self.to] = items
         elif all(isinstance(item, Mapping) for item in items):

@@ -125,6 +125,7 @@ class ReadManifest(ManifestOptions, Source):
         table = self._read(context.storage, self.path, [*as_list(self.key), *as_list(self.paths)])
         if not len(table):
             raise RecipeError(f"{self.describe()}: the manifest has no records.")
+        table = replace(table, identifying=as_list(self.paths) or table.names)
         for name in as_list(self.paths):
             names = forward_slashes(table.text(name))
             if self.root is None:

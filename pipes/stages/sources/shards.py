@@ -2,20 +2,26 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.arguments import as_list
 from ...core.context import TableContext
-from ...core.listing import find_some
 from ...core.names import is_glob, matching
 from ...core.stage import Fields, Source
 from ...core.table import Table, shard_table
 from ...errors import SampleError
-from ...formats.registry import read_any
+from ...formats.registry import UnknownFormat, as_declared, read_any
 from ...formats.safetensors import read_header
 from ...messages import suggest
-from ...storage import File, paths
+from ...storage import File, Storage, paths
+
+
+class Facts(NamedTuple):
+    keys: list[str]
+    rows: int
+    room: int  # in the cache
 
 
 @dataclass(frozen=True)
@@ -34,36 +40,46 @@ class _TensorRows(Source):
 
     def table(self, context: TableContext) -> Table:
         root, storage = paths.normalize(self.root), context.storage
-        names = find_some(storage, root, as_list(self.pattern)) if self.files is None else self.files
-        found = context.readable(names, lambda name: self._rows(storage.open(paths.join(root, name))), root)
-        usual = Counter(keys for _, keys, _ in found.values()).most_common()
-        keys = max(usual, key=lambda entry: (entry[1], len(entry[0])))[0] if usual else frozenset()
-        odd = {name: found.pop(name) for name in list(found) if found[name][1] != keys}
+        names = context.find(root, self.pattern) if self.files is None else self.files
+        with context.notes(root, self.stage_name(), self.keys, getattr(self, "length_key", None)) as notes:
+
+            def read(name: str) -> Facts:
+                notes[name] = list(facts := self._facts(storage, storage.open(paths.join(root, name))))
+                return facts
+
+            def recall(name: str) -> Facts | None:
+                with suppress(SampleError, UnknownFormat):
+                    if name in notes:
+                        return Facts(*notes[name])
+                    return self._facts(storage, as_declared(storage.open(paths.join(root, name)), self._format()))
+                return None
+
+            found = context.readable(names, read, root, recall)
+        usual = Counter(tuple(facts.keys) for facts in found.values()).most_common()
+        keys = list(max(usual, key=lambda entry: (entry[1], len(entry[0])))[0]) if usual else []
+        odd = {name: found.pop(name).keys for name in list(found) if found[name].keys != keys}
         cause = "it has the tensors {}, and other shards have {}. Write it again, or give `keys`."
-        context.refuse(
-            [
-                SampleError(cause.format(sorted(own), sorted(keys)), file=file.path, kind="missing_key", key=name)
-                for name, (file, own, _) in odd.items()
-            ]
-        )
-        cached = [storage.room_for(file) for file, _, _ in found.values()]
-        counts = {name: count for name, (_, _, count) in found.items()}
+        files = {name: paths.redact(paths.join(root, name)) for name in odd}
+        context.refuse([SampleError(cause.format(odd[x], keys), file=files[x], kind="missing_key", key=x) for x in odd])
+        counts, cached = {name: facts.rows for name, facts in found.items()}, [facts.room for facts in found.values()]
         return shard_table(root, counts, self.to, cached, len(found) == len(names), self._format())
 
-    def _rows(self, file: File) -> tuple[File, frozenset[str], int]:
+    def _facts(self, storage: Storage, file: File) -> Facts:
         content = read_any(file, self._format())
-        content = content if isinstance(content, Mapping) else {self.to: content}
+        content = {str(key): x for key, x in content.items()} if isinstance(content, Mapping) else {self.to: content}
         lengths: dict[str, int | None] = {}
         for pattern in as_list(self.keys):
             if not is_glob(pattern) and pattern not in content:
                 cause = f"it has no tensor {pattern!r}. {suggest(pattern, content)}"
                 raise SampleError(cause, file=file.path, kind="missing_key")
-            lengths |= {key: _length(content[key]) for key in matching(pattern, map(str, content))}
+            lengths |= {key: _length(content[key]) for key in matching(pattern, content)}
         count = next(iter(lengths.values()), None)
         if count is None or len(set(lengths.values())) > 1:
             cause = f"its tensors must have one number of rows, not {lengths}. Name those with rows in `keys`."
             raise SampleError(cause, file=file.path, kind="index")
-        return file, frozenset(lengths), self._in_use(file, count)
+        if count > file.size and all(0 in getattr(content[key], "shape", ()) for key in lengths):
+            raise file.bad(f"it claims {count:,} rows without a value in any, so it is damaged. Write it again.")
+        return Facts(sorted(lengths), self._in_use(file, count), storage.room_for(file))
 
 
 def _length(value: Any) -> int | None:

@@ -1,19 +1,19 @@
 """Samples in tars, as WebDataset groups them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
-from ...core.listing import find_some
+from ...core.listing import is_clutter
 from ...core.stage import Fields, Source
 from ...core.table import NAME, SHARD, TEXT, Table, shard_columns
 from ...errors import SampleError
 from ...formats import tar
-from ...messages import suggest
+from ...messages import some, suggest
 from ...storage import member_path, paths
 
 
@@ -33,8 +33,24 @@ class TarRows(Source):
 
     def table(self, context: TableContext) -> Table:
         root, storage = paths.normalize(self.root), context.storage
-        names = find_some(storage, root, as_list(self.pattern))
-        found = context.readable(names, lambda name: self._samples(context, root, name), root)
+        names = context.find(root, self.pattern)
+        passed: list[SampleError] = []
+        with context.notes(root, "tar_rows") as notes:
+
+            def read(name: str) -> tuple[pa.Table, int]:
+                file = storage.open(paths.join(root, name))
+                found = _samples(name, tar.read_members(storage, file), file.path, passed), storage.room_for(file)
+                notes[name] = file.identity
+                return found
+
+            def recall(name: str) -> tuple[pa.Table, int] | None:
+                """Its samples, each with members that cannot be read: the old offsets may now hold anything."""
+                if (note := storage.remembered(f"tar-members-1:{notes.get(name)}")) is None:
+                    return None
+                return _samples(name, [(member, 1 << 62, 1) for member, _, _ in json.loads(note)], name, []), 0
+
+            found = context.readable(names, read, root, recall)
+        context.pass_over(sorted(passed, key=str))
         self.require(found or context.problems, f"no tar under {paths.redact(root)} can be read")
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]
         data = pa.concat_tables(tables, promote_options="default")
@@ -55,18 +71,25 @@ class TarRows(Source):
             table = context.lacking(table, absent, f"{member} member", self.missing, file)
         return table
 
-    def _samples(self, context: TableContext, root: str, archive: str) -> tuple[pa.Table, int]:
-        file = context.storage.open(paths.join(root, archive))
-        groups: dict[str, dict[str, str]] = {}
-        for name, start, size in tar.read_members(context.storage, file):
-            folder, slash, base = name.removeprefix("./").rpartition("/")
-            stem, _, ending = base.partition(".")
-            if stem and ending and not any(part.startswith(".") for part in folder.split("/")):
-                group = groups.setdefault(f"{archive}::{folder}{slash}{stem}", {})
-                if ending.lower() in group:
-                    cause = f"the member {name} stands twice. Give each sample its own name."
-                    raise SampleError(cause, file=file.path, kind="duplicate")
-                group[ending.lower()] = member_path(archive, name, start, size)
-        endings = {ending for group in groups.values() for ending in group}
-        columns = {ending: pa.array([group.get(ending) for group in groups.values()], TEXT) for ending in endings}
-        return pa.table({NAME: pa.array(list(groups), TEXT)} | columns), context.storage.room_for(file)
+
+def _samples(archive: str, members: Sequence[tar.Member], shown: str, passed: list[SampleError]) -> pa.Table:
+    groups: dict[str, dict[str, str]] = {}
+    left = []
+    for name, start, size in members:
+        folder, slash, base = name.removeprefix("./").rpartition("/")
+        stem, _, ending = base.partition(".")
+        hidden = [part for part in (*folder.split("/"), base) if part.startswith(".")]
+        if hidden and "." in base[1:] and not any(map(is_clutter, hidden)):
+            left.append(name)
+        elif stem and ending and not hidden:
+            group = groups.setdefault(f"{archive}::{folder}{slash}{stem}", {})
+            if ending.lower() in group:
+                cause = f"the member {name} stands twice. Give each sample its own name."
+                raise SampleError(cause, file=shown, kind="duplicate")
+            group[ending.lower()] = member_path(archive, name, start, size)
+    if left:
+        cause = f"its members {some(left, 3)} have a name or a folder that starts with a dot. Write it again without."
+        passed.append(SampleError(cause, file=shown, kind="passed_over"))
+    endings = {ending for group in groups.values() for ending in group}
+    columns = {ending: pa.array([group.get(ending) for group in groups.values()], TEXT) for ending in endings}
+    return pa.table({NAME: pa.array(list(groups), TEXT)} | columns)

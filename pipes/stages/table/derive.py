@@ -17,6 +17,7 @@ from ...core.table import CHUNK, HIDDEN, KEY, TEXT, Table
 from ...errors import RecipeError, SampleError, add_note
 from ...messages import redact
 from ...storage import paths
+from ...tensors.numerals import plain_numeral
 
 
 class _Formatter(string.Formatter):
@@ -24,6 +25,7 @@ class _Formatter(string.Formatter):
 
     def format_field(self, value: Any, format_spec: str) -> Any:
         if isinstance(value, str) and re.fullmatch(r"0\d+|.*[dfx]", format_spec):
+            value = plain_numeral(value) if "," in value else value
             value = float(value) if format_spec.endswith("f") else int(value)
         return format(value, format_spec)
 

@@ -39,6 +39,8 @@ class Filter(TableStage):
 
     where: Callable[[dict[str, Any]], object] | str | Mapping[str, Any]
 
+    tests_values = True
+
     def __post_init__(self) -> None:
         if isinstance(self.where, str):
             object.__setattr__(self, "where", as_function(self.where))

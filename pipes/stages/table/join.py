@@ -8,14 +8,15 @@ import pyarrow.compute as pc
 
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
+from ...core.spelling import FORMS, not_respelled, respelled
 from ...core.stage import AnyPipe, Declaration, TableStage
-from ...core.table import Table, forward_slashes
+from ...core.table import JOINED, LINE, MANIFEST, TEXT, Table, forward_slashes
 from ...errors import SampleError
 from ...formats.manifest import check_options
 from ...messages import some
 from ...storage import paths as path_text
 from ..sources.manifest import ManifestOptions, Paths
-from .numbers import JOINED_FROM
+from .numbers import JOINED_AS, JOINED_FROM
 
 
 @dataclass(frozen=True)
@@ -73,19 +74,35 @@ class Join(ManifestOptions, TableStage):
             ours, theirs = table.text(self.on), other.text(key)
             if self.on in table.roots:
                 theirs = forward_slashes(theirs)
+            for form in FORMS:
+                unknown = pc.invert(pc.is_in(ours, value_set=theirs))
+                spelled = respelled(ours.filter(unknown), form)
+                spelled = pc.if_else(pc.is_in(spelled, value_set=theirs.drop_null()), spelled, pa.scalar(None, TEXT))
+                if self.missing == "drop":
+                    context.pass_over([not_respelled(f"{shown}: {name}") for name in spelled.drop_null().to_pylist()])
+                elif len(spelled):
+                    ours = pc.coalesce(pc.replace_with_mask(ours, unknown, spelled), ours)
             context.refuse(self._repeats(other, theirs), "keys stand more than once")
             if context.problems is not None and table.complete:
                 context.refuse(self._orphans(other, theirs, ours))
             places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
             absent = places.is_null().to_numpy(zero_copy_only=False)
             table = context.lacking(table, absent, f"record in {shown}", self.missing, table.where)
+        origin = {JOINED_AS: ""}
+        if LINE in other.data.column_names:  # kept for errors about a cell
+            prefix = f"{JOINED}{sum(name.startswith(JOINED) for name in table.data.column_names)}"
+            origin = {JOINED_AS: prefix, JOINED_FROM: path_text.redact(other.origin)}
+            for name in (MANIFEST, LINE):
+                values = other.stored(name) if places is None else other.stored(name).take(places)
+                table = table.with_column(prefix + name, values)
         for name in dict.fromkeys(names):
             if name != key or self.on is None:
                 values = other.stored(name) if places is None else other.stored(name).take(places)
                 is_known = name in other.row_columns.values() and name in table.names and values == table.stored(name)
                 self.require(name not in table.names or is_known, f"both tables have a column {name!r}. Give `columns`")
                 table = table.with_column_of(other, name, values)
-                table = _described(table, name, {JOINED_FROM: shown} | (other.data.field(name).metadata or {}))
+                facts = (other.data.field(name).metadata or {}) | origin
+                table = _described(table, name, facts)
         return table
 
     def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:

@@ -11,12 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.context import TableContext
-from ...core.table import TEXT, Table
+from ...core.table import LINE, MANIFEST, TEXT, Table
 from ...errors import RecipeError, SampleError, warn
 from ...formats.manifest import DECIMAL_COMMA
+from ...storage import paths
 from ...tensors.numerals import plain_numeral
 
-JOINED_FROM = b"file"  # in the metadata of a column that `join` added
+# In the metadata of a column that `join` added: how the names of its MANIFEST and LINE start, and their folder.
+JOINED_AS, JOINED_FROM = b"joined as", b"joined from"
 
 _GROUPED = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"  # 1.200, whose point may stand between thousands
 
@@ -31,8 +33,9 @@ def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.
     decimal_comma = DECIMAL_COMMA.items() <= facts.items()
 
     def where(row: int) -> str:
-        if JOINED_FROM in facts:
-            return f"{facts[JOINED_FROM].decode()}, in the record for {table.where(row)}"
+        if prefix := facts.get(JOINED_AS, b"").decode():
+            file, line = (table.stored(prefix + part)[row].as_py() for part in (MANIFEST, LINE))
+            return f"{paths.join(facts[JOINED_FROM].decode(), file)}, line {line}"
         return table.where(row)
 
     try:

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.listing import find
+from ...core.spelling import FORMS, not_respelled, respelled
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import TEXT, Mask, Table, forward_slashes
-from ...errors import SampleError
+from ...errors import SampleError, warn
 from ...storage import paths
 
 
@@ -22,9 +23,11 @@ from ...storage import paths
 class Pair(TableStage):
     """Put the path of each sample's partner file in `to`, and make sure at start that all of them exist.
 
-    The partner is `field`'s value below `root` (default: the root of `field`), with `suffix` in place of its
-    ending. That ending is `strip`; by default it is the end of the pattern that listed the file, else the last
-    extension of a path, else nothing. With several fields or roots, the first that exists is taken.
+    `videos/a.latent.pt` with `root="captions", suffix=".embed.pt"` becomes `captions/a.embed.pt`. The partner is
+    `field`'s value below `root` (default: the root of `field`), with `suffix` in place of its ending. The ending
+    is `strip` if you give it. If not, it is the end of the pattern that listed the file, or else a path's last
+    extension. With several fields or roots, the first that exists is taken. Accents may be spelled either way that
+    Unicode allows.
     """
 
     field: Fields
@@ -51,23 +54,31 @@ class Pair(TableStage):
         ]
         root, chosen = candidates[0]
         absent = ~_exist(context, root, chosen)
-        for other_root, names in candidates[1:]:
+        tries = [(*candidate, None) for candidate in candidates[1:]]
+        for other_root, names, form in tries + [(*candidate, form) for candidate in candidates for form in FORMS]:
             rows = np.flatnonzero(absent)
-            found = rows[_exist(context, other_root, names.take(rows))]
+            own = names.take(rows) if form is None else respelled(names.take(rows), form)
+            exists = _exist(context, other_root, own)
+            found = rows[exists]
+            if form is not None and self.missing == "drop":
+                context.pass_over(
+                    [not_respelled(paths.redact(paths.join(other_root, x))) for x in own.filter(exists).to_pylist()]
+                )
+                continue
             if len(found) == len(table):
-                root, chosen = other_root, names
+                root, chosen = other_root, own
             elif len(found):
-                mask = np.zeros(len(table), bool)
-                mask[found] = True
-                whole = [paths.join(other_root, name) for name in names.take(found).to_pylist()]
-                chosen = pc.replace_with_mask(chosen, pa.array(mask), pa.array(whole, TEXT))
+                whole = [paths.join(other_root, name) for name in own.filter(exists).to_pylist()]
+                chosen = pc.replace_with_mask(
+                    chosen, pa.array(np.isin(np.arange(len(table)), found)), pa.array(whole, TEXT)
+                )
             absent[found] = False
 
         def file(row: int) -> str:
             name = chosen[row].as_py()
             return table.where(row) if name is None else paths.redact(paths.join(root, name))
 
-        paired = context.lacking(table, absent, f"{self.to} file", self.missing, file)
+        paired = context.lacking(table, absent, f"{self.to} file", self.missing, file, fails_later=True)
         paired = paired.with_column(self.to, chosen, root)
         if context.problems is not None and table.complete:
             context.refuse(self._orphans(paired, context))
@@ -79,6 +90,9 @@ class Pair(TableStage):
             names = forward_slashes(names)
         if self.strip is not None:
             ending = re.escape(self.strip)
+            if len(odd := names.filter(pc.invert(pc.ends_with(names, self.strip)))):
+                which = f"{len(odd):,} names, such as {odd[0].as_py()},"
+                warn(f"{self.describe()}: {which} do not end in `strip`, and keep their ending.")
         elif self.suffix is not None and field in table.roots:
             listed = table.endings.get(field, ())
             if self.suffix.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
@@ -98,13 +112,16 @@ class Pair(TableStage):
             for name in table.roots
         }
         if self.suffix:
-            there = [paths.join(root, name) for name in find(context.storage, root, [f"*{glob.escape(self.suffix)}"])]
+            there = [
+                paths.join(root, name)
+                for name in find(context.storage, root, [f"*{glob.escape(self.suffix)}"], passed=None)
+            ]
         else:
             endings = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in named[self.to]}
             there = [
                 paths.join(folder, name)
                 for folder in sorted({paths.parent(path) for path in named[self.to]})
-                for name in find(context.storage, folder, sorted(endings), recursive=False)
+                for name in find(context.storage, folder, sorted(endings), recursive=False, passed=None)
             ]
         known = set().union(*named.values())
         cause = f"no sample has this {self.to} file. Add the sample that it belongs to, or remove it."

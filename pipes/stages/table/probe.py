@@ -1,11 +1,12 @@
 """Shapes and small values from files, for buckets and filters."""
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from ...core.arguments import as_list
 from ...core.columns import typed_column
 from ...core.content import Keys, look_up, pick
 from ...core.context import TableContext
+from ...core.names import matching
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table
 from ...errors import SampleError
-from ...formats.registry import Format, UnknownFormat, format_named, in_its_format
+from ...formats.registry import Format, UnknownFormat, as_declared, format_named, in_its_format
 from ...progress import progress
 from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, from_numpy, materialize, tensors
@@ -36,7 +38,8 @@ class Probe(TableStage):
 
     That is the shape of the tensor `key` (needed where a file has several), an image's (height, width), or a
     clip's (frames, height, width). A list of names in `to` gives each size a column. With `size`, height and
-    width become the nearest of those sizes, as `resize` picks it.
+    width become the nearest of those sizes, as `resize` picks it. With `every`, `key` is a glob that any
+    number of tensors may match, and the column is the text of all their shapes, such as "4x8,4x16".
 
     With `columns` it adds small stored values instead: `probe("json", columns=["score"])`. They are names, globs
     or a mapping, like the `keys` of `load_torch`; one name takes all of a file that has no keys, such as a
@@ -52,6 +55,7 @@ class Probe(TableStage):
     columns: Keys = None
     format: str | None = None
     encoding: str | None = None
+    every: bool = False
 
     adds_columns_only = True
 
@@ -59,6 +63,9 @@ class Probe(TableStage):
         self.require(self.to and (self.columns is None or self.columns), "name the column to add")
         for_shapes = self.key is not None or self.size is not None or self.to != "shape"
         self.require(self.columns is None or not for_shapes, "give columns alone, and probe again for a shape")
+        self.require(
+            not self.every or (self.key and not self.size and isinstance(self.to, str)), "every takes key and one `to`"
+        )
         fit_for(self.size, "cover")
         if self.format is not None:
             format_named(self.format)
@@ -72,7 +79,7 @@ class Probe(TableStage):
     def apply(self, table: Table, context: TableContext) -> Table:
         codes, names = table.codes(self.field)
         wanted = np.unique(codes[~table.gone()]).tolist()
-        found = self._cached(table, context.storage, [names[code] for code in wanted])
+        found, stale = self._cached(table, context, [names[code] for code in wanted])
         # A file has one slot, or one a row where the rows of a shard may differ.
         counts = [1 if isinstance(own, SampleError) else max(1, *map(len, own.values())) for own in found]
         firsts, by_row = np.zeros(len(names), np.int64), np.zeros(len(names), bool)
@@ -87,21 +94,23 @@ class Probe(TableStage):
             name: [value for own, count in zip(good, counts, strict=True) for value in own.get(name) or [None] * count]
             for name in dict.fromkeys(name for own in good for name in own)
         }
-        if self.columns is None and columns:
+        if self.columns is None and columns and not self.every:
             columns = self._from_shapes(columns["shape"], faults)
-        failed = np.isin(slots, list(faults)) & ~table.gone()
-        rows = np.flatnonzero(failed)
+        doubts = {code: stale[names[code]] for code in wanted if names[code] in stale}
+        rows = np.flatnonzero((np.isin(slots, list(faults)) | np.isin(codes, list(doubts))) & ~table.gone())
         errors = [
             SampleError(error.cause, file=error.file or table.where(row), kind=error.kind, key=key)
             for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
-            for error in [faults[slots[row]]]
+            for error in [faults.get(slots[row]) or doubts[codes[row]]]
         ]
-        context.refuse(errors, "samples cannot be probed")
+        stays = ~np.isin(slots[rows], list(faults))
+        stays[stays] = context.spared(list(compress(errors, stays)))
+        context.refuse(list(compress(errors, ~stays)), "samples cannot be probed")
         for name in columns or self.declare().writes:
             self.require(self.columns is None or name not in (self.field, row_column), f"it would replace {name!r}")
             values = typed_column(name, columns.get(name) or [None] * (sum(counts) + 1))
             table = table.with_column(name, values.take(slots).combine_chunks())
-        return table.marked(failed)
+        return table.marked(np.isin(np.arange(len(table)), rows[~stays]))
 
     def _from_shapes(self, shapes: list[Any], faults: dict[int, SampleError]) -> Cells:
         fit = fit_for(self.size, "cover")
@@ -117,38 +126,57 @@ class Probe(TableStage):
             return {self.to: shapes}
         return {name: [shape and shape[dim] for shape in shapes] for dim, name in enumerate(self.to)}
 
-    def _cached(self, table: Table, storage: Storage, names: list[str | None]) -> list[Cells | SampleError]:
-        root = table.roots.get(self.field) or paths.normalize(".")
+    def _cached(
+        self, table: Table, context: TableContext, names: list[str | None]
+    ) -> tuple[list[Cells | SampleError], dict[str | None, SampleError]]:
+        """For each file its cells or its fault, and the faults of the files whose cells are known all the same."""
+        root, storage = table.roots.get(self.field) or paths.normalize("."), context.storage
         is_shard, format = self.field in table.row_columns, self.format or table.formats.get(self.field)
-        note = json.dumps(["probe", root, self.field, self.key, is_shard, self.columns, format, self.encoding])
         if self.field in table.roots:
             storage.check_outside(root)
-        known: dict[str, tuple[str, Cells]] = json.loads(storage.remembered(note) or "{}")
-        fresh: dict[str, tuple[str, Cells]] = {}
         opener = (format_named(format) if format else Format)()
+        stale: dict[str | None, SampleError] = {}
+
+        def read(name: str) -> Cells:
+            file = opener.open_shard(storage, root, name)
+            if name not in notes or notes[name][0] != file.stamp:
+                try:
+                    notes[name] = [file.stamp, in_its_format(file, partial(self._cells, file, shard(name)), format)]
+                except UnknownFormat as error:
+                    raise file.bad(str(error).removeprefix(f"{file.path}: ")) from None
+            cells: Cells = notes[name][1]
+            return cells
+
+        def shard(name: str) -> tuple[Storage, str, str] | None:
+            return (storage, root, name) if is_shard else None
+
+        def recall(name: str) -> Cells | None:
+            with suppress(SampleError, UnknownFormat):
+                if name in notes:
+                    return dict(notes[name][1])
+                if self.columns is None:
+                    file = as_declared(storage.open(paths.join(root, name)), format)
+                    return in_its_format(file, partial(self._cells, file, None, first=is_shard), format)
+            return None
 
         def probe(name: str | None) -> Cells | SampleError:
+            if name is None:
+                return SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
             try:
-                if name is None:
-                    raise SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
-                file = opener.open_shard(storage, root, name)
-                if name in known and known[name][0] == file.stamp:
-                    return known[name][1]
-                shard = (storage, root, name) if is_shard else None
-                fresh[name] = file.stamp, in_its_format(file, partial(self._cells, file, shard), format)
-                return fresh[name][1]
-            except UnknownFormat as error:
-                return SampleError(str(error).removeprefix(f"{file.path}: "), file=file.path)
+                return read(name)
             except SampleError as error:
-                return error
+                if not context.spare or (cells := recall(name)) is None:
+                    return error
+                stale[name] = error
+                return cells
 
-        try:
-            return _each(probe, names, f"Probing {self.field}")
-        finally:  # an interrupted start keeps its work
-            if fresh:
-                storage.remember(note, json.dumps(known | fresh).encode())
+        subject = self.key, is_shard, self.columns, format, self.encoding, self.every and self.to
+        with context.notes(root, "probe", self.field, *subject) as notes:
+            return _each(probe, names, f"Probing {self.field}"), stale
 
-    def _cells(self, file: File, shard: tuple[Storage, str, str] | None, kind: type[Format]) -> Cells:
+    def _cells(self, file: File, shard: tuple[Storage, str, str] | None, kind: type[Format], first: int = 0) -> Cells:
+        """`first` is the first dimension that counts."""
+        first = first or bool(shard)
         format = kind(self.allow_pickle, self.encoding)
         if self.columns is None and not shard and (shape := format.shape(file)) is not None:
             return {"shape": [list(shape)]}
@@ -158,10 +186,14 @@ class Probe(TableStage):
             values = pick(content, self.columns, file.path) if has_keys else {self.declare().writes[0]: content}
             return {x: _cell(x, value, file, True) if shard else [_cell(x, value, file)] for x, value in values.items()}
         self.require(self.key or type(content) is dict or not isinstance(content, Mapping), "give the column as `key`")
+        if self.every:
+            keys = matching(str(self.key), map(str, content if isinstance(content, Mapping) else ()))
+            shapes = [_shape(look_up(content, key, file.path), file)[first:] for key in keys]
+            return {str(self.to): [",".join("x".join(map(str, shape)) for shape in shapes)]}
         value = content if self.key is None else look_up(content, self.key, file.path)
         if shard and isinstance(value, list):
             return {"shape": [_shape(row, file) for row in value]}
-        return {"shape": [_shape(value, file)[bool(shard) :]]}
+        return {"shape": [_shape(value, file)[first:]]}
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any], title: str) -> list[Any]:

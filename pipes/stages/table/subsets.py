@@ -12,18 +12,25 @@ from ...core.arguments import as_list
 from ...core.context import TableContext
 from ...core.stage import Declaration, TableStage
 from ...core.table import NAME, Table
+from ...errors import warn
 from ...order.hashing import fractions, key_of, words
 from ...order.quotas import apportion
 
 
 @dataclass(frozen=True)
 class Take(TableStage):
-    """Keep the first `count` samples. The sources of a mix share the count in proportion to their sizes."""
+    """Keep the first `count` samples.
+
+    The sources of a mix share the count in proportion to their sizes, and its epoch draws at most `count`.
+    """
 
     count: int
 
     def __post_init__(self) -> None:
         self.require(self.count >= 0, "the count cannot be negative")
+
+    def declare(self) -> Declaration:
+        return Declaration((), at_most=self.count)
 
     def for_sources(self, sizes: Sequence[int]) -> Sequence[Self]:
         return [replace(self, count=count) for count in apportion(min(self.count, sum(sizes)), sizes)]
@@ -50,6 +57,12 @@ class Split(TableStage):
         return Declaration(as_list(self.by))
 
     def apply(self, table: Table, context: TableContext) -> Table:
+        if table.identifying and self.by is None:
+            warn(
+                f"The samples of {table.where_from()} have no key but their place, so split moves them between train "
+                "and val when a record is added, removed or moved. Give the source a `key`, or split a column to go "
+                "`by` (for a recipe: `split_by`)."
+            )
         codes, texts = table.codes(self.by or NAME)
         digests = b"".join(hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts)
         keys = np.frombuffer(digests, "<u8")[codes] ^ np.uint64(key_of("split"))
