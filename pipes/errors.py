@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from contextvars import ContextVar
 from typing import Literal
 
 from .messages import redact
@@ -91,5 +92,10 @@ def add_note(error: BaseException, note: str) -> None:
     error.__notes__ = [*getattr(error, "__notes__", ()), note]
 
 
+warnings_said: ContextVar[list[str] | None] = ContextVar("latentpipes_warnings", default=None)  # to repeat later
+
+
 def warn(message: str) -> None:
+    if (said := warnings_said.get()) is not None:
+        said.append(message)
     warnings.warn(message, PipeWarning, stacklevel=2)

@@ -1,6 +1,5 @@
 """The check, shared out between workers and ranks."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -12,9 +11,10 @@ import torch.distributed as dist
 
 from ..config.load import Config, pipe_and_options
 from ..core.arguments import as_list
-from ..core.settings import Collation, OrderSettings
+from ..core.collation import Collation
+from ..core.settings import OrderSettings
 from ..errors import RecipeError, StateError
-from ..execute.executor import InlineExecutor, Work
+from ..execute.executor import InlineExecutor, Work, cores
 from ..execute.processes import ProcessExecutor, WorkerOptions
 from ..execute.shared_memory import Allocate
 from ..execute.worker import portable
@@ -67,7 +67,7 @@ def check(
         rank, size = dist.get_rank(), dist.get_world_size()
         tasks = tasks[len(tasks) * rank // size : len(tasks) * (rank + 1) // size]
     work = partial(_examined, sources, Settings(plan.chain.collation or Collation(), quick, plan.seed, latents))
-    tally = _share(work, tasks, _cores() if num_workers is None else num_workers)
+    tally = _share(work, tasks, min(cores(), MAX_WORKERS) if num_workers is None else num_workers)
     report = (_gathered(tally, [table.digest() for table in tables]) if shared else tally).report(tables)
     fields = [count.field for count in report.shapes]
     if latents and fields and not (quick or report.stats or report.problems):
@@ -99,16 +99,10 @@ def _tasks(sources: Sequence[PlannedSource], order: OrderSettings) -> list[_Task
 
 def _examined(sources: Sequence[PlannedSource], settings: Settings, task: _Task, _: Allocate) -> Tally:
     source, rows, tally = sources[task.source], [int(row) for row in task.rows], Tally()
-    like = next(iter(source.table.files(rows[0]).values()), "")
-    found = source.storage.each(lambda row: examine(source, task.source, row, settings), rows, like)
+    found = source.storage.each(lambda row: examine(source, task.source, row, settings), rows)
     for row, key, findings in zip(rows, source.table.keys(np.array(rows)), found, strict=True):
         tally.note(task.bucket, task.source, row, key, findings)
     return tally
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_WORKERS)
 
 
 def _share(work: Work, tasks: Sequence[_Task], workers: int) -> Tally:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..core.collation import Collation
 from ..core.finite import require_finite
 from ..core.rows import NoSuchField, Picks, Rows, channel_dim
 from ..core.rows import origin as unread_file
-from ..core.settings import Collation
 from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..execute.runner import first_rows, run_stages

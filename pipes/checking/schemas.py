@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..core.collation import Collation
 from ..core.rows import ABSENT, Rows
-from ..core.settings import Collation
 from ..errors import Kind
 from ..tensors.dtypes import name_of
 from ..tensors.tree import TENSORS, from_numpy, is_structure

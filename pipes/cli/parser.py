@@ -12,6 +12,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def seconds(text: str) -> float:
+    if not 0 < float(text) < 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0 and below an hour")
+    return float(text)
+
+
 def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     """The program's parser, and each command's."""
     parser = argparse.ArgumentParser(
@@ -46,6 +52,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     run.add_argument("--max-batches", type=count, default=20, metavar="N", help="0 is a whole epoch; default: 20")
     run.add_argument("--num-workers", type=count, metavar="N")
     run.add_argument("--persistent-workers", action=argparse.BooleanOptionalAction, help="keep them between epochs")
+    text = "stand in for a trainer whose step takes so long, and say how much it would wait"
+    run.add_argument("--step-time", type=seconds, metavar="SECONDS", help=text)
     run.add_argument("--profile", action="store_true", help="show each stage's time and bytes")
 
     statuses = "Exit status: 0 clean, 1 problems found, 2 could not run."

@@ -18,7 +18,8 @@ from ..storage.paths import PathLike, join, normalize
 from .arguments import as_list
 from .columns import to_arrow
 from .listing import find_some, warn_of
-from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes, shard_columns
+from .shards import shard_columns
+from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ class TableContext:
             if not pa.types.is_integer(column.type) or column.null_count or pc.min(column).as_py() < 0:
                 raise RecipeError(f"{self.stage}: {offset!r} and {size!r} must hold whole numbers from 0 up.")
         archives = [join(table.origin, path) for path in table.codes(name)[1] if path]
-        self.storage.each(self._hold, archives, table.origin)
+        self.storage.each(self._hold, archives)
         cells = zip(*(table.column(column).to_pylist() for column in (name, offset, size)), strict=True)
         return pa.array([path and member_path(path, "bytes", start, length) for path, start, length in cells], TEXT)
 
@@ -153,7 +154,7 @@ class TableContext:
                     self.storage.remember(name, json.dumps(notes).encode())
 
     def readable(
-        self, names: Sequence[str], read: Callable[[str], T], like: str, recall: Callable[[str], T | None]
+        self, names: Sequence[str], read: Callable[[str], T], recall: Callable[[str], T | None]
     ) -> dict[str, T]:
         """`read` of each file name. Where it fails, the file is refused, or `spared` with what `recall` knows."""
 
@@ -164,7 +165,7 @@ class TableContext:
                 error.key = name
                 return error
 
-        results = dict(zip(names, self.storage.each(attempt, names, like), strict=True))
+        results = dict(zip(names, self.storage.each(attempt, names), strict=True))
         errors = {name: result for name, result in results.items() if isinstance(result, SampleError)}
         known = {name: result for name in errors if self.spare and (result := recall(name)) is not None}
         for (name, result), stays in zip(known.items(), self.spared([errors[name] for name in known]), strict=True):

@@ -10,8 +10,10 @@ from ..errors import RecipeError, SampleError, warn
 from ..messages import suggest
 from ..order.hashing import Ints, key_of, words
 from ..storage import File, MemoryFile, Storage
+from ..storage.file import WHOLE as WHOLE_FILE
+from ..tensors.columns import ranges_in
 from ..tensors.lazy import Lazy, Tensorlike
-from ..tensors.tree import TENSORS, from_numpy, leaves, materialize, tensors, unshared
+from ..tensors.tree import TENSORS, from_numpy, leaves, materialize, unshared
 from .names import is_glob, matching
 from .rng import Rng
 from .table import KEY, SOURCE, Table
@@ -134,18 +136,17 @@ class Rows:
             distinct = list(dict.fromkeys(self[name]))
         except TypeError:
             distinct = list(self[name])  # not paths, as `open` will say
-        results = self.each(lambda value: read(self.open(name, value, whole)), distinct, name)
-        return dict(zip(distinct, results, strict=True))
 
-    def each(self, function: Callable[[Any], T], items: Sequence[Any], name: str) -> list[T]:
-        """`function` of each item, together if the field `name` holds remote paths."""
-        like = self[name][0]
-        return self.storage.each(function, items, like if isinstance(like, str) else "")
+        def one(value: Any) -> T:
+            file = self.open(name, value, whole)
+            with self.storage.prefetch([(file, 0, file.size)] if whole and file.size <= WHOLE_FILE else ()):
+                return read(file)
+
+        return dict(zip(distinct, self.storage.each(one, distinct), strict=True))
 
     def loaded(self, values: Sequence[T]) -> list[T]:
         """`values` with plain tensors in them."""
-        lazy = (item for value in values for _, item in tensors(value) if isinstance(item, Lazy))
-        with self.storage.prefetch(span for item in lazy for span in item.ranges()):
+        with self.storage.prefetch(ranges_in(values)):
             return [materialize(value) for value in values]
 
     def samples(self) -> Sequence[Any]:

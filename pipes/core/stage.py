@@ -16,11 +16,11 @@ from typing_extensions import Self
 from ..errors import RecipeError
 from ..storage import Storage, paths
 from ..tensors.dtypes import Dtypes
+from .collation import Collation
 from .context import TableContext
 from .functions import apply_function, wants_rng
 from .names import matching
 from .rows import Rows
-from .settings import Collation
 from .table import Table
 
 Sample = dict[str, Any]
@@ -55,6 +55,10 @@ class AnyPipe:
 
 
 class Stage:
+    # For a source or a table stage: its arguments and what it reads through `context.storage` decide its result, so
+    # a large table may be kept in the cache.
+    is_repeatable: ClassVar[bool] = False
+
     @classmethod
     def stage_name(cls) -> str:
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()

@@ -16,7 +16,10 @@ from ..errors import RecipeError
 from ..messages import suggest
 from ..order.hashing import Ints
 from ..storage import paths
+from ..storage.cache.mapped import MappedTable
 from .json_type import is_json
+from .shards import TEXT as TEXT
+from .shards import ShardRows
 
 # A sample's key is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
 NAME, ROW = "__name__", "__row__"
@@ -28,7 +31,6 @@ SHARD = "__shard__"  # its archive, where no other column says so
 JOINED = "__joined__"  # starts the names of a joined manifest's own MANIFEST and LINE
 HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD)
 
-TEXT = pa.large_string()
 _PLACE = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, around its last name
 CHUNK = 1 << 16  # rows turned into Python objects at a time
 
@@ -37,7 +39,7 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    data: pa.Table
+    data: pa.Table  # or `ShardRows`, which acts as one
     origin: str  # the data's folder
     roots: Mapping[str, str] = field(default_factory=dict)  # path columns are stored relative to these
     endings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that a path column was listed by
@@ -47,12 +49,15 @@ class Table:
     complete: bool = True  # no row has been left out yet
     formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
     identifying: Sequence[str] = ()  # where keys are only the numbers of records: the columns that tell them apart
+    file: MappedTable | None = None  # that `data`, or some of it, lies in
 
     def __len__(self) -> int:
         return int(self.data.num_rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_getters"}
+        shared = self.file is not None and self.file.data is self.data and self.file.can_be_sent()
+        own = {"data": self.file if shared else self.data, "file": None}  # a file arrives as its data
+        return {name: value for name, value in vars(self).items() if name != "_getters"} | own
 
     @property
     def names(self) -> list[str]:
@@ -114,6 +119,27 @@ class Table:
     def keep(self, mask: Mask) -> "Table":
         return self if mask.all() else replace(self, data=self.data.filter(mask), complete=False)
 
+    def head(self, count: int) -> "Table":
+        if count >= len(self):
+            return self
+        is_free = isinstance(self.data, ShardRows)  # a slice of an Arrow table would keep all of it
+        return replace(
+            self, data=self.data.slice(0, count) if is_free else self.data.take(np.arange(count)), complete=False
+        )
+
+    def shard_runs(self, rows: Ints | None = None) -> tuple[Ints, Ints, Sequence[str]]:
+        """Among `rows` (default: all), where each run of one shard starts, and its place among the shards' names."""
+        if isinstance(self.data, ShardRows) and rows is None:
+            filled = np.flatnonzero(np.diff(self.data.edges))
+            return self.data.edges[filled], filled, self.data.shards
+        codes, names = self.codes(str(self.shards))
+        own = codes if rows is None else codes[rows]
+        starts = np.append(0, np.flatnonzero(own[1:] != own[:-1]) + 1)[: len(own)]
+        return starts, own[starts].astype(np.int64), names
+
+    def row_number(self, row: int) -> int | None:
+        return self._getters[ROW](np.array([row]))[0] if ROW in self._getters else None
+
     def gone(self) -> Mask:
         if GONE not in self.data.column_names:
             return np.zeros(len(self), bool)
@@ -174,12 +200,15 @@ class Table:
     def digest(self) -> str:
         """Of the keys in their order. It is part of the state format."""
         digest = hashlib.blake2b(digest_size=8)
-        names, rows = self.stored(NAME), self.row_numbers()
-        if rows is not None and len(rows):  # each run of consecutive rows of a file stands as one entry
-            codes = self.codes(NAME)[0]
-            starts = np.append(0, np.flatnonzero((codes[1:] != codes[:-1]) | (rows[1:] != rows[:-1] + 1)) + 1)
-            digest.update(np.stack([starts, rows[starts]]).astype("<i8").tobytes())
-            names = names.take(starts)
+        if isinstance(self.data, ShardRows):
+            starts, codes, shards = self.shard_runs()
+            names, firsts = pa.array(shards, TEXT).take(codes), np.zeros_like(starts)
+        elif (rows := self.row_numbers()) is not None and len(rows):
+            starts = _run_starts(self.codes(NAME)[0], rows)
+            names, firsts = self.stored(NAME).take(starts), rows[starts].astype(np.int64)
+        else:
+            names, starts, firsts = self.stored(NAME), np.empty(0, np.int64), np.empty(0, np.int64)
+        digest.update(np.stack([starts, firsts]).astype("<i8").tobytes())  # consecutive rows of a file are one entry
         for start in range(0, len(names), CHUNK):
             digest.update("\0".join([*names[start : start + CHUNK].cast(TEXT).to_pylist(), ""]).encode())
         return digest.hexdigest()
@@ -197,7 +226,25 @@ class Table:
 
     @cached_property
     def _getters(self) -> dict[str, Callable[[Ints], list[Any]]]:
+        if isinstance(self.data, ShardRows):
+            return {name: _shard_getter(self.data, name, self.roots.get(name)) for name in self.data.column_names}
         return {name: _getter(self.stored(name), self.roots.get(name)) for name in self.data.column_names}
+
+
+def _run_starts(codes: NDArray[Any], rows: NDArray[Any]) -> Ints:
+    """A piece at a time, so that it needs no memory for each row."""
+    found = [np.zeros(1, np.int64)]
+    for start in range(0, len(rows), 16 * CHUNK):
+        own, numbers = codes[start : start + 16 * CHUNK + 1], rows[start : start + 16 * CHUNK + 1]
+        found.append(np.flatnonzero((own[1:] != own[:-1]) | (numbers[1:] != numbers[:-1] + 1)) + start + 1)
+    return np.concatenate(found)
+
+
+def _shard_getter(data: ShardRows, name: str, root: str | None) -> Callable[[Ints], list[Any]]:
+    if name in data.numbers:
+        return lambda rows: data.locate(rows)[1].tolist()
+    shards = np.array([paths.join(root or "", shard) for shard in data.shards], object)
+    return lambda rows: shards[data.locate(rows)[0]].tolist()
 
 
 def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
@@ -216,23 +263,11 @@ def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
     return lambda rows: plain(column.take(rows))
 
 
-def shard_columns(names: Sequence[str], counts: Sequence[int]) -> tuple[pa.Array, pa.Array]:
-    """For files with `counts` rows each: every row's file and its number there, in at most eight bytes."""
-    codes = np.repeat(np.arange(len(names), dtype=np.int16 if len(names) < 1 << 15 else np.int32), counts)
-    rows = np.empty(len(codes), np.int32 if max(counts, default=0) < 1 << 31 else np.int64)
-    start = 0
-    for count in counts:
-        rows[start : start + count] = np.arange(count, dtype=rows.dtype)
-        start += count
-    return pa.DictionaryArray.from_arrays(codes, pa.array(names, TEXT)), pa.array(rows)
-
-
 def shard_table(
     root: str, counts: Mapping[str, int], to: str, cached: Sequence[int], complete: bool, format: str | None
 ) -> Table:
     """For shards with `counts` rows each, in the columns `to` and `row`."""
-    names, rows = shard_columns(list(counts), list(counts.values()))
-    data = pa.table({NAME: names, ROW: rows, to: names, "row": rows})
+    data = ShardRows(list(counts), list(counts.values()), [NAME, to], [ROW, "row"])
     return Table(data, root, {to: root}, {}, {to: "row"}, to, cached, complete, {to: format} if format else {})
 
 

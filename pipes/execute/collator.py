@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.collation import Collation
 from ..core.names import is_glob
 from ..core.rows import ABSENT, WHOLE, Rows
-from ..core.settings import Collation
 from ..errors import RecipeError, SampleError
-from ..tensors.columns import Nested, RowsOf
+from ..tensors.columns import Nested, RowsOf, ranges_in
 from ..tensors.computed import Constant, Converted
 from ..tensors.dtypes import Dtypes, name_of, target
-from ..tensors.lazy import Lazy, Tensorlike, fill
-from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like, map_tensors, tensors
+from ..tensors.lazy import Tensorlike, fill
+from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like, map_tensors
 from .shared_memory import Allocate
 
 _NUMPY = np.ndarray, np.generic
@@ -48,8 +48,7 @@ def collate(rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes
         if name not in rows.columns:
             rows[name.removesuffix("_mask")]  # refuses an unknown one
     collator, default = Collator(collation, rows.modes, allocate, dtypes), collation.default(rows.modes)
-    lazy = (x for column in rows.columns.values() for value in column for _, x in tensors(value))
-    with rows.storage.prefetch(span for x in lazy if isinstance(x, Lazy) for span in x.ranges()):
+    with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
         if WHOLE in rows.columns:
             return collator.column(rows[WHOLE], "", "", default)
         return collator.fields(rows.columns, "", "", default)

@@ -1,5 +1,6 @@
 """Where work runs. An executor takes tasks and gives their results in order."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -88,3 +89,9 @@ class InlineExecutor(Executor):
         self._pool = None
 
     __del__ = stop
+
+
+def cores() -> int:
+    """This rank's share of those that the process may use."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return count // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..core.collation import Collation
 from ..core.rows import ABSENT, Picks, Rows, origin
-from ..core.settings import Collation
 from ..core.stage import RowsStage, TableStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact

@@ -29,12 +29,16 @@ Member = tuple[str, int, int]
 
 def read_members(storage: Storage, file: File) -> list[Member]:
     """(name, data offset, size) of each file in the tar, in order. A link has its target's data."""
-    name = f"tar-members-1:{file.identity}"
-    if (note := storage.remembered(name)) is not None:
-        return list(map(tuple, json.loads(note)))
-    members = _scan(file)
-    storage.remember(name, json.dumps(members, separators=(",", ":")).encode())
+    if (members := known_members(storage, file.identity)) is None:
+        members = _scan(file)
+        storage.remember(f"tar-members-1:{file.identity}", json.dumps(members, separators=(",", ":")).encode())
     return members
+
+
+def known_members(storage: Storage, identity: str) -> list[Member] | None:
+    """Of the version of a tar that has this `File.identity`, if it was read on this machine."""
+    note = storage.remembered(f"tar-members-1:{identity}")
+    return None if note is None else list(map(tuple, json.loads(note)))
 
 
 def _scan(file: File) -> list[Member]:

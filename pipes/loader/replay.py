@@ -20,7 +20,5 @@ def keys_of(runner: Runner, picks: Picks) -> list[SampleKey]:
     found = []
     for source, row in zip(picks.sources.tolist(), picks.rows.tolist(), strict=True):
         table = runner.sources[source].table
-        numbers = table.row_numbers()
-        number = None if numbers is None else int(numbers[row])
-        found.append(SampleKey(table.keys(np.array([row]))[0], table.files(row), number, source))
+        found.append(SampleKey(table.keys(np.array([row]))[0], table.files(row), table.row_number(row), source))
     return found

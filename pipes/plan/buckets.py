@@ -1,6 +1,7 @@
 """From tables and order stages to the integers that `order/` works on."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,14 +33,13 @@ def make_buckets(
     """Sorted by the texts of their values, which is part of the state format."""
     parts: dict[Label, list[Part]] = {}
     values: dict[Label, tuple[Any, ...]] = {}
+    # A column that only other sources have divides nothing in this one.
+    optional = {name for source in sources for name in source.table.names} & {*apart, *(by if "stream" in by else ())}
     for number, (source, quota) in enumerate(zip(sources, quotas, strict=True)):
         if not quota:
             continue
         table = source.table
-        if "stream" in by:  # a column that only other sources have divides nothing here
-            for name in {name for other in sources for name in other.table.names if name in by} - set(table.names):
-                table = table.with_column(name, pa.nulls(len(table), pa.string()))
-        for name in set(apart) - set(table.names) if len(sources) > 1 else ():
+        for name in optional - set(table.names):
             table = table.with_column(name, pa.nulls(len(table), pa.string()))
         groups = _groups(table, number, [*by, *apart])
         sizes = [len(table) if rows is None else len(rows) for rows in groups.values()]
@@ -86,38 +86,35 @@ def _groups(table: Table, source: int, by: Sequence[str]) -> dict[Label, Ints | 
 def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | None]:
     if table.shards is None:
         raise RecipeError(f"shuffle(window=...) needs shards, and {table.where_from()} has none. Leave window out.")
-    codes, names = table.codes(table.shards)
     edges: list[Ints | None] = []
     seen: set[int] = set()
     for rows in groups:
-        own = codes if rows is None else codes[rows]
-        starts = np.append(0, np.flatnonzero(own[1:] != own[:-1]) + 1)
-        if shared := seen.intersection(own[starts].tolist()):
+        starts, codes, names = table.shard_runs(rows)
+        if shared := seen.intersection(codes.tolist()):
             raise RecipeError(
                 f"shuffle(window=...) needs each shard in one bucket, and {names[min(shared)]} of "
                 f"{table.where_from()} is in several, so it would be fetched again for each. "
                 "Bucket by stream, or leave window out."
             )
-        seen.update(own[starts].tolist())
-        edges.append(np.append(starts, len(own)))
+        seen.update(codes.tolist())
+        edges.append(np.append(starts, len(table) if rows is None else len(rows)))
     return edges
 
 
 def _require_room(sources: Sequence[PlannedSource], parts: Sequence[Part], window: int) -> None:
     """Every part has a window open all the time, and the sources may share one cache."""
-    needed = {}
+    shards, needed, users = Counter[int](), Counter[str](), {}
+    for part in parts:
+        shards[part.source] += 0 if part.shards is None else min(window, len(part.shards) - 1)
     for number, source in enumerate(sources):
-        shards = sum(
-            min(window, len(part.shards) - 1) for part in parts if part.source == number and part.shards is not None
+        largest = sorted(source.table.cached_bytes, reverse=True)[: shards[number]]
+        if room := sum(size + _ENTRY for size in largest if size):
+            needed[source.storage.cache_dir] += room
+            users[number] = source.storage
+    for storage in users.values():
+        storage.require_room(
+            needed[storage.cache_dir], f"a shuffle window of {window} shards for each source and bucket"
         )
-        largest = sorted(source.table.cached_bytes, reverse=True)[:shards]
-        needed[number] = sum(size + _ENTRY for size in largest if size)
-    for number, source in enumerate(sources):
-        if needed[number]:
-            sharing = sum(
-                size for other, size in needed.items() if sources[other].storage.cache_dir == source.storage.cache_dir
-            )
-            source.storage.require_room(sharing, f"a shuffle window of {window} shards for each source and bucket")
 
 
 def label_text(value: Any) -> str:

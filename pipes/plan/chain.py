@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.arguments import as_list
-from ..core.settings import Collation, OrderSettings
+from ..core.collation import Collation
+from ..core.settings import OrderSettings
 from ..core.stage import (
     BatchStage,
     CollateStage,

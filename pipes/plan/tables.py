@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from ..core.table import Table
 from ..errors import RecipeError, SampleError
 from ..order.quotas import apportion
 from .chain import Chain
+from .table_cache import repeatable, shared_table
 
 
 @dataclass
@@ -51,22 +53,35 @@ def built_tables(pipe: AnyPipe, problems: list[SampleError] | None = None, spare
 def _build(
     chain: Chain, found: list[BuiltTable], outer: list[TableStage], new: Callable[[Source, int], TableContext]
 ) -> None:
-    first, later = len(found), [*chain.table, *outer]
+    first, later, done = len(found), [*chain.table, *outer], 0
     for inner in chain.inner:
         _build(inner, found, later, new)
     if isinstance(source := chain.source, Source):
         context = new(source, first)
         context.excused = [line for stage in later for line in stage.excused(source.storage, first)]
-        with context.storage:  # so that a `Location` reaches what the source does
-            table = source.table(context)
-        source.require(isinstance(table, Table), "its method `table` must return context.table(rows)")
-        found.append(BuiltTable(table, context))
-    for stage in chain.table:
-        tables = [built.table if stage.adds_columns_only else built.table.settled() for built in found[first:]]
-        own = stage.for_sources([len(table) for table in tables])
-        for built, each, table in zip(found[first:], own, tables, strict=True):
-            built.context.stage = stage.stage_name()
-            built.table = each.apply(table, built.context)
+        arguments = repeatable([source, *chain.table])
+        done = max(len(arguments) - 1, 0)
+        found.append(
+            BuiltTable(shared_table(arguments, context, partial(_start, source, chain.table[:done], context)), context)
+        )
+    for stage in chain.table[done:]:
+        _apply(stage, found[first:])
+
+
+def _start(source: Source, stages: Sequence[TableStage], context: TableContext) -> Table:
+    with context.storage:  # so that a `Location` reaches what the source does
+        built = BuiltTable(source.table(context), context)
+    source.require(isinstance(built.table, Table), "its method `table` must return context.table(rows)")
+    for stage in stages:
+        _apply(stage, [built])
+    return built.table
+
+
+def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
+    tables = [built.table if stage.adds_columns_only else built.table.settled() for built in sources]
+    for built, own, table in zip(sources, stage.for_sources([len(table) for table in tables]), tables, strict=True):
+        built.context.stage = stage.stage_name()
+        built.table = own.apply(table, built.context)
 
 
 def quotas_of(chain: Chain, tables: Sequence[Table], capped: bool) -> list[int]:

@@ -12,7 +12,6 @@ from ..errors import SampleError
 
 T = TypeVar("T")
 
-MAX_HANDLES = 4096  # handles, with their parsed headers, that a process keeps
 SMALL = 1 << 20  # any read of a remote file up to this size fetches all of it
 WHOLE = 32 << 20  # and so does `stream()` up to this size, which is also the longest single request
 

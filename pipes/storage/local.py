@@ -5,20 +5,30 @@ count towards a worker's memory.
 """
 
 import errno
+import math
 import os
+import resource
 import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from ..errors import PipeError, SampleError, StorageError
+from . import prefetch
 from .counters import IO_COUNTERS
 from .file import File
+from .latency import Latency, has_waited
+from .threads import about_to_wait, parallel_map
 
 T = TypeVar("T")
 
-MAX_OPEN = 64  # descriptors a process keeps; far below the smallest usual `ulimit -n`
+# Descriptors that a process keeps. On a mount, a file of a batch that has to be opened twice costs a round trip.
+MAX_OPEN = max(64, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 32) // 4, 512))
+SETTLE_SECONDS = 2
+ADVICE = 128 << 10  # bytes: the kernel's usual read-ahead, and the most that it reads for one piece of advice
 PAUSES = (0, 0.1, 0.5, 1, 2, 4, 8)  # seconds before each retry
 
 # What a network or FUSE mount says while its server restarts or fails over.
@@ -40,6 +50,27 @@ class Descriptor:
 _open: dict["LocalFile", Descriptor] = {}
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)  # makes a read of what is not in the page cache fail at once
+_cannot_tell: set[int] = set()  # the devices that lack it, as most mounts do
+_stat = partial(Latency().timed, lambda path: os.stat(path))
+_open_file = partial(Latency().timed, lambda path: os.open(path, os.O_RDONLY))
+_scandir = partial(Latency().timed, lambda path: os.scandir(path))
+
+
+def _read_ahead() -> None:
+    """Have the kernel read all the ranges of the batch at once, which on a mount overlaps their round trips."""
+    by_file: dict[File, list[tuple[int, int]]] = {}
+    for scope in prefetch.active.get():
+        for file, offset, length in scope.take(remote=False):
+            by_file.setdefault(file, []).append((offset, length))
+
+    def advise(file: File) -> None:
+        for offset, length in by_file[file]:
+            file.fetch(offset, length)
+
+    parallel_map(advise, list(by_file))
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -70,7 +101,7 @@ def _retried(function: Callable[[str], T], path: str) -> T:
 def _mode(path: str) -> int:
     """0 if nothing is there. Unlike `os.path.isfile`, it does not take a failing mount for that."""
     try:
-        return _retried(os.stat, path).st_mode
+        return _retried(_stat, path).st_mode
     except OSError as error:
         if error.errno in _PASSING:
             raise failure(path, error) from None
@@ -89,7 +120,7 @@ def is_folder(path: str) -> bool:
 
 def status_of(path: str) -> os.stat_result:
     try:
-        status = _retried(os.stat, path)
+        status = _retried(_stat, path)
     except OSError as error:
         raise failure(path, error) from None
     if not stat.S_ISREG(status.st_mode):
@@ -100,6 +131,7 @@ def status_of(path: str) -> os.stat_result:
 class LocalFile(File):
     def __init__(self, path: str, status: os.stat_result) -> None:
         super().__init__(path, status.st_size, stamp_of(status))
+        self._device = status.st_dev
         self._remounted = False  # if so, the same file may have another inode
 
     @property
@@ -120,8 +152,24 @@ class LocalFile(File):
         try:
             descriptor = _open.get(self) or self._reopen()
             number, preadv = descriptor.number, os.preadv
+            flags = 0 if self._device in _cannot_tell else _NOWAIT
+            # The range's last byte is the least likely to have come with the header.
+            if not flags and offsets and length and has_waited(lambda: os.pread(number, 1, offsets[0] + length - 1)):
+                _read_ahead()
             for offset, place in zip(offsets, places, strict=True):
-                done = preadv(number, (target[place : place + length],), offset)
+                try:
+                    done = preadv(number, (target[place : place + length],), offset, flags)
+                except OSError as error:
+                    if error.errno in (errno.EOPNOTSUPP, errno.EINVAL) and flags:
+                        _cannot_tell.add(self._device)
+                        return self._scatter(offsets, length, target, places)
+                    if error.errno != errno.EAGAIN:
+                        raise
+                    done = 0
+                if done < length and flags:
+                    flags = 0
+                    _read_ahead()
+                    about_to_wait()
                 while done < length:  # Linux stops at 2 GiB, and network file systems where they like
                     more = preadv(number, (target[place + done : place + length],), offset + done)
                     if not more:
@@ -134,8 +182,14 @@ class LocalFile(File):
                 _open.pop(self, None)
             raise
 
+    def fetch(self, offset: int, length: int) -> None:
+        with suppress(OSError, PipeError, AttributeError, OverflowError):  # the read will say what is wrong
+            descriptor, end = _open.get(self) or self._reopen(), min(offset + length, self.size)
+            for start in range(offset, end, ADVICE):
+                os.posix_fadvise(descriptor.number, start, min(ADVICE, end - start), os.POSIX_FADV_WILLNEED)
+
     def _reopen(self) -> Descriptor:
-        descriptor = Descriptor(os.open(self.path, os.O_RDONLY))
+        descriptor = Descriptor(_open_file(self.path))
         stamp = stamp_of(os.fstat(descriptor.number))
         if stamp != self.stamp and not (self._remounted and stamp.startswith(f"{self.version}-")):
             raise self._changed()
@@ -162,7 +216,7 @@ def list_folder(path: str) -> tuple[list[str], list[str]]:
 def _scan(path: str) -> tuple[list[str], list[str]]:
     files: list[str] = []
     folders: list[str] = []
-    with os.scandir(path) as entries:
+    with _scandir(path) as entries:
         for entry in entries:
             try:
                 names = folders if entry.is_dir() else files
@@ -172,3 +226,12 @@ def _scan(path: str) -> tuple[list[str], list[str]]:
                 names = files  # a link to itself
             names.append(entry.name)
     return files, folders
+
+
+def names_version(folder: str) -> object:
+    """Changes when a name in it does. NaN, which equals nothing, while the file system's clock could hide that."""
+    try:
+        status = _retried(_stat, folder)
+    except OSError:
+        return None
+    return f"{status.st_ino}-{status.st_ctime_ns}" if abs(time.time() - status.st_ctime) > SETTLE_SECONDS else math.nan

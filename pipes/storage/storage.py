@@ -1,9 +1,11 @@
 """The one door to files, local or remote."""
 
+import hashlib
+import math
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, BinaryIO, TypeVar
 
@@ -13,10 +15,11 @@ from ..errors import RecipeError, SampleError, StorageError
 from . import local, paths
 from .cache.derived import DerivedFile, read_note, write_note
 from .cache.folder import Cache, usual_folder
-from .file import MAX_HANDLES, WHOLE, File, Section, split_member
+from .file import WHOLE, File, Section, split_member
 from .pins import Pins
+from .prefetch import PrefetchScope
+from .recent import Recent
 from .remote.catalog import Remote
-from .remote.prefetch import PrefetchScope
 from .threads import parallel_map
 
 T = TypeVar("T")
@@ -48,9 +51,10 @@ class Storage:
             cache_limit,
         )
         self._remote = Remote(storage_options, self._cache, caches_ranges=cache_dir is not None)
-        self._derived: dict[tuple[str, str], File] = {}
-        self._handles: dict[str, File] = {}
+        self._derived: Recent[tuple[str, str], File] = Recent()
+        self._handles: Recent[str, File] = Recent()
         self._pins: tuple[Pins, ...] = ()
+        self.looks: dict[tuple[str, str], object] | None = None  # if set, it collects each `look` that is relied on
 
     @classmethod
     def current(cls, *settings: Any) -> "Storage":
@@ -101,6 +105,7 @@ class Storage:
         try:
             return self._open(path)
         except SampleError as error:
+            self._note("version", path)
             for form in ("NFC", "NFD") if error.kind == "missing" else ():  # macOS spells accents its own way
                 if (other := unicodedata.normalize(form, path)) != path and self.is_file(other):
                     return self._open(other)
@@ -112,12 +117,12 @@ class Storage:
         status = local.status_of(path)
         file = self._handles.get(path)
         if file is None or file.stamp != local.stamp_of(status):
-            if len(self._handles) >= MAX_HANDLES:
-                self._handles.clear()
             file = self._handles[path] = local.LocalFile(path, status)
         return self._held(path, file)
 
     def _held(self, path: str, file: File) -> File:
+        if self.looks is not None:
+            self.looks["version", path] = file.version
         for pins in self._pins:
             pins.hold(path, file)
         return file
@@ -130,17 +135,41 @@ class Storage:
         file.fetch_whole()
         return file
 
+    def look(self, kind: str, path: str) -> object:
+        """A value that is equal while a file's "version", a folder's "names", or what "is" at a path is unchanged."""
+        if kind == "is":
+            return "file" if self.is_file(path) else "folder" if self.is_folder(path) else None
+        if kind == "version":
+            with suppress(SampleError):
+                return self._open(path).version
+            return None
+        if not paths.is_url(path):
+            return local.names_version(path)
+        listing = self._remote.listing(path)
+        return (
+            hashlib.sha256(ascii((listing.files, listing.folders)).encode()).hexdigest() if listing.given else math.nan
+        )
+
+    def _note(self, kind: str, path: str) -> None:
+        if self.looks is not None and (kind, path) not in self.looks:
+            self.looks[kind, path] = math.nan  # which equals nothing
+            with suppress(StorageError):
+                self.looks[kind, path] = self.look(kind, path)
+
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
         """The names of the files and of the folders in `path`, in any order; none if it is no folder."""
+        self._note("names", path)
         if paths.is_url(path):
             listing = self._remote.listing(path)
             return listing.files, list(listing.folders)
         return local.list_folder(path)
 
     def is_folder(self, path: str) -> bool:
+        self._note("is", path)
         return self._remote.is_folder(path) if paths.is_url(path) else local.is_folder(path)
 
     def is_file(self, path: str) -> bool:
+        self._note("is", path)
         return self._remote.is_file(path) if paths.is_url(path) else local.is_file(path)
 
     def existing(self, paths: Sequence[str]) -> list[bool]:
@@ -160,6 +189,7 @@ class Storage:
         return found
 
     def _existing_in(self, folder: str, names: list[str]) -> list[bool]:
+        self._note("names", folder)
         if paths.is_url(folder):
             return self._remote.existing(folder, names)
         try:
@@ -177,30 +207,28 @@ class Storage:
         A prefix is empty or ends in a slash. Links are followed, except to a folder that is being walked.
         """
 
-        def visit(prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
-            folder = paths.join(root, prefix).rstrip("/") or "/"
-            real = folder if paths.is_url(folder) else os.path.realpath(folder)
-            if real in above:
-                return
-            files, folders = self.list_folder(folder)
-            yield prefix, files
-            if depth is None or len(above) < depth:
-                names = sorted(name for name in folders if (enter or _is_visible)(prefix, name))
-                if paths.is_url(folder):  # listings are kept, so the visits below wait for none
-                    parallel_map(self._remote.listing, [f"{folder}/{name}" for name in names])
-                for name in names:
-                    yield from visit(f"{prefix}{name}/", (*above, real))
+        def listed(folder: str) -> tuple[str, list[str], list[str]]:
+            return folder if paths.is_url(folder) else os.path.realpath(folder), *self.list_folder(folder)
 
-        return visit("", ())
+        level: list[tuple[str, tuple[str, ...]]] = [("", ())]  # each with the real paths of the folders above it
+        while level:
+            listings = self.each(listed, [paths.join(root, prefix).rstrip("/") or "/" for prefix, _ in level])
+            deeper = []
+            for (prefix, above), (real, files, folders) in zip(level, listings, strict=True):
+                if real not in above:
+                    yield prefix, files
+                    names = sorted(folders) if depth is None or len(above) < depth else ()
+                    deeper += [(f"{prefix}{x}/", (*above, real)) for x in names if (enter or _is_visible)(prefix, x)]
+            level = deeper
 
-    def each(self, function: Callable[[T], R], items: Sequence[T], like: str) -> list[R]:
-        """`function` of each item, in order; together if the path `like` is remote, to overlap the waits."""
-        return parallel_map(function, items) if paths.is_url(like) else [function(item) for item in items]
+    def each(self, function: Callable[[T], R], items: Sequence[T], like: str = "") -> list[R]:
+        """`function` of each item, in order; on threads once they wait for storage. `like` plays no part."""
+        return parallel_map(function, items) if len(items) > 1 else [function(item) for item in items]
 
     def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> AbstractContextManager[None]:
         """Fetch these (file, offset, length) ranges together, so that reads inside the block do not wait.
 
-        `ranges` is iterated inside the block, by the first read that needs the network, or else never.
+        `ranges` is iterated inside the block, by the first read that has to wait, or else never.
         """
         return PrefetchScope(ranges)
 
@@ -211,8 +239,6 @@ class Storage:
         """
         key = source.identity, tag
         if (file := self._derived.get(key)) is None:
-            if len(self._derived) >= MAX_HANDLES:
-                self._derived.clear()
             file = self._derived[key] = DerivedFile(self._cache, source, tag, make, size)
         return file
 
@@ -223,6 +249,10 @@ class Storage:
     def remember(self, name: str, data: bytes) -> None:
         """Store a note that is costly to work out again. A cache that cannot take it is no error."""
         write_note(self._cache, name, data)
+
+    @property
+    def cache(self) -> Cache:
+        return self._cache
 
     @property
     def cache_dir(self) -> str:

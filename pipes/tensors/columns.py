@@ -1,5 +1,6 @@
 """Columns that make no object for each sample until a stage asks for one. With small rows, that is most of the cost."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 
 from ..errors import SampleError
-from .lazy import Shape, fill
+from ..storage import File
+from .lazy import Lazy, Shape, fill
 from .ref import Ref
 from .scratch import bytes_of
 from .timing import timed
-from .tree import Group
+from .tree import Group, tensors
 
 
 class Column(Sequence[Any]):
@@ -24,11 +26,22 @@ class Column(Sequence[Any]):
     def _items(self) -> list[Any]:
         return self._expand()
 
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        return ranges_in(self._items)
+
     def __getitem__(self, index: Any) -> Any:
         return self._items[index]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items)
+
+
+def ranges_in(values: Sequence[Any]) -> Iterator[tuple[File, int, int]]:
+    """What is still to be read of a column."""
+    if isinstance(values, Column):
+        yield from values.ranges()
+    else:
+        yield from (span for value in values for _, x in tensors(value) if isinstance(x, Lazy) for span in x.ranges())
 
 
 @dataclass(eq=False)
@@ -42,6 +55,9 @@ class Nested(Column):
 
     def __len__(self) -> int:
         return self.length
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        return (span for part in self.parts for span in ranges_in(part))
 
     def _expand(self) -> list[Any]:
         zipped = zip(*self.parts, strict=True) if self.parts else [()] * self.length
@@ -83,6 +99,10 @@ class RowsOf(Column):
             for place, row in zip(places, map(ref.row_taker(), rows), strict=True):
                 items[place] = row
         return items
+
+    def ranges(self) -> Iterator[tuple[File, int, int]]:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return ((ref.file, ref.offset + row * size, size) for ref, (_, rows) in self.shards for row in rows if size)
 
     def write(self, out: torch.Tensor) -> None:
         """As `fill` does."""

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from latentpipes.errors import SampleError
-from latentpipes.storage import MemoryFile, Storage, member_path
+from latentpipes.storage import MemoryFile, Storage, member_path, recent
 from latentpipes.storage.pins import Pins
-from latentpipes.storage.remote import catalog
 
 from .tools import run_all, write
 
@@ -63,7 +62,7 @@ def test_the_hold_starts_in_the_block_and_reaches_workers(data):
 
 @pytest.mark.parametrize("lost", ["outdated", "dropped", "pickled"])
 def test_a_remote_file_stays_held_when_its_handle_is_lost(data, web, monkeypatch, lost):
-    monkeypatch.setattr(catalog, "MAX_HANDLES", 1)
+    monkeypatch.setattr(recent, "MAX_HANDLES", 1)
     storage, url = Storage(), f"{web.url}/a"
     write(data, "a", 2_000_000)
     write(data, "b")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from ...core.collation import Collation
 from ...core.names import is_glob
 from ...core.rows import Rows
-from ...core.settings import Collation
 from ...core.stage import CollateStage, Declaration, RowsStage
 
 Mode = Literal["stack", "cat", "pad", "list"]

@@ -64,7 +64,7 @@ class LoadMds(RowsStage):
             return {name: values[column] for name, column in wanted.items()}
 
         loaded: dict[str, list[Any]] = {}
-        for own, columns in zip(places.values(), rows.each(read, list(places), self.field), strict=True):
+        for own, columns in zip(places.values(), rows.storage.each(read, list(places)), strict=True):
             for name, values in columns.items():
                 column = loaded.setdefault(name, [ABSENT] * len(rows))
                 for place, value in zip(own, values, strict=True):

@@ -173,4 +173,4 @@ class DecodeFrames(_Pixels):
             )
 
         samples = list(zip(rows[self.field], rows.rngs(), strict=True))
-        rows[self.to or self.field] = rows.each(decode, samples, self.field)
+        rows[self.to or self.field] = rows.storage.each(decode, samples)

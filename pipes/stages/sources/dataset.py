@@ -11,8 +11,9 @@ from ...core.context import TableContext
 from ...core.functions import call_each
 from ...core.importing import import_object
 from ...core.rows import Rows
+from ...core.shards import shard_columns
 from ...core.stage import Declaration, RowsStage, Source
-from ...core.table import NAME, ROW, Table, shard_columns
+from ...core.table import NAME, ROW, Table
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class ListFiles(Source):
     pattern: Fields = "*"
     to: str = "path"
     recursive: bool = True
+    is_repeatable = True
 
     def table(self, context: TableContext) -> Table:
         root, patterns = paths.normalize(self.root), as_list(self.pattern)

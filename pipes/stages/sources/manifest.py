@@ -13,8 +13,9 @@ from ...core.arguments import as_list
 from ...core.context import TableContext
 from ...core.json_type import JSON, is_json
 from ...core.listing import expand
+from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
-from ...core.table import MANIFEST, NAME, ROW, TEXT, Table, forward_slashes, shard_columns
+from ...core.table import MANIFEST, NAME, ROW, TEXT, Table, forward_slashes
 from ...errors import RecipeError
 from ...formats.manifest import check_options, read_manifest
 from ...storage import Storage
@@ -49,7 +50,7 @@ class ManifestOptions:
             options = {name: getattr(self, name) for name in ManifestOptions.__dataclass_fields__}
             return read_manifest(storage.open(path), expected=expected, **options)
 
-        parts = storage.each(read, files, root)
+        parts = storage.each(read, files)
         names = [file.removeprefix(root).lstrip("/") for file in files]
         manifests, rows = shard_columns(names, [len(part) for part in parts])
         data = _concatenated(parts).append_column(NAME, manifests).append_column(ROW, rows)
@@ -116,6 +117,8 @@ class ReadManifest(ManifestOptions, Source):
     paths: Fields = ()
     root: path_text.PathLike | None = None
     folder_to: str | None = None
+
+    is_repeatable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -27,9 +27,7 @@ class MdsRows(Source):
     def table(self, context: TableContext) -> Table:
         root, storage = paths.normalize(self.root), context.storage
         shards = {shard.name: shard for shard in mds.read_index(storage, root)}
-        good = context.readable(
-            list(shards), lambda name: mds.check_shard(storage, root, shards[name]), root, lambda _: 0
-        )
+        good = context.readable(list(shards), lambda name: mds.check_shard(storage, root, shards[name]), lambda _: 0)
         cached = list(good.values())
         if any(cached):
             storage.check_outside(root)

@@ -54,7 +54,7 @@ class _TensorRows(Source):
                     return self._facts(storage, as_declared(storage.open(paths.join(root, name)), self._format()))
                 return None
 
-            found = context.readable(names, read, root, recall)
+            found = context.readable(names, read, recall)
         usual = Counter(tuple(facts.keys) for facts in found.values()).most_common()
         keys = list(max(usual, key=lambda entry: (entry[1], len(entry[0])))[0]) if usual else []
         odd = {name: found.pop(name).keys for name in list(found) if found[name].keys != keys}

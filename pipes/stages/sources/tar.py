@@ -1,6 +1,5 @@
 """Samples in tars, as WebDataset groups them."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,8 +8,9 @@ import pyarrow as pa
 
 from ...core.context import Missing, TableContext
 from ...core.listing import is_clutter
+from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
-from ...core.table import NAME, SHARD, TEXT, Table, shard_columns
+from ...core.table import NAME, SHARD, TEXT, Table
 from ...errors import SampleError
 from ...formats import tar
 from ...messages import some, suggest
@@ -31,6 +31,8 @@ class TarRows(Source):
     members: Sequence[str] | None = None
     missing: Missing = "error"
 
+    is_repeatable = True
+
     def table(self, context: TableContext) -> Table:
         root, storage = paths.normalize(self.root), context.storage
         names = context.find(root, self.pattern)
@@ -45,11 +47,11 @@ class TarRows(Source):
 
             def recall(name: str) -> tuple[pa.Table, int] | None:
                 """Its samples, each with members that cannot be read: the old offsets may now hold anything."""
-                if (note := storage.remembered(f"tar-members-1:{notes.get(name)}")) is None:
+                if (known := tar.known_members(storage, notes.get(name, ""))) is None:
                     return None
-                return _samples(name, [(member, 1 << 62, 1) for member, _, _ in json.loads(note)], name, []), 0
+                return _samples(name, [(member, 1 << 62, 1) for member, _, _ in known], name, []), 0
 
-            found = context.readable(names, read, root, recall)
+            found = context.readable(names, read, recall)
         context.pass_over(sorted(passed, key=str))
         self.require(found or context.problems, f"no tar under {paths.redact(root)} can be read")
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]

@@ -54,6 +54,7 @@ class Derive(TableStage):
     fn: Callable[[Any], Any] | str | None = None
 
     adds_columns_only = True
+    is_repeatable = True
 
     def __post_init__(self) -> None:
         self.require(self.to not in (*HIDDEN, KEY), "that name is reserved")

@@ -25,6 +25,8 @@ class Exclude(TableStage):
 
     report: paths.PathLike
 
+    is_repeatable = True
+
     def excused(self, storage: Storage, source: int) -> list[dict[str, Any]]:
         return [line for line in read_report(storage, self.report) if line.get("source") in (None, source)]
 

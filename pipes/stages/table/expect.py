@@ -22,7 +22,7 @@ class Expect(TableStage):
     shards: int | None = None
 
     def apply(self, table: Table, context: TableContext) -> Table:
-        shards = len(table.codes(table.shards)[1]) if table.shards else len(table)
+        shards = len(table.shard_runs()[2]) if table.shards else len(table)
         if self.shards not in (None, shards):
             cause = f"it lists {self.shards:,} shards, and there are {shards:,}."
         elif self.samples is not None and not 0 <= len(table) - self.samples <= self.slack:

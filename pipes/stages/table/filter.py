@@ -40,6 +40,7 @@ class Filter(TableStage):
     where: Callable[[dict[str, Any]], object] | str | Mapping[str, Any]
 
     tests_values = True
+    is_repeatable = True
 
     def __post_init__(self) -> None:
         if isinstance(self.where, str):

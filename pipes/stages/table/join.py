@@ -33,6 +33,7 @@ class Join(ManifestOptions, TableStage):
     missing: Missing = "error"
 
     adds_columns_only = True
+    is_repeatable = True
 
     def __post_init__(self) -> None:
         check_options(self.encoding, self.delimiter, self.skip_rows)

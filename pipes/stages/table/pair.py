@@ -39,6 +39,7 @@ class Pair(TableStage):
     missing: Missing = "error"
 
     adds_columns_only = True
+    is_repeatable = True
 
     def __post_init__(self) -> None:
         self.require(self.field, "name the field to pair")

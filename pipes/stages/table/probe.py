@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -25,7 +24,6 @@ from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, from_numpy, materialize, tensors
 from ..load.pixels import Size, fit_for
 
-THREADS = 16  # the work is mostly waiting for storage
 MAX_VALUES = 4096  # of one sample's tensor that becomes a cell
 _AT_ONCE = 1024
 
@@ -172,7 +170,7 @@ class Probe(TableStage):
 
         subject = self.key, is_shard, self.columns, format, self.encoding, self.every and self.to
         with context.notes(root, "probe", self.field, *subject) as notes:
-            return _each(probe, names, f"Probing {self.field}"), stale
+            return _each(storage, probe, names, f"Probing {self.field}"), stale
 
     def _cells(self, file: File, shard: tuple[Storage, str, str] | None, kind: type[Format], first: int = 0) -> Cells:
         """`first` is the first dimension that counts."""
@@ -196,13 +194,12 @@ class Probe(TableStage):
         return {"shape": [_shape(value, file)[first:]]}
 
 
-def _each(function: Callable[[Any], Any], items: Sequence[Any], title: str) -> list[Any]:
+def _each(storage: Storage, function: Callable[[Any], Any], items: Sequence[Any], title: str) -> list[Any]:
     results = []
-    with progress(title, len(items)) as advance, ThreadPoolExecutor(THREADS) as pool:
+    with progress(title, len(items)) as advance:
         for start in range(0, len(items), _AT_ONCE):
-            for result in pool.map(function, items[start : start + _AT_ONCE]):
-                results.append(result)
-                advance(1)
+            results += storage.each(function, items[start : start + _AT_ONCE])
+            advance(len(results) - start)
     return results
 
 

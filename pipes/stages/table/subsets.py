@@ -26,6 +26,8 @@ class Take(TableStage):
 
     count: int
 
+    is_repeatable = True
+
     def __post_init__(self) -> None:
         self.require(self.count >= 0, "the count cannot be negative")
 
@@ -36,7 +38,7 @@ class Take(TableStage):
         return [replace(self, count=count) for count in apportion(min(self.count, sum(sizes)), sizes)]
 
     def apply(self, table: Table, context: TableContext) -> Table:
-        return table.keep(np.arange(len(table)) < self.count)
+        return table.head(self.count)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Split(TableStage):
     side: Literal["train", "val", "validation"]
     val_fraction: float = 0.05
     by: str | None = None
+
+    is_repeatable = True
 
     def __post_init__(self) -> None:
         self.require(0 <= self.val_fraction <= 1, "val_fraction must be between 0 and 1")

@@ -20,7 +20,9 @@ RECOUNT_SECONDS = 600  # the account is only an estimate after a crash, so it is
 CREATE_TRIES = 100  # while somebody keeps deleting the folder
 NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}  # what `flock` says where there is none
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
+MAPPED = ".table"
+
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(entry|table)")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -49,7 +51,8 @@ def remove(path: str, descriptor: int) -> None:
     """Delete a locked entry. Emptying it returns its room even while other processes have it open."""
     with suppress(FileNotFoundError):
         os.unlink(path)
-    os.ftruncate(descriptor, 0)
+    if not path.endswith(MAPPED):
+        os.ftruncate(descriptor, 0)
 
 
 def release(descriptor: int) -> None:

@@ -11,7 +11,7 @@ from ...messages import some
 from .. import paths
 from ..cache.derived import read_note, write_note
 from ..cache.folder import Cache
-from ..file import MAX_HANDLES
+from ..recent import Recent
 from ..threads import keyed_lock, parallel_map
 from .client import Client, Denied
 from .driver import Info
@@ -24,7 +24,7 @@ class Remote(Origin):
     def __init__(self, options: Mapping[str, Any] | None, cache: Cache, caches_ranges: bool) -> None:
         super().__init__(Client(options), cache, caches_ranges)
         self.listings: dict[str, Listing] = {}
-        self._handles: dict[str, RemoteFile] = {}
+        self._handles: Recent[str, RemoteFile] = Recent()
 
     def open(self, path: str, most: int = HEAD) -> RemoteFile:
         """If the server has to be asked, the same request brings the first `most` bytes."""
@@ -33,8 +33,6 @@ class Remote(Origin):
         with keyed_lock((self, path)):
             if not (file := self._handles.get(path)) or file.network.outdated:
                 file = self._open(path, most, trust=file is None)
-                if len(self._handles) >= MAX_HANDLES:
-                    self._handles.clear()
                 self._handles[path] = file
             return file
 

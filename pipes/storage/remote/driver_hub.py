@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 from ...errors import RecipeError, StorageError
 from ...extras import import_extra
-from ..file import MAX_HANDLES
+from ..recent import MAX_HANDLES
 from .driver import Info, Page, Refusal, Reply, plain_etag
 from .driver_http import HttpDriver
 

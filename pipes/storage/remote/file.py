@@ -9,13 +9,13 @@ from functools import partial
 from typing import TypeVar
 
 from ...errors import SampleError
+from .. import prefetch
 from ..cache.derived import DerivedFile
 from ..cache.entry import Entry
 from ..cache.folder import Cache
 from ..cache.range_index import Span
 from ..file import SMALL, WHOLE, File, ReadAhead, Section
 from ..threads import keyed_lock
-from . import prefetch
 from .byte_ranges import MAX_KEPT, ByteRanges, KeptRanges
 from .client import Client
 from .driver import Info
@@ -74,7 +74,7 @@ class RemoteFile(File):
             return None
         if source := self._passing or (None if self.network.info.ranged else self._local_copy()):
             return source.scatter(offsets, length, target, places)
-        _start_blocks()
+        _start_scopes()
         if (parts := self._fill(parts)) and (self.size <= SMALL or max(offsets) + length <= HEAD):
             self.fetch(0, self.size if self.size <= SMALL else HEAD)
             parts = self._fill(parts)
@@ -91,7 +91,7 @@ class RemoteFile(File):
         self.check_range(offset, length)
         self.refresh()
         if not self.has(offset, length):
-            _start_blocks()
+            _start_scopes()
         with keyed_lock((self._key, offset)), ExitStack() as stack:
             descriptor = -1
             if self._entry and length == self.size:  # other processes wait for this download
@@ -130,8 +130,8 @@ class RemoteFile(File):
         return not length or self._in_memory(offset, length) is not None
 
     def _in_memory(self, offset: int, length: int) -> tuple[int, memoryview] | None:
-        for block in prefetch.active.get():
-            pieces = block.fetched.get(self._key)
+        for scope in prefetch.active.get():
+            pieces: ByteRanges | SampleError | None = scope.fetched.get(self._key)
             if isinstance(pieces, SampleError):
                 raise copy.copy(pieces)  # each sample fills in its own key
             if pieces and (found := pieces.find(offset, length)):
@@ -145,8 +145,8 @@ class RemoteFile(File):
             if found := self._in_memory(offset, len(part)):
                 _copy_out(found, offset, part)
                 if len(found[1]) > SMALL:  # its batch is the last to need a large file
-                    for block in prefetch.active.get()[-1:]:
-                        block.at_exit[self, found[0]] = partial(self._origin.kept.drop, self._key, found[0])
+                    for scope in prefetch.active.get()[-1:]:
+                        scope.at_exit[self, found[0]] = partial(self._origin.kept.drop, self._key, found[0])
             elif not (
                 self._entry and self.has(offset, len(part)) and self._entry.scatter((offset,), len(part), part, (0,))
             ):
@@ -167,14 +167,13 @@ def _copy_out(piece: tuple[int, memoryview] | None, offset: int, target: memoryv
     target[:] = piece[1][offset - piece[0] : offset - piece[0] + len(target)]
 
 
-def _start_blocks() -> None:
-    for block in prefetch.active.get():
-        with keyed_lock(block):
-            ranges, block.ranges = block.ranges, None
-            wanted = _missing(ranges or ())
+def _start_scopes() -> None:
+    for scope in prefetch.active.get():
+        with keyed_lock(scope):
+            wanted = _missing(scope.take(remote=True))
             results = download({file.network: spans for file, spans in wanted.items()})
             for file in wanted:
-                result = block.fetched[file.identity] = results[file.network]
+                result = scope.fetched[file.identity] = results[file.network]
                 if isinstance(result, ByteRanges):
                     file.store(result)
 
@@ -183,7 +182,7 @@ def _missing(ranges: Iterable[tuple[File, int, int]]) -> dict[RemoteFile, list[S
     wanted: dict[RemoteFile, list[Span]] = {}
     seen: dict[str, RemoteFile] = {}  # two handles on one version count as one
     for file, offset, length in ranges:
-        if not file.remote or offset < 0 or length <= 0 or offset + length > file.size:
+        if offset < 0 or length <= 0 or offset + length > file.size:
             continue  # a bad range is its own read's error
         if file.size <= SMALL:
             offset, length = 0, file.size
