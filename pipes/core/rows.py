@@ -40,6 +40,7 @@ class Picks:
     sources: Ints
     rows: Ints
     padding: bool = False  # they are repeats, which only keep a rank in step
+    by_key: bool = False  # a sample's key decides its noise, in place of its bucket and position
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -118,6 +119,9 @@ class Rows:
     def rngs(self, *purpose: str) -> list[Rng]:
         """Each sample's own. With a `purpose`, one whose draws have nothing to do with that."""
         picks = self.picks
+        if picks.by_key:
+            key = key_of("by key", picks.seed, picks.epoch, self.noise_key, *purpose)
+            return [Rng(key_of(key, own)) for own in self.table.keys(picks.rows)]
         key = key_of(picks.seed, picks.epoch, picks.bucket, self.noise_key, *purpose)
         return [Rng(own) for own in words(key, picks.positions).tolist()]
 

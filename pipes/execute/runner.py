@@ -131,10 +131,12 @@ class Runner:
     collation: Collation
     dtypes: Dtypes
     replaces: bool  # a bad sample by another
+    by_key: bool = False  # a sample's key decides its noise
 
     @classmethod
-    def of(cls, plan: Plan, replaces: bool = False) -> "Runner":
-        return cls(plan.sources, plan.order, plan.chain.collation or Collation(), plan.after_collate[0], replaces)
+    def of(cls, plan: Plan, replaces: bool = False, by_key: bool = False) -> "Runner":
+        collation = plan.chain.collation or Collation()
+        return cls(plan.sources, plan.order, collation, plan.after_collate[0], replaces, by_key)
 
     def __call__(self, task: Task, allocate: Allocate = fresh) -> Made:
         picks, bad = self.pick(task), list[SampleError]()
@@ -149,7 +151,7 @@ class Runner:
         positions = np.arange(span.start, span.stop)
         with timed("order"):
             located = self.order.locate(task.epoch, bucket, positions)
-        return Picks(self.order.seed, task.epoch, bucket, positions, *located, task.padding)
+        return Picks(self.order.seed, task.epoch, bucket, positions, *located, task.padding, self.by_key)
 
     def samples(self, picks: Picks) -> list[Any]:
         """With plain tensors."""

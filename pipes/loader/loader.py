@@ -28,7 +28,7 @@ from .ranks import Ranks, World
 from .replay import SampleKey, keys_of
 from .stats import Stats, add_costs, note_bad
 
-_ON_ERROR = ("raise", "replace")
+_CHOICES = {"on_error": ("raise", "replace"), "noise_by": ("position", "key")}
 _WARN_ABOVE = 0.01  # of an epoch, padded or dropped
 
 
@@ -38,7 +38,8 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
     `rank` and `world_size` default to those of `process_group`, of torch.distributed, then of the launcher's
     environment. With `on_error="replace"`, another sample of its bucket stands in for a bad one, up to
     `max_errors` distinct bad samples. `fixed_epoch` gives every pass that epoch's order and noise, for
-    validation. `profile` records each stage's time and bytes in `stats`. The rest are torch's options.
+    validation, and with `noise_by="key"` a sample keeps its noise when others come or go.
+    `profile` records each stage's time and bytes in `stats`. The rest are torch's options.
     """
 
     @refuse_torch_options
@@ -60,11 +61,14 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         timeout: float = 0,
         multiprocessing_context: Any = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        noise_by: Literal["position", "key"] = "position",
     ) -> None:
         if not isinstance(pipe, Pipe):
             raise RecipeError(f"a Loader takes a Pipe, not {type(pipe).__name__}. Use lp.from_dataset(dataset).")
-        if on_error not in _ON_ERROR:
-            raise RecipeError(f"on_error cannot be {on_error!r}. {suggest(on_error, _ON_ERROR)}")
+        for name, value in {"on_error": on_error, "noise_by": noise_by}.items():
+            if value not in _CHOICES[name]:
+                raise RecipeError(f"{name} cannot be {value!r}. {suggest(value, _CHOICES[name])}")
+        self.noise_by = noise_by
         if min(num_workers, timeout, max_errors or 0, fixed_epoch or 0) < 0 or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
         self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
@@ -187,7 +191,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         self._plan = self._position.plan = plan
         self._fingerprint = plan.fingerprint
         self._expected = None
-        self._runner = Runner.of(plan, replaces=self.on_error == "replace")
+        self._runner = Runner.of(plan, replaces=self.on_error == "replace", by_key=self.noise_by == "key")
         self._executor: Executor = InlineExecutor(self._runner, self._profile)
         if self._workers:
             self._executor = ProcessExecutor(self._runner, WorkerOptions(self._workers), self._profile)
