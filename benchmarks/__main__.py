@@ -1,4 +1,4 @@
-"""python -m benchmarks [speed] [remote] [scale] [check]: make the data, measure, and print the tables."""
+"""python -m benchmarks [PART ...]: make the data, measure, and print the tables."""
 
 import argparse
 import importlib
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .report import chart, hardware
 
-PARTS = ("speed", "remote", "scale", "check")
+PARTS = ("warm", "cold", "mount", "waiting", "scale", "remote", "check")
 
 
 def main():
@@ -17,20 +17,26 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     default = Path(tempfile.gettempdir()) / "latentpipes-benchmarks"
     parser.add_argument("--data", type=Path, default=default, help="where the data is made and kept (about 30 GB)")
-    parser.add_argument("--works", nargs="+", help="only these rows of the speed table")
-    parser.add_argument("--sides", nargs="+", help="only these sides, and no fresh-process runs: for tuning")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, help="draw the speed table into this PNG")
+    parser.add_argument("--works", nargs="+", help="only these rows of the warm, cold and mount tables")
+    parser.add_argument("--sides", nargs="+", help="only these sides beside ours: for tuning")
+    parser.add_argument("--release", metavar="COMMIT", help="also measure latentpipes as it was at this commit")
+    parser.add_argument("--runs", "--rounds", dest="runs", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="draw the warm table into this PNG")
     options = parser.parse_args()
+    options.rounds = options.runs
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
     os.environ["LATENTPIPES_CACHE_DIR"] = str(options.data / "cache")
     options.data.mkdir(parents=True, exist_ok=True)
     print(hardware(), end="\n\n", flush=True)
-    for part in options.parts or PARTS:
-        results = importlib.import_module(f".{part}", __package__).run(options)
-        (options.data / f"{part}.json").write_text(json.dumps(results, indent=1))
-        if part == "speed" and options.chart:
+    for name in options.parts or PARTS:
+        print(f"## {name}", end="\n\n", flush=True)
+        part = importlib.import_module(f".{name}", __package__)
+        results = part.run(options)
+        (options.data / f"{name}.json").write_text(json.dumps(results, indent=1))
+        if hasattr(part, "show"):  # the others print as they go
+            part.show(results)
+        if name == "warm" and options.chart:
             chart(results, options.chart)
 
 

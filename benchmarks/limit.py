@@ -1,15 +1,19 @@
-"""The limit: two processes that do only the unavoidable work, into buffers that they reuse.
+"""The limits: two processes that do only the unavoidable work, into buffers that they reuse.
 
-They read each sample's bytes into a batch-sized buffer, and draw the noise, cast or decode where the job needs
-it. They parse no header, do no arithmetic, transposing or scaling, and hand nothing to a trainer.
+For cold data, they only read the samples' ranges, on threads. For warm data, they read each sample's bytes into a
+batch-sized buffer, and draw the noise, cast or decode where the job needs it. They parse no header, do no
+arithmetic, transposing or scaling, and hand nothing to a trainer.
 """
 
+import contextlib
 import functools
 import io
-import json
+import itertools
 import math
 import os
 import random
+import threading
+import time
 
 import av
 import numpy as np
@@ -39,6 +43,7 @@ class Half:
         self.places = [row.data for row in self.out]
         self.halves = torch.from_numpy(self.out).view(torch.bfloat16) if work.batch == 4 else None
         self.noise = torch.empty(12 * 28 * 60 * 106)
+        self.pixels = torch.zeros(480 * 720 * 3, dtype=torch.uint8)
 
     def epoch(self):
         random.shuffle(self.indices)
@@ -64,15 +69,10 @@ class Half:
     @functools.cached_property
     def rows(self):
         """For each sample: (descriptor, offset, start and end in its place) of each tensor."""
-        found, wanted = [], ["latents", "labels", *self.work.source.features]
-        for path in self.work.source.paths:
-            length = int.from_bytes(os.pread(descriptor(path), 8, 0), "little")
-            header = json.loads(os.pread(descriptor(path), length, 8))
-            count, spans, start = header["labels"]["shape"][0], [], 0
-            for first, last in (header[key]["data_offsets"] for key in wanted):
-                spans.append((8 + length + first, size := (last - first) // count, start))
-                start += size
-            found += [[(descriptor(path), o + row * n, s, s + n) for o, n, s in spans] for row in range(count)]
+        found = []
+        for spans in map(self.work.ranges, range(self.work.samples)):
+            ends = itertools.accumulate(length for _, _, length in spans)
+            found.append([(descriptor(p), at, end - n, end) for (p, at, n), end in zip(spans, ends, strict=True)])
         return found
 
     def shards(self, index, place):
@@ -80,11 +80,16 @@ class Half:
         for number, offset, start, end in self.rows[index]:
             os.preadv(number, (target[start:end],), offset)
 
+    @functools.cached_property
+    def files(self):
+        return list(map(self.work.files, range(self.work.samples)))
+
     def i2v(self, index, place):
-        tensors, image = self.work.files(index)
-        start = 480 * 720 * 3 * 4
-        pixels = np.asarray(Image.open(io.BytesIO(image.read_bytes())))
-        self.out[place, :start].view(np.float32)[:] = pixels.reshape(-1)
+        """The decoded pixels stay in Pillow; as many bytes are cast in their place."""
+        *tensors, image = self.files[index]
+        start = self.pixels.numel() * 4
+        Image.open(io.BytesIO(image.read_bytes())).load()
+        torch.from_numpy(self.out[place, :start]).view(torch.float32).copy_(self.pixels)
         for path in tensors:
             start += os.preadv(descriptor(path), [self.places[place][start:]], 0)
 
@@ -116,3 +121,41 @@ class Limit:
         for half in self.halves:
             half.send("epoch")
         return sum(half.wait() for half in self.halves)
+
+
+class Reader:
+    def __init__(self, samples, old, new, threads):
+        moved = functools.cache(lambda path: str(new / path.relative_to(old)))
+        self.samples = [[(moved(path), *span) for path, *span in ranges] for ranges in samples]
+        self.buffers = [memoryview(bytearray(b"1" * (1 << 20))) for _ in range(threads)]
+
+    def read(self, seconds):
+        """The samples that are done at the end, or after `seconds`, and what that took."""
+        start, count = time.perf_counter(), len(self.samples)
+
+        def work(buffer):
+            with contextlib.suppress(IndexError):
+                while time.perf_counter() - start < seconds:
+                    for path, offset, length in self.samples.pop():
+                        for at in range(offset, offset + length, len(buffer)):
+                            os.preadv(descriptor(path), [buffer[: offset + length - at]], at)
+
+        threads = [threading.Thread(target=work, args=(buffer,)) for buffer in self.buffers]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return count - len(self.samples), time.perf_counter() - start
+
+
+def reading(samples, old, new, threads, seconds):
+    """Samples a second, each a list of ranges in the folder `old`, when they are read from its view `new`."""
+    samples = random.sample(samples, len(samples))
+    with contextlib.ExitStack() as stack:
+        halves = [Child(Reader, samples[half::2], old, new, threads) for half in range(2)]
+        for half in halves:
+            stack.callback(half.close)
+        for half in halves:
+            half.send("read", seconds)
+        counts, times = zip(*(half.wait() for half in halves), strict=True)
+    return sum(counts) / max(times)

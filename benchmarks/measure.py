@@ -147,6 +147,28 @@ def evict(folder):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def cached(folder):
+    """Bring a folder's files into the page cache."""
+    block = bytearray(1 << 22)
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(block):
+                    pass
+
+
+def settle(pid):
+    """Wait until a side that works ahead has stopped, so that it takes nothing from the next one's turn."""
+    before = None
+    for _ in range(100):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used = sum(sum(process.cpu_times()[:2]) for process in tree(pid))
+            if used == before:
+                return
+            before = used
+        time.sleep(0.04)
+
+
 def made(folder, make):
     """`folder`, filled by `make(folder)` unless an earlier run finished that."""
     done = folder.with_name(f"{folder.name}.done")

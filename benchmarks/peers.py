@@ -1,10 +1,19 @@
-"""LitData and mosaicml-streaming, on the same tensors converted to their formats."""
+"""LitData, mosaicml-streaming and Zephon on converted copies; Grain and SPDL on the files as they are."""
 
+import functools
+import itertools
+import random
+
+import grain
 import litdata
 import numpy as np
 import streaming
 import torch
+import zephon
 from litdata.streaming import Cache
+from spdl.pipeline import PipelineBuilder
+from zephon.io import Dataset
+from zephon.work import StaticMixtureWorkSource
 
 from .measure import made
 
@@ -59,7 +68,48 @@ class Mosaic(streaming.StreamingDataset):
         self.finish, self.dtypes = work.finish, torch.load(work.folder / "mosaic/dtypes.pt")
 
     def __getitem__(self, index):
-        row = {
-            k: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for k, x in super().__getitem__(index).items()
-        }
-        return self.finish(row | {key: row[key].view(dtype) for key, dtype in self.dtypes.items()})
+        return _from_mds(self.finish, self.dtypes, super().__getitem__(index))
+
+
+def _from_mds(finish, dtypes, row):
+    row = {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in row.items()}
+    return finish(row | {key: row[key].view(dtype) for key, dtype in dtypes.items()})
+
+
+def with_zephon(work, folder, threads, shuffle):
+    dtypes = torch.load(folder / "dtypes.pt") if (folder / "dtypes.pt").exists() else {}
+    order = {"shuffle_shards": shuffle, "shuffle_within_shard": shuffle, "exhausted_policy": "repeat"}
+    source = StaticMixtureWorkSource([Dataset.from_path("data", str(folder))], {"data": 1.0}, work.samples, **order)
+    pipeline = zephon.Pipeline(source).fetch(threads, max_batch=work.batch)
+    pipeline = pipeline.map_transform(lambda row: {"x": _from_mds(work.finish, dtypes, row)}, parallelism=threads)
+    pipeline = pipeline.batch(work.batch).options(runner="threads", max_workers=threads, prefetch_batches=4)
+    return (work.collate([record.payload["x"] for record in batch.records]) for batch in pipeline)
+
+
+def with_grain(work, count, are_processes, shuffle):
+    samples = grain.MapDataset.range(work.samples)
+    samples = (samples.shuffle(seed=0) if shuffle else samples).repeat().map(functools.partial(_sample, work))
+    threads = 0 if are_processes else count
+    reading = grain.ReadOptions(threads, prefetch_buffer_size=max(2 * work.batch, 2 * threads) * bool(threads))
+    batches = samples.to_iter_dataset(reading).batch(work.batch, batch_fn=work.collate)
+    return batches.mp_prefetch(grain.MultiprocessingOptions(count, 2), _one_thread) if are_processes else batches
+
+
+def _sample(work, index):
+    return work.finish(work.record(index))
+
+
+def _one_thread(*_):
+    torch.set_num_threads(1)
+
+
+def with_spdl(work, threads, shuffle):
+    """Small samples go through it in groups, as its guide advises where a task is short."""
+    indices, group = range(work.samples), max(work.batch // 16, 1)
+    epochs = (random.sample(indices, work.samples) if shuffle else indices for _ in itertools.count())
+    builder = PipelineBuilder().add_source(x[i : i + group] for x in epochs for i in indices[::group])
+    builder.pipe(lambda own: [_sample(work, index) for index in own], concurrency=threads, output_order="input")
+    builder.aggregate(work.batch // group).pipe(lambda groups: work.collate([x for own in groups for x in own]))
+    pipeline = builder.add_sink(3).build(num_threads=threads + 1)
+    with pipeline.auto_stop():
+        yield from pipeline

@@ -3,25 +3,18 @@
 import os
 import platform
 import re
+import statistics
 from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
-COLOURS = {
-    "latentpipes": "#d1495b",
-    "careful": "#00798c",
-    "decord": "#00798c",
-    "litdata": "#edae49",
-    "mosaic": "#66a182",
-    "plain": "#8d96a3",
-}
-
 
 def hardware():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "litdata", "mosaicml-streaming", "av", "decord")
+        f"{name} {version(name)}"
+        for name in ("torch", "litdata", "mosaicml-streaming", "grain", "spdl", "zephon", "av", "decord")
     )
     memory = psutil.virtual_memory().total / 2**30
     machine = f"{cpu[1] if cpu else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB"
@@ -34,18 +27,32 @@ def table(header, rows):
     print(flush=True)
 
 
+def spread(values, form=None):
+    """The range of the runs."""
+    form = form or (",.0f" if min(values) > 100 else ".1f")
+    return "–".join(dict.fromkeys(format(value, form) for value in (min(values), max(values))))
+
+
+def ratios(ours, theirs, form=".1f"):
+    """The range of the ratios within each run."""
+    if not theirs:
+        return ""
+    return spread([a / b for a, b in zip(ours, theirs, strict=True)], form) + "×" * (not form.endswith("%"))
+
+
 def chart(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
     figure.suptitle("Samples a second, as multiples of the plain loader (dashed: the limit)")
     for axes, (name, result) in zip(figure.subplots(2, 3).flat, results.items(), strict=False):
-        plain = result["sides"]["plain"]["median"]
-        ratios = {side: figures["median"] / plain for side, figures in result["sides"].items()}
-        limit, sides = ratios.pop("limit"), sorted(ratios.keys() - {"limit"}, key=ratios.get)
-        bars = axes.barh(sides, [ratios[side] for side in sides], color=[COLOURS[side] for side in sides])
+        rates = {side: statistics.median(own["rates"]) for side, own in result.items() if side != "release"}
+        times = {side: rate / rates["plain"] for side, rate in rates.items()}
+        limit, sides = times.pop("limit"), sorted(times, key=times.get)
+        colours = ["#d1495b" if side == "latentpipes" else "#8d96a3" for side in sides]
+        bars = axes.barh(sides, [times[side] for side in sides], color=colours)
         axes.bar_label(bars, fmt="%.1f×", padding=2, bbox={"color": "white", "pad": 0})
         axes.axvline(limit, color="black", linestyle="--", linewidth=1, zorder=0)
-        axes.set(title=name, xlim=(0, 1.18 * max(limit, *ratios.values())), xticks=[])
+        axes.set(title=name, xlim=(0, 1.18 * max(limit, *times.values())), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=100)

@@ -1,4 +1,4 @@
-"""Start-up time and memory on large tables, each at full size and at a tenth, each in a new interpreter."""
+"""Start-up time and memory on large tables, each in a new interpreter."""
 
 import contextlib
 import csv
@@ -6,15 +6,14 @@ import gc
 import itertools
 import json
 import os
+import shutil
 import statistics
 import time
 
-import psutil
-
 import latentpipes as lp
 
-from .measure import consume, made, once, pss
-from .report import table
+from .measure import Child, made, once, peak_pss, pss
+from .report import spread, table
 
 
 def warm_up():
@@ -26,31 +25,6 @@ def warm_up():
 def settled():
     gc.collect()
     return pss()
-
-
-def rows_in_shards(folder, rows):
-    idle = settled()  # torch is imported, and nothing of latentpipes has run
-    warm_up()
-    figures, state = {"fresh": [], "resumed": []}, None
-    for name in ["fresh", "resumed"] * 5:
-        start = time.perf_counter()
-        loader = lp.load_recipe("latent_shards", data_dir=folder, batch_size=256, num_workers=2)
-        loader.load_state_dict(state if name == "resumed" else {})
-        next(iter(loader))
-        figures[name].append(time.perf_counter() - start)
-        if state is None:
-            loader.seek(len(loader) * 9 // 10)
-            state = loader.state_dict()
-            loader.seek(0)
-            batches = iter(loader)
-            done = consume(itertools.islice(batches, 200))
-            workers = [child for child in psutil.Process().children() if "resource_tracker" not in str(child.cmdline())]
-            before = sum(worker.memory_full_info().uss for worker in workers)
-            assert done + consume(batches) == rows
-            figures["growth"] = sum(worker.memory_full_info().uss for worker in workers) - before
-            figures["memory"] = settled() - idle
-        loader.close()
-    return figures | {name: statistics.median(figures[name]) for name in ("fresh", "resumed")}
 
 
 def write_pairs(folder, count):
@@ -107,12 +81,63 @@ def start_up(path, count):
     memory = (settled() - idle) / count
     loader.close()
     times = {standard: [], ours: []}
-    for function in [standard, ours] * 5:
+    for function in [standard, ours] * 3:
+        shutil.rmtree(os.environ["LATENTPIPES_CACHE_DIR"], ignore_errors=True)
         start = time.perf_counter()
         result = function(path)
         times[function].append(time.perf_counter() - start)
         del result
     return {"standard": statistics.median(times[standard]), "ours": statistics.median(times[ours]), "bytes": memory}
+
+
+def write_sparse_shards(folder, shards, rows):
+    """Real headers over holes, so that a billion rows take no room."""
+    folder.mkdir()
+    header = {
+        "labels": {"dtype": "I64", "shape": [rows], "data_offsets": [0, 8 * rows]},
+        "latents": {"dtype": "F32", "shape": [rows, 4, 2, 2], "data_offsets": [8 * rows, 72 * rows]},
+    }
+    text = json.dumps(header).encode().ljust(248)
+    for shard in range(shards):
+        with (folder / f"latents_rank00_shard{shard:05}.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(256 + 72 * rows)
+
+
+class Rank:
+    def __init__(self):
+        warm_up()
+        gc.collect()
+
+    def start(self, path, rank, ranks):
+        """Seconds to the first batch."""
+        start = time.perf_counter()
+        if path.is_dir():
+            self.loader = lp.load_recipe("latent_shards", data_dir=path, batch_size=256, num_workers=2)
+        else:
+            pipe = lp.read_manifest(path, key="video").shuffle().batch(256)
+            self.loader = lp.Loader(pipe, rank=rank, world_size=ranks)
+        self.batches = iter(self.loader)
+        next(self.batches)
+        return time.perf_counter() - start
+
+    def train(self):
+        for _ in itertools.islice(self.batches, 200):
+            pass
+
+
+def ranks_together(path, count, cache):
+    """New processes that start at once, with an empty cache. Memory is that of all, above their idle state."""
+    shutil.rmtree(cache, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(contextlib.closing(Child(Rank, fresh=True))) for _ in range(count)]
+        with peak_pss(os.getpid()) as samples:
+            for number, rank in enumerate(ranks):
+                rank.send("start", path, number, count)
+            seconds = max(rank.wait() for rank in ranks)
+            for rank in ranks:
+                rank.call("train")
+        return {"first": seconds, "peak": (max(samples) - samples[0]) / 1e6, "after": (pss() - samples[0]) / 1e6}
 
 
 def planning(ranks):
@@ -129,25 +154,19 @@ def planning(ranks):
 
 
 def run(options):
-    from .works import write_shards
-
-    results, folder = {}, options.data / "scale"
+    results, folder, rows = {}, options.data / "scale", []
+    shards = made(folder / "billion", lambda path: write_sparse_shards(path, 10_000, 100_000))
+    manifest = made(folder / "manifests-2000000", lambda path: write_manifests(path, 2_000_000)) / "m.jsonl"
+    for name, path, ranks in (
+        ("A billion rows in 10,000 shards, 2 workers", shards, 1),
+        ("A manifest of 2 million lines, 1 rank", manifest, 1),
+        ("The same, 8 ranks", manifest, 8),
+    ):
+        runs = results[name] = [ranks_together(path, ranks, options.data / "cache") for _ in range(options.runs)]
+        rows.append([name, *(spread([run[key] for run in runs]) for key in ("first", "peak", "after"))])
+    table(["Data", "First batch, s", "Peak memory, MB", "After 200 steps, MB"], rows)
     rows = []
-    for count in (10**6, 10**7):
-        shards = made(folder / f"rows-{count}", lambda path, n=count: write_shards(path, 100, n // 100, (4, 2, 2)))
-        x = results[f"rows {count}"] = once(rows_in_shards, shards, count)
-        rows.append(
-            [
-                f"{count:,}",
-                f"{x['fresh']:.2f}",
-                f"{x['resumed']:.2f}",
-                f"{x['memory'] / 1e6:.0f}",
-                f"{x['growth'] / 1e6:.1f}",
-            ]
-        )
-    table(["Rows in 100 shards", "First batch, s", "Resumed at 90%, s", "MB above idle", "Workers' growth, MB"], rows)
-    rows = []
-    for count in (10**5, 10**6):
+    for count in (10**6,):
         pairs = made(folder / f"pairs-{count}", lambda path, n=count: write_pairs(path, n))
         manifests = made(folder / f"manifests-{count}", lambda path, n=count: write_manifests(path, n))
         for name, path in (

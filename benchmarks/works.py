@@ -5,6 +5,7 @@
 
 import io
 import json
+import math
 import struct
 from functools import cache, cached_property
 from pathlib import Path
@@ -35,7 +36,7 @@ class Careful(Dataset):
 
 class Work:
     name = recipe = ""
-    batch = samples = target = 0
+    batch = samples = 0
     params: dict = {}  # noqa: RUF012
     collate = staticmethod(default_collate)
     tolerance = 0.0  # of the mean absolute difference between two sides
@@ -64,6 +65,10 @@ class Work:
     def finish(self, record):
         return record
 
+    def ranges(self, index):
+        """The (path, offset, length) that a sample needs."""
+        return [(path, 0, path.stat().st_size) for path in self.files(index)]
+
 
 class MochiInBfloat16(plain.MochiLatents):
     def __getitem__(self, index):
@@ -73,7 +78,7 @@ class MochiInBfloat16(plain.MochiLatents):
 
 class Mochi(Work):
     name = recipe = "mochi_latents"
-    batch, samples, target = 4, 96, 5
+    batch, samples = 4, 96
     collate = staticmethod(plain.concatenate)
     tolerance = 0.15  # the noise differs; its mean absolute difference is 0.105
 
@@ -83,6 +88,9 @@ class Mochi(Work):
 
     def plain(self):
         return MochiInBfloat16(self.data_dir)
+
+    def files(self, index):
+        return self.source.items[index]
 
     def record(self, index):
         latent, caption = (torch.load(path, weights_only=True, mmap=True) for path in self.source.items[index])
@@ -96,7 +104,7 @@ class Mochi(Work):
 
 class Shards(Work):
     name, recipe = "latent_shards, features", "latent_shards"
-    batch, samples, target = 64, 4096, 8
+    batch, samples = 64, 4096
 
     def __init__(self, data):
         self.folder = Path(data) / self.name.replace(", ", "-")
@@ -108,6 +116,21 @@ class Shards(Work):
     def careful(self):
         return self.mapped
 
+    @cached_property
+    def spans(self):
+        """For each shard: where each wanted tensor starts, and the length of a row."""
+        found, wanted = {}, ["latents", "labels", *self.source.features]
+        for path in self.source.paths:
+            with path.open("rb") as file:
+                header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+            count, offsets = header["labels"]["shape"][0], [header[key]["data_offsets"] for key in wanted]
+            found[path] = [(8 + length + first, (last - first) // count) for first, last in offsets]
+        return found
+
+    def ranges(self, index):
+        path, row = self.source.locate(index)
+        return [(path, start + row * length, length) for start, length in self.spans[path]]
+
     def record(self, index):
         latents, label, features = self.mapped[index]
         return {"latents": latents, "label": label[None]} | ({"features": features[0]} if features else {})
@@ -118,7 +141,7 @@ class Shards(Work):
 
 class SmallShards(Shards):
     name = "latent_shards, latents"
-    batch, samples, target = 256, 65536, 14
+    batch, samples = 256, 65536
     params = {"use_encoder_features": False}  # noqa: RUF012
 
     def make(self):
@@ -136,15 +159,15 @@ def write_shards(folder, shards, rows, shape):
 
 class I2v(Work):
     name = recipe = "i2v_flow"
-    batch, samples, target = 4, 128, 2
+    batch, samples = 4, 128
 
     def files(self, index):
         source, code = self.source, self.source.items[index]
         folders = source.prompts, source.videos, source.root / "flow_direct_f_latent"
-        return [folder / f"{code}.safetensors" for folder in folders], source.root / f"first_frames/{code}.png"
+        return [*(folder / f"{code}.safetensors" for folder in folders), source.root / f"first_frames/{code}.png"]
 
     def record(self, index):
-        tensors, image = self.files(index)
+        *tensors, image = self.files(index)
         return {key: value for path in tensors for key, value in load_file(path).items()} | {"png": image.read_bytes()}
 
     def finish(self, record):
@@ -167,7 +190,7 @@ def signed(pixels):
 
 class Mds(Work):
     name = recipe = "mds_latents"
-    batch, samples, target = 4, 128, 6
+    batch, samples = 4, 128
 
     def plain(self, shuffle=True):
         return plain.MdsLatents(self.data_dir, self.batch, shuffle=shuffle)
@@ -191,6 +214,10 @@ class Mds(Work):
         mapped.cache_clear()
         return found
 
+    def ranges(self, index):
+        path, arrays = self.places[index]
+        return [(path, offset, 4 * math.prod(shape)) for offset, shape in arrays.values()]
+
     def record(self, index):
         path, arrays = self.places[index]
         return {
@@ -199,7 +226,8 @@ class Mds(Work):
         }
 
     def finish(self, record):
-        return {name: value.to(torch.bool if "mask" in name else torch.bfloat16) for name, value in record.items()}
+        arrays = {name: value for name, value in record.items() if name != "caption"}
+        return {name: value.to(torch.bool if "mask" in name else torch.bfloat16) for name, value in arrays.items()}
 
 
 @cache
@@ -209,10 +237,13 @@ def mapped(path):
 
 class Video(Work):
     name = recipe = "video_caption"
-    batch, samples, target = 2, 16, 1.5
+    batch, samples = 2, 16
     collate = staticmethod(plain.stack_tensors)
     tolerance = 0.02  # of a range of 2: the scalers differ
     careful_name = "decord"
+
+    def files(self, index):
+        return self.source.items[index][:1]
 
     def record(self, index):
         path, caption = self.source.items[index]
@@ -225,4 +256,9 @@ class Video(Work):
         return {"video": signed(frames[:, :, 87:311]), "captions": record["caption"]}
 
 
-WORKS = Mochi, Shards, SmallShards, I2v, Mds, Video
+def chosen(options):
+    """The works that the command line asks for, with their data made."""
+    for kind in (Mochi, Shards, SmallShards, I2v, Mds, Video):
+        if any(text in kind.name for text in options.works or [""]):
+            kind(options.data).make()
+            yield kind(options.data)

@@ -34,7 +34,7 @@ def main(args: Namespace) -> int:
         tell(f"3. Ran them again in a child process with 2 workers, and sent it SIGKILL after step {KILL_AFTER - 1}.")
         _train(data_dir, work, workers=1)
         tell("4. Resumed from its checkpoint in a new process with 1 worker.")
-        got = [_digest(torch.load(path)) for path in sorted(work.glob("batch_*"))]
+        got = [_digest(torch.load(path, weights_only=True)) for path in sorted(work.glob("batch_*"))]
     steps = [
         (*divmod(number, len(loader)), "killed" if number < KILL_AFTER else "resumed", wanted, seen)
         for number, (wanted, seen) in enumerate(zip_longest(expected, got, fillvalue="none"))

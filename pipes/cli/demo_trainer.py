@@ -20,7 +20,7 @@ def make_loader(data_dir: Path | str, workers: int) -> Loader:
 def train(data_dir: str, work: Path, workers: int) -> None:
     loader, checkpoint = make_loader(data_dir, workers), work / "checkpoint.pt"
     if checkpoint.exists():
-        loader.load_state_dict(torch.load(checkpoint))
+        loader.load_state_dict(torch.load(checkpoint, weights_only=True))
     for _ in range(loader.epoch, EPOCHS):
         for batch in loader:
             # Numbered by arrival, not by the loader, so that a batch that is lost or repeated shows.
