@@ -86,6 +86,7 @@ class Doubles(lp.extend.Format):
 def test_a_format_registered_at_run_time_reaches_spawned_workers(tmp_path, monkeypatch):
     monkeypatch.setitem(FORMATS, "doubles", None)  # so that it is removed afterwards
     lp.extend.register_format(Doubles)
+    monkeypatch.setitem(FORMATS, "local", type("Local", (lp.extend.Format,), {}))  # which cannot be sent
     np.arange(3.0).tofile(tmp_path / "a.F64")
     loader = lp.Loader(lp.list_files(tmp_path).load_file("path"), num_workers=1, multiprocessing_context="spawn")
     assert [batch["path"].tolist() for batch in loader] == [[[0, 1, 2]]]

@@ -202,8 +202,10 @@ class Table:
         digest = hashlib.blake2b(digest_size=8)
         if isinstance(self.data, ShardRows):
             starts, codes, shards = self.shard_runs()
-            names, firsts = pa.array(shards, TEXT).take(codes), np.zeros_like(starts)
-        elif (rows := self.row_numbers()) is not None and len(rows):
+            digest.update(np.stack([starts, 0 * starts]).astype("<i8").tobytes())
+            digest.update("".join(f"{shards[code]}\0" for code in codes.tolist()).encode())
+            return digest.hexdigest()
+        if (rows := self.row_numbers()) is not None and len(rows):
             starts = _run_starts(self.codes(NAME)[0], rows)
             names, firsts = self.stored(NAME).take(starts), rows[starts].astype(np.int64)
         else:

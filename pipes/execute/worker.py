@@ -10,6 +10,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
@@ -21,13 +22,18 @@ from .executor import Result, Work, attempt
 from .packed_batch import PackedBatch
 from .shared_memory import Allocate, Memory, Pool
 
+_NOT_IMPORTABLE = pickle.PicklingError, AttributeError, ImportError
+
 
 class BatchDataset:
     """The "dataset" that torchdata's workers index, with tasks."""
 
     def __init__(self, work: Work, memory: Memory | None, profile: bool, init: Callable[[int], None] | None) -> None:
         self._work, self._memory, self._profile, self._init = work, memory, profile, init
-        self._formats = dict(FORMATS)  # a spawned worker has not run the code that registered them
+        self._formats: dict[str, bytes] = {}  # a spawned worker has not run the code that registered them
+        for name, format in FORMATS.items():
+            with suppress(*_NOT_IMPORTABLE):  # it may be of no use to this pipe; if it is, the read says it is unknown
+                self._formats[name] = pickle.dumps(format)
         self._pool: Pool | None = None
         self._warnings: list[str] = []
 
@@ -41,7 +47,9 @@ class BatchDataset:
         warnings.showwarning = partial(self._show_warning, warnings.showwarning)
         _follow_trainer()
         gc.freeze()  # a collection would write to, and so copy, every page of objects that the fork shares
-        FORMATS.update(self._formats)
+        for name, format in self._formats.items():
+            with suppress(*_NOT_IMPORTABLE):
+                FORMATS[name] = pickle.loads(format)
         self._pool = Pool(self._memory, worker) if self._memory else None
         if self._init is not None:
             self._init(worker)
