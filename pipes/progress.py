@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 LOG_EVERY = 10.0  # seconds
 
@@ -13,27 +14,28 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields the function to call with each amount of work done."""
     if sys.stderr.isatty():
         from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+        from rich.progress import BarColumn, Progress, TextColumn
 
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[text]}")
         # No refresh thread: workers may be forked while the bar is up.
-        with Progress(
-            *columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True, auto_refresh=False
-        ) as bar:
-            task = bar.add_task(title, total=total)
-            yield _counter(0.1, lambda done: bar.update(task, completed=done, refresh=True))
+        with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+            task = bar.add_task(title, total=total, text="")
+            yield _counter(total, 0.1, lambda done, text: bar.update(task, completed=done, text=text, refresh=True))
     else:
-        yield _counter(LOG_EVERY, lambda done: print(f"{title}: {done:,} of {total:,}", file=sys.stderr))
+        yield _counter(total, LOG_EVERY, lambda _, text: print(f"{title}: {text}", file=sys.stderr))
 
 
-def _counter(interval: float, show: Callable[[int], None]) -> Callable[[int], None]:
-    done, shown = 0, time.monotonic()
+def _counter(total: int, interval: float, show: Callable[[int, str], None]) -> Callable[[int], None]:
+    done, start = 0, time.perf_counter()
+    shown = start
 
     def advance(amount: int) -> None:
         nonlocal done, shown
         done += amount
-        if time.monotonic() - shown >= interval:
-            shown = time.monotonic()
-            show(done)
+        if done and time.perf_counter() - shown >= interval:
+            shown = time.perf_counter()
+            rate = done / (shown - start)
+            left = timedelta(seconds=round((total - done) / rate))
+            show(done, f"{done:,} of {total:,}, {rate:,.{2 * (rate < 100)}f} a second, {left} left")
 
     return advance

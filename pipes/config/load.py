@@ -75,7 +75,7 @@ def within(where: str) -> Iterator[None]:
 def build(
     config: Mapping[str, Any], is_source: bool = False, variables: Collection[str] = ()
 ) -> tuple[Pipe, dict[str, Any]]:
-    config = {str(key): value for key, value in config.items()}
+    config = {str(key): value for key, value in config.items() if key != "precompute"}  # that command's own section
     forms = {key: config.pop(key) for key in ("recipe", "stages") if key in config}
     if len(forms) != 1:
         for key in () if forms else config:

@@ -250,6 +250,11 @@ class Storage:
         """Store a note that is costly to work out again. A cache that cannot take it is no error."""
         write_note(self._cache, name, data)
 
+    def options_for(self, url: str) -> dict[str, Any]:
+        """Those of the `storage_options` that are meant for the fsspec file system of `url`."""
+        options = self._remote.client.options_for(url.partition("://")[0])
+        return {name: value for name, value in options.items() if name != "compare"}
+
     @property
     def cache(self) -> Cache:
         return self._cache

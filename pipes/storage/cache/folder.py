@@ -26,16 +26,14 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.(entry|table)")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
-def parse_limit(limit: object) -> int:
+def parse_limit(limit: object, name: str = "cache_limit") -> int:
     size = 0.0
     if isinstance(limit, int | float) and not isinstance(limit, bool):
         size = limit
     elif isinstance(limit, str) and (match := _SIZE.fullmatch(limit)):
         size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index((match[2] or " ").lower())
     if not 1 <= size < math.inf:
-        raise RecipeError(
-            f"cache_limit is {limit!r}. Give a number of bytes above 0, or a size like '50GB' or '512MiB'."
-        )
+        raise RecipeError(f"{name} is {limit!r}. Give a number of bytes above 0, or a size like '50GB' or '512MiB'.")
     return round(size)
 
 

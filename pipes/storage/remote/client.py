@@ -75,7 +75,7 @@ class Client:
         raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
 
     def _new_driver(self, url: str, scheme: str, host: str) -> Driver:
-        options, by_size = self._options_for(scheme), self._by_size(url)
+        options, by_size = self.options_for(scheme), self._by_size(url)
         options.pop("compare", None)
         if paths.is_web(url):
             return HttpDriver(options)
@@ -87,12 +87,12 @@ class Client:
 
     def _by_size(self, url: str) -> bool:
         """Whether versions are to be ignored, as for replicas that each have their own."""
-        compare = self._options_for(url.partition("://")[0]).get("compare", "version")
+        compare = self.options_for(url.partition("://")[0]).get("compare", "version")
         if compare not in ("version", "size"):
             raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
         return bool(compare == "size")
 
-    def _options_for(self, scheme: str) -> dict[str, Any]:
+    def options_for(self, scheme: str) -> dict[str, Any]:
         """Like fsspec, take options for all storages, or under each one's name."""
         import fsspec
 
@@ -107,7 +107,7 @@ class Client:
 
     def endpoint(self, url: str) -> str:
         """Tells apart two servers that have a bucket of the same name."""
-        options = self._options_for(url.partition("://")[0])
+        options = self.options_for(url.partition("://")[0])
         endpoint = options.get("endpoint_url") or options.get("endpoint") or options.get("account_name")
         return str(endpoint or options.get("client_kwargs", {}).get("endpoint_url", ""))
 
