@@ -35,6 +35,7 @@ class TableContext:
     excused: Sequence[Mapping[str, Any]] = ()  # lines of the reports that later stages leave out
     problems: list[SampleError] | None = None  # a check collects them here instead of raising
     spare: float = 0  # how many more bad files may stay in the table, for a loader that replaces their samples
+    drops_bad: bool = False  # those files are left out instead, for a loader whose ledger lets it go on without them
     dropped: int = 0  # samples that `missing="drop"` left out
     forgiven: set[str | None] = field(default_factory=set)  # the excused keys that were at fault
 
@@ -101,6 +102,8 @@ class TableContext:
         errors = [error for error in errors if not self._is_excused(error)]
         if self.problems is not None:
             self.problems.extend(errors)
+        elif self.drops_bad and all(x.kind != "duplicate" for x in errors) and self._forgive(errors, "Left out"):
+            return
         elif len(errors) == 1:
             raise errors[0]
         elif errors:
@@ -131,13 +134,18 @@ class TableContext:
     def spared(self, errors: Sequence[SampleError]) -> list[bool]:
         """For faults whose rows could stay: which do. Leaving one out would change the order, and void every state."""
         stays = [not self._is_excused(error) for error in errors]
-        files = {str(error.file): error.cause for error, own in zip(errors, stays, strict=True) if own}
+        own = [error for error, stay in zip(errors, stays, strict=True) if stay]
+        is_spared = not self.drops_bad and self._forgive(own, "Other samples will stand in for")
+        return stays if is_spared else [False] * len(errors)
+
+    def _forgive(self, errors: Sequence[SampleError], effect: str) -> bool:
+        files = {str(error.file): error.cause for error in errors}
         if not 0 < len(files) <= self.spare:
-            return [False] * len(errors)
+            return False
         self.spare -= len(files)
         listing = some([f"{file}: {cause}" for file, cause in files.items()], 5, "\n  ")
-        warn(f"Other samples will stand in for those of {counted(len(files), 'bad file')}:\n  {listing}")
-        return stays
+        warn(f"{effect} the samples of {counted(len(files), 'bad file')}:\n  {listing}")
+        return True
 
     @contextmanager
     def notes(self, root: str, *subject: object) -> Iterator[dict[str, Any]]:

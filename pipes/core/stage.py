@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from typing_extensions import Self
@@ -128,6 +128,7 @@ class Combiner(Stage):
     """Starts a pipe with other pipes."""
 
     sources: Sequence[AnyPipe]
+    names: Sequence[str] | None = None  # by which a ledger knows the sources
 
     def quotas(self, sizes: Sequence[int]) -> list[int]:
         """How many samples an epoch draws from each source."""
@@ -136,6 +137,10 @@ class Combiner(Stage):
     def wants(self, source: int) -> bool:
         """False if the source is meant to give nothing."""
         return True
+
+    def weight_kind(self, source: int) -> Literal["passes", "count", "share"]:
+        """What its quota stands for, which decides how much of it is left when the data changes within an epoch."""
+        return "passes"
 
 
 class TableStage(Stage):

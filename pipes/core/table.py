@@ -29,7 +29,8 @@ MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
 GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
 JOINED = "__joined__"  # starts the names of a joined manifest's own MANIFEST and LINE
-HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD)
+WEIGHT, CLASS = "__weight__", "__class__"  # how often an epoch draws the row, and what it is balanced by
+HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
 
 _PLACE = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, around its last name
 CHUNK = 1 << 16  # rows turned into Python objects at a time
