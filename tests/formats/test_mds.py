@@ -9,12 +9,13 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageFile
 from streaming import MDSWriter
 from streaming.base.format import reader_from_json
 from streaming.base.format.mds.encodings import get_mds_encodings
 
-from latentpipes.errors import MissingPackageError, PipeError, RecipeError, SampleError
+from latentpipes.errors import PipeError, RecipeError, SampleError
 from latentpipes.formats.mds import RawBytes, open_shard, read_index, read_rows
 from latentpipes.storage import MemoryFile, Storage
 from latentpipes.tensors.ref import Ref
@@ -68,10 +69,12 @@ def comparable(value):
         return value.tensor().numpy().tobytes()
     if isinstance(value, Ref):
         value = value.tensor().numpy()
+    if isinstance(value, Image.Image):
+        value = np.asarray(value.convert("RGB")).transpose(2, 0, 1)
+    if isinstance(value, torch.Tensor):
+        value = value.numpy()
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, Image.Image):
-        return value.mode, value.size, value.tobytes()
     if isinstance(value, list):
         return [comparable(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
@@ -102,13 +105,24 @@ def test_every_encoding_equals_the_real_reader(folder):
     assert {type(found[name][0]) for name in NUMBERS} == {int, float}
 
 
-def test_only_images_need_mosaicml_streaming(folder, monkeypatch):
+def test_no_encoding_needs_mosaicml_streaming(folder, monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "streaming"]:
         monkeypatch.setitem(sys.modules, name, None)
-    plain = [name for name in every_encoding(0) if name not in IMAGES]
-    assert list(read(folder, plain, allow_pickle=True)) == plain
-    with pytest.raises(MissingPackageError, match="'mds' extra"):
-        read(folder, ["png"])
+    assert list(read(folder, list(every_encoding(0)), allow_pickle=True)) == list(every_encoding(0))
+
+
+@pytest.mark.parametrize("encoding", ["jpeg", "png"])
+def test_a_cut_off_image_is_refused_whatever_pillow_is_told(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(data, encoding)
+    whole = data.getvalue()
+    write(tmp_path, [{"x": ("bytes", value)} for value in (whole, whole[: len(whole) // 2])])
+    index = tmp_path / "index.json"
+    index.write_text(index.read_text().replace('["bytes"]', f'["{encoding}"]'))
+    assert comparable(read(str(tmp_path), ["x"])["x"]) == comparable([Image.open(data)])
+    with pytest.raises(SampleError, match=r"row 1 is damaged.*truncated"):
+        read(str(tmp_path), ["x"], [1])
 
 
 def test_pickles_need_the_opt_in(folder):

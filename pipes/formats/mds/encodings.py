@@ -1,5 +1,6 @@
 """The values in MDS columns."""
 
+import io
 import json
 import math
 import pickle
@@ -7,6 +8,7 @@ import struct
 from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,9 @@ import torch
 from ...extras import import_extra
 from ...storage import File
 from ...tensors.ref import Ref
+from ...tensors.tree import Group
+from ..image import from_pillow
+from ..pillow import Image, open_image
 
 MAX_ARRAY_HEADER = 2 + 63 * 8
 
@@ -32,6 +37,26 @@ _NUMBERS = {  # the byte that marks the dtype in an array, and the code for `str
 }
 _DTYPES = {mark: getattr(torch, name) for name, (mark, _) in _NUMBERS.items()}
 
+
+def _image(data: bytes) -> torch.Tensor:
+    with open_image(io.BytesIO(data)) as image:
+        return from_pillow(image)
+
+
+def _raw_image(data: bytes) -> torch.Tensor:
+    width, height, length = struct.unpack_from("<III", data)
+    if max(width, 1) * max(height, 1) > 8 * len(data):  # Pillow allocates before it looks at the data
+        raise ValueError(f"an image of {width} x {height} pixels does not fit in {len(data):,} bytes")
+    return from_pillow(Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :]))
+
+
+def _images(decode: Callable[[bytes], torch.Tensor], start: int, data: bytes) -> list[torch.Tensor]:
+    """From byte `start` on: a count, the size of each, and the images."""
+    (count,) = struct.unpack_from("<I", data, start)
+    edges = accumulate(struct.unpack_from(f"<{count}I", data, start + 4), initial=start + 4 + 4 * count)
+    return Group(decode(data[low:high]) for low, high in pairwise(edges)) if count else []
+
+
 _PLAIN: dict[str, Callable[[bytes], Any]] = {
     "str": bytes.decode,
     "str_int": int,
@@ -39,6 +64,11 @@ _PLAIN: dict[str, Callable[[bytes], Any]] = {
     "str_decimal": lambda data: Decimal(data.decode()),
     "json": lambda data: json.loads(data.decode()),
     "pkl": pickle.loads,
+    "pil": _raw_image,
+    "list[pil]": partial(_images, _raw_image, 4),
+    **dict.fromkeys(["jpeg", "png"], _image),
+    **dict.fromkeys(["list[jpeg]", "list[png]"], partial(_images, _image, 4)),
+    **dict.fromkeys(["jpeg_array", "jpegarray"], partial(_images, _image, 0)),
 }
 
 
@@ -89,26 +119,6 @@ def _array(
 
 
 def _through_streaming(encoding: str, data: bytes) -> Any:
-    from PIL import Image
-
+    """For an encoding that a program has added to mosaicml-streaming, or that a later release brings."""
     module = import_extra("streaming.base.format.mds.encodings", "mds", f"Reading an MDS column of {encoding!r}")
-    if encoding == "pil":
-        _check_pixels(data, 0)
-    elif encoding == "list[pil]":
-        (count,) = struct.unpack_from("<I", data, 4)
-        start = 8 + 4 * count
-        for size in struct.unpack_from(f"<{count}I", data, 8):
-            _check_pixels(data, start)
-            start += size
-    value = module.mds_decode(encoding, data)
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, Image.Image):
-            item.load()  # Pillow is lazy, and damage has to show while the sample is known
-    return value
-
-
-def _check_pixels(data: bytes, start: int) -> None:
-    """Pillow allocates a raw image before it looks at the data."""
-    width, height = struct.unpack_from("<II", data, start)
-    if max(width, 1) * max(height, 1) > 8 * len(data):
-        raise ValueError(f"an image of {width} x {height} pixels does not fit in {len(data):,} bytes")
+    return module.mds_decode(encoding, data)
