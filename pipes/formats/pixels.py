@@ -48,10 +48,11 @@ def check_size(height: int, width: int, what: str) -> None:
 
 @dataclass(frozen=True)
 class Fit:
-    """One of `sizes`, each (height, width): by covering it and cropping the centre, or by stretching."""
+    """One of `sizes`, each (height, width): by covering it and cropping, or by stretching."""
 
     sizes: tuple[tuple[int, int], ...]
     crop: bool
+    place: tuple[float, float] | None = None  # of the crop, down and across, each in [0, 1); None: the centre
 
     def __post_init__(self) -> None:
         if not self.sizes or any(len(size) != 2 or min(size) < 1 for size in self.sizes):
@@ -81,6 +82,8 @@ class Fit:
             tall, wide = max(rows, columns * height // width), max(columns, rows * width // height)
             check_size(tall, wide, "the picture, scaled to cover the crop,")
         top, left = round((tall - rows) / 2), round((wide - columns) / 2)
+        if self.place is not None:
+            top, left = int(self.place[0] * (tall - rows + 1)), int(self.place[1] * (wide - columns + 1))
         return (tall, wide), slice(top, top + rows), slice(left, left + columns)
 
 

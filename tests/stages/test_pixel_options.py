@@ -34,6 +34,7 @@ def test_square_pixels(tmp_path, quick):
     encode(tmp_path / "square.mp4", numbered(2))
     files = lp.list_files(tmp_path)
     assert [sample["shape"] for sample in files.probe("path")] == [[2, 64, 64], [2, 64, 128]]
+    assert [sample["shape"] for sample in files.probe("path", square_pixels=True)] == [[2, 64, 128]] * 2
     pipe = files.decode_frames("path", 2, square_pixels=True).batch(2)
     assert lp.Loader(pipe).peek()["path"].shape == (2, 2, 3, 64, 128)
     assert lp.check(pipe, quick=quick, num_workers=0).ok

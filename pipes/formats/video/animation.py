@@ -1,11 +1,14 @@
 """Animated images as clips. FFmpeg decodes GIF and APNG, but reads a cut-off one as shorter, and has no WebP."""
 
+from itertools import accumulate
+
 import torch
 
 from ...storage import File
-from ..image import from_pillow, image_size, opened_image
+from ..image import from_pillow, opened_image
 from ..pixels import Fit, Rgb
 from .sampling import Pick, picked
+from .timing import Timing
 
 
 def is_animated_webp(file: File) -> bool:
@@ -13,23 +16,22 @@ def is_animated_webp(file: File) -> bool:
     return len(head) == 21 and head[:4] == b"RIFF" and head[8:16] == b"WEBPVP8X" and bool(head[20] & 2)
 
 
-def webp_info(file: File) -> tuple[int, int, int]:
+def webp_timing(file: File) -> Timing:
     with opened_image(file, whole=True) as image:
-        return getattr(image, "n_frames", 1), *image_size(file)
+        count = getattr(image, "n_frames", 1)
+    data, place, durations = file.read(), 12, list[int]()
+    while place < len(data):  # Pillow tells a frame's duration only with its pixels
+        if data[place : place + 4] == b"ANMF":
+            duration = int.from_bytes(data[place + 20 : place + 23], "little")
+            durations.append(duration if duration > 10 else 100)  # as browsers play it
+        place += 8 + (int.from_bytes(data[place + 4 : place + 8], "little") + 1 & ~1)
+    durations = (durations + [100] * count)[:count]
+    starts = [time / 1000 for time in accumulate(durations[:-1], initial=0)]
+    return Timing.of(starts, count, 1000 / durations[0])
 
 
-def read_webp(
-    file: File, pick: Pick, fit: Fit | None, max_seconds: float | None, background: Rgb | None
-) -> torch.Tensor:
+def read_webp(file: File, pick: Pick, count: int, fit: Fit | None, background: Rgb | None) -> torch.Tensor:
     with opened_image(file, whole=True) as image:
-        count = total = getattr(image, "n_frames", 1)
-        if max_seconds is not None:
-            count = elapsed = 0
-            while count < total and elapsed / 1000 < max_seconds:
-                image.seek(count)
-                image.load()  # a frame's duration comes with its pixels
-                duration = image.info["duration"]
-                count, elapsed = count + 1, elapsed + (duration if duration > 10 else 100)  # as browsers play it
         indices, found = picked(pick, count), {}
         for index in sorted(set(indices)):
             image.seek(index)

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import av
@@ -86,6 +87,7 @@ class Display:
         self._size, self._shown = clip_size(clip, square_pixels), clip_size(clip, True)
         self._scaler, self._flattener = Scaler(), Scaler()
         self._layout: tuple[Turn, Fit, Size] | None = None
+        self.upright = self._shown  # final once `plan` has run
         if self._size != self._shown and not (fit and (fit.crop or len(fit.sizes) == 1)):
             warn(
                 "a clip's pixels are not square, so its frames come out squashed. Give decode_frames "
@@ -96,8 +98,9 @@ class Display:
         """The one size of the result, and the upright size that a player shows the clip at."""
         size = turn.size(*self._size)
         check_size(*size, "the video")
-        fit = Fit((self._fit.target(*size),), self._fit.crop) if self._fit else Fit((size,), False)
-        return fit, turn.size(*self._shown)
+        fit = replace(self._fit, sizes=(self._fit.target(*size),)) if self._fit else Fit((size,), False)
+        self.upright = turn.size(*self._shown)
+        return fit, self.upright
 
     def fills(self, frame: av.VideoFrame) -> bool:
         """Whether the frame has the proportions that the clip starts with."""

@@ -76,23 +76,24 @@ class Track:
                 return int((offsets + lengths)[lengths > 0].max())
         return self._boxes_end
 
-    def frames(self) -> int | None:
-        """The number of samples, if the tables list them all, none is empty, and the edit list shows each once."""
+    def times(self) -> NDArray[np.float64] | None:
+        """In seconds, for each sample, if the tables list them all, none is empty and the edit list shows each once."""
         with suppress(*_UNUSUAL):
-            sizes = self._sizes()
-            if not self._fragmented and sizes.all() and self._shows_all(len(sizes)):
-                return len(sizes)
+            sizes, ticks = self._sizes(), _after_dates(self._tables[b"mdhd"])
+            if ticks and not self._fragmented and sizes.all():
+                steps = self._per_sample(b"stts", len(sizes))
+                delays = self._per_sample(b"ctts", len(sizes)) if b"ctts" in self._tables else 0
+                times = steps.cumsum() - steps + delays
+                return times / ticks if self._shows_all(times, ticks) else None
         return None
 
-    def _shows_all(self, count: int) -> bool:
+    def _shows_all(self, times: NDArray[np.int64], ticks: int) -> bool:
         if b"elst" not in self._tables:
             return True
         data = self._tables[b"elst"]
         edits = struct.iter_unpack(">QqI" if data[0] else ">IiI", data[8:])
         [(duration, start, _)] = [edit for edit in edits if edit[1] != -1]  # -1: a pause
-        steps = self._per_sample(b"stts", count)
-        times = steps.cumsum() - steps + (self._per_sample(b"ctts", count) if b"ctts" in self._tables else 0)
-        ticks, movie_ticks = _after_dates(self._tables[b"mdhd"]), _after_dates(self._tables[b"mvhd"])
+        movie_ticks = _after_dates(self._tables[b"mvhd"])
         return bool(start <= times.min() and (int(times.max()) + 1 - start) * movie_ticks <= duration * ticks)
 
     def _sizes(self) -> NDArray[np.int64]:

@@ -35,8 +35,7 @@ def frame_indices(method: str, n: int, count: int, integers: Callable[[int], int
         case "stride":
             return [min(i * max(n // count, 1), n - 1) for i in range(count)]
         case "clip":
-            start = int(integers(n - count + 1)) if n > count else 0
-            return [min(start + i, n - 1) for i in range(count)]
+            return run_of_frames(n, count, 1, integers)
     # A short clip gives every frame equally often, and only the remainder is drawn.
     rounds, rest = divmod(count, n)
     chosen: set[int] = set()
@@ -44,6 +43,13 @@ def frame_indices(method: str, n: int, count: int, integers: Callable[[int], int
         drawn = int(integers(top + 1))
         chosen.add(top if drawn in chosen else drawn)
     return sorted([*chosen, *(list(range(n)) * rounds if rounds else ())])
+
+
+def run_of_frames(n: int, count: int, stride: int, integers: Callable[[int], int] | None) -> list[int]:
+    """`count` of `n` frames, `stride` apart, from the first or from a drawn start. A short clip repeats the last."""
+    room = n - (count - 1) * stride
+    start = int(integers(room)) if integers and room > 1 else 0
+    return [start + min(i, (n - 1) // stride) * stride for i in range(count)]
 
 
 def picked(pick: Pick, n: int) -> list[int]:

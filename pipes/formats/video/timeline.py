@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from .container import Clip, damaged
+from .timing import Timing
 
 _REORDER = 32  # packets; twice as far as H.264 and HEVC may move a frame
 _TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")  # these store times of display
@@ -38,7 +39,7 @@ class Timeline:
 def scan(clip: Clip, max_seconds: float | None, max_packets: int | None = None) -> Timeline:
     """Count the packets themselves: the number of frames in a header is often missing or wrong."""
     tick = float(clip.stream.time_base or 1)
-    step = max(round(1 / (tick * float(clip.stream.guessed_rate or 25))), 1)
+    step = max(round(1 / (tick * (clip.rate or 25))), 1)
     span = float("inf") if max_seconds is None else max(max_seconds / tick - 1e-6, 1e-6)
     times: list[int] = []
     keys: list[int] = []
@@ -82,9 +83,14 @@ def _interlaced(clip: Clip) -> bool:
     return bool(next(clip.frames()).interlaced_frame)
 
 
-def indexed_length(clip: Clip) -> int | None:
-    """The number of frames from an MP4's table of samples, if it is complete and nothing is trimmed."""
-    count = clip.track.frames() if clip.track else None
-    if count is None or count != clip.stream.frames or count <= _REORDER:
+def scanned_timing(clip: Clip, timeline: Timeline, count: int) -> Timing:
+    tick = float(clip.stream.time_base or 1)
+    return Timing.of([timeline.times[packet] * tick for packet in timeline.shown], count, clip.rate)
+
+
+def indexed_timing(clip: Clip) -> Timing | None:
+    """From an MP4's table of samples, if it is complete and nothing is trimmed."""
+    times = clip.track.times() if clip.track else None
+    if times is None or len(times) != clip.stream.frames or len(times) <= _REORDER:
         return None
-    return count if scan(clip, None, _REORDER).exact else None
+    return Timing.of(times, len(times), clip.rate) if scan(clip, None, _REORDER).exact else None

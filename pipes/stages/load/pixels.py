@@ -1,82 +1,172 @@
 """Images and video frames, as uint8 RGB with the channels before the height."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import torch
 
-from ...core.arguments import as_list
+from ...core.arguments import as_list, conform
 from ...core.rng import Rng
-from ...core.rows import Rows, spread
+from ...core.rows import Rows, channel_dim
 from ...core.stage import Declaration, Fields, RowsStage
+from ...errors import RecipeError, SampleError
 from ...formats.image import image_size, read_image
 from ...formats.pixels import Fit, resize, to_rgb
-from ...formats.video import read_frames, video_info
-from ...formats.video.sampling import METHODS, frame_indices
+from ...formats.video import read_frames, video_timing
+from ...formats.video.sampling import METHODS, frame_indices, run_of_frames
 from ...messages import suggest
 from ...storage import File
 from ...tensors.computed import Constant
-
-Size = int | tuple[int, int] | Sequence[tuple[int, int]]
-Mode = Literal["stretch", "cover"]
-
-
-def fit_for(size: Size | None, mode: Mode) -> Fit | None:
-    if size is None:
-        return None
-    sizes = [(size, size)] if isinstance(size, int) else [size] if size and isinstance(size[0], int) else size
-    return Fit(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
+from ...tensors.lazy import Tensorlike
+from .framing import Crop, Facts, Framed, Framing, Mode, Report, SizeOrColumns, counts_in
 
 
 @dataclass(frozen=True)
-class Resize(RowsStage):
+class Resize(Framed):
     """Bring the pixels [..., 3, H, W] of `fields` to `size`, by antialiased bicubic (Pillow's, for uint8).
 
-    `size` is a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken.
-    `mode` "stretch" scales each side; "cover" keeps the aspect ratio and crops the centre.
+    `resize(["image", "depth"], 512, "cover", crop="random", flip=0.5)` crops and mirrors both fields alike.
+
+    `size` is a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken. It
+    may also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
+    `mode` "stretch" scales each side; "cover" keeps the aspect ratio, and takes a `crop` at the "center" or at
+    "random". `flip` is the probability of swapping left and right. `to_range=(-1, 1)` turns uint8 into float32
+    with those values for black and white.
+
+    `report` names a field for a dict of what was done to the first field: `original_size` and `size` as (height,
+    width), the crop's `offset` as (top, left) in the scaled and mirrored picture, and `flipped`. A mapping such as
+    `{"crop_top_lefts": "offset"}` makes a field of each item instead.
     """
 
     fields: Fields
-    size: Size
+    size: SizeOrColumns
     mode: Mode = "stretch"
-
-    def __post_init__(self) -> None:
-        fit_for(self.size, self.mode)
+    _: KW_ONLY
+    crop: Crop = "center"
+    flip: float = 0.0
+    to_range: tuple[float, float] | None = None
+    report: Report = None
 
     def declare(self) -> Declaration:
-        return Declaration(as_list(self.fields), as_list(self.fields), needs_values=True)
+        fields = as_list(self.fields)
+        return Declaration([*fields, *self.size_columns()], [*fields, *self.report_fields()], needs_values=True)
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.fields)]
 
     def run(self, rows: Rows) -> None:
-        fit = fit_for(self.size, self.mode)
-        assert fit is not None
+        framings, facts = self.framings(rows), list[Facts]()
         for name in rows.names(as_list(self.fields)):
-            rows[name] = [resize(pixels, fit) for pixels in rows.loaded(rows.tensors(name))]  # type: ignore[arg-type]
+            values = []
+            for framing, given in zip(framings, rows.loaded(rows.tensors(name)), strict=True):
+                pixels = resize(given, framing.fit)  # type: ignore[arg-type]
+                values.append(pixels.flip(-1) if framing.flipped else pixels)
+                if self.report and len(facts) < len(rows):
+                    facts.append(framing.facts(given.shape[-2:], pixels))
+            rows[name] = self.in_range(name, values)
+        self.require(facts or not self.report, "no field matches")
+        self.write_report(rows, facts)
 
 
 @dataclass(frozen=True)
-class _Pixels(RowsStage):
+class Flip(RowsStage):
+    """Mirror `fields` together along `dim` with probability `p`: `flip(["image", "mask"], report="flipped")`.
+
+    They may be any tensors. `report` names a field that says whether they were mirrored. To have a crop's offset
+    follow the flip, use the argument `flip` of the stage that crops.
+    """
+
+    fields: Fields
+    p: float = 0.5
+    _: KW_ONLY
+    dim: int = -1
+    report: str | None = None
+
+    def __post_init__(self) -> None:
+        self.require(0 <= self.p <= 1, "p must be between 0 and 1")
+
+    def is_random(self) -> bool:
+        return 0 < self.p < 1
+
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields), [*as_list(self.fields), *as_list(self.report)])
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.fields)]
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        yield replace(self, p=0)
+
+    def run(self, rows: Rows) -> None:
+        hits, names = [rng.uniform() < self.p for rng in rows.rngs()], rows.names(as_list(self.fields))
+        self.require(names, "no field matches")
+        for name in names:
+            values = rows.tensors(name)
+            dims = [channel_dim(value.shape, self.dim) for value in values]
+            loaded: Iterator[Any] = iter(rows.loaded([value for value, hit in zip(values, hits, strict=True) if hit]))
+            rows[name] = [
+                next(loaded).flip(dim) if hit else value for value, dim, hit in zip(values, dims, hits, strict=True)
+            ]
+        if self.report:
+            rows[self.report] = hits
+
+
+@dataclass(frozen=True)
+class _Pixels(Framed):
     field: str
     _: KW_ONLY
     to: str | None = None
-    size: Size | None = None
+    size: SizeOrColumns | None = None
     mode: Mode = "stretch"
+    crop: Crop = "center"
+    flip: float = 0.0
+    to_range: tuple[float, float] | None = None
+    report: Report = None
     background: str | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        fit_for(self.size, self.mode)
+        super().__post_init__()
         to_rgb(self.background)
 
     def declare(self) -> Declaration:
-        return Declaration([self.field], [self.to or self.field], loads=True)
+        return Declaration(
+            [self.field, *self.size_columns()], [self.to or self.field, *self.report_fields()], loads=True
+        )
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), self.to or self.field]
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
         yield _Blank(self) if quick else self
 
-    def stored_shape(self, file: File) -> tuple[int, ...]:
-        """Of what it would give without `size`, from the header."""
+    def wishes(self, rows: Rows) -> Sequence[Any]:
+        """What else `decode` must know of each sample."""
+        return [None] * len(rows)
+
+    def decode(self, file: File, fit: Fit | None, wish: Any, blank: bool) -> tuple[Tensorlike, Facts]:
+        """The pixels, and if there is a `report`, their `original_size` and more. `blank`: from the header only."""
         raise NotImplementedError
+
+    def run(self, rows: Rows, blank: bool = False) -> None:
+        def load(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, Facts]:
+            source, framing, wish = sample
+            pixels, facts = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, wish, blank)
+            if framing.flipped and isinstance(pixels, torch.Tensor):
+                pixels = pixels.flip(-1)
+            return pixels, facts | framing.facts(facts["original_size"], pixels) if self.report else {}
+
+        samples = list(zip(rows[self.field], self.framings(rows), self.wishes(rows), strict=True))
+        values, facts = zip(*rows.storage.each(load, samples), strict=True)
+        rows[self.to or self.field] = list(self.in_range(self.field, values))
+        self.write_report(rows, list(facts))
+
+
+def _blank(leading: Sequence[int], size: tuple[int, int], fit: Fit | None) -> Constant:
+    return Constant(0, (*leading, 3, *(fit.target(*size) if fit else size)), torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -92,85 +182,123 @@ class _Blank(RowsStage):
         return self.stage.declare()
 
     def run(self, rows: Rows) -> None:
-        stage, fit = self.stage, fit_for(self.stage.size, self.stage.mode)
-        shapes = spread(rows[stage.field], rows.read(stage.field, stage.stored_shape))
-        fitted = [(*shape[:-2], *fit.target(*shape[-2:])) if fit else shape for shape in shapes]
-        rows[stage.to or stage.field] = [Constant(0, shape, torch.uint8) for shape in fitted]
+        self.stage.run(rows, blank=True)
 
 
 @dataclass(frozen=True)
 class LoadImage(_Pixels):
     """Put the image whose path or bytes are in `field` in `to` (default: `field`), upright, as uint8 [3, H, W].
 
-    `size` and `mode` are those of `resize`. Transparency is dropped, unless `background` gives a colour to lay the
-    image over: a name, "#rrggbb" or three levels. `icc` converts from the image's colour profile to sRGB.
+    `load_image("path", size=512, mode="cover", crop="random", to_range=(-1, 1))` is ready for a VAE.
+
+    `size`, `mode`, `crop`, `flip`, `to_range` and `report` are those of `resize`. Transparency is dropped, unless
+    `background` gives a colour to lay the image over: a name, "#rrggbb" or three levels. `icc` converts from the
+    image's colour profile to sRGB.
     """
 
     _: KW_ONLY
     icc: bool = False
 
-    def stored_shape(self, file: File) -> tuple[int, ...]:
-        return 3, *image_size(file)
-
-    def run(self, rows: Rows) -> None:
-        fit, color = fit_for(self.size, self.mode), to_rgb(self.background)
-        images = rows.read(self.field, lambda file: read_image(file, fit, icc=self.icc, background=color), whole=True)
-        rows[self.to or self.field] = spread(rows[self.field], images)
+    def decode(self, file: File, fit: Fit | None, wish: Any, blank: bool) -> tuple[Tensorlike, Facts]:
+        if blank:
+            size = image_size(file)
+            return _blank((), size, fit), {"original_size": size}
+        pixels = read_image(file, fit, icc=self.icc, background=to_rgb(self.background))
+        return pixels, {"original_size": image_size(file)} if self.report else {}
 
 
 @dataclass(frozen=True)
 class DecodeFrames(_Pixels):
     """Put `num_frames` of the clip in `field` in `to` (default: `field`), upright, as uint8 [F, 3, H, W].
 
-    Of n frames, `method` "uniform" takes linspace(0, n - 1) rounded down, "random" a sorted choice, "stride"
-    every (n // F)-th, and "clip" consecutive ones from a random start; a short clip repeats frames. `indices`
-    names the frames instead. `max_seconds` samples from the clip's start only. `size` and `mode` are those of
-    `resize`, and cost less here. `background` is that of `load_image`. `square_pixels` gives a clip whose pixels
-    are not square the width that a player shows it at. Animated GIF, WebP and PNG files are clips too.
+    `decode_frames("path", 81, fps=16, method="clip", size=(480, 832), mode="cover")` takes five seconds at random.
+
+    `num_frames` is a number or a column. Of n frames, `method` "uniform" takes linspace(0, n - 1) rounded down,
+    "random" a sorted choice, "stride" every (n // F)-th, and "clip" consecutive ones from a random start. With
+    `fps`, or a `stride` in frames, they follow one another at that pace from the clip's start, or for "clip" from a
+    random one. `indices` names the frames instead. `max_seconds` samples from the clip's start only. For a clip
+    with too few frames, `short` is "repeat" to fill up with repeats, "error", or "keep" to give those that it has.
+
+    `size`, `mode`, `crop`, `flip`, `to_range` and `report` are those of `resize`, and cost less here. The report
+    also has `frames`, the count without repeats. `background` is that of `load_image`. `square_pixels` gives a clip
+    whose pixels are not square the width that a player shows it at. Animated GIF, WebP and PNG files are clips too.
     """
 
-    num_frames: int = 8
+    num_frames: int | str = 8
     _: KW_ONLY
     method: str = "uniform"
     indices: Sequence[int] | None = None
     max_seconds: float | None = None
     backend: Literal["av", "decord"] = "av"
     square_pixels: bool = False
+    fps: float | None = None
+    stride: int | None = None
+    short: Literal["repeat", "error", "keep"] = "repeat"
+
+    reports: ClassVar[Sequence[str]] = *Framed.reports, "frames"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        with suppress(RecipeError):  # "8" is a number, not a column
+            object.__setattr__(self, "num_frames", conform(self.num_frames, int, "num_frames"))
         self.require(self.method in METHODS, f"there is no such method. {suggest(self.method, METHODS)[:-1]}")
-        self.require(self.num_frames > 0 and self.indices != [], "ask for at least one frame")
+        some = isinstance(self.num_frames, str) or self.num_frames > 0
+        self.require(some and self.indices != [], "ask for at least one frame")
         self.require(self.max_seconds is None or self.max_seconds > 0, "max_seconds must be above 0")
         self.require(self.background is None or self.backend == "av", "a background needs the default, backend='av'")
+        paces = [pace for pace in (self.fps, self.stride) if pace is not None]
+        self.require(len(paces) < 2 and all(0 < x < math.inf for x in paces), "give either fps or stride, above 0")
+        in_a_row = METHODS[self.method] in ("uniform", "clip")
+        self.require(in_a_row or not paces, "fps and stride go with the default method, or with 'clip'")
+        self.require(self.indices is None or self.stride is None, "give either indices or stride")
+
+    def declare(self) -> Declaration:
+        declared, counts = super().declare(), [self.num_frames] if isinstance(self.num_frames, str) else []
+        return replace(declared, reads=[*(declared.reads or ()), *counts])
 
     def is_random(self) -> bool:
-        return self.indices is None and METHODS[self.method] in ("random", "clip")
+        return super().is_random() or (self.indices is None and METHODS[self.method] in ("random", "clip"))
 
-    def noise_key(self) -> Sequence[str]:
-        return [self.stage_name(), self.to or self.field]
+    def wishes(self, rows: Rows) -> Sequence[tuple[int, Rng]]:
+        counts = counts_in(rows, self.num_frames) if isinstance(self.num_frames, str) else [self.num_frames] * len(rows)
+        return list(zip(counts, rows.rngs(), strict=True))
 
-    def stored_shape(self, file: File) -> tuple[int, ...]:
-        return len(self.indices or range(self.num_frames)), 3, *video_info(file, square_pixels=self.square_pixels)[1:]
+    def decode(self, file: File, fit: Fit | None, wish: tuple[int, Rng], blank: bool) -> tuple[Tensorlike, Facts]:
+        facts: Facts = {}
 
-    def run(self, rows: Rows) -> None:
-        fit = fit_for(self.size, self.mode)
+        def pick(available: int) -> Sequence[int]:
+            indices, facts["frames"] = self._indices(file, available, *wish)
+            return indices
 
-        def decode(sample: tuple[object, Rng]) -> torch.Tensor:
-            def pick(count: int) -> Sequence[int]:
-                draw = copy.copy(sample[1]).integers  # it may be asked twice
-                return self.indices or frame_indices(self.method, count, self.num_frames, draw)
+        if blank:
+            timing, size = video_timing(file, square_pixels=self.square_pixels)
+            count = len(pick(timing.before(self.max_seconds).count_at(self.fps)))
+            return _blank([count], size, fit), facts | {"original_size": size}
+        pixels = read_frames(
+            file,
+            pick,
+            fit=fit,
+            max_seconds=self.max_seconds,
+            backend=self.backend,
+            square_pixels=self.square_pixels,
+            background=to_rgb(self.background),
+            fps=self.fps,
+            on_size=lambda size: facts.update(original_size=size),
+        )
+        return pixels, facts
 
-            file = rows.open(self.field, sample[0], whole=True)
-            return read_frames(
-                file,
-                pick,
-                fit=fit,
-                max_seconds=self.max_seconds,
-                backend=self.backend,
-                square_pixels=self.square_pixels,
-                background=to_rgb(self.background),
+    def _indices(self, file: File, available: int, wanted: int, rng: Rng) -> tuple[Sequence[int], int]:
+        """And how many of them are there without filling up."""
+        if self.indices:
+            return self.indices, len(self.indices)
+        found = min(wanted, math.ceil(available / (self.stride or 1)))
+        if found < wanted and self.short == "error":
+            pace = f" at {self.fps:g} fps" if self.fps else f" at a stride of {self.stride}" if self.stride else ""
+            cause = f"the clip has {found} frames{pace}, and {wanted} are asked for."
+            raise SampleError(
+                f"{cause} Filter such clips out after probe, or set `short`.", file=file.path, kind="shape"
             )
-
-        samples = list(zip(rows[self.field], rows.rngs(), strict=True))
-        rows[self.to or self.field] = rows.storage.each(decode, samples)
+        count, draw = found if self.short == "keep" else wanted, copy.copy(rng).integers  # it may be asked twice
+        if self.fps is None and self.stride is None:
+            return frame_indices(self.method, available, count, draw), found
+        return run_of_frames(available, count, self.stride or 1, draw if self.method == "clip" else None), found

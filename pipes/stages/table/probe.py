@@ -18,11 +18,13 @@ from ...core.names import matching
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table
 from ...errors import SampleError
+from ...formats.built_in import Video
 from ...formats.registry import Format, UnknownFormat, as_declared, format_named, in_its_format
+from ...formats.video import video_timing
 from ...progress import progress
 from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, from_numpy, materialize, tensors
-from ..load.pixels import Size, fit_for
+from ..load.framing import Size, fit_for
 
 MAX_VALUES = 4096  # of one sample's tensor that becomes a cell
 _AT_ONCE = 1024
@@ -42,6 +44,9 @@ class Probe(TableStage):
     With `columns` it adds small stored values instead: `probe("json", columns=["score"])`. They are names, globs
     or a mapping, like the `keys` of `load_torch`; one name takes all of a file that has no keys, such as a
     caption. `format` and `encoding` are those of `load_file`; `format="video"` takes an animated image as a clip.
+
+    A clip's `columns` are frames, height, width, fps and seconds, and `size` holds for them too. With `fps`, its
+    frames are counted at that rate. That and `square_pixels` agree with the same arguments of `decode_frames`.
     """
 
     field: str
@@ -54,12 +59,16 @@ class Probe(TableStage):
     format: str | None = None
     encoding: str | None = None
     every: bool = False
+    fps: float | None = None
+    square_pixels: bool = False
 
     adds_columns_only = True
 
     def __post_init__(self) -> None:
         self.require(self.to and (self.columns is None or self.columns), "name the column to add")
-        for_shapes = self.key is not None or self.size is not None or self.to != "shape"
+        sized = self.size is not None and not {"height", "width"} <= set(self.declare().writes)
+        for_shapes = self.key is not None or sized or self.to != "shape"
+        self.require(self.fps is None or 0 < self.fps < math.inf, "fps must be above 0")
         self.require(self.columns is None or not for_shapes, "give columns alone, and probe again for a shape")
         self.require(
             not self.every or (self.key and not self.size and isinstance(self.to, str)), "every takes key and one `to`"
@@ -94,6 +103,9 @@ class Probe(TableStage):
         }
         if self.columns is None and columns and not self.every:
             columns = self._from_shapes(columns["shape"], faults)
+        elif columns and (fit := fit_for(self.size, "cover")):
+            sizes = [h and w and fit.target(h, w) for h, w in zip(columns["height"], columns["width"], strict=True)]
+            columns |= {name: [size and size[dim] for size in sizes] for dim, name in enumerate(["height", "width"])}
         doubts = {code: stale[names[code]] for code in wanted if names[code] in stale}
         rows = np.flatnonzero((np.isin(slots, list(faults)) | np.isin(codes, list(doubts))) & ~table.gone())
         errors = [
@@ -169,13 +181,16 @@ class Probe(TableStage):
                 return cells
 
         subject = self.key, is_shard, self.columns, format, self.encoding, self.every and self.to
-        with context.notes(root, "probe", self.field, *subject) as notes:
+        for_clips = [self.fps, self.square_pixels] if self.fps or self.square_pixels else []
+        with context.notes(root, "probe", self.field, *subject, *for_clips) as notes:
             return _each(storage, probe, names, f"Probing {self.field}"), stale
 
     def _cells(self, file: File, shard: tuple[Storage, str, str] | None, kind: type[Format], first: int = 0) -> Cells:
         """`first` is the first dimension that counts."""
         first = first or bool(shard)
         format = kind(self.allow_pickle, self.encoding)
+        if isinstance(format, Video) and not shard:
+            return self._clip_cells(file)
         if self.columns is None and not shard and (shape := format.shape(file)) is not None:
             return {"shape": [list(shape)]}
         content = format.rows(*shard) if shard else format.read(file)
@@ -192,6 +207,14 @@ class Probe(TableStage):
         if shard and isinstance(value, list):
             return {"shape": [_shape(row, file) for row in value]}
         return {"shape": [_shape(value, file)[first:]]}
+
+    def _clip_cells(self, file: File) -> Cells:
+        timing, (height, width) = video_timing(file, square_pixels=self.square_pixels)
+        shape = {"frames": timing.count_at(self.fps), "height": height, "width": width}
+        if self.columns is None:
+            return {"shape": [list(shape.values())]}
+        facts = pick(shape | {"fps": timing.fps, "seconds": timing.seconds}, self.columns, file.path)
+        return {name: [value] for name, value in facts.items()}
 
 
 def _each(storage: Storage, function: Callable[[Any], Any], items: Sequence[Any], title: str) -> list[Any]:

@@ -1,0 +1,128 @@
+"""What the pixel stages share: the size, crop and flip of each sample, the range of its values, and the report."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+
+from ...core.arguments import as_list, conform
+from ...core.rows import Rows
+from ...core.stage import RowsStage
+from ...errors import RecipeError, SampleError
+from ...formats.pixels import Fit
+from ...messages import suggest
+from ...tensors.computed import Affine
+from ...tensors.lazy import Tensorlike
+from ...tensors.tree import TENSORS, materialize
+
+Size = int | tuple[int, int] | Sequence[tuple[int, int]]
+SizeOrColumns = Size | str | tuple[str, str]
+Mode = Literal["stretch", "cover"]
+Crop = Literal["center", "random"]
+Report = str | Mapping[str, str] | None
+Facts = dict[str, Any]
+
+
+def fit_for(size: Size | None, mode: Mode) -> Fit | None:
+    if size is None:
+        return None
+    sizes = [(size, size)] if isinstance(size, int) else [size] if size and isinstance(size[0], int) else size
+    return Fit(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
+
+
+def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
+    """Each sample's number above 0 in the column `name`, or the `last` so many numbers of its list."""
+
+    def checked(value: Any) -> Any:
+        value = materialize(value).tolist() if isinstance(value, TENSORS) else value
+        with suppress(RecipeError):
+            numbers = conform(value if last else [value], list[int], name)[-last:]
+            if len(numbers) >= last and min(numbers) > 0:
+                return numbers if last else numbers[0]
+        wanted = "a height and a width" if last else "a whole number above 0"
+        raise SampleError(f"{name!r} is {value!r:.60}, where {wanted} is needed. Correct it, or filter it out.")
+
+    return [checked(value) for value in rows[name]]
+
+
+class Framing(NamedTuple):
+    """Of one sample."""
+
+    fit: Fit | None
+    flipped: bool
+
+    def facts(self, original: Sequence[int], pixels: Tensorlike) -> Facts:
+        top = left = 0
+        if self.fit is not None and self.fit.crop:
+            (_, wide), rows, columns = replace(self.fit, sizes=(pixels.shape[-2:],)).plan(*original)  # type: ignore[arg-type]
+            top, left = rows.start, wide - columns.stop if self.flipped else columns.start
+        pairs = {"original_size": original, "offset": (top, left), "size": pixels.shape[-2:]}
+        return {name: torch.tensor(pair, device="cpu") for name, pair in pairs.items()} | {"flipped": self.flipped}
+
+
+class Framed(RowsStage):
+    """A subclass declares these arguments, in its own order."""
+
+    size: SizeOrColumns | None
+    mode: Mode
+    crop: Crop
+    flip: float
+    to_range: tuple[float, float] | None
+    report: Report
+
+    reports: ClassVar[Sequence[str]] = "original_size", "offset", "size", "flipped"
+
+    def __post_init__(self) -> None:
+        with suppress(RecipeError):  # "256" is a number, not a column
+            object.__setattr__(self, "size", conform(self.size, Size | None, "size"))
+        if not self.size_columns():
+            fit_for(self.size, self.mode)  # type: ignore[arg-type]
+        covers = self.size is not None and self.mode == "cover"
+        self.require(self.crop == "center" or covers, "a crop needs a size, and mode='cover'")
+        self.require(0 <= self.flip <= 1, "flip is a probability, between 0 and 1")
+        low, high = self.to_range or (0, 1)
+        self.require(-math.inf < low < high < math.inf, "to_range is (black, white), such as (-1, 1)")
+        for item in self.report.values() if isinstance(self.report, Mapping) else ():
+            self.require(item in self.reports, f"it cannot report {item!r}. {suggest(item, self.reports)[:-1]}")
+
+    def is_random(self) -> bool:
+        return self.crop == "random" or 0 < self.flip < 1
+
+    def size_columns(self) -> list[str]:
+        return [name for name in as_list(self.size) if isinstance(name, str)]
+
+    def report_fields(self) -> list[str]:
+        return list(self.report) if isinstance(self.report, Mapping) else as_list(self.report)
+
+    def framings(self, rows: Rows) -> list[Framing]:
+        fits: list[Fit | None]
+        if names := self.size_columns():
+            one = len(names) == 1
+            sizes = counts_in(rows, names[0], 2) if one else zip(*(counts_in(rows, x) for x in names), strict=True)
+            fits = [fit_for(size, self.mode) for size in sizes]
+        else:
+            fits = [fit_for(self.size, self.mode)] * len(rows)  # type: ignore[arg-type]
+        if self.crop == "random":
+            places = [(rng.uniform(), rng.uniform()) for rng in rows.rngs("crop")]
+            fits = [fit and replace(fit, place=place) for fit, place in zip(fits, places, strict=True)]
+        flips = [rng.uniform() < self.flip for rng in rows.rngs("flip")] if self.flip else [False] * len(rows)
+        return list(map(Framing, fits, flips))
+
+    def in_range(self, name: str, values: Sequence[Tensorlike]) -> Sequence[Tensorlike]:
+        if self.to_range is None:
+            return values
+        if other := next((value.dtype for value in values if value.dtype != torch.uint8), None):
+            raise SampleError(f"to_range needs uint8, and {name!r} is {other}. Use normalize.", kind="dtype")
+        low, high = self.to_range
+        shift, divisor = torch.tensor([-low * 255, 255], dtype=torch.float64, device="cpu").div(high - low).float()
+        terms = shift, divisor, 1.0
+        return [Affine(value, terms, torch.float32) for value in values]
+
+    def write_report(self, rows: Rows, facts: Sequence[Facts]) -> None:
+        if isinstance(self.report, str):
+            rows[self.report] = facts
+        elif self.report:
+            rows.columns |= {field: [own[item] for own in facts] for field, item in self.report.items()}
