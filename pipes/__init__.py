@@ -1,7 +1,7 @@
 """Chainable, exactly resumable data pipes for training diffusion models on precomputed latents."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import (
     MissingPackageError,
@@ -13,6 +13,7 @@ from .errors import (
     StorageError,
     WorkerError,
 )
+from .messages import suggest
 
 if TYPE_CHECKING:
     from . import extend, integrations, recipes
@@ -97,13 +98,15 @@ _HOMES = (
 )
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("extend", "integrations", "recipes"):
-        return importlib.import_module(f".{name}", __name__)
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f".{home}", __name__), name):
-            return globals().setdefault(name, getattr(module, name))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # which would then accept any misspelt name
+
+    def __getattr__(name):
+        if name in ("extend", "integrations", "recipes"):
+            return importlib.import_module(f".{name}", __name__)
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f".{home}", __name__), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {suggest(name, __all__)}")
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """Where work runs. An executor takes tasks and gives their results in order."""
 
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ class InlineExecutor(Executor):
         self._tasks, self._then = tasks, then
         if self._pool is None and (memory := Memory.if_possible(0)):
             self._pool = Pool(memory, 0)
+            weakref.finalize(self._pool, memory.retire).atexit = False
 
     def next(self) -> tuple[Any, Result]:
         task = next(self._tasks)
@@ -85,10 +87,8 @@ class InlineExecutor(Executor):
 
     def stop(self) -> None:
         if self._pool is not None:
-            self._pool.memory.retire()
+            self._pool.memory.retire()  # now, though a traceback may keep the pool
         self._pool = None
-
-    __del__ = stop
 
 
 def cores() -> int:
