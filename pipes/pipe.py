@@ -133,6 +133,7 @@ class Pipe(_Base, AnyPipe):
     load_image = _method(pixels.LoadImage)
     decode_frames = _method(pixels.DecodeFrames)
     resize = _method(pixels.Resize)
+    flip = _method(pixels.Flip)
     narrow = _method(chance.Narrow)
     sample_latent = _method(latents.SampleLatent)
     normalize = _method(latents.Normalize)
