@@ -1,10 +1,15 @@
-"""Writing a result to a file that the user named."""
+"""Writing results where the user said. Readers see the old file or the whole new one."""
 
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from .errors import RecipeError
-from .storage import paths
+from .errors import MissingPackageError, RecipeError, StorageError
+from .storage import Storage, paths
+
+PARTIAL = ".latentpipes-{}.partial"  # the name of a file that is not whole yet
 
 
 def writable(path: paths.PathLike) -> Path:
@@ -23,17 +28,85 @@ def writable(path: paths.PathLike) -> Path:
 
 
 def write_file(path: paths.PathLike, data: bytes) -> None:
-    """Readers see the old file or the whole new one."""
     target = writable(path)
     if target.exists() and not target.is_file():
         target.write_bytes(data)
-        return
-    partial = target.with_name(f".latentpipes-{os.urandom(6).hex()}.partial")
+    else:
+        _replace(target, [data])
+
+
+def put(storage: Storage, path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write to a normalized path or URL, and make its folder if need be."""
+    with _writing(path):
+        if not paths.is_url(path):
+            os.makedirs(paths.parent(path), exist_ok=True)
+            _replace(Path(path), chunks)
+            return
+        system, target = _file_system(storage, path)
+        first = target
+        if not system.async_impl:  # those are object stores, which have no folders and show only whole uploads
+            system.makedirs(paths.parent(target), exist_ok=True)
+            first = f"{paths.parent(target)}/{_partial_name()}"
+        file = system.open(first, "wb")
+        try:
+            for chunk in chunks:
+                file.write(chunk)
+        except BaseException:
+            with suppress(Exception):
+                file.discard()
+                file.closed = True  # else the garbage collector would finish the upload
+            raise
+        file.close()
+        if first != target:
+            system.mv(first, target)
+
+
+def remove(storage: Storage, path: str) -> None:
+    """A file that is gone already is no error."""
+    with _writing(path), suppress(FileNotFoundError):
+        if paths.is_url(path):
+            system, target = _file_system(storage, path)
+            system.rm_file(target)
+        else:
+            os.unlink(path)
+
+
+def _partial_name() -> str:
+    return PARTIAL.format(os.urandom(6).hex())
+
+
+def _replace(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    partial = target.with_name(_partial_name())
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _file_system(storage: Storage, url: str) -> tuple[Any, str]:
+    import fsspec
+
+    if paths.is_web(url):
+        raise RecipeError(f"{paths.shown(url)}: a web server cannot be written to. Give a folder or a bucket.")
+    try:
+        found: tuple[Any, str] = fsspec.core.url_to_fs(url, **storage.options_for(url))
+    except ImportError as error:
+        raise MissingPackageError(f"Writing to {paths.shown(url)} needs another package: {error}") from None
+    return found
+
+
+@contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (RecipeError, MissingPackageError, MemoryError):
+        raise
+    except Exception as error:  # each file system has its own classes
+        cause = paths.redact(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")
+        raise StorageError(
+            f"{paths.redact(path)} cannot be written: {cause}. Check the room that is left there, and your rights."
+        ) from None

@@ -1,0 +1,56 @@
+"""`latentpipes precompute`"""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from ..core.arguments import call
+from ..errors import RecipeError
+from ..messages import counted
+from ..precomputing import PrecomputeReport, precompute
+from .source import one_named
+from .text import say, say_json
+
+_NEEDED = "encoder", "output", "version"
+
+
+def main(args: Namespace) -> int:
+    named = one_named(args)
+    section = named.config.get("precompute")
+    if not isinstance(section, Mapping) or not all(name in section for name in _NEEDED):
+        raise RecipeError(
+            f"{named.name}: it needs a section `precompute:` with encoder (a module:name), output and version. "
+            "Here you can write them as precompute.output=DIR."
+        )
+    pipe, options = named.parts()
+    given: dict[str, Any] = {name: x for name, x in options.items() if name in inspect.signature(precompute).parameters}
+    given |= {str(name): value for name, value in section.items()}
+    if type(given["version"]) is int:
+        given["version"] = str(given["version"])
+    flags = {name: getattr(args, name) for name in ("dry_run", "prune", "num_workers", "seed", "rank", "world_size")}
+    given |= {name: value for name, value in flags.items() if value is not None}
+    report = call(precompute, "precompute", [pipe], given)
+    if args.json:
+        say_json(asdict(report))
+    else:
+        _show(report, bool(given.get("dry_run")), bool(given.get("prune")))
+    return 0
+
+
+def _show(report: PrecomputeReport, dry_run: bool, prune: bool) -> None:
+    why = ", ".join(f"{count:,} {reason}" for reason, count in report.todo.items())
+    work = f"{counted(sum(report.todo.values()), 'result')} to compute ({why})" if why else "nothing to compute"
+    gone = f" {counted(report.removed, 'sample')} removed." if report.removed else ""
+    say(f"{counted(report.samples, 'sample')}: {report.stored:,} stored, {work}.{gone}")
+    who = f"Rank {report.rank} of {report.world_size}" if report.world_size > 1 else "This run"
+    bad = f", and skipped {counted(len(report.problems), 'bad sample')}" if report.problems else ""
+    if dry_run:
+        say(f"{who} would compute {report.share:,}{bad.replace('skipped', 'skip')}. Nothing was written.")
+    elif report.share or bad:
+        say(f"{who} computed {report.computed:,}{bad}.")
+    if prune and not dry_run:
+        say(f"Pruned {counted(report.pruned, 'superseded result')}.")
+    elif report.superseded:
+        say(f"--prune {'would remove' if prune else 'removes'} {counted(report.superseded, 'superseded result')}.")

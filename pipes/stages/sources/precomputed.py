@@ -1,0 +1,213 @@
+"""What `precompute` has written."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...core.arguments import as_list
+from ...core.context import Missing, TableContext
+from ...core.names import is_glob, matching
+from ...core.rows import Rows
+from ...core.stage import Declaration, Fields, RowsStage, Source
+from ...core.table import KEY, NAME, TEXT, Mask, Table
+from ...errors import RecipeError, SampleError, warn
+from ...formats import precomputed as layout
+from ...formats.precomputed import FINGERPRINT, SHAPE, PrecomputedFolder, places_in
+from ...formats.safetensors import read_header
+from ...messages import counted, some, suggest
+from ...order.hashing import Ints
+from ...storage import paths
+from ...tensors.ref import Ref
+from ..load.shard_rows import take_rows
+
+SHAPES = "shapes"
+_GROUP_BITS = 32  # a place in a shard is its group, above its row
+
+
+class _Output:
+    """One folder, lined up with the `keys` of all."""
+
+    def __init__(self, folder: PrecomputedFolder, samples: pa.Table, keys: pa.Array) -> None:
+        self.folder, self.samples = folder, samples
+        self.listed = places_in(keys, samples[KEY])
+        self.found = np.where(self.listed < 0, -1, folder.results.find(samples[FINGERPRINT])[self.listed])
+        failed = places_in(samples[FINGERPRINT], pa.array(folder.bad, TEXT))[self.listed] >= 0
+        refused = places_in(keys, pa.array(layout.about(samples)["refused"], TEXT)) >= 0
+        self.bad: Mask = (self.found < 0) & np.where(self.listed < 0, refused, failed)
+
+    def fields(self) -> dict[str, str]:
+        kinds = self.folder.results.fields(self.found[self.found >= 0])
+        if len(kinds) > 1:
+            raise RecipeError(
+                f"{self.folder}: some results have the fields {list(kinds[0])} and others {list(kinds[1])}, so the "
+                "encoder changed between runs. Precompute again with a new version."
+            )
+        if not kinds:
+            raise RecipeError(f"{self.folder}: no sample has a result yet. Run its precompute.")
+        return kinds[0]
+
+
+@dataclass(frozen=True)
+class PrecomputedRows(Source):
+    """One sample for each input of `precompute`, with its newest results from the folder or folders `root`.
+
+    The sample has the results that `keys` names (default: all), unread, and the table's `columns`. The table has the
+    input's columns, where the later folder wins; `<field>_shape` for each result; and `shapes`, a text that is equal
+    for samples that can be collated together. `collate` pads the results that `pad` names along their first
+    dimension: by default, those that the encoder gave as lists of [length] or [length, width] tensors.
+
+    Samples that precompute reported as bad are left out, with a warning. One that still lacks a result in some folder
+    is `missing`: an error, or dropped.
+    """
+
+    root: paths.PathLike | Sequence[paths.PathLike]
+    _: KW_ONLY
+    keys: Fields = "*"
+    columns: Fields = ()
+    pad: Fields | None = None
+    missing: Missing = "error"
+
+    is_repeatable = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(as_list(self.root), "give at least one folder")
+
+    def first_stages(self) -> Sequence[RowsStage]:
+        count = len(as_list(self.root))
+        return [*map(LoadResults, range(count)), KeepResults(count, as_list(self.columns))]
+
+    def table(self, context: TableContext) -> Table:
+        folders = [PrecomputedFolder(context.storage, root) for root in as_list(self.root)]
+        lists = [folder.samples() for folder in folders]
+        keys = pc.unique(pa.chunked_array([chunk for samples in lists for chunk in samples[KEY].chunks], TEXT))
+        outputs = [_Output(folder, samples, keys) for folder, samples in zip(folders, lists, strict=True)]
+        fields = self._chosen(outputs)
+        whole = self._whole(Table(pa.table({NAME: keys}), folders[0].root), outputs, context)
+        columns = {NAME: keys.take(whole)}
+        for output in outputs:
+            own = output.samples.drop_columns([KEY, FINGERPRINT]).take(output.listed[whole])
+            columns |= dict(zip(own.column_names, own.columns, strict=True))
+        described, alike = {}, []
+        for number, (output, own) in enumerate(zip(outputs, fields, strict=True)):
+            results, found = output.folder.results, output.found[whole]
+            stored = results.rows.drop_columns([KEY, FINGERPRINT]).take(found)
+            shards = pa.array([f"{layout.SHARDS}/{name}.safetensors" for name in results.names], TEXT)
+            shard, place = _columns(number)
+            columns[shard] = pa.DictionaryArray.from_arrays(results.shards[found].astype(np.int32), shards)
+            groups = stored[layout.GROUP].to_numpy().astype(np.int64)
+            columns[place] = pa.array(groups << _GROUP_BITS | stored[layout.ROW].to_numpy())
+            columns |= {name + SHAPE: stored[name + SHAPE] for name in own}
+            padded = [name for name, form in own.items() if self._pads(name, form, stored[name + SHAPE])]
+            alike += [pc.list_slice(stored[name + SHAPE], int(name in padded), 1 << 20) for name in own]
+            described[shard] = json.dumps([list(own), padded])
+        texts = [pc.binary_join(shapes.cast(pa.list_(pa.string())), "x") for shapes in alike]
+        columns[SHAPES] = pc.binary_join_element_wise(*texts, ",").combine_chunks().dictionary_encode()
+        data = pa.table(columns).combine_chunks()
+        schema = [x.with_metadata({"fields": described[x.name]}) if x.name in described else x for x in data.schema]
+        roots = {_columns(number)[0]: folder.root for number, folder in enumerate(folders)}
+        table = Table(pa.table(data.columns, schema=pa.schema(schema)), folders[0].root, roots)
+        for name in as_list(self.columns):
+            if not is_glob(name) and name != KEY:
+                table.stored(name)  # refuses an unknown one
+        return replace(table, complete=len(whole) == len(keys))
+
+    def _chosen(self, outputs: Sequence[_Output]) -> list[dict[str, str]]:
+        """The fields to read from each folder, with their forms."""
+        stored = [output.fields() for output in outputs]
+        every = [name for fields in stored for name in fields]
+        for name in (*as_list(self.keys), *as_list(self.pad)):
+            self.require(matching(name, every), f"there is no result {name!r}. {suggest(name, every)[:-1]}")
+        self.require(as_list(self.keys), "keys must name a result")
+        wanted = {name for pattern in as_list(self.keys) for name in matching(pattern, every)}
+        twice = sorted(name for name in wanted if every.count(name) > 1)
+        self.require(not twice, f"several folders have the result {some(twice)}. To combine datasets, use mix")
+        return [{name: form for name, form in fields.items() if name in wanted} for fields in stored]
+
+    def _pads(self, name: str, form: str, shapes: pa.ChunkedArray) -> bool:
+        if self.pad is not None:
+            return any(matching(pattern, [name]) for pattern in as_list(self.pad))
+        return form == "list" and pc.max(pc.list_value_length(shapes)).as_py() in (1, 2)
+
+    def _whole(self, table: Table, outputs: Sequence[_Output], context: TableContext) -> Ints:
+        """The rows that have a result in every folder. The others are said."""
+        for output in outputs:
+            if count := int((output.bad & ~table.gone()).sum()):
+                context.dropped += count
+                warn(f"Left out {counted(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")
+            table = table.marked(output.bad)
+        for output in outputs:
+            for mask, what in (
+                (output.listed < 0, f"entry in {output.folder}, which was made from other samples"),
+                (output.found < 0, f"result in {output.folder}, whose precompute is not finished"),
+            ):
+                if self.missing == "drop":
+                    table = context.lacking(table, mask, what, "drop", str)
+                    continue
+                cause, file = "{} has no {}. Run it again, or pass missing='drop'.", str(output.folder)
+                lacking = table.keys(np.flatnonzero(mask & ~table.gone()))
+                errors = [SampleError(cause.format(key, what), file=file, kind="missing", key=key) for key in lacking]
+                context.refuse(errors, f"of {len(table):,} samples have no {what}")
+                table = table.marked(mask)
+        return np.flatnonzero(~table.gone())
+
+
+def _columns(number: int) -> tuple[str, str]:
+    """Those that say each sample's shard of a folder, and its place there."""
+    return f"__shard_{number}__", f"__place_{number}__"
+
+
+_parsed = lru_cache(maxsize=64)(json.loads)
+
+
+def _fields(rows: Rows, number: int) -> tuple[list[str], list[str]]:
+    """Of a folder: those to read, and those to pad."""
+    fields, padded = _parsed(rows.table.data.field(_columns(number)[0]).metadata[b"fields"])
+    return fields, padded
+
+
+@dataclass(frozen=True)
+class LoadResults(RowsStage):
+    number: int  # of the folder
+
+    def declare(self) -> Declaration:
+        return Declaration(_columns(self.number), writes_more=True, loads=True)
+
+    def run(self, rows: Rows) -> None:
+        (shard, place), (fields, padded) = _columns(self.number), _fields(rows, self.number)
+        if not fields:
+            return
+        headers, label = rows.read(shard, read_header), self.stage_label()
+        places = np.array(rows[place], np.int64)
+        groups: list[Any] = list(zip(rows[shard], (places >> _GROUP_BITS).tolist(), strict=True))
+
+        def tensor(path: str, name: str) -> Ref:
+            if (ref := headers[path].tensors.get(name)) is None:
+                cause = f"it has no tensor {name!r}, unlike its index. Delete it, and run precompute again."
+                raise SampleError(cause, file=paths.redact(path), kind="missing_key")
+            ref.stage = label
+            return ref
+
+        distinct = dict.fromkeys(groups)
+        by_name = {x: {own: tensor(own[0], layout.tensor_name(own[1], x)) for own in distinct} for x in fields}
+        rows.columns |= take_rows(groups, (places & ((1 << _GROUP_BITS) - 1)).tolist(), by_name)
+        rows.modes |= dict.fromkeys(padded, "pad")
+
+
+@dataclass(frozen=True)
+class KeepResults(RowsStage):
+    folders: int
+    columns: Sequence[str]
+
+    def declare(self) -> Declaration:
+        return Declaration(arranges=True)
+
+    def run(self, rows: Rows) -> None:
+        results = [name for number in range(self.folders) for name in _fields(rows, number)[0]]
+        rows.columns = {name: rows[name] for name in (*results, *rows.names(self.columns))}
