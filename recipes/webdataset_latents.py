@@ -10,6 +10,7 @@ def webdataset_latents(
     members: Sequence[str] | None = None,
     allow_pickle: bool = False,
     raw: Sequence[str] = (),
+    optional: Sequence[str] = (),
 ) -> Pipe:
     """Samples in uncompressed WebDataset tars, read by range in any order.
 
@@ -21,11 +22,12 @@ def webdataset_latents(
         a field for each ending, such as npy or latent.pth: tensors stacked, txt and json as lists
 
     Params:
-        data_dir: the folder of tars
+        data_dir: the folder of tars, one tar, or a range such as data/train-{0000..0146}.tar
         pattern: which of them
         members: the endings to read; by default all
         allow_pickle: read .pyd and .pickle, and let .pth hold any object; that can run code
         raw: more endings to give as bytes
+        optional: endings that only some samples have; they come as lists, with None for the others
     """
-    pipe = tar_rows(data_dir, pattern, members).load_file("*", allow_pickle, raw=raw)
-    return pipe.collate_as({"*json": "list", "*json.gz": "list"})
+    pipe = tar_rows(data_dir, pattern, members, optional=optional).load_file("*", allow_pickle, raw=raw)
+    return pipe.collate_as(dict.fromkeys(["*json", "*json.gz", *optional], "list"))

@@ -1,6 +1,6 @@
 """From columns to a batch. This is where references are read, each straight into its place."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.collation import Collation
+from ..core.collation import Collation, Hints, Padding, has_path
 from ..core.names import is_glob
-from ..core.rows import ABSENT, WHOLE, Rows
+from ..core.rows import ABSENT, WHOLE, Rows, origin
 from ..errors import RecipeError, SampleError
 from ..tensors.columns import Nested, RowsOf, ranges_in
-from ..tensors.computed import Constant, Converted
-from ..tensors.dtypes import Dtypes, name_of, target
-from ..tensors.lazy import Tensorlike, fill
-from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like, map_tensors
+from ..tensors.computed import Constant, Converted, StandIn
+from ..tensors.dtypes import Dtypes, cast_tensors, name_of, rule_for, target
+from ..tensors.lazy import Tensorlike, fill, narrow
+from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like
 from .shared_memory import Allocate
 
 _NUMPY = np.ndarray, np.generic
@@ -42,11 +42,13 @@ def summary(value: Any) -> str:
 
 def collate(rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes) -> Any:
     """`dtypes` is a later cast, applied on the way."""
-    for names in ([name for name in collation.modes if not is_glob(name)], collation.pad_dim, collation.pad_value):
-        rows.require_paths(names if isinstance(names, Iterable) else ())
+    rows.require_paths([*(name for name in collation.modes if not is_glob(name)), *collation.padded_paths()])
     for name in dtypes if isinstance(dtypes, Mapping) else ():
-        if name not in rows.columns:
+        if not (is_glob(name) or has_path(rows, name) or has_path(rows, name.removesuffix("_mask"))):
             rows[name.removesuffix("_mask")]  # refuses an unknown one
+    ways = [*collation.modes.values(), *rows.modes.values()]
+    if collation.pads.keys() & {"to", "multiple"} and not any(x == "pad" or isinstance(x, Padding) for x in ways):
+        rows.warn_once("collate: pad_to and pad_multiple do nothing, as no field has the mode 'pad'. Name one.")
     collator, default = Collator(collation, rows.modes, allocate, dtypes), collation.default(rows.modes)
     with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
         if WHOLE in rows.columns:
@@ -65,7 +67,7 @@ class Collator:
     """Makes one batch. A `path` is a dotted place in the sample, and its `top` the field that it lies in."""
 
     collation: Collation
-    hints: Mapping[str, str]  # the modes of `collate_as`
+    hints: Hints
     allocate: Allocate
     dtypes: Dtypes
     made: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)
@@ -77,19 +79,21 @@ class Collator:
         batch: dict[Any, Any] = {}
         for name, values in columns.items():
             inner = f"{path}.{name}" if path else str(name)
-            if not path and isinstance(self.dtypes, Mapping) and self.dtypes.get(name) is not None:
-                values = [as_tensors(value, name) for value in values]
+            if rule_for(self.dtypes, top or inner, inner).takes_numbers:
+                values = [as_tensors(value, inner) for value in values]
             made = batch[name] = self.column(values, inner, top or inner, self.mode(inner, mode), masks=True)
             if isinstance(made, _Padded):
                 if f"{name}_mask" in columns:
                     raise RecipeError(f"padding {name!r} would replace {name}_mask. Rename one of them with select.")
                 batch[name] = made.values
-                batch[f"{name}_mask"] = made.mask.to(target(self.dtypes, top or f"{name}_mask", torch.bool))
+                batch[f"{name}_mask"] = made.mask.to(
+                    target(self.dtypes, top or f"{inner}_mask", torch.bool, f"{inner}_mask")
+                )
         return batch
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
         if isinstance(values, RowsOf) and mode == "stack":
-            return self.rows(values, top)
+            return self.rows(values, path, top)
         if isinstance(values, Nested) and mode != "list":
             if values.form is dict:
                 return self.fields(dict(zip(values.keys, values.parts, strict=True)), path, top, mode)
@@ -101,7 +105,7 @@ class Collator:
             kinds = set(map(type, values))
         first = values[0]
         if mode == "list":
-            return [None if value is ABSENT else map_tensors(lambda x: self.alone(x, top), value) for value in values]
+            return [None if x is ABSENT else cast_tensors(self.alone, self.dtypes, x, top, path) for x in values]
         if all(issubclass(kind, TENSORS) for kind in kinds):
             if mode == "pad" and not masks:
                 raise RecipeError(f"the mask of {path or 'the sample'} needs a dict to stand in. Pad, then select.")
@@ -109,14 +113,15 @@ class Collator:
         if all(issubclass(kind, int | float) for kind in kinds):
             dtype = torch.bool if kinds == {bool} else torch.int64 if kinds <= {bool, int} else torch.float64
             try:
-                return torch.tensor(values, dtype=dtype, device="cpu").to(target(self.dtypes, top, dtype))
+                return torch.tensor(values, dtype=dtype, device="cpu").to(target(self.dtypes, top, dtype, path))
             except (ValueError, RuntimeError, OverflowError):
                 raise SampleError(
                     f"{path} does not fit {name_of(dtype)}. Collate it as a list.", kind="dtype"
                 ) from None
         if len({_outline(value) for value in values}) > 1:
             odd = next(place for place, value in enumerate(values) if _outline(value) != _outline(first))
-            raise Mismatch(path, (0, odd), values, f"Make them agree, or collate {path!r} as a list.", "missing_key")
+            fix = f"Make them agree, give a default with fill_missing, or collate {path!r} as a list."
+            raise Mismatch(path, (0, odd), values, fix, "missing_key")
         if isinstance(first, Mapping):
             return self.fields({name: [value[name] for value in values] for name in first}, path, top, mode)
         if not is_structure(first):
@@ -129,29 +134,30 @@ class Collator:
         parts = zip(columns, paths, strict=True)
         return [self.column(part, inner, top or inner, self.mode(inner, mode)) for part, inner in parts]
 
-    def rows(self, values: RowsOf, top: str) -> Any:
-        dtype = target(self.dtypes, top, values.dtype)
+    def rows(self, values: RowsOf, path: str, top: str) -> Any:
+        dtype = target(self.dtypes, top, values.dtype, path)
         if (key := (id(values), dtype)) not in self.made:
             self.made[key] = values, self.allocate((len(values), *values.shape), dtype)
             values.write(self.made[key][1])
         return self.made[key][1]
 
-    def alone(self, value: Tensorlike, top: str) -> torch.Tensor:
-        out = self.allocate(tuple(value.shape), target(self.dtypes, top, value.dtype))
+    def alone(self, value: Tensorlike, dtype: torch.dtype) -> torch.Tensor:
+        out = self.allocate(tuple(value.shape), dtype)
         fill([value], out[None])
         return out
 
     def shared(self, values: Sequence[Tensorlike], path: str, top: str, mode: str) -> Any:
         """Fields that `select` made of one are one tensor in the batch too."""
-        dtype = target(self.dtypes, top, values[0].dtype)
-        if len({target(self.dtypes, top, own) for own in {value.dtype for value in values}}) > 1:
-            odd = next(place for place, value in enumerate(values) if target(self.dtypes, top, value.dtype) != dtype)
+        result = rule_for(self.dtypes, top, path).result
+        dtype = result(values[0].dtype)
+        if len(set(map(result, {value.dtype for value in values}))) > 1:
+            odd = next(place for place, value in enumerate(values) if result(value.dtype) != dtype)
             raise Mismatch(path, (0, odd), values, "Cast them to one dtype.", "dtype")
-        padding = self.collation.padding(path) if mode == "pad" else None
+        padding = self.collation.padding(path, self.hints) if mode == "pad" else None
         key = id(values[0]), mode, dtype, padding
         if key not in self.made or not all(map(is_, values, self.made[key][0])):
             if padding and any(value.shape for value in values):
-                self.made[key] = values, self.padded(values, path, dtype, *padding)
+                self.made[key] = values, self.padded(values, path, dtype, padding)
             else:
                 self.made[key] = values, self.joined(values, path, dtype, mode == "cat")
         return self.made[key][1]
@@ -169,23 +175,25 @@ class Collator:
             fill([value], part[None])
         return out
 
-    def padded(self, values: Sequence[Tensorlike], path: str, dtype: torch.dtype, dim: int, filler: float) -> _Padded:
-        shape = tuple(values[0].shape)
+    def padded(self, values: Sequence[Tensorlike], path: str, dtype: torch.dtype, how: Padding) -> _Padded:
+        shape, dim, filler = tuple(values[0].shape), how.dim, how.value
         if shape and not -len(shape) <= dim < len(shape):
             raise RecipeError(f"{path} is {list(shape)}, with no dimension {dim}. Correct pad_dim.")
         if not Constant(filler, (), values[0].dtype).fits():
             raise RecipeError(f"{path} is {name_of(values[0].dtype)} and cannot hold {filler}. Correct pad_value.")
         dim %= max(len(shape), 1)
         lengths = _lengths(values, path, dim)
-        out = self.allocate((len(values), *shape[:dim], max(lengths), *shape[dim + 1 :]), dtype)
-        for value, length, row in zip(values, lengths, out, strict=True):
-            part, padding = row.split([length, max(lengths) - length], dim)
+        size = how.length(max(lengths), path, origin(values[lengths.index(max(lengths))]))
+        out = self.allocate((len(values), *shape[:dim], size, *shape[dim + 1 :]), dtype)
+        for whole, length, row in zip(values, lengths, out, strict=True):
+            value = whole if length <= size else narrow(whole, dim, 0, size)
+            part, padding = row.split([value.shape[dim], size - value.shape[dim]], dim)
             padding.copy_(Constant(filler, (), value.dtype).scalar())
             if part.is_contiguous():
                 fill([value], part[None])
             else:
                 part.copy_(Converted(value, dtype).tensor())
-        return _Padded(out, torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None])
+        return _Padded(out, torch.arange(size, device="cpu") < torch.tensor(lengths, device="cpu")[:, None])
 
 
 def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
@@ -193,6 +201,12 @@ def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
     others = [(len(value.shape), *value.shape[:dim], *value.shape[dim + 1 :]) for value in values]
     for place, other in enumerate(others):
         if other != others[0]:
+            if isinstance(values[0], StandIn) != isinstance(values[place], StandIn):  # no sample's fault
+                given, own = sorted([values[0], values[place]], key=lambda value: not isinstance(value, StandIn))
+                raise RecipeError(
+                    f"{path} is {list(own.shape)}, but the value that stands in for it is {list(given.shape)}. "
+                    "Give one of that shape, give dropout a `mask`, or collate it with 'pad' or 'list'."
+                )
             fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
             raise Mismatch(path, (0, place), values, fix, "shape")
     return [value.shape[dim] for value in values]

@@ -60,6 +60,13 @@ class Converted(Lazy):
                 place.copy_(block)
 
 
+class StandIn(Converted):
+    """A tensor that was given in place of a sample's own. Each sample gets a copy."""
+
+    __slots__ = ()
+    stage = "dropout"
+
+
 class Affine(Lazy):
     """(source - shift) / divisor * factor. The terms are float32 and broadcast to the source's shape."""
 

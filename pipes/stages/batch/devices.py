@@ -1,11 +1,12 @@
 """Stages that run in the trainer and bring the batch to its device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
-from ...core.stage import Declaration, Device, DeviceStage, RowsStage
+from ...core.arguments import as_list
+from ...core.stage import Declaration, Device, DeviceStage, Fields, RowsStage
 from ...errors import RecipeError
 from ...tensors.dtypes import Dtypes, check_dtypes
 from ..sample.values import Cast
@@ -23,12 +24,16 @@ class Pin(DeviceStage):
 class ToDevice(DeviceStage):
     """Move the batch to `device`: "auto" is this rank's accelerator if there is one, and null stays put.
 
-    Floating-point tensors take `dtype`, and bools and integers keep theirs; a mapping gives named fields their
-    own. On CUDA the copy runs on a side stream, one batch ahead.
+    `to_device("auto", dtype="bfloat16", keep=["timestep", "size"])`. Floating-point tensors take `dtype`, but for
+    those in `keep` (names, dotted paths or globs): bfloat16 would turn 0.9987 into 1.0, and 1023 into 1024. Bools and
+    integers keep theirs. `dtype` may be a mapping, as in `cast`. On CUDA the copy runs on a side stream, one batch
+    ahead.
     """
 
     device: Device = "auto"
     dtype: Dtypes = None
+    _: KW_ONLY
+    keep: Fields = ()
 
     moves = True
 
@@ -41,7 +46,11 @@ class ToDevice(DeviceStage):
                 raise RecipeError(f"{self.device!r} is not a device. Try 'cuda', 'cuda:1', 'cpu' or 'auto'.") from None
 
     def declare(self) -> Declaration:
-        return Declaration(casts_to=self.dtype)
+        if not self.keep or self.dtype is None:
+            return Declaration(casts_to=self.dtype)
+        dtypes = self.dtype if isinstance(self.dtype, Mapping) else {"*": self.dtype}
+        kept = dict.fromkeys(as_list(self.keep))
+        return Declaration(casts_to=kept | {name: dtype for name, dtype in dtypes.items() if name not in kept})
 
     def last_stages(self) -> Sequence[RowsStage]:
-        return [] if self.dtype is None else [Cast(self.dtype)]
+        return [] if self.dtype is None else [Cast(self.declare().casts_to)]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from ...core.arguments import as_list, call
 from ...core.content import Keys, pick
 from ...core.names import matching
+from ...core.optional import passes_absent
 from ...core.rows import ABSENT, Rows, spread
 from ...core.stage import Declaration, Fields, RowsStage
 from ...formats.numpy import read_numpy
@@ -56,7 +57,8 @@ class _Load(RowsStage):
         return self.slice is not None and self.slice.get("start") == "random"
 
     def declare(self) -> Declaration:
-        return Declaration([self.field], self._named(), writes_more=self.keys is None and not self.to, loads=True)
+        writes = [*self._named(), *as_list((self.slice or {}).get("report"))]
+        return Declaration([self.field], writes, writes_more=self.keys is None and not self.to, loads=True)
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *self._named()]
@@ -67,7 +69,7 @@ class _Load(RowsStage):
         return list(self.keys) if isinstance(self.keys, Mapping) else as_list(self.keys)
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
-        if not self.is_random():
+        if not self.is_random() or rows.columns.get(self.field, [""])[0] is None:
             yield self
             return
         before = dict(rows.columns)
@@ -76,6 +78,7 @@ class _Load(RowsStage):
             [name for name, new in rows.columns.items() if new is not before.get(name) and any(tensors(new))]
         )
 
+    @passes_absent
     def run(self, rows: Rows) -> None:
         row_column = self._row_column(rows)
         self.require(self.to is None or row_column is None, "rows are loaded by `keys`, not `to`")
@@ -210,7 +213,13 @@ class LoadFile(RowsStage):
 
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
-            rows[name] = spread(rows[name], rows.read(name, partial(self._content, name), whole=True))
+            (self if self.fields == name else replace(self, fields=name)).load(rows)
+
+    @passes_absent
+    def load(self, rows: Rows) -> None:
+        """For one field."""
+        name = str(self.fields)
+        rows[name] = spread(rows[name], rows.read(name, partial(self._content, name), whole=True))
 
     def _content(self, name: str, file: File) -> Any:
         is_raw = self.raw is not None and (

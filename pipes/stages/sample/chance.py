@@ -3,117 +3,155 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from ...core.arguments import as_list, conform
+from ...core.arguments import as_list
+from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows, channel_dim, origin
 from ...core.stage import Declaration, Fields, RowsStage
-from ...errors import SampleError
-from ...tensors.computed import Constant
+from ...errors import PipeError, SampleError
 from ...tensors.lazy import Tensorlike
 from ...tensors.ref import Ref
-from ...tensors.tree import from_numpy, map_tensors, materialize, tensors
-
-
-@dataclass(frozen=True)
-class Dropout(RowsStage):
-    """Set `fields` together to `value` with probability `p`, as classifier-free guidance needs.
-
-    Text becomes empty, unless `value` is text.
-    """
-
-    fields: Fields
-    p: float
-    value: float | str = 0
-
-    def __post_init__(self) -> None:
-        self.require(0 <= self.p <= 1, "p must be between 0 and 1")
-
-    def is_random(self) -> bool:
-        return 0 < self.p < 1
-
-    def declare(self) -> Declaration:
-        return Declaration(as_list(self.fields), as_list(self.fields))
-
-    def noise_key(self) -> Sequence[str]:
-        return [self.stage_name(), *as_list(self.fields)]
-
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
-        return iter(())
-
-    def run(self, rows: Rows) -> None:
-        hits = [rng.uniform() < self.p for rng in rows.rngs()] if self.p else [False] * len(rows)
-        for name in rows.names(as_list(self.fields)):
-            rows[name] = [self._blank(x) if hit else x for x, hit in zip(rows[name], hits, strict=True)]
-
-    def _blank(self, old: Any) -> Any:
-        old = from_numpy(old)
-        if old is ABSENT:
-            return old
-        if next(tensors(old), None):
-            return map_tensors(self._constant, old)
-        if isinstance(old, int | float):
-            number = self._number()
-            self.require(isinstance(old, float) or number % 1 == 0, "the value must be a whole number, like the field")
-            return type(old)(number)
-        if isinstance(self.value, str):
-            return self.value
-        self.require(isinstance(old, str | bytes | list | dict | None), f"a {type(old).__name__} cannot be blanked")
-        return old if old is None else type(old)()
-
-    def _number(self) -> float:
-        number: float = conform(self.value, float, "the value for a tensor or a number")
-        return number
-
-    def _constant(self, old: Tensorlike) -> Constant:
-        constant = Constant(self._number(), tuple(old.shape), old.dtype)
-        self.require(constant.fits(), f"the value does not fit {old.dtype}. Cast the field first")
-        return constant
+from ...tensors.tree import TENSORS, from_numpy, materialize
+from .stand_ins import Dropout as Dropout
 
 
 @dataclass(frozen=True)
 class Choose(RowsStage):
-    """Put one of `fields`, drawn by `weights` (default: equal), in `to`, and remove the others."""
+    """Put one of `fields`, drawn at random, in `to`, and remove the others: `choose("caption_*", to="caption")`.
 
-    fields: Sequence[str]
-    to: str
+    `fields` is a list of names, a glob, or one field that holds a list or a tensor with a row for each option. With
+    a glob or a list, samples may have any number of options, and those that a sample lacks are not drawn.
+    With several names in `to`, `fields` has one such entry for each, and one draw serves all:
+    `choose(["embeds_*", "mask_*"], to=["embeds", "mask"])`. `weights` has one number for each option (default:
+    equal). `report` names a field for the position of what was taken, from 0; with a glob, for its name.
+    """
+
+    fields: Fields | Sequence[Fields]
+    to: Fields
     weights: Sequence[float] | None = None
+    _: KW_ONLY
+    report: str | None = None
 
     def __post_init__(self) -> None:
-        self.require(self.fields, "give the fields to choose from")
+        self.require(self.fields and all(self._groups()), "give the fields to choose from")
+        flat = all(isinstance(name, str) for group in self._groups() for name in as_list(group))
+        self.require(flat and len(self._groups()) == len(as_list(self.to)), "give one entry for each name in `to`")
         if self.weights is not None:
-            self.require(len(self.weights) == len(self.fields), "give one weight for each field")
-            usable = min(self.weights) >= 0 and 0 < sum(self.weights) < math.inf
+            self.require(self._count() in (None, len(self.weights)), "give one weight for each field")
+            usable = min(self.weights, default=0) >= 0 and 0 < sum(self.weights) < math.inf
             self.require(usable, "weights must be finite, from 0 up, and not all 0")
+
+    def _groups(self) -> list[Any]:
+        return [self.fields] if isinstance(self.to, str) else as_list(self.fields)
+
+    def _count(self) -> int | None:
+        """Of the options, unless that depends on the sample."""
+        first = self._groups()[0]
+        return None if isinstance(first, str) or any(map(is_glob, first)) else len(first)
 
     def is_random(self) -> bool:
         return True
 
     def declare(self) -> Declaration:
-        return Declaration(self.fields, [self.to], ways=len(self._possible()))
+        reads, count = [name for group in self._groups() for name in as_list(group)], self._count()
+        ways = 2 if count is None else len(self._possible(count))
+        return Declaration(reads, [*as_list(self.to), *as_list(self.report)], ways=ways)
 
     def noise_key(self) -> Sequence[str]:
-        return [self.stage_name(), self.to]
+        return [self.stage_name(), *as_list(self.to)]
+
+    def ways_for_check(self, rows: Rows) -> int:
+        try:
+            return len(self._possible(len(_options(rows, self._groups()[0])[0])))
+        except PipeError:  # which running it reports
+            return 1
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
-        taken = self._possible()[way % len(self._possible())]
-        yield replace(self, weights=[float(place == taken) for place in range(len(self.fields))])
+        yield _Take(self, way)
 
-    def _possible(self) -> list[int]:
-        return [place for place in range(len(self.fields)) if self.weights is None or self.weights[place]]
+    def _possible(self, count: int) -> list[int]:
+        return [place for place, weight in enumerate(self.weights or [1] * count) if weight]
+
+    def run(self, rows: Rows, way: int | None = None) -> None:
+        """With a `way`, it takes the possible options in turn instead of drawing."""
+        groups = [_options(rows, group) for group in self._groups()]
+        taken = []
+        for options, rng in zip(zip(*groups, strict=True), rows.rngs(), strict=True):
+            count = self._agreed([len(own) for own in options])
+            if way is None:
+                edges = list(itertools.accumulate(self.weights or [1.0] * count))
+                place = bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))
+            else:
+                place = self._possible(count)[way % len(self._possible(count))]
+            taken.append([own[place] for own in options])
+            for group, (label, value) in zip(self._groups(), taken[-1], strict=True):
+                if value is ABSENT:
+                    name = label if isinstance(label, str) else group[label]
+                    raise SampleError(f"it has no {name!r}, unlike other samples.", kind="missing_key")
+        for name in rows.names(self.declare().reads or ()):
+            rows.columns.pop(name, None)
+        for number, name in enumerate(as_list(self.to)):
+            rows[name] = [own[number][1] for own in taken]
+        if self.report is not None:
+            rows[self.report] = [own[0][0] for own in taken]
+
+    def _agreed(self, counts: list[int]) -> int:
+        if not counts[0]:
+            cause = f"it has no {self._groups()[0]!r} to choose from. Add one, or filter such samples out."
+            raise SampleError(cause, kind="missing_key")
+        if len({*counts, len(self.weights or range(counts[0]))}) > 1:
+            found = [f"{count} of {group!r}" for group, count in zip(self._groups(), counts, strict=True)]
+            weights = f", for {len(self.weights)} weights" if self.weights else ""
+            raise SampleError(f"it has {' and '.join(found)}{weights}. Make the numbers agree.", kind="missing_key")
+        return counts[0]
+
+
+@dataclass(frozen=True)
+class _Take(RowsStage):
+    """What a check runs for `choose`."""
+
+    stage: Choose
+    way: int
+
+    def stage_label(self) -> str:
+        return self.stage.stage_label()
+
+    def declare(self) -> Declaration:
+        return self.stage.declare()
 
     def run(self, rows: Rows) -> None:
-        options = [rows[name] for name in self.fields]
-        edges = list(itertools.accumulate(self.weights or [1.0] * len(options)))
-        for name in self.fields:
-            rows.columns.pop(name, None)
-        picks = [bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1])) for rng in rows.rngs()]
-        for index, pick in enumerate(picks):
-            if options[pick][index] is ABSENT:
-                raise SampleError(f"it has no {self.fields[pick]!r}, unlike other samples.", kind="missing_key")
-        rows[self.to] = [options[pick][index] for index, pick in enumerate(picks)]
+        self.stage.run(rows, self.way)
+
+
+def _options(rows: Rows, group: Fields) -> list[Sequence[tuple[int | str, Any]]]:
+    """For each sample, its options with what `report` calls them. They do not depend on the batch's other samples."""
+    names = as_list(group)
+    if any(is_glob(name) and name not in rows.columns for name in names):
+        found = [own for name in names for own in (matching(name, sorted(rows.columns)) if is_glob(name) else [name])]
+        columns = {name: rows[name] for name in found}
+        return [
+            [(name, x) for name, column in columns.items() if (x := column[place]) is not None and x is not ABSENT]
+            for place in range(len(rows))
+        ]
+    if not isinstance(group, str):
+        return [list(enumerate(values)) for values in zip(*(rows[name] for name in names), strict=True)]
+    return [[item for item in enumerate(_items(group, value)) if item[1] is not None] for value in rows[group]]
+
+
+def _items(name: str, value: Any) -> Sequence[Any]:
+    value = from_numpy(value)
+    if isinstance(value, Ref) and value.shape:
+        return list(map(value.row_taker(), range(value.shape[0])))
+    if isinstance(value, TENSORS) and value.shape:
+        return list(materialize(value))
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        raise SampleError(f"{name!r} is a dict of {list(value)}. Give a list, or make fields of it.", kind="dtype")
+    return [] if value is ABSENT else [value]  # manifests often spell a list of one so
 
 
 @dataclass(frozen=True)
@@ -121,7 +159,7 @@ class Narrow(RowsStage):
     """Keep `length` entries of `fields` along `dim`, `step` apart, from `start` on.
 
     `start` is a number (negative: from the end), "center" or "random"; all fields get the same window. Only
-    the window is read, unless a stage that computes comes first.
+    the window is read, unless a stage that computes comes first. `report` names a field for where it started.
     """
 
     fields: Fields
@@ -130,6 +168,7 @@ class Narrow(RowsStage):
     length: int
     start: int | Literal["random", "center"] = 0
     step: int = 1
+    report: str | None = None
 
     def __post_init__(self) -> None:
         self.require(self.length > 0 and self.step > 0, "length and step must be at least 1")
@@ -138,7 +177,7 @@ class Narrow(RowsStage):
         return self.start == "random"
 
     def declare(self) -> Declaration:
-        return Declaration(as_list(self.fields), as_list(self.fields))
+        return Declaration(as_list(self.fields), [*as_list(self.fields), *as_list(self.report)])
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]
@@ -156,6 +195,8 @@ class Narrow(RowsStage):
                 starts.append(rng.integers(max(size - span, 0) + 1) if self.is_random() else (size - span) // 2)
         for name, column in columns.items():
             rows[name] = [self._cut(name, x, start, span) for x, start in zip(column, starts, strict=True)]
+        if self.report is not None:
+            rows[self.report] = starts
 
     def _cut(self, name: str, value: Tensorlike, start: int, span: int) -> Tensorlike:
         dim = channel_dim(value.shape, self.dim)

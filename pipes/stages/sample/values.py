@@ -2,27 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...core.arguments import as_list
+from ...core.collation import has_path
 from ...core.finite import require_finite
-from ...core.rows import Rows, origin
+from ...core.names import is_glob
+from ...core.rows import WHOLE, Rows, origin
 from ...core.stage import Declaration, Fields, RowsStage
 from ...tensors import computed
 from ...tensors.columns import RowsOf
-from ...tensors.dtypes import Dtypes, check_dtypes, target
+from ...tensors.dtypes import Dtypes, cast_tensors, check_dtypes, rule_for
 from ...tensors.lazy import Lazy, Tensorlike
-from ...tensors.tree import as_tensors, from_numpy, leaves, map_tensors
+from ...tensors.tree import as_tensors, from_numpy, leaves
 
 
 @dataclass(frozen=True)
 class Cast(RowsStage):
     """Give every floating-point tensor the `dtype`, or give the fields of a mapping each their own.
 
-    A named field may also hold a number, a list of numbers, or a numeral from a CSV.
+    `cast({"*": "bfloat16", "sigma": None})` casts every float but `sigma`. A mapping takes names, dotted paths and
+    globs; "*" is for all other floats. A named field may also hold a number, a list of numbers, or a CSV's numeral.
     """
 
     dtype: Dtypes
@@ -38,21 +41,29 @@ class Cast(RowsStage):
     def run(self, rows: Rows) -> None:
         if self.dtype is None:
             return
-        named = self.dtype if isinstance(self.dtype, Mapping) else dict.fromkeys(rows.columns)
-        seen: dict[Any, dict[int, Any]] = {}
-        for name, dtype in named.items():
-            column = rows[name]
-            if isinstance(column, RowsOf) and target(self.dtype, name, column.dtype) == column.dtype:
+        for name in self.dtype if isinstance(self.dtype, Mapping) else ():
+            if not (is_glob(name) or has_path(rows, name)):
+                rows[name] = rows[name]  # such as `__source__`; refuses an unknown one
+        seen: dict[object, dict[int, Any]] = {}
+        for name, column in rows.columns.items():
+            field = "" if name == WHOLE else name
+            rule = rule_for(self.dtype, field)
+            if isinstance(column, RowsOf) and rule.result(column.dtype) == column.dtype:
                 continue
-            convert, memo = partial(self._convert, name), seen.setdefault(dtype, {})
-            values = (from_numpy(value) if dtype is None else as_tensors(value, name) for value in column)
-            rows[name] = [map_tensors(convert, value, memo) for value in values]
+            if isinstance(self.dtype, Mapping) and rule == (None, True, False) and not _reaches(self.dtype, field):
+                continue
+            values = (as_tensors(value, name) if rule.takes_numbers else from_numpy(value) for value in column)
+            rows[name] = [cast_tensors(_converted, self.dtype, value, field, field, seen) for value in values]
 
-    def _convert(self, name: str, value: Tensorlike) -> Tensorlike:
-        dtype = target(self.dtype, name, value.dtype)
-        if dtype == value.dtype:
-            return value
-        return computed.Converted(value, dtype) if isinstance(value, Lazy) or value.is_cpu else value.to(dtype)
+
+def _reaches(dtypes: Mapping[str, Any], field: str) -> bool:
+    return not field or any(name.startswith(f"{field}.") for name in dtypes)
+
+
+def _converted(value: Tensorlike, dtype: torch.dtype) -> Tensorlike:
+    if dtype == value.dtype:
+        return value
+    return computed.Converted(value, dtype) if isinstance(value, Lazy) or value.is_cpu else value.to(dtype)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
 """Samples in tars, as WebDataset groups them."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.listing import is_clutter
+from ...core.optional import as_optional
 from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
 from ...core.table import NAME, SHARD, TEXT, Table
@@ -16,6 +19,8 @@ from ...formats import tar
 from ...messages import some, suggest
 from ...storage import member_path, paths
 
+_BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
+
 
 @dataclass(frozen=True)
 class TarRows(Source):
@@ -23,19 +28,24 @@ class TarRows(Source):
 
     A member's name up to its first dot says which sample it belongs to. The rest (`npy`, `latent.pth`) is the
     column that holds its path, which any load stage can read. Every sample needs each of `members` (default:
-    every ending that occurs).
+    every ending that occurs), but for those in `optional`: loading gives None there, which `fill_missing` replaces.
+
+    `root` is a folder, one tar, or tars in braces, such as "data/train-{0000..0146}.tar" or "data/{a,b}.tar". Those
+    need no listing, and `pattern` plays no part.
     """
 
     root: paths.PathLike
     pattern: Fields = "*.tar"
     members: Sequence[str] | None = None
     missing: Missing = "error"
+    _: KW_ONLY
+    optional: Fields = ()
 
     is_repeatable = True
 
     def table(self, context: TableContext) -> Table:
-        root, storage = paths.normalize(self.root), context.storage
-        names = context.find(root, self.pattern)
+        storage, optional = context.storage, as_list(self.optional)
+        root, names = self._tars(context)
         passed: list[SampleError] = []
         with context.notes(root, "tar_rows") as notes:
 
@@ -57,14 +67,17 @@ class TarRows(Source):
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]
         data = pa.concat_tables(tables, promote_options="default")
         present = sorted(set(data.column_names) - {NAME})
-        for member in self.members or ():
+        for member in [*(self.members or ()), *optional]:
             self.require(member in present, f"no member ends in {member!r}. {suggest(member, present)[:-1]}")
-        members = list(self.members or present)
+        members = list(dict.fromkeys([*(self.members or present), *optional]))
         shards, _ = shard_columns(list(found), [len(part) for part, _ in found.values()])
         data = data.select([NAME, *members]).append_column(SHARD, shards).combine_chunks()
         table = Table(data, root, dict.fromkeys(members, root), complete=len(found) == len(names))
         table = replace(table, shards=SHARD, cached_bytes=[room for _, room in found.values()])
         for member in members:
+            if member in optional:
+                table = as_optional(table, member)
+                continue
             absent = table.stored(member).is_null().to_numpy(zero_copy_only=False)
 
             def file(row: int, member: str = member, table: Table = table) -> str:
@@ -72,6 +85,34 @@ class TarRows(Source):
 
             table = context.lacking(table, absent, f"{member} member", self.missing, file)
         return table
+
+    def _tars(self, context: TableContext) -> tuple[str, list[str]]:
+        """A folder, and the names below it."""
+        root, storage = paths.normalize(self.root), context.storage
+        braces = _BRACES.search(root)
+        if (braces or ".tar" in paths.basename(root).lower()) and storage.is_file(root):
+            return paths.parent(root), [paths.basename(root)]
+        if not braces or storage.is_folder(root):
+            return root, context.find(root, self.pattern)
+        folder = root[: braces.start()].rpartition("/")[0]
+        self.require(not folder.endswith(":/"), "braces cannot stand in a host or a bucket. Mix one pipe for each")
+        names = _expanded(root[len(folder) + 1 :])
+        self.require(len(set(names)) == len(names), "the braces name a tar twice. To repeat samples, use mix")
+        return folder or "/", sorted(names)
+
+
+def _expanded(text: str) -> list[str]:
+    """As a shell does it: {08..10} is 08, 09 and 10."""
+    if not (braces := _BRACES.search(text)):
+        return [text]
+    first, last, listed = braces.groups()
+    if listed:
+        parts = listed.split(",")
+    else:
+        width = max(len(first), len(last)) if any(re.match(r"0\d", end) for end in (first, last)) else 0
+        low, high = sorted([int(first), int(last)])
+        parts = [str(number).zfill(width) for number in range(low, high + 1)]
+    return [name for part in parts for name in _expanded(text[: braces.start()] + part + text[braces.end() :])]
 
 
 def _samples(archive: str, members: Sequence[tar.Member], shown: str, passed: list[SampleError]) -> pa.Table:

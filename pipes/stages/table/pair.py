@@ -1,9 +1,13 @@
 """A second file for each sample."""
 
+import fnmatch
 import glob
+import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +15,18 @@ import pyarrow.compute as pc
 
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
+from ...core.json_type import is_json
 from ...core.listing import find
+from ...core.names import is_glob
+from ...core.optional import as_optional
 from ...core.spelling import FORMS, not_respelled, respelled
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import TEXT, Mask, Table, forward_slashes
 from ...errors import SampleError, warn
+from ...messages import some
 from ...storage import paths
+
+Candidates = list[tuple[str, pa.Array]]  # roots to look in, each with a name for each sample
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,13 @@ class Pair(TableStage):
     is `strip` if you give it. If not, it is the end of the pattern that listed the file, or else a path's last
     extension. With several fields or roots, the first that exists is taken. Accents may be spelled either way that
     Unicode allows.
+
+    `pattern` is a glob in place of `suffix`, for names with a part that you cannot know: with "_*.npz", `a.png` gets
+    `a_0512x0512.npz`. A file that fits several samples belongs to the one with the longest name, so pair before you
+    filter. Several matches are an error, unless `every` is set: they then go to the columns `<to>_0`, `<to>_1` and so
+    on, for `choose`. Without a pattern, `every` does that for a `field` that holds a list of names.
+
+    If the partner is `optional`, a sample may lack it. Loading gives None there, which `fill_missing` replaces.
     """
 
     field: Fields
@@ -37,22 +54,47 @@ class Pair(TableStage):
     suffix: str | None = None
     strip: str | None = None
     missing: Missing = "error"
+    pattern: str | None = None
+    every: bool = False
+    optional: bool = False
 
     adds_columns_only = True
     is_repeatable = True
 
     def __post_init__(self) -> None:
         self.require(self.field, "name the field to pair")
+        self.require(self.suffix is None or self.pattern is None, "give either suffix or pattern")
+        self.require(not is_glob((self.pattern or "").rpartition("/")[0]), "a pattern's folders take no wildcard")
+        self.require(self.pattern or not self.every or isinstance(self.field, str), "every takes one field of lists")
 
     def declare(self) -> Declaration:
-        return Declaration(as_list(self.field), [self.to])
+        return Declaration(as_list(self.field), [f"{self.to}_[0-9]*" if self.every else self.to])
 
     def apply(self, table: Table, context: TableContext) -> Table:
-        candidates = [
+        fields = as_list(self.field)
+        if self.every and self.pattern is None:
+            table, columns = self._listed(table, context, fields[0])
+        elif self.pattern is not None:
+            table, columns = self._matched(table, context, self._candidates(table, fields), self.pattern)
+        else:
+            table, columns = self._named(table, context, self._candidates(table, fields), self.to), [self.to]
+        for name in columns[0 if self.optional else 1 :]:
+            table = as_optional(table, name)
+        if self.optional and 0 < len(table) == table.stored(columns[0]).null_count:
+            warn(f"{self.describe()}: no sample has such a file. If some should, correct the root or the ending.")
+        if context.problems is not None and table.complete:
+            context.refuse(self._orphans(table, context, columns))
+        return table
+
+    def _candidates(self, table: Table, fields: Sequence[str]) -> Candidates:
+        return [
             (paths.normalize(root), self._names(table, field))
-            for field in as_list(self.field)
+            for field in fields
             for root in as_list(self.root) or [table.roots.get(field, table.origin)]
         ]
+
+    def _named(self, table: Table, context: TableContext, candidates: Candidates, to: str, rest: bool = False) -> Table:
+        """`rest`: the samples without a name lack nothing."""
         root, chosen = candidates[0]
         absent = ~_exist(context, root, chosen)
         tries = [(*candidate, None) for candidate in candidates[1:]]
@@ -74,19 +116,70 @@ class Pair(TableStage):
                     chosen, pa.array(np.isin(np.arange(len(table)), found)), pa.array(whole, TEXT)
                 )
             absent[found] = False
+        if rest:
+            absent &= chosen.is_valid().to_numpy(zero_copy_only=False)
+        return self._with_partners(table, context, to, root, chosen, absent)
 
+    def _with_partners(
+        self, table: Table, context: TableContext, to: str, root: str, names: pa.Array, absent: Mask
+    ) -> Table:
         def file(row: int) -> str:
-            name = chosen[row].as_py()
+            name = names[row].as_py()
             return table.where(row) if name is None else paths.redact(paths.join(root, name))
 
+        if self.optional:
+            return table.with_column(to, pc.if_else(pa.array(absent), pa.scalar(None, TEXT), names), root)
         paired = context.lacking(table, absent, f"{self.to} file", self.missing, file, fails_later=True)
-        paired = paired.with_column(self.to, chosen, root)
-        if context.problems is not None and table.complete:
-            context.refuse(self._orphans(paired, context))
-        return paired
+        return paired.with_column(to, names, root)
+
+    def _listed(self, table: Table, context: TableContext, field: str) -> tuple[Table, list[str]]:
+        cells = [
+            json.loads(x) if x and is_json(table.stored(field).type) else x for x in table.column(field).to_pylist()
+        ]
+        columns = self._spread([[str(x) for x in as_list(cell) if x is not None] for cell in cells])
+        for number, (to, names) in enumerate(columns.items()):
+            table = table.with_column(to, names, table.origin)
+            table = self._named(table, context, self._candidates(table, [to]), to, rest=number > 0)
+        return table, list(columns)
+
+    def _matched(
+        self, table: Table, context: TableContext, candidates: Candidates, pattern: str
+    ) -> tuple[Table, list[str]]:
+        root, stems = candidates[0]
+        found: list[list[str]] = [[]] * len(table)
+        for own_root, own_stems in candidates:
+            more = _matches(context, own_root, own_stems.to_pylist(), pattern)
+            more = more if own_root == root else [[paths.join(own_root, name) for name in own] for own in more]
+            found = [old or new for old, new in zip(found, more, strict=True)]
+        if not self.every:
+            several = np.array([len(own) > 1 for own in found], bool) & ~table.gone()
+            fix = "Remove the stale ones, narrow the pattern, or pass every=True"
+            errors = [
+                SampleError(
+                    f"it has {len(found[row])} {self.to} files: {paths.redact(some(found[row], 3))}. {fix}.",
+                    file=table.where(row),
+                    kind="index",
+                    key=key,
+                )
+                for row, key in zip(np.flatnonzero(several).tolist(), table.keys(np.flatnonzero(several)), strict=True)
+            ]
+            context.refuse(errors, f"samples have several {self.to} files")
+            table = table.marked(several)
+        (to, first), *rest = (columns := self._spread(found)).items()
+        wanted = pc.binary_join_element_wise(stems, pa.scalar(pattern, TEXT), pa.scalar("", TEXT))
+        absent = first.is_null().to_numpy(zero_copy_only=False)
+        table = self._with_partners(table, context, to, root, pc.coalesce(first, wanted), absent)
+        for to, names in rest:
+            table = table.with_column(to, names, root)
+        return table, list(columns)
+
+    def _spread(self, names: Sequence[Sequence[str]]) -> dict[str, pa.Array]:
+        """Each sample's first name, its second and so on, by their columns."""
+        columns = [f"{self.to}_{n}" for n in range(max([1, *map(len, names)]))] if self.every else [self.to]
+        return {to: pa.array([x[n] if n < len(x) else None for x in names], TEXT) for n, to in enumerate(columns)}
 
     def _names(self, table: Table, field: str) -> pa.Array:
-        names = table.text(field)
+        names, new_ending = table.text(field), self.pattern if self.suffix is None else self.suffix
         if field not in table.endings:  # a listed name is as the file system has it
             names = forward_slashes(names)
         if self.strip is not None:
@@ -94,9 +187,9 @@ class Pair(TableStage):
             if len(odd := names.filter(pc.invert(pc.ends_with(names, self.strip)))):
                 which = f"{len(odd):,} names, such as {odd[0].as_py()},"
                 warn(f"{self.describe()}: {which} do not end in `strip`, and keep their ending.")
-        elif self.suffix is not None and field in table.roots:
+        elif new_ending is not None and field in table.roots:
             listed = table.endings.get(field, ())
-            if self.suffix.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
+            if new_ending.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
                 listed = [re.sub(r"^[^\W_][^.]*", "", ending) for ending in listed]
             ending = "|".join(map(re.escape, listed)) if listed and all(listed) else r"\.[^./]*"
         else:
@@ -105,23 +198,22 @@ class Pair(TableStage):
             names = pc.replace_substring_regex(names, f"(?:{ending})$", "", max_replacements=1)
         return pc.binary_join_element_wise(names, pa.scalar(self.suffix or "", TEXT), pa.scalar("", TEXT))
 
-    def _orphans(self, table: Table, context: TableContext) -> list[SampleError]:
+    def _orphans(self, table: Table, context: TableContext, columns: Sequence[str]) -> list[SampleError]:
         """Files of the partners' kind that no sample names. Without a suffix, only beside partners."""
-        root = table.roots[self.to]
+        root = table.roots[columns[0]]
         named = {
             name: {paths.join(table.roots[name], path) for path in table.text(name).drop_null().to_pylist()}
             for name in table.roots
         }
-        if self.suffix:
-            there = [
-                paths.join(root, name)
-                for name in find(context.storage, root, [f"*{glob.escape(self.suffix)}"], passed=None)
-            ]
+        partners = set().union(*(named[name] for name in columns))
+        if ending := self.pattern or glob.escape(self.suffix or ""):
+            wanted = f"**/*{ending}" if self.pattern else f"*{ending}"
+            there = [paths.join(root, name) for name in find(context.storage, root, [wanted], passed=None)]
         else:
-            endings = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in named[self.to]}
+            endings = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in partners}
             there = [
                 paths.join(folder, name)
-                for folder in sorted({paths.parent(path) for path in named[self.to]})
+                for folder in sorted({paths.parent(path) for path in partners})
                 for name in find(context.storage, folder, sorted(endings), recursive=False, passed=None)
             ]
         known = set().union(*named.values())
@@ -136,3 +228,28 @@ def _exist(context: TableContext, root: str, names: pa.Array) -> Mask:
     wanted = [paths.join(root, name) if ":" in name or name[:1] == "/" else prefix + name for name in known]
     exists[names.is_valid().to_numpy(zero_copy_only=False)] = context.storage.existing(wanted)
     return exists
+
+
+def _matches(context: TableContext, root: str, stems: Sequence[str | None], pattern: str) -> list[list[str]]:
+    """For each stem, the files that go on from it with `pattern`, from one listing a folder."""
+    inner, slash, tail = pattern.rpartition("/")
+    fits, composed = re.compile(fnmatch.translate(tail)).match, partial(unicodedata.normalize, "NFC")
+    found: dict[str, dict[str, list[str]]] = {}  # by folder and by the start of the name
+    lists: list[list[str]] = []
+    for stem in stems:
+        folder, mark, start = f"{stem}{inner}{slash}".rpartition("/")
+        lists.append([] if stem is None else found.setdefault(folder + mark, {}).setdefault(composed(start), []))
+
+    def look(folder: str) -> None:
+        starts = found[folder]
+        lengths = sorted(set(map(len, starts)), reverse=True)
+        for name in context.storage.list_folder(paths.join(root, folder).rstrip("/") or "/")[0]:
+            own = composed(name)
+            length = next((n for n in lengths if own[:n] in starts and n <= len(own) and fits(own, n)), None)
+            if length is not None and (length or not name.startswith(".")):
+                starts[own[:length]].append(folder + name)
+        for names in starts.values():
+            names.sort(key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name) + name)
+
+    context.storage.each(look, list(found))
+    return lists

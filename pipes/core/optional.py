@@ -1,0 +1,53 @@
+"""Columns of paths that a sample may lack. Loading passes such a sample by, and leaves None."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import pyarrow as pa
+
+from .names import is_glob
+from .rows import ABSENT, Rows
+from .stage import RowsStage
+from .table import Table
+
+F = TypeVar("F", bound=Callable[..., None])
+
+_MARK = b"optional"
+
+
+def as_optional(table: Table, name: str) -> Table:
+    data = table.data
+    field = data.field(name).with_metadata({_MARK: b""})
+    return replace(table, data=data.set_column(data.column_names.index(name), field, data[name]))
+
+
+def is_optional(table: Table, name: str) -> bool:
+    data = table.data
+    return isinstance(data, pa.Table) and name in data.column_names and _MARK in (data.field(name).metadata or ())
+
+
+def passes_absent(run: F) -> F:
+    """For the `run` of a load stage: it then gets only the samples that have a file."""
+
+    @wraps(run)
+    def run_present(stage: RowsStage, rows: Rows, **more: Any) -> None:
+        declared = stage.declare()
+        name = (declared.reads or [""])[0]
+        if not is_optional(rows.table, name) or all(path is not None for path in rows[name]):
+            run(stage, rows, **more)
+            return
+        places = [place for place, path in enumerate(rows[name]) if path is not None]
+        before: dict[str, Any] = {key: [column[place] for place in places] for key, column in rows.columns.items()}
+        part = replace(rows, columns=dict(before), picks=rows.picks.only(places))
+        if places:
+            run(stage, part, **more)
+        named = [key for key in declared.writes if not is_glob(key)]
+        for key in [*named, *(key for key, column in part.columns.items() if column is not before.get(key))]:
+            column = [None] * len(rows) if key in named else list(rows.columns.get(key, [ABSENT] * len(rows)))
+            for place, value in zip(places, part.columns.get(key, [ABSENT] * len(places)), strict=True):
+                column[place] = value
+            rows[key] = column
+
+    return cast(F, run_present)

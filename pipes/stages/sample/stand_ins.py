@@ -1,0 +1,246 @@
+"""Stages that put a given value in a sample's fields: by chance, or where it has none."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from typing_extensions import Self
+
+from ...core.arguments import as_list, conform
+from ...core.content import pick
+from ...core.names import is_glob
+from ...core.rows import ABSENT, Rows
+from ...core.stage import Declaration, Fields, RowsStage
+from ...errors import RecipeError, SampleError
+from ...formats.registry import read_any
+from ...messages import suggest
+from ...storage import Storage, paths
+from ...tensors.computed import Constant, StandIn
+from ...tensors.dtypes import Dtype, to_dtype
+from ...tensors.lazy import Tensorlike
+from ...tensors.tree import TENSORS, from_numpy, is_structure, like, map_tensors, materialize, tensors
+
+Value = float | str | bool | torch.Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]  # type: ignore[type-arg, unused-ignore]
+
+
+class _Puts(RowsStage):
+    """What the two stages share: a `value`, or a `file` that holds it."""
+
+    fields: Fields
+    value: Value
+    file: paths.PathLike | None
+    keys: Mapping[str, str] | None
+
+    def __post_init__(self) -> None:
+        value = map_tensors(lambda tensor: tensor.detach().cpu(), from_numpy(self.value))
+        object.__setattr__(self, "value", value)
+        self.require(self.file is None or (type(value) is int and not value), "give either value or file")
+        self.require(self.file is not None or self.keys is None, "keys are for a file")
+
+    def prepared(self, storage: Storage) -> Self:
+        if self.file is None:
+            return self
+        file = storage.open(paths.normalize(self.file))
+        content, names = from_numpy(read_any(file)), as_list(self.fields)
+        if self.keys is not None:
+            content = pick(content, self.keys, file.path)
+        elif isinstance(content, Mapping) and len(content) == len(names) == 1 and not is_glob(names[0]):
+            content = dict(zip(names, content.values(), strict=True))
+        elif isinstance(content, Mapping):
+            try:
+                content = pick(content, names, file.path)
+            except SampleError as error:
+                raise RecipeError(f"{self.stage_name()}: {error} Map each field to its key with `keys`.") from None
+        return replace(self, value=materialize(content), file=None, keys=None)  # type: ignore[type-var]
+
+    def _value_of(self, name: str) -> Any:
+        return self._entry(self.value, name) if isinstance(self.value, Mapping) else self.value
+
+    def _entry(self, values: Mapping[Any, Any], key: Any) -> Any:
+        if key not in values:
+            raise RecipeError(f"there is no value for {key!r}. {suggest(str(key), list(map(str, values)))}")
+        return values[key]
+
+    def _constant(self, value: Any, shape: Sequence[int], dtype: torch.dtype) -> Constant:
+        constant = Constant(_number(value), tuple(shape), dtype)
+        self.require(constant.fits(), f"the value does not fit {dtype}. Cast the field first")
+        return constant
+
+    def _stand_in(self, value: torch.Tensor, dtype: torch.dtype) -> StandIn:
+        if not dtype.is_floating_point and dtype != value.dtype:
+            fits = torch.equal(value.to(dtype).to(value.dtype), value)
+            self.require(fits, f"the value does not fit {dtype}. Cast the field first")
+        return StandIn(value, dtype)
+
+
+def _number(value: Any) -> float:
+    number: float = value if isinstance(value, bool) else conform(value, float, "the value for a tensor or a number")
+    return number
+
+
+@dataclass(frozen=True)
+class Dropout(_Puts):
+    """Replace `fields` together with probability `p`, as classifier-free guidance needs.
+
+    `dropout(["embeds", "mask"], 0.1, file="empty.safetensors")` puts in the empty prompt's embedding and mask.
+
+    `value` is a number for every element, a tensor, text, or a mapping with one of those for each field. Text
+    becomes empty unless its value is text. `file` holds the value instead: one tensor, or an entry for each field,
+    under the field's name or as `keys` says. A tensor takes the field's dtype and leading dimensions of size 1.
+    `mask` is for a tensor that has no padding and no mask of its own: it is padded with zeros to the sample's
+    length, and the field `mask` marks its tokens. `report` names a field that is true where the sample was hit.
+    """
+
+    fields: Fields
+    p: float
+    value: Value = 0
+    _: KW_ONLY
+    file: paths.PathLike | None = None
+    keys: Mapping[str, str] | None = None
+    mask: str | None = None
+    report: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0 <= self.p <= 1, "p must be between 0 and 1")
+        names = as_list(self.fields)
+        self.require(self.mask is None or (len(names) == 1 and self.mask not in names), "mask is for one other field")
+
+    def is_random(self) -> bool:
+        return 0 < self.p < 1
+
+    def declare(self) -> Declaration:
+        names = [*as_list(self.fields), *as_list(self.mask)]
+        return Declaration(names, [*names, *as_list(self.report)])
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.fields)]
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        if self.report is not None or any(tensors(self.value)):
+            yield replace(self, p=0)
+
+    def run(self, rows: Rows) -> None:
+        hits = [rng.uniform() < self.p for rng in rows.rngs()] if self.p else [False] * len(rows)
+        for name in rows.names(as_list(self.fields)):
+            value, columns = self._value_of(name), {key: list(rows[key]) for key in (name, *as_list(self.mask))}
+            # A tensor is tried on the first sample too, so that one which cannot fit is refused before its turn.
+            tries = self.mask is not None or any(tensors(value))
+            for place in (place for place, hit in enumerate(hits) if hit or (tries and not place)):
+                new = [self._blank(name, columns[name][place], value)]
+                if self.mask is not None:
+                    new = self._masked(new[0], rows.tensors(self.mask)[place])
+                for column, item in zip(columns.values(), new, strict=True) if hits[place] else ():
+                    column[place] = item
+            rows.columns |= columns
+        if self.report is not None:
+            rows[self.report] = hits
+
+    def _blank(self, name: str, old: Any, value: Any) -> Any:
+        old = from_numpy(old)
+        if isinstance(value, torch.Tensor) and not value.dim():
+            value = value.item()
+        if old is ABSENT or (old is None and not isinstance(value, str)):
+            return old
+        if isinstance(old, TENSORS) and isinstance(value, torch.Tensor | list):
+            return self._fitted(name, old, torch.as_tensor(value, device="cpu"))
+        if isinstance(old, Mapping) and isinstance(value, Mapping) and any(tensors(old)):
+            return {key: self._blank(f"{name}.{key}", item, self._entry(value, key)) for key, item in old.items()}
+        if is_structure(old) and isinstance(value, list | tuple):
+            self.require(len(old) == len(value), f"{name} has {len(old)} items, and its value has {len(value)}")
+            return like(old, [self._blank(name, *both) for both in zip(old, value, strict=True)])
+        if any(tensors(old)):
+            return map_tensors(lambda tensor: self._constant(value, tensor.shape, tensor.dtype), old)
+        self.require(
+            not any(tensors(value)), f"{name} is a {type(old).__name__}, and its value a tensor. Load it first"
+        )
+        if isinstance(old, int | float):
+            number = _number(value)
+            self.require(isinstance(old, float) or number % 1 == 0, "the value must be a whole number, like the field")
+            return type(old)(number)
+        if isinstance(value, str | list | dict):
+            return copy.deepcopy(value)
+        self.require(isinstance(old, str | bytes | list | dict), f"a {type(old).__name__} cannot be blanked")
+        return type(old)()
+
+    def _fitted(self, name: str, old: Tensorlike, value: torch.Tensor) -> StandIn:
+        """It may differ from the sample's own in its length, which is one size, and not the width of a token."""
+        given, extra = list(value.shape), value.dim() - len(old.shape)
+        if set(given[:extra] if extra > 0 else old.shape[:-extra]) == {1}:
+            value = value.reshape(given[extra:] if extra > 0 else [1] * -extra + given)
+        others = sum(ours != theirs for ours, theirs in zip(value.shape, old.shape, strict=False))
+        if value.dim() != len(old.shape) or others > 1:
+            raise RecipeError(f"{name} is {list(old.shape)}, and its value is {given}. Only their lengths may differ.")
+        return self._stand_in(value, old.dtype)
+
+    def _masked(self, new: Any, mask: Tensorlike) -> list[StandIn]:
+        """The tokens lie along the mask's last dimension."""
+        dim = len(mask.shape) - 1
+        self.require(isinstance(new, StandIn) and 0 <= dim < len(new.shape), "mask needs a tensor with a row a token")
+        length = max(mask.shape[dim], count := new.shape[dim])
+        padded = new.source.new_zeros(*new.shape[:dim], length, *new.shape[dim + 1 :])
+        padded.narrow(dim, 0, count).copy_(new.source)
+        marks = (torch.arange(length, device="cpu") < count).expand(*mask.shape[:dim], length)
+        return [StandIn(padded, new.dtype), StandIn(marks, mask.dtype)]
+
+
+@dataclass(frozen=True)
+class FillMissing(_Puts):
+    """Give `fields` a default in the samples that lack them, or have None there.
+
+    `fill_missing("control", 0, like="latents")` gives zeros where an optional partner, member or key is absent.
+
+    `value`, `file` and `keys` are those of `dropout`. A number stays a number, unless `like` or `shape` is given.
+    Then it fills a tensor with the shape and dtype of the field `like`, or with `shape`, where -1 is the size that
+    `like` has there, counted from the end. `dtype` is for a default that is a tensor. `report` names a field that is
+    true where a default was put in.
+    """
+
+    fields: Fields
+    value: Value = 0
+    _: KW_ONLY
+    like: str | None = None
+    shape: Sequence[int] | None = None
+    dtype: Dtype | None = None
+    file: paths.PathLike | None = None
+    keys: Mapping[str, str] | None = None
+    report: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(not any(map(is_glob, as_list(self.fields))), "name each field: a glob cannot match what is absent")
+        lowest = -1 if self.like else 0
+        self.require(min(self.shape or [0]) >= lowest, "the sizes of shape start at 0, and -1 needs `like`")
+        if self.dtype is not None:
+            to_dtype(self.dtype)
+
+    def declare(self) -> Declaration:
+        names = as_list(self.fields)
+        return Declaration([*names, *as_list(self.like)], [*names, *as_list(self.report)])
+
+    def run(self, rows: Rows) -> None:
+        models = [None] * len(rows) if self.like is None else rows.tensors(self.like)
+        filled = [False] * len(rows)
+        for name in as_list(self.fields):
+            value, column = self._value_of(name), list(rows.columns.get(name, [None] * len(rows)))
+            for place, old in enumerate(column):
+                if old is None or old is ABSENT:
+                    column[place], filled[place] = self._default(value, models[place]), True
+            rows[name] = column
+        if self.report is not None:
+            rows[self.report] = filled
+
+    def _default(self, value: Any, model: Tensorlike | None) -> Any:
+        dtype = to_dtype(self.dtype) if self.dtype is not None else None if model is None else model.dtype
+        if any(tensors(value)):
+            return map_tensors(lambda tensor: self._stand_in(tensor, dtype or tensor.dtype), value)
+        if not isinstance(value, int | float) or (model is None and self.shape is None):
+            return copy.deepcopy(value)
+        sizes = () if model is None else model.shape
+        shape = list(sizes if self.shape is None else self.shape)
+        self.require(-1 not in shape[: max(len(shape) - len(sizes), 0)], f"{self.like} has too few dimensions")
+        shape = [sizes[dim] if size == -1 else size for dim, size in enumerate(shape, -len(shape))]
+        return self._constant(value, shape, dtype or torch.float32)
