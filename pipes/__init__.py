@@ -31,10 +31,12 @@ if TYPE_CHECKING:
         list_files,
         mds_rows,
         mix,
+        precomputed_rows,
         read_manifest,
         safetensors_rows,
         tar_rows,
     )
+    from .precomputing import PrecomputeReport, precompute
     from .previewing import preview
     from .storage import Storage
     from .synth import synthesize
@@ -49,6 +51,7 @@ __all__ = [
     "Pipe",
     "PipeError",
     "PipeWarning",
+    "PrecomputeReport",
     "Problem",
     "RecipeError",
     "Report",
@@ -73,6 +76,8 @@ __all__ = [
     "load_recipe",
     "mds_rows",
     "mix",
+    "precompute",
+    "precomputed_rows",
     "preview",
     "read_manifest",
     "recipes",
@@ -94,6 +99,7 @@ _HOMES = (
     "config",
     "checking",
     "previewing",
+    "precomputing",
     "synth",
 )
 

@@ -28,6 +28,7 @@ from .stages.sources.files import ListFiles
 from .stages.sources.manifest import ReadManifest
 from .stages.sources.mds import MdsRows
 from .stages.sources.mix import Mix
+from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
@@ -259,5 +260,6 @@ safetensors_rows = _source(SafetensorsRows)
 file_rows = _source(FileRows)
 mds_rows = _source(MdsRows)
 tar_rows = _source(TarRows)
+precomputed_rows = _source(PrecomputedRows)
 from_dataset = _source(FromDataset)
 mix = _source(Mix)

@@ -6,6 +6,7 @@ from .latent_shards import latent_shards
 from .mds_latents import mds_latents
 from .mochi_latents import mochi_latents
 from .musubi_cache import musubi_cache
+from .precomputed import precomputed
 from .repa_moments import repa_moments
 from .video_caption import video_caption
 from .wan_tensors import wan_tensors
@@ -18,6 +19,7 @@ __all__ = [
     "mds_latents",
     "mochi_latents",
     "musubi_cache",
+    "precomputed",
     "repa_moments",
     "video_caption",
     "wan_tensors",

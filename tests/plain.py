@@ -15,6 +15,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 from safetensors import safe_open
@@ -296,6 +297,30 @@ class WebdatasetLatents(Plain):
         }
 
 
+class Precomputed(Plain):
+    def __init__(self, data_dir):
+        root, places = Path(data_dir), {}
+        for index in sorted(root.glob("shards/*.parquet")):
+            for row in pq.read_table(index).to_pylist():
+                places[row["__fingerprint__"]] = index.with_suffix(".safetensors"), row["group"], row["row"]
+        samples = pq.read_table(max(root.glob("samples/*.parquet")))
+        self.items = [places[fingerprint] for fingerprint in samples["__fingerprint__"].to_pylist()]
+
+    def __getitem__(self, index):
+        path, group, row = self.items[index]
+        with safe_open(path, "pt") as file:
+            return {name: file.get_slice(f"{group}/{name}")[row : row + 1][0] for name in ("latents", "text")}
+
+    @staticmethod
+    def collate(samples):
+        texts = [sample["text"] for sample in samples]
+        return {
+            "latents": torch.stack([sample["latents"] for sample in samples]),
+            "text": torch.nn.utils.rnn.pad_sequence(texts, True),
+            "text_mask": torch.nn.utils.rnn.pad_sequence([torch.ones(len(x), dtype=torch.bool) for x in texts], True),
+        }
+
+
 PLAIN = {
     "cogvideox_cache": CogvideoxCache,
     "i2v_flow": I2vFlow,
@@ -303,6 +328,7 @@ PLAIN = {
     "mds_latents": MdsLatents,
     "mochi_latents": MochiLatents,
     "musubi_cache": MusubiCache,
+    "precomputed": Precomputed,
     "repa_moments": RepaMoments,
     "video_caption": VideoCaption,
     "wan_tensors": WanTensors,

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import RecipeError
 from ..messages import suggest
 from ..storage import paths
-from . import pixels, shards, tensor_files
+from . import pixels, precomputed, shards, tensor_files
 from .maker import Maker
 
 WRITERS: dict[str, Callable[[Path, Maker], Path]] = {
@@ -18,6 +18,7 @@ WRITERS: dict[str, Callable[[Path, Maker], Path]] = {
         shards.mds_latents,
         tensor_files.mochi_latents,
         tensor_files.musubi_cache,
+        precomputed.precomputed,
         tensor_files.repa_moments,
         pixels.video_caption,
         tensor_files.wan_tensors,

@@ -8,6 +8,7 @@ import struct
 import tarfile
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -112,6 +113,14 @@ def wan_tensors(root):
     kinds = "missing", "unreadable", "missing_key", "not_finite", "shape", "dtype"
     found = {(kind, keys[n], files[n].name) for n, kind in enumerate(kinds)}
     return found | {("orphan", None, "stray.tensors.pth"), ("duplicate", keys[7], "metadata.csv")}
+
+
+def precomputed(root):
+    shards = sorted(root.glob("shards/*.safetensors"))
+    keys = [pq.read_table(shard.with_suffix(".parquet"))["__key__"].to_pylist() for shard in shards]
+    cut(shards[0])
+    edit(shards[1], lambda c: c | {"0/latents": torch.cat([c["0/latents"][:1] * NAN, c["0/latents"][1:]])})
+    return {("unreadable", key, shards[0].name) for key in keys[0]} | {("not_finite", keys[1][0], shards[1].name)}
 
 
 def repa_moments(root):

@@ -21,6 +21,7 @@ GOOD = {  # of 16 samples, or of the shards that the faults are planted in
     "mds_latents": 7,
     "mochi_latents": 8,
     "musubi_cache": 9,
+    "precomputed": 10,
     "repa_moments": 10,
     "video_caption": 14,
     "wan_tensors": 10,

@@ -26,9 +26,8 @@ MAIN = {  # the first floating-point field, where it is not `latents`
     "video_caption": "video",
     "webdataset_latents": "npy",
 }
-PAIRED = [
-    name for name in RECIPES if name not in ("latent_shards", "mds_latents", "webdataset_latents", "repa_moments")
-]
+UNPAIRED = "latent_shards", "mds_latents", "precomputed", "repa_moments", "webdataset_latents"
+PAIRED = [name for name in RECIPES if name not in UNPAIRED]
 
 
 @pytest.fixture
