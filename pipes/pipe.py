@@ -21,7 +21,7 @@ from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
 from .stages.load import files, mds, pixels
-from .stages.sample import chance, fields, latents, values
+from .stages.sample import chance, fields, latents, stand_ins, values
 from .stages.sample.map import Map
 from .stages.sources.dataset import FromDataset
 from .stages.sources.files import ListFiles
@@ -138,7 +138,8 @@ class Pipe(_Base, AnyPipe):
     narrow = _method(chance.Narrow)
     sample_latent = _method(latents.SampleLatent)
     normalize = _method(latents.Normalize)
-    dropout = _method(chance.Dropout)
+    dropout = _method(stand_ins.Dropout)
+    fill_missing = _method(stand_ins.FillMissing)
     choose = _method(chance.Choose)
     cast = _method(values.Cast)
     check_finite = _method(values.CheckFinite)

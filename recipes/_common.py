@@ -13,7 +13,7 @@ Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 
 def working_dtype(dtype: Dtypes, field: str) -> str | None:
     """For arithmetic on `field`: float32 if the closing cast will round it, else as stored. It rounds once."""
-    return None if (dtype.get(field) if isinstance(dtype, Mapping) else dtype) is None else "float32"
+    return None if (dtype.get(field, dtype.get("*")) if isinstance(dtype, Mapping) else dtype) is None else "float32"
 
 
 def first_file(root: Location, *names: Path) -> Location:

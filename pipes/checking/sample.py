@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -62,26 +63,38 @@ class _Examination:
         self.found, self.provenance = Findings(), Provenance()
         self.bounds: dict[int, float] = {}
         self.column_of: dict[object, str] = {rows[name][0]: name for name in rows.table.roots}
+        self.ways = 1  # the most that a stage has had so far
         self.way, self.whole = 0, True  # once the sample is not whole, only its other files are loaded
 
     def run(self, stages: Sequence[PlannedStage]) -> Findings:
-        ways = [planned.stage.declare().ways for planned in stages]
-        fork = next((place for place, count in enumerate(ways) if count > 1), len(stages))
+        fork = next((place for place, own in enumerate(stages) if own.stage.declare().ways > 1), len(stages))
         trunk, whole = run_stages(stages[:fork], self.rows, self._stage), self.whole
-        for way in range(max(ways, default=1)):
+        for way in takewhile(lambda way: way < self.ways, count()):
             self.rows = replace(trunk, columns=dict(trunk.columns), modes=dict(trunk.modes))
             self.way, self.whole = way, whole
             run_stages(stages[fork:], self.rows, self._stage)
             if self.whole:
                 self.found.schemas.append(schema_of(self.rows, self.settings.collation, self.provenance))
+                self._lengths(self.found.schemas[-1])
                 if not self.settings.quick:
                     self._results(self.rows, measure=not way)
         return self.found
+
+    def _lengths(self, schema: Schema) -> None:
+        """What is too long for `pad_to`."""
+        for entry in schema:
+            if entry.padding is not None and entry.shape:
+                try:
+                    entry.padding.length(entry.shape[entry.padding.dim % len(entry.shape)], entry.path)
+                except SampleError as error:
+                    error.stage = "collate"
+                    self._add(error, entry.column)
 
     def _stage(self, stage: RowsStage) -> None:
         if self.settings.quick and stage.declare().needs_values:
             self.whole = False
             return
+        self.ways = max(self.ways, stage.ways_for_check(self.rows))
         for step in stage.steps_for_check(self.rows, self.settings.quick, self.way):
             declared = step.declare()
             given = self.rows.columns.get(declared.reads[0], [None])[0] if declared.loads and declared.reads else None

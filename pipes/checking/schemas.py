@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.collation import Collation
+from ..core.collation import Collation, Padding
 from ..core.rows import ABSENT, Rows
 from ..errors import Kind
 from ..tensors.dtypes import name_of
 from ..tensors.tree import TENSORS, from_numpy, is_structure
 from .provenance import Provenance, path_of
+
+_ANY = "none"  # the dtype of None in a list, which fits whatever other samples have
 
 
 class FieldSpec(NamedTuple):
@@ -19,6 +21,7 @@ class FieldSpec(NamedTuple):
     fixed: tuple[int | None, ...] | None = None  # the shape, with None where collating lets it vary
     stored: str = ""
     column: str | None = None
+    padding: Padding | None = None
 
 
 class Oddity(NamedTuple):
@@ -35,12 +38,15 @@ def schema_of(rows: Rows, collation: Collation, provenance: Provenance) -> Schem
         value, mode = from_numpy(value), collation.mode(path, rows.modes, inherited)
         if isinstance(value, TENSORS):
             shape, origin = tuple(value.shape), provenance.of(value)
-            free = {"cat": 0, "pad": collation.padding(path)[0] % max(len(shape), 1)}.get(mode)
+            padding = collation.padding(path, rows.modes) if mode == "pad" else None
+            free = padding.dim % max(len(shape), 1) if padding else 0 if mode == "cat" else None
             fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
-            yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column)
+            yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column, padding)
         elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from entries(item, f"{path}.{key}" if path else str(key), mode)
+        elif value is None and mode == "list":
+            yield FieldSpec(path, _ANY)
         elif value is not ABSENT:
             yield FieldSpec(path, "number" if mode != "list" and isinstance(value, int | float) else "object")
 
@@ -60,7 +66,7 @@ class Majority:
             for entry in schema:
                 self._having[entry.path] += count
                 self._columns.setdefault(entry.path, entry.column)
-                for subject, value in _traits(source, entry).items():
+                for subject, value in _traits(source, entry).items() if entry.dtype != _ANY else ():
                     self._votes[subject][value] += count
 
     def oddities(self, source: int, schema: Schema) -> list[Oddity]:
@@ -69,7 +75,7 @@ class Majority:
         usual = {path for path, count in self._having.items() if 2 * count >= self._total}
         for path in sorted(usual - {entry.path for entry in schema}):
             texts["missing_key", self._columns[path]].append(f"it has no {path}, unlike most samples")
-        for entry in schema:
+        for entry in (entry for entry in schema if entry.dtype != _ANY):
             name = entry.path or "the sample"
             dtype, stored, fixed = (self._votes[subject].most_common(1)[0][0] for subject in _traits(source, entry))
             if entry.path not in usual:

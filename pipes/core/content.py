@@ -1,6 +1,7 @@
 """Finding things by key in what a file holds."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..errors import SampleError
@@ -16,8 +17,20 @@ def pick(content: Any, keys: Keys, file: str) -> dict[str, Any]:
     """The fields that `keys` makes of a file's content."""
     if isinstance(keys, Mapping):
         return {name: look_up(content, key, file) for name, key in keys.items()}
-    names = [x for key in as_list(keys) for x in (matching(key, _keys(content)) if is_glob(key) else [key])]
-    return {name: look_up(content, name, file) for name in names or as_list(keys)}  # some key must match
+    places = {name: place for key in as_list(keys) for name, place in _places(content, key).items()}
+    places = places or {key: key for key in as_list(keys)}  # some key must match
+    return {name: look_up(content, place, file) for name, place in places.items()}
+
+
+def _places(content: Any, key: str) -> dict[str, str]:
+    """The fields that one key makes, each with its dotted path. "0.*" makes a field of each entry of item 0."""
+    if not is_glob(key):
+        return {key: key}
+    head, dot, tail = key.rpartition(".")
+    if dot and not is_glob(head) and not matching(key, _keys(content)):
+        with suppress(SampleError):
+            return {name: f"{head}.{name}" for name in matching(tail, _keys(look_up(content, head, "")))}
+    return {name: name for name in matching(key, _keys(content))}
 
 
 def look_up(content: Any, key: str, file: str) -> Any:

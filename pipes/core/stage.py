@@ -201,10 +201,14 @@ class RowsStage(Stage):
         """Tells its draws from those of other stages. It is part of the state format, so it may never change."""
         return [self.stage_name()]
 
+    def ways_for_check(self, rows: Rows) -> int:
+        """For a stage that declares several `ways`: how many this one sample has."""
+        return self.declare().ways
+
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator["RowsStage"]:
         """What a check runs in its place, so that chance hides nothing. Each step runs before the next is asked for.
 
-        `quick` allows only headers. `way` counts the runs, up to the most `ways` that a stage of the pipe declares.
+        `quick` allows only headers. `way` counts the runs, up to the most `ways` that a stage of the pipe has.
         """
         yield self
 
