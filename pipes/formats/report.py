@@ -23,8 +23,8 @@ def read_report(storage: Storage, path: paths.PathLike) -> list[dict[str, Any]]:
             entry: Any = json.loads(line) if line.lstrip().startswith("{") else {"key": line.strip()}
             if entry.get("version", REPORT_VERSION) > REPORT_VERSION:
                 raise ValueError("it was written by a newer latentpipes; upgrade")
-            if entry["key"] != "":
-                found.append(entry | {"key": None if entry["key"] is None else str(entry["key"])})
+            if entry["key"] != "":  # `encode` refuses half of a surrogate pair, which JSON can spell
+                found.append(entry | {"key": None if entry["key"] is None else str(entry["key"]).encode().decode()})
         except (ValueError, KeyError, TypeError) as error:
             raise RecipeError(f"{file.path}, line {number}: not a line of a check report ({error}).") from None
     return found

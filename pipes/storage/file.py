@@ -70,7 +70,7 @@ class File(ABC):
         """A seekable file object with a position of its own, for libraries that want one."""
         if self.remote and self.size <= WHOLE:
             self.fetch_whole()
-        return io.BufferedReader(_Stream(ReadAhead(self) if self.remote else self))
+        return _Buffered(_Stream(ReadAhead(self) if self.remote else self))
 
     def parsed(self, parse: Callable[["File"], T]) -> T:
         """`parse(self)`, kept for as long as this handle is. For headers, not for data."""
@@ -177,9 +177,19 @@ def split_member(path: str) -> tuple[str, str, int, int] | None:
     return (match[1], match[2], int(match[3]), int(match[4])) if match else None
 
 
+class _Buffered(io.BufferedReader):
+    def __init__(self, stream: "_Stream") -> None:
+        super().__init__(stream)
+        self._size = stream.size
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Its base class allocates all that is asked for, and a damaged length may ask for gigabytes."""
+        return super().read(size and min(size, self._size))
+
+
 class _Stream(io.RawIOBase):
     def __init__(self, file: File) -> None:
-        self._file = file
+        self._file, self.size = file, file.size
         self._position = 0
 
     def readable(self) -> bool:

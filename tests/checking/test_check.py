@@ -41,6 +41,12 @@ def test_a_report_of_version_1_stays_readable(tmp_path):
         len(pipe.exclude(tmp_path / "nowhere.jsonl"))
 
 
+def test_a_key_that_is_no_text_is_named_with_its_line(tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"key": "a"}\n{"key": "\\ud800"}')
+    with pytest.raises(lp.RecipeError, match=r"bad\.jsonl, line 2"):
+        len(lp.from_table({"x": ["a"]}, key="x").exclude(tmp_path / "bad.jsonl"))
+
+
 def test_a_second_report_keeps_the_first_and_a_duplicate_hides_no_other_fault(tmp_path):
     root, path = synthesize("wan_tensors", tmp_path / "data", 4), tmp_path / "bad.jsonl"
     append(root / "metadata.csv", "video_00001.mp4,again\r\n")

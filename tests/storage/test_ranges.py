@@ -118,6 +118,11 @@ def test_a_member_of_an_archive_takes_one_request(data, web):
     assert (len(web.requests), web.sent) == (1, 50_000)
 
 
+def test_a_stream_allocates_no_more_than_its_file_holds(tmp_path):
+    (tmp_path / "a").write_bytes(b"abc")
+    assert Storage().open(str(tmp_path / "a")).stream().read(1 << 60) == b"abc"
+
+
 def test_a_long_stream_reads_ahead(data, web):
     shard = write(data, "long", 34_000_000)
     stream = Storage().open(f"{web.url}/long").stream()
