@@ -9,14 +9,14 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from ..errors import SampleError
 from ..storage import File, MemoryFile, Storage
 from ..tensors.tree import from_numpy, materialize
-from . import mds
+from . import columnar, mds
 from .image import image_size, read_image
 from .numpy import read_numpy
 from .registry import Format, read_any, register_format
@@ -175,6 +175,34 @@ class Video(Format):
 
     def shape(self, file: File) -> Sequence[int]:
         return video_info(file)
+
+
+class Columnar(Format):
+    """A table, for `load_columns`. `outline` says what each column holds."""
+
+    reader: ClassVar[type[columnar.ColumnFile]]
+
+    def open(self, file: File) -> columnar.ColumnFile:
+        return file.parsed(self.reader)
+
+    def shape(self, file: File) -> Sequence[int]:
+        return [self.open(file).edges[-1]]
+
+    def outline(self, storage: Storage, file: File) -> dict[str, columnar.Outline]:
+        return columnar.outline(storage, self.open(file))
+
+    def rows(self, storage: Storage, root: str, name: str) -> Any:
+        return columnar.Columns(storage, self.open(self.open_shard(storage, root, name)))
+
+
+@register_format
+class Parquet(Columnar):
+    endings, first_bytes, reader = (".parquet", ".pq"), (b"PAR1",), columnar.ParquetFile
+
+
+@register_format
+class Arrow(Columnar):
+    endings, first_bytes, reader = (".arrow", ".arrows", ".feather"), (b"ARROW1",), columnar.ArrowFile
 
 
 @register_format

@@ -4,15 +4,16 @@ import io
 import math
 import zipfile
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 
 from ..errors import SampleError
-from ..storage import File
-from ..tensors.ref import MAX_EMPTY_ROWS, Ref, check_shape, row_major
+from ..storage import File, Storage
+from ..tensors.ref import MAX_EMPTY_ROWS, Ref, Unreadable, check_shape, row_major
 from .zip_file import DAMAGE, Archive, Joined
 
 npy: Any = np.lib.format  # typed only in some releases
@@ -32,8 +33,13 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def read_numpy(file: File, keys: Callable[[str], bool] | None = None) -> Value | dict[str, Value]:
-    """The array of a .npy file, or those of a .npz file that `keys` accepts. Unread where that can be."""
+def read_numpy(
+    file: File, keys: Callable[[str], bool] | None = None, *, inflate: bool = True
+) -> Value | dict[str, Value]:
+    """The array of a .npy file, or those of a .npz file that `keys` accepts. Unread where that can be.
+
+    Without `inflate`, a compressed array of several dimensions has only its shape.
+    """
     head = file.read(0, min(file.size, MAX_HEADER))
     if head.startswith(npy.MAGIC_PREFIX):
         return _stored(file, "the array", head, 0, file.size)
@@ -49,7 +55,7 @@ def read_numpy(file: File, keys: Callable[[str], bool] | None = None) -> Value |
         if archive.members and not arrays:
             raise file.bad("this archive holds no NumPy arrays. If torch.save wrote it, use `load_torch`.")
         wanted = [name for name in arrays if keys is None or keys(name)]
-        return {name: _member(file, archive, arrays[name], f"the array {name!r}") for name in wanted}
+        return {name: _member(file, archive, arrays[name], f"the array {name!r}", inflate) for name in wanted}
     except Joined:
         raise file.bad(
             "it holds several .npz files end to end, or other data beside one, and only one would be read. "
@@ -59,12 +65,40 @@ def read_numpy(file: File, keys: Callable[[str], bool] | None = None) -> Value |
         raise file.bad(f"the .npz file is cut off or damaged ({error}). Copy or write it again.") from None
 
 
-def _member(file: File, archive: Archive, info: zipfile.ZipInfo, what: str) -> Value:
+def inflated(storage: Storage, file: File) -> File:
+    """The file, or for a compressed .npz an uncompressed copy in the cache, whose rows can be read in place."""
+    size = file.parsed(inflated_size)
+    return storage.derived(file, "npz", partial(_inflate, file), size) if size else file
+
+
+def inflated_size(file: File) -> int:
+    """0 if nothing in it is compressed. `read_numpy` will say what is wrong with a damaged one."""
+    with suppress(Joined, *DAMAGE):
+        members = Archive(file).members if file.read(0, min(file.size, 2)) == b"PK" else []
+        if any(info.compress_type != zipfile.ZIP_STORED for info in members):
+            return sum(info.file_size for info in members)
+    return 0
+
+
+def _inflate(file: File, out: BinaryIO) -> None:
+    try:
+        archive = Archive(file)
+        with zipfile.ZipFile(out, "w") as copy:
+            for info in archive.members:
+                with copy.open(zipfile.ZipInfo(info.filename), "w", force_zip64=True) as member:
+                    member.writelines(archive.blocks(info))
+    except DAMAGE as error:
+        raise file.bad(f"the .npz file is cut off or damaged ({error}). Copy or write it again.") from None
+
+
+def _member(file: File, archive: Archive, info: zipfile.ZipInfo, what: str, inflate: bool) -> Value:
     if place := archive.locate(info, MAX_HEADER):
         return _stored(file, what, place[1], place[0], info.file_size)
     blocks = archive.blocks(info, MAX_HEADER)
     head = next(blocks, b"")
     header = _header(file, what, head, info.file_size)
+    if not inflate and len(header.shape) > 1:
+        return Unreadable(file, header.shape, f"{what} is compressed.")
     data = bytearray(head[header.length :])
     for block in blocks:
         data += block

@@ -77,6 +77,7 @@ class RowsOf(Column):
     length: int
     shape: Shape
     dtype: torch.dtype
+    stage: str | None
 
     @classmethod
     def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, Picked]) -> "RowsOf | None":
@@ -88,7 +89,7 @@ class RowsOf(Column):
                 return None
             if ref.dtype != first.dtype or ref.shape[1:] != first.shape[1:]:
                 return None
-        return cls(shards, sum(len(rows) for _, rows in picked.values()), first.shape[1:], first.dtype)
+        return cls(shards, sum(len(rows) for _, rows in picked.values()), first.shape[1:], first.dtype, first.stage)
 
     def __len__(self) -> int:
         return self.length
@@ -97,7 +98,7 @@ class RowsOf(Column):
         items: list[Any] = [None] * self.length
         for ref, (places, rows) in self.shards:
             for place, row in zip(places, map(ref.row_taker(), rows), strict=True):
-                items[place] = row
+                items[place], row.stage = row, self.stage
         return items
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
@@ -109,7 +110,7 @@ class RowsOf(Column):
         if out.dtype != self.dtype or not out.numel():
             fill(self._items, out)
             return
-        target, stage = bytes_of(out), self.shards[0][0].stage
+        target, stage = bytes_of(out), self.stage
         size = len(target) // self.length
         try:
             with timed(stage):

@@ -1,5 +1,6 @@
 """Each sample's row of what its shard holds."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from ...core.rows import ABSENT
 from ...errors import SampleError
 from ...tensors.columns import Picked, RowsOf
+from ...tensors.dtypes import Dtype, name_of, to_dtype
 from ...tensors.ref import Ref
 from ...tensors.tree import unshared
 
@@ -41,3 +43,17 @@ def _row_taker(name: str, value: Any, path: str) -> Callable[[Any], Any]:
         return value if value is ABSENT else unshared(value[row])
 
     return take
+
+
+def viewed(name: str, value: Any, view: Dtype | None, shape: Any) -> Ref:
+    """The same bytes as a tensor of the dtype `view` and of `shape`. By default only the last size changes."""
+    if not isinstance(value, Ref) or value.strides:
+        raise SampleError(f"{name!r} is no array or bytes column, so it has no view.", kind="dtype")
+    size, dtype = math.prod(value.shape) * value.dtype.itemsize, value.dtype if view is None else to_dtype(view)
+    sizes = [*value.shape[:-1], -1] if shape is None else [int(n) for n in shape]
+    if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0:
+        sizes[sizes.index(-1)] = size // dtype.itemsize // others
+    if min(sizes, default=0) < 0 or math.prod(sizes) * dtype.itemsize != size:
+        cause = f"the {size:,} bytes of {name!r} are no {name_of(dtype)} tensor of shape {sizes}. Correct `view`."
+        raise SampleError(cause, file=value.file.path, kind="shape")
+    return Ref(value.file, value.offset, dtype, tuple(sizes), None, value.stage)

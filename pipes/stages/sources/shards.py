@@ -6,15 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from ...core.arguments import as_list
 from ...core.context import TableContext
 from ...core.names import is_glob, matching
 from ...core.stage import Fields, Source
-from ...core.table import Table, shard_table
-from ...errors import SampleError
+from ...core.table import HIDDEN, KEY, TEXT, Table, shard_table
+from ...errors import RecipeError, SampleError
 from ...formats.registry import UnknownFormat, as_declared, read_any
 from ...formats.safetensors import read_header
-from ...messages import suggest
+from ...messages import some, suggest
 from ...storage import File, Storage, paths
 
 
@@ -25,7 +27,7 @@ class Facts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _TensorRows(Source):
+class TensorRows(Source):
     root: paths.PathLike
     pattern: Fields = "*"
     to: str = "shard"
@@ -35,8 +37,14 @@ class _TensorRows(Source):
     def _format(self) -> str | None:
         raise NotImplementedError
 
+    def _content(self, file: File) -> Any:
+        return read_any(file, self._format())
+
     def _in_use(self, file: File, count: int) -> int:
         return count
+
+    def _room(self, storage: Storage, file: File) -> int:
+        return storage.room_for(file)
 
     def table(self, context: TableContext) -> Table:
         root, storage = paths.normalize(self.root), context.storage
@@ -65,7 +73,7 @@ class _TensorRows(Source):
         return shard_table(root, counts, self.to, cached, len(found) == len(names), self._format())
 
     def _facts(self, storage: Storage, file: File) -> Facts:
-        content = read_any(file, self._format())
+        content = self._content(file)
         content = {str(key): x for key, x in content.items()} if isinstance(content, Mapping) else {self.to: content}
         lengths: dict[str, int | None] = {}
         for pattern in as_list(self.keys):
@@ -79,15 +87,35 @@ class _TensorRows(Source):
             raise SampleError(cause, file=file.path, kind="index")
         if count > file.size and all(0 in getattr(content[key], "shape", ()) for key in lengths):
             raise file.bad(f"it claims {count:,} rows without a value in any, so it is damaged. Write it again.")
-        return Facts(sorted(lengths), self._in_use(file, count), storage.room_for(file))
+        return Facts(sorted(lengths), self._in_use(file, count), self._room(storage, file))
 
 
 def _length(value: Any) -> int | None:
     return len(value) if isinstance(value, list) else next(iter(getattr(value, "shape", ())), None)
 
 
+def with_small_columns(table: Table, columns: Mapping[str, pa.Table], counts: Mapping[str, int]) -> Table:
+    """With the `columns` of each of its shards, which have `counts` rows. A shard that lacks one has nulls there."""
+    wider, where = {pa.string(): TEXT, pa.binary(): pa.large_binary(), pa.float16(): pa.float32()}, table.where_from()
+    for name in dict.fromkeys(name for own in columns.values() for name in own.column_names):
+        if name in (*table.names, KEY, *HIDDEN):
+            raise RecipeError(f"{where}: the table needs the name {name!r}. Rename that column with `columns`.")
+        pieces = {x: own[name] if name in own.column_names else pa.nulls(counts[x]) for x, own in columns.items()}
+        tables = [pa.table({name: piece.cast(wider.get(piece.type, piece.type))}) for piece in pieces.values()]
+        try:
+            values = pa.concat_tables(tables, promote_options="permissive")[name].combine_chunks()
+        except pa.ArrowException:
+            kinds = {str(piece.type): shard for shard, piece in pieces.items()}
+            raise RecipeError(
+                f"{where}: the column {name!r} is {some([f'{x} in {y}' for x, y in kinds.items()])}. "
+                "Write the files with one type, or leave it out of `columns`."
+            ) from None
+        table = table.with_column(name, values)
+    return table
+
+
 @dataclass(frozen=True)
-class FileRows(_TensorRows):
+class FileRows(TensorRows):
     """One sample for each row of the files under `root`, in any registered format, in the columns `to` and `row`.
 
     Load them with `load_file(to, keys=...)`. The arguments are those of `safetensors_rows`, and `format` is that
@@ -101,7 +129,7 @@ class FileRows(_TensorRows):
 
 
 @dataclass(frozen=True)
-class SafetensorsRows(_TensorRows):
+class SafetensorsRows(TensorRows):
     """One sample for each row of the safetensors shards under `root`, in the columns `to` and `row`.
 
     The shards match `pattern`, or are the named `files`. The tensors `keys` (names or globs; default: all)

@@ -1,0 +1,93 @@
+"""Arrow streams, as `datasets` saves them, and Arrow or Feather files."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from ...storage import File
+from . import ipc
+from .cells import Array
+from .file import ColumnFile, unbuffered
+from .types import fields_of, leaves_of, plain, storage_of
+
+
+class ArrowFile(ColumnFile):
+    title = "an Arrow file"
+
+    def _open(self) -> tuple[pa.Schema, list[int]]:
+        messages, has_footer = ipc.messages(self.file)
+        if has_footer:
+            options = pa.ipc.IpcReadOptions(use_threads=False)
+            schema = pa.ipc.open_file(unbuffered(self.file), options=options).schema
+        else:
+            schema = pa.ipc.read_schema(pa.py_buffer(self.file.read(0, messages[0].end)))
+        self._batches = [message for message in messages if message.kind == ipc.BATCH]
+        self._dictionaries = [message for message in messages if message.kind == ipc.DICTIONARY]
+        self._has_footer = has_footer
+        self._arrays: dict[int, dict[str, Array]] = {}
+        self._plain = {field.name for field in schema if plain(field.type) == field.type}
+        return schema, [batch.rows for batch in self._batches]
+
+    def in_place(self, part: int, names: Sequence[str]) -> bool:
+        return not self._batches[part].is_compressed and self._plain.issuperset(names)
+
+    def arrays(self, part: int) -> dict[str, Array]:
+        """Where each column of a record batch lies."""
+        if part not in self._arrays:
+            self._arrays[part] = self._located(self._batches[part])
+        return self._arrays[part]
+
+    def _located(self, batch: ipc.Message) -> dict[str, Array]:
+        nodes, buffers, variadic = list(batch.nodes[::-1]), iter(batch.buffers), iter(batch.variadic)
+
+        def array(field: pa.Field, column: str) -> Array:
+            kind, (length, nulls) = storage_of(field.type), nodes.pop()
+            never_null = pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
+            count = kind.num_buffers - never_null
+            count += next(variadic, 0) if kind in (pa.string_view(), pa.binary_view()) else 0
+            if len(own := list(islice(buffers, count))) < count:
+                raise ValueError("a record batch has fewer buffers than its schema")
+            return Array(self.file, column, field, length, nulls, own, [array(x, column) for x in fields_of(kind)])
+
+        with self.parsing():
+            arrays = {name: array(field, name) for name, field in self.fields.items()}
+            if nodes or list(buffers) or any(own.length != batch.rows for own in arrays.values()):
+                raise ValueError("a record batch does not fit its schema")
+        return arrays
+
+    def _spans(self, part: int, names: Sequence[str]) -> list[ipc.Span]:
+        arrays = self._located(self._batches[part])
+        return [span for name in names for span in arrays[name].spans() if span[1]]
+
+    def ranges(self, part: int, names: Sequence[str]) -> Iterator[tuple[File, int, int]]:
+        batch = self._batches[part]
+        return ((self.file, *span) for span in [(batch.start, batch.body - batch.start), *self._spans(part, names)])
+
+    def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        """From a stream of this one batch, in which the other columns are pages that are never touched."""
+        batch = self._batches[part]
+        before = [own for own in self._dictionaries if self._has_footer or own.start < batch.start]
+        if not any(pa.types.is_dictionary(leaf) for name in names for leaf in leaves_of(self.fields[name].type)):
+            before = before[: sum(map(pa.types.is_dictionary, leaves_of(pa.struct(self.schema))))]  # pyarrow wants them
+        head = b"".join([self.schema.serialize(), *(self.file.read(x.start, x.end - x.start) for x in before)])
+        stream, shift = np.empty(len(head) + batch.end - batch.start, np.uint8).data, len(head) - batch.start
+        stream[: len(head)] = head
+        for _, offset, length in self.ranges(part, names):
+            self.file.read_into(offset, stream[offset + shift : offset + shift + length])
+        wanted = sorted(map(self.schema.get_field_index, names))
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=wanted)
+        decoded = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch()
+        decoded.validate(full=True)
+        # A copy, so that it does not keep all of `stream`.
+        yield pa.ipc.read_record_batch(decoded.serialize(), decoded.schema) if self.in_place(part, names) else decoded
+
+    def unpacked_size(self, part: int, names: Sequence[str]) -> int:
+        if self.in_place(part, names):
+            return 0
+        spans = self._spans(part, names)
+        if not self._batches[part].is_compressed:
+            return max(sum(length for _, length in spans), 1)
+        sizes = [(int.from_bytes(self.file.read(at, 8), "little", signed=True), length) for at, length in spans]
+        return max(sum(map(max, sizes)), 1)  # a compressed buffer starts with its true size, or -1

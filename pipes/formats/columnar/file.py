@@ -1,0 +1,146 @@
+"""What Parquet and Arrow files share: columns, and rows in parts, which are row groups or record batches."""
+
+import json
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import accumulate
+from typing import BinaryIO, ClassVar
+
+import pyarrow as pa
+
+from ...errors import PipeError, SampleError
+from ...messages import suggest
+from ...storage import File, Storage
+from .types import is_binary, is_large, plain, without_extensions
+
+MAX_ROWS = 2**31 - 1
+MAX_ROWS_A_BYTE = 4096  # a constant column takes next to no room, but a damaged count must not fill the memory
+
+
+class ColumnFile(ABC):
+    """Made by `file.parsed`. It holds headers, and no values."""
+
+    title: ClassVar[str]
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with self.parsing():
+            self.schema, self.counts = self._open()
+            self.edges = [0, *accumulate(self.counts)]
+            self.fields: dict[str, pa.Field] = {field.name: field for field in self.schema}
+            if min(self.counts, default=0) < 0 or self.edges[-1] > min(MAX_ROWS, MAX_ROWS_A_BYTE * file.size):
+                raise ValueError(f"it claims {self.edges[-1]:,} rows")
+            self.large = self._large()
+        if len(self.fields) < len(self.schema):
+            raise file.bad("two of its columns have one name. Rename one of them.")
+
+    @abstractmethod
+    def _open(self) -> tuple[pa.Schema, list[int]]:
+        """The schema, and the rows of each part."""
+
+    @abstractmethod
+    def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        """These columns of a part, decoded by pyarrow; where it can, `rows` at a time, or else a few MB."""
+
+    @abstractmethod
+    def ranges(self, part: int, names: Sequence[str]) -> Iterator[tuple[File, int, int]]:
+        """What `batches` reads."""
+
+    @abstractmethod
+    def unpacked_size(self, part: int, names: Sequence[str]) -> int:
+        """About the room that these columns of a part take in the cache: 0 if they are read in place."""
+
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (PipeError, MemoryError):
+            raise
+        except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, struct.error) as error:
+            self.file.check_content(self.title)
+            cause = f"it is cut off, damaged or not {self.title} ({str(error).strip()}). Copy or write it again."
+            raise self.file.bad(cause) from None
+
+    def _large(self) -> dict[str, tuple[str, ...]]:
+        """The columns that stay out of the table, each with its stored ones: itself, or bytes, shape and dtype."""
+        found: dict[str, tuple[str, ...]] = {}
+        for name, field in self.fields.items():
+            stem = name if f"{name}_shape" in self.fields else name.removesuffix("_bytes")
+            trio = name, f"{stem}_shape", f"{stem}_dtype"
+            if is_binary(plain(field.type)) and all(own in self.fields for own in trio):
+                found[name if stem in self.fields else stem] = trio
+            elif is_large(field.type) and not name.endswith("_shape"):
+                found[name] = (name,)
+        return found
+
+    @cached_property
+    def small(self) -> list[str]:
+        return [name for name in self.fields if all(name != stored[0] for stored in self.large.values())]
+
+    def stored(self, name: str) -> tuple[str, ...]:
+        if name not in self.large and name not in self.fields:
+            cause = f"it has no column {name!r}. {suggest(name, [*self.large, *self.small])}"
+            raise SampleError(cause, file=self.file.path, kind="missing_key")
+        return self.large.get(name, (name,))
+
+    def may_hold_images(self, name: str) -> bool:
+        """`datasets` stores sound, video and PDFs as it stores images, and says which in the schema."""
+        with suppress(ValueError, LookupError, TypeError):
+            return '"Image"' in json.dumps(json.loads(self.schema.metadata[b"huggingface"])["info"]["features"][name])
+        return True
+
+    def checked(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        """`batches`, sound and of plain types. A generator, so that what its user raises is not taken for damage."""
+        schema, count = self.plain_schema(names), 0
+        with self.parsing():
+            for batch in self.batches(part, names, rows):
+                batch.validate(full=True)
+                count += len(batch)
+                yield pa.record_batch([batch[field.name].cast(field.type) for field in schema], schema)
+            if count != self.counts[part]:
+                raise ValueError(f"a part of it claims {self.counts[part]:,} rows and holds {count:,}")
+
+    def plain_schema(self, names: Sequence[str]) -> pa.Schema:
+        return pa.schema(self.fields[name].with_type(plain(self.fields[name].type)) for name in names)
+
+    def unpack(self, part: int, names: Sequence[str], out: BinaryIO) -> None:
+        """Write these columns of a part as an uncompressed Arrow stream."""
+        with pa.ipc.new_stream(out, self.plain_schema(names), options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as own:
+            for batch in self.checked(part, names):
+                own.write_batch(batch)
+
+    def table(self, storage: Storage, names: Sequence[str]) -> pa.Table:
+        """All rows of these stored columns. Nothing of the others is read."""
+        parts = range(len(self.counts)) if names else ()
+        with self.parsing(), storage.prefetch(span for part in parts for span in self.ranges(part, names)):
+            batches = [batch for part in parts for batch in self.checked(part, names)]
+            table = pa.Table.from_batches(batches, self.plain_schema(names))
+            return pa.table({name: table[name].cast(without_extensions(table[name].type)) for name in names})
+
+
+class _Exact(File):
+    """Its `stream` neither fetches a small remote file whole nor reads ahead."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.path, file.size, file.stamp)
+        self._file = file
+
+    @property
+    def identity(self) -> str:
+        return self._file.identity
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self._file.read_into(offset, target)
+
+
+def exact(file: File) -> File:
+    return _Exact(file)
+
+
+def unbuffered(file: File) -> BinaryIO:
+    """For pyarrow, which asks for just the ranges that it needs."""
+    stream: BinaryIO = exact(file).stream().detach()  # type: ignore[attr-defined]
+    return stream

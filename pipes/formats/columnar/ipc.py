@@ -1,0 +1,122 @@
+"""Where the buffers of an Arrow stream or file lie. pyarrow tells that only of a file that is mapped.
+
+A message is a marker, a length, a flatbuffer and a body. A stream is messages up to one of length 0. A file has a
+footer that lists them.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from ...storage import File
+
+MAGIC, MARKER = b"ARROW1", b"\xff\xff\xff\xff"
+SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+
+Span = tuple[int, int]  # offset and length
+
+_AT_ONCE = 2048  # bytes, which hold most headers
+
+
+class Message(NamedTuple):
+    kind: int
+    start: int
+    body: int  # where that starts
+    end: int
+    rows: int = 0
+    nodes: tuple[tuple[int, int], ...] = ()  # the length and the nulls of each array, parents first
+    buffers: tuple[Span, ...] = ()  # in the file
+    variadic: tuple[int, ...] = ()  # the further buffers of each view array
+    is_compressed: bool = False
+
+
+class _Flat:
+    """A table of a flatbuffer, whose fields go by their number in Arrow's Message.fbs, Schema.fbs and File.fbs."""
+
+    def __init__(self, data: bytes, pointer: int = 0) -> None:
+        self._data = data
+        self._start = pointer + self._at("I", pointer)
+
+    def _at(self, form: str, place: int) -> int:
+        if place < 0:
+            raise ValueError("a header points outside itself")
+        return int(struct.unpack_from(f"<{form}", self._data, place)[0])
+
+    def place(self, field: int) -> int:
+        """0 if it is absent."""
+        index, slot = self._start - self._at("i", self._start), 4 + 2 * field
+        offset = self._at("H", index + slot) if slot < self._at("H", index) else 0
+        return offset and self._start + offset
+
+    def number(self, field: int, form: str) -> int:
+        return (place := self.place(field)) and self._at(form, place)
+
+    def table(self, field: int) -> "_Flat":
+        return _Flat(self._data, self.place(field) or -1)
+
+    def vector(self, field: int, form: str) -> tuple[Any, ...]:
+        if not (place := self.place(field)):
+            return ()
+        start = place + self._at("I", place)
+        items = self._data[start + 4 : start + 4 + self._at("I", start) * struct.calcsize(f"<{form}")]
+        return tuple(struct.iter_unpack(f"<{form}", items))
+
+
+def messages(file: File) -> tuple[list[Message], bool]:
+    """All of them, and whether it is a file with a footer, which then has the schema."""
+    head = file.read(0, min(file.size, len(MAGIC)))
+    if head == MAGIC:
+        return _listed(file), True
+    if not head.startswith(MARKER):
+        raise ValueError("it is not an Arrow stream or file")
+    found: list[Message] = []
+    while message := _message(file, found[-1].end if found else 0):
+        found.append(message)
+    if not found or found[0].kind != SCHEMA:
+        raise ValueError("it has no schema")
+    if file.size > found[-1].end + 8:
+        raise ValueError("more follows its end, and would be lost")
+    return found, False
+
+
+def _listed(file: File) -> list[Message]:
+    length, magic = struct.unpack("<I6s", file.read(max(file.size - 10, 0), 10))
+    if magic != MAGIC:
+        raise ValueError("it has no footer")
+    footer = _Flat(file.read(file.size - 10 - length, length))
+    _require_little_endian(footer.table(1))
+    found = []
+    for field, kind in ((2, DICTIONARY), (3, BATCH)):
+        for (start,) in footer.vector(field, "q16x"):
+            if (message := _message(file, start)) is None or message.kind != kind:
+                raise ValueError("its footer lists a record batch that is not there")
+            found.append(message)
+    return found
+
+
+def _message(file: File, start: int) -> Message | None:
+    head = file.read(start, max(min(_AT_ONCE, file.size - start), 8))
+    marker, length = struct.unpack_from("<4sI", head)
+    if marker != MARKER:
+        raise ValueError(f"no message starts at byte {start:,}")
+    if not length:
+        return None
+    flat = _Flat(head[8 : 8 + length] if 8 + length <= len(head) else file.read(start + 8, length))
+    kind, header, body, size = flat.number(1, "B"), flat.table(2), start + 8 + length, flat.number(3, "q")
+    file.check_range(body, size)
+    if kind == SCHEMA and not start:
+        _require_little_endian(header)
+    elif kind not in (DICTIONARY, BATCH):
+        raise ValueError(f"the message at byte {start:,} is no record batch")
+    if kind != BATCH:
+        return Message(kind, start, body, body + size)
+    rows, nodes, buffers = header.number(0, "q"), header.vector(1, "qq"), header.vector(2, "qq")
+    if rows < 0 or any(min(span) < 0 or sum(span) > size for span in buffers) or any(min(x) < 0 for x in nodes):
+        raise ValueError(f"the record batch at byte {start:,} has impossible sizes")
+    buffers = tuple((body + offset, length) for offset, length in buffers)
+    variadic = tuple(count for (count,) in header.vector(4, "Q"))
+    return Message(kind, start, body, body + size, rows, nodes, buffers, variadic, bool(header.place(3)))
+
+
+def _require_little_endian(schema: _Flat) -> None:
+    if schema.number(0, "h"):
+        raise ValueError("it is big-endian")

@@ -1,0 +1,88 @@
+"""What an Arrow type means to a loader."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import pyarrow as pa
+import torch
+
+NUMBERS = {
+    pa.from_numpy_dtype(name): getattr(torch, name)
+    for name in "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64".split()  # noqa: SIM905
+}
+TEXTS = pa.string(), pa.large_string(), pa.string_view()
+
+_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+def storage_of(kind: pa.DataType) -> pa.DataType:
+    """An extension type is known only while its package is imported, so nothing may depend on that."""
+    return storage_of(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def fields_of(kind: pa.DataType) -> list[pa.Field]:
+    kind = storage_of(kind)
+    return [kind.field(index) for index in range(kind.num_fields)]
+
+
+def leaves_of(kind: pa.DataType) -> Iterator[pa.DataType]:
+    if not storage_of(kind).num_fields:
+        yield storage_of(kind)
+    for field in fields_of(kind):
+        yield from leaves_of(field.type)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+
+
+def is_record_of(kind: pa.DataType, *names: str) -> bool:
+    return pa.types.is_struct(kind) and sorted(field.name for field in kind) == sorted(names)
+
+
+def tensor_dtype(kind: pa.DataType) -> torch.dtype | None:
+    """Of lists of numbers, however deeply nested."""
+    if not is_list(kind := storage_of(kind)):
+        return None
+    return NUMBERS.get(storage_of(kind.value_type)) or tensor_dtype(kind.value_type)
+
+
+def is_large(kind: pa.DataType) -> bool:
+    """Whether it holds bytes or tensors."""
+    kind = storage_of(plain(kind))
+    return is_binary(kind) or tensor_dtype(kind) is not None or any(is_large(own.type) for own in fields_of(kind))
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    """Without dictionaries and views, whose values do not lie in the order of their rows."""
+    stored = storage_of(kind)
+    if pa.types.is_dictionary(stored):
+        return plain(stored.value_type)
+    fields = [field.with_type(plain(field.type)) for field in fields_of(stored)]
+    if fields == fields_of(stored) or not (is_list(stored) or pa.types.is_struct(stored)):
+        return _VIEWS.get(stored, kind)
+    return pa.large_list(fields[0]) if is_list(stored) else pa.struct(fields)
+
+
+def without_extensions(kind: pa.DataType) -> pa.DataType:
+    kind = storage_of(kind)
+    fields = [pa.field(field.name, without_extensions(field.type)) for field in fields_of(kind)]
+    return pa.large_list(fields[0].type) if is_list(kind) else pa.struct(fields) if pa.types.is_struct(kind) else kind
+
+
+def declared_layout(field: pa.Field) -> tuple[list[int] | None, list[int] | None]:
+    """The shape that a tensor extension type gives to a flat list, and the order of its dimensions."""
+    text = (field.metadata or {}).get(b"ARROW:extension:metadata", b"").decode("latin-1")
+    shape = getattr(field.type, "shape", None)
+    with suppress(ValueError):
+        shape = shape or json.loads(text)  # Ray's, while Ray is not imported
+    is_shape = isinstance(shape, list | tuple) and shape and all(type(size) is int for size in shape)
+    is_extension = isinstance(field.type, pa.BaseExtensionType)
+    order = re.search(r'permutation"?[=:] ?\[([\d, ]+)\]', str(field.type) if is_extension else text)
+    return list(shape or ()) if is_shape else None, order and list(map(int, re.findall(r"\d+", order[1])))
