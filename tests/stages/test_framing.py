@@ -76,6 +76,17 @@ def test_to_range(files):
 
 
 @pytest.mark.parametrize("quick", [False, True])
+def test_an_optional_picture_is_passed_by(files, tmp_path, quick):
+    Image.new("RGB", (6, 4)).save(tmp_path / "a.mask.bmp")
+    pipe = lp.list_files(tmp_path, ["*.png", "*.jpg"]).pair("path", suffix=".mask.bmp", to="mask", optional=True)
+    pipe = pipe.probe("mask").load_image("mask", report={"size": "size"})
+    assert (pipe[0]["shape"], pipe[0]["mask"].shape, pipe[0]["size"].tolist()) == ([4, 6], (3, 4, 6), [4, 6])
+    assert (pipe[1]["shape"], pipe[1]["mask"], pipe[1]["size"]) == (None, None, None)
+    filled = pipe.fill_missing("mask", 0, shape=(3, 4, 6), dtype="uint8").select("mask")
+    assert lp.check(filled, quick=quick, num_workers=0).ok
+
+
+@pytest.mark.parametrize("quick", [False, True])
 def test_sizes_from_a_column_and_reports_as_fields_pass_a_check(files, quick):
     pipe = (
         files.probe("path", size=[(4, 8), (8, 4)])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from ...core.arguments import as_list, conform
+from ...core.optional import passes_absent
 from ...core.rng import Rng
 from ...core.rows import Rows, channel_dim
 from ...core.stage import Declaration, Fields, RowsStage
@@ -151,8 +152,12 @@ class _Pixels(Framed):
         """The pixels, and if there is a `report`, their `original_size` and more. `blank`: from the header only."""
         raise NotImplementedError
 
-    def run(self, rows: Rows, blank: bool = False) -> None:
-        def load(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, Facts]:
+    @passes_absent
+    def run(self, rows: Rows) -> None:
+        self.load(rows, blank=False)
+
+    def load(self, rows: Rows, blank: bool) -> None:
+        def one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, Facts]:
             source, framing, wish = sample
             pixels, facts = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, wish, blank)
             if framing.flipped and isinstance(pixels, torch.Tensor):
@@ -160,7 +165,7 @@ class _Pixels(Framed):
             return pixels, facts | framing.facts(facts["original_size"], pixels) if self.report else {}
 
         samples = list(zip(rows[self.field], self.framings(rows), self.wishes(rows), strict=True))
-        values, facts = zip(*rows.storage.each(load, samples), strict=True)
+        values, facts = zip(*rows.storage.each(one, samples), strict=True)
         rows[self.to or self.field] = list(self.in_range(self.field, values))
         self.write_report(rows, list(facts))
 
@@ -181,8 +186,9 @@ class _Blank(RowsStage):
     def declare(self) -> Declaration:
         return self.stage.declare()
 
+    @passes_absent
     def run(self, rows: Rows) -> None:
-        self.stage.run(rows, blank=True)
+        self.stage.load(rows, blank=True)
 
 
 @dataclass(frozen=True)

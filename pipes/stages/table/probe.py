@@ -15,6 +15,7 @@ from ...core.columns import typed_column
 from ...core.content import Keys, look_up, pick
 from ...core.context import TableContext
 from ...core.names import matching
+from ...core.optional import is_optional
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table
 from ...errors import SampleError
@@ -88,7 +89,7 @@ class Probe(TableStage):
         wanted = np.unique(codes[~table.gone()]).tolist()
         found, stale = self._cached(table, context, [names[code] for code in wanted])
         # A file has one slot, or one a row where the rows of a shard may differ.
-        counts = [1 if isinstance(own, SampleError) else max(1, *map(len, own.values())) for own in found]
+        counts = [1 if isinstance(own, SampleError) else max([1, *map(len, own.values())]) for own in found]
         firsts, by_row = np.zeros(len(names), np.int64), np.zeros(len(names), bool)
         firsts[wanted], by_row[wanted] = np.cumsum(counts) - counts, np.array(counts) > 1
         row_column = table.row_columns.get(self.field)
@@ -170,6 +171,8 @@ class Probe(TableStage):
             return None
 
         def probe(name: str | None) -> Cells | SampleError:
+            if name is None and is_optional(table, self.field):
+                return {}
             if name is None:
                 return SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
             try:
