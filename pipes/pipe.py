@@ -20,14 +20,16 @@ from .order.schedule import Step
 from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
-from .stages.load import files, mds, pixels
+from .stages.load import columns, files, mds, pixels
 from .stages.sample import chance, fields, latents, stand_ins, values
 from .stages.sample.map import Map
+from .stages.sources.columns import ArrowRows, ParquetRows
 from .stages.sources.dataset import FromDataset
 from .stages.sources.files import ListFiles
 from .stages.sources.manifest import ReadManifest
 from .stages.sources.mds import MdsRows
 from .stages.sources.mix import Mix
+from .stages.sources.numpy import NumpyRows
 from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
@@ -131,6 +133,7 @@ class Pipe(_Base, AnyPipe):
     load_numpy = _method(files.LoadNumpy)
     load_file = _method(files.LoadFile)
     load_mds = _method(mds.LoadMds)
+    load_columns = _method(columns.LoadColumns)
     load_image = _method(pixels.LoadImage)
     decode_frames = _method(pixels.DecodeFrames)
     resize = _method(pixels.Resize)
@@ -259,6 +262,9 @@ read_manifest = _source(ReadManifest)
 from_table = _source(FromTable)
 safetensors_rows = _source(SafetensorsRows)
 file_rows = _source(FileRows)
+numpy_rows = _source(NumpyRows)
+parquet_rows = _source(ParquetRows)
+arrow_rows = _source(ArrowRows)
 mds_rows = _source(MdsRows)
 tar_rows = _source(TarRows)
 precomputed_rows = _source(PrecomputedRows)

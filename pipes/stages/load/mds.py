@@ -1,11 +1,9 @@
 """Columns of MDS rows."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import torch
 from PIL import Image
 
 from ...core.arguments import as_list
@@ -13,12 +11,12 @@ from ...core.content import Keys
 from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, RowsStage
-from ...errors import SampleError
 from ...formats import mds
 from ...formats.image import from_pillow
-from ...tensors.dtypes import Dtype, name_of, to_dtype
+from ...tensors.dtypes import Dtype, to_dtype
 from ...tensors.ref import Ref
 from ...tensors.tree import Group
+from .shard_rows import viewed
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class LoadMds(RowsStage):
         for name, dtype in (self.view or {}).items():
             shape = (self.shape or {}).get(name)
             shapes = rows.loaded(rows[shape]) if isinstance(shape, str) else [shape] * len(rows)
-            rows[name] = [_view(name, x, to_dtype(dtype), s) for x, s in zip(rows[name], shapes, strict=True)]
+            rows[name] = [viewed(name, x, dtype, s) for x, s in zip(rows[name], shapes, strict=True)]
 
     def _wanted(self, shard: mds.Shard) -> Mapping[str, str]:
         if isinstance(self.columns, Mapping):
@@ -91,16 +89,3 @@ class LoadMds(RowsStage):
         elif isinstance(value, list) and value and all(isinstance(item, Image.Image) for item in value):
             return Group(map(from_pillow, value))
         return value
-
-
-def _view(name: str, value: Any, dtype: torch.dtype, shape: Any) -> Ref:
-    if not isinstance(value, Ref):
-        raise SampleError(f"{name!r} is no array or bytes column, so it has no view.", kind="dtype")
-    size = math.prod(value.shape) * value.dtype.itemsize
-    sizes = [*value.shape[:-1], -1] if shape is None else [int(n) for n in shape]
-    if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0:
-        sizes[sizes.index(-1)] = size // dtype.itemsize // others
-    if min(sizes, default=0) < 0 or math.prod(sizes) * dtype.itemsize != size:
-        cause = f"the {size:,} bytes of {name!r} are no {name_of(dtype)} tensor of shape {sizes}. Correct `view`."
-        raise SampleError(cause, file=value.file.path, kind="shape")
-    return Ref(value.file, value.offset, dtype, tuple(sizes), None, value.stage)
