@@ -1,6 +1,7 @@
 """One function a dataset layout. Each returns a Pipe of samples, which you can mix, chain on, or give a Loader."""
 
 from .cogvideox_cache import cogvideox_cache
+from .fastvideo_parquet import fastvideo_parquet
 from .i2v_flow import i2v_flow
 from .latent_shards import latent_shards
 from .mds_latents import mds_latents
@@ -14,6 +15,7 @@ from .webdataset_latents import webdataset_latents
 
 __all__ = [
     "cogvideox_cache",
+    "fastvideo_parquet",
     "i2v_flow",
     "latent_shards",
     "mds_latents",

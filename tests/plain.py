@@ -262,6 +262,27 @@ class MusubiCache(Plain):
         return batch
 
 
+class FastvideoParquet(Plain):
+    """Each sample opens its file, and turns all of its row group into Python values."""
+
+    def __init__(self, data_dir, text_length=512):
+        self.items, self.text_length = [], text_length
+        for path in sorted(Path(data_dir).rglob("*.parquet"), key=str):
+            about = pq.read_metadata(path)
+            groups = range(about.num_row_groups)
+            self.items += [(path, group, row) for group in groups for row in range(about.row_group(group).num_rows)]
+
+    def __getitem__(self, index):
+        path, group, row = self.items[index]
+        sample = {name: values[row] for name, values in pq.ParquetFile(path).read_row_group(group).to_pydict().items()}
+        for name in [name.removesuffix("_bytes") for name in sample if name.endswith("_bytes")]:
+            data, shape, _ = (sample.pop(f"{name}_{part}") for part in ("bytes", "shape", "dtype"))
+            sample[name] = torch.from_numpy(np.frombuffer(data, np.float32).reshape(shape or [0]).copy())
+        text = sample["text_embedding"][: self.text_length]
+        sample["text_embedding"] = torch.cat([text, text.new_zeros(self.text_length - len(text), text.shape[1])])
+        return sample | {"text_embedding_mask": torch.arange(self.text_length) < len(text)}
+
+
 class WebdatasetLatents(Plain):
     def __init__(self, data_dir):
         self.items = []
@@ -323,6 +344,7 @@ class Precomputed(Plain):
 
 PLAIN = {
     "cogvideox_cache": CogvideoxCache,
+    "fastvideo_parquet": FastvideoParquet,
     "i2v_flow": I2vFlow,
     "latent_shards": LatentShards,
     "mds_latents": MdsLatents,

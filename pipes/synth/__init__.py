@@ -6,13 +6,14 @@ from pathlib import Path
 from ..errors import RecipeError
 from ..messages import suggest
 from ..storage import paths
-from . import pixels, precomputed, shards, tensor_files
+from . import columns, pixels, precomputed, shards, tensor_files
 from .maker import Maker
 
 WRITERS: dict[str, Callable[[Path, Maker], Path]] = {
     writer.__name__: writer
     for writer in (
         tensor_files.cogvideox_cache,
+        columns.fastvideo_parquet,
         pixels.i2v_flow,
         shards.latent_shards,
         shards.mds_latents,

@@ -8,6 +8,7 @@ import struct
 import tarfile
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file, save_file
@@ -121,6 +122,22 @@ def precomputed(root):
     cut(shards[0])
     edit(shards[1], lambda c: c | {"0/latents": torch.cat([c["0/latents"][:1] * NAN, c["0/latents"][1:]])})
     return {("unreadable", key, shards[0].name) for key in keys[0]} | {("not_finite", keys[1][0], shards[1].name)}
+
+
+def fastvideo_parquet(root):
+    files = sorted(root.rglob("*.parquet"))
+    keys = [str(file.relative_to(root)) for file in files]
+    cut(files[0])
+    rows = pq.read_table(files[1]).to_pylist()
+    latent = np.frombuffer(rows[0]["vae_latent_bytes"], np.float32)
+    rows[0]["vae_latent_bytes"] = poisoned(torch.tensor(latent)).numpy().tobytes()
+    rows[1]["vae_latent_bytes"] = latent[1:].tobytes()
+    rows[2] |= {"vae_latent_bytes": latent.astype(np.float16).tobytes(), "vae_latent_dtype": "float16"}
+    rows[3]["text_embedding_bytes"] = None
+    pq.write_table(pa.Table.from_pylist(rows), files[1])
+    kinds = "not_finite", "shape", "dtype", "missing"
+    found = {(kind, f"{keys[1]}#{row}", files[1].name) for row, kind in enumerate(kinds)}
+    return found | {("unreadable", keys[0], files[0].name)}
 
 
 def repa_moments(root):

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
 GOOD = {  # of 16 samples, or of the shards that the faults are planted in
     "cogvideox_cache": 10,
+    "fastvideo_parquet": 8,
     "i2v_flow": 9,
     "latent_shards": 11,
     "mds_latents": 7,

@@ -21,12 +21,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 SMALL = {"video_caption": {"num_frames": 2, "resolution": 16}}
 MAIN = {  # the first floating-point field, where it is not `latents`
     "cogvideox_cache": "encoded_videos",
+    "fastvideo_parquet": "vae_latent",
     "i2v_flow": "encoded_video",
     "mochi_latents": "z_0",
     "video_caption": "video",
     "webdataset_latents": "npy",
 }
-UNPAIRED = "latent_shards", "mds_latents", "precomputed", "repa_moments", "webdataset_latents"
+UNPAIRED = "fastvideo_parquet", "latent_shards", "mds_latents", "precomputed", "repa_moments", "webdataset_latents"
 PAIRED = [name for name in RECIPES if name not in UNPAIRED]
 
 
@@ -65,7 +66,7 @@ def test_dtype_and_device(name, load):
     exact = load(dtype="float32").peek()
 
     def half(tensor):
-        return tensor.half() if tensor.is_floating_point() else tensor
+        return tensor.half() if tensor.dtype == torch.float32 else tensor  # plain numbers, such as fps, stay float64
 
     assert_same(load(dtype="float16", device="cpu").peek(), tree_map_only(torch.Tensor, half, exact))
     stored, by_field = load(dtype=None).peek(), load(dtype={MAIN.get(name, "latents"): torch.float16}).peek()
@@ -99,6 +100,7 @@ def test_a_recipe_chains_on_and_runs_under_a_stock_loader(name, dataset):
     assert_same(ours, [lp.Loader(pipe.batch(3)).peek()])
     stock = list(DataLoader(pipe.samples(), batch_size=None, num_workers=1, collate_fn=lambda sample: sample))
     assert_same(stock, [pipe[row] for row in range(3)])
+    pipe = pipe.select("vae_latent") if name == "fastvideo_parquet" else pipe  # only our collate pads its text
     (batch,) = DataLoader(pipe.take(2).samples(), batch_size=2)
     assert_same(main(name, tuple(batch) if isinstance(batch, list) else batch)[1], main(name, stock[1]))
 

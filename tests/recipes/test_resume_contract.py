@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
 PARAMS = {
     "cogvideox_cache": {"images": True},
+    "fastvideo_parquet": {"cfg_rate": 0.3, "text_padding_length": 9},
     "latent_shards": {"flip": True, "use_encoder_features": False, "label_dropout": 0.3, "num_classes": 1000},
     "mochi_latents": {"caption_dropout": 0.3, "conditioning": True},
     "video_caption": {"sample_method": "random", "num_frames": 2, "resolution": 16},
@@ -274,9 +275,9 @@ def test_a_run_moves_between_s3_the_web_and_a_local_copy(case, s3, caplog):
     assert "dummy" not in repr(shown)
 
 
-@pytest.mark.parametrize("name", sorted(set(RECIPES) - {"latent_shards", "webdataset_latents"}))
+@pytest.mark.parametrize("name", sorted(set(RECIPES) - {"fastvideo_parquet", "latent_shards", "webdataset_latents"}))
 def test_an_outage_raises_whatever_on_error_says_and_the_run_goes_on_after_it(name, cases, monkeypatch, caplog):
-    """The two left out have shards so small that all of them came at start; the next test covers rows."""
+    """Those left out have shards so small that all of them came at start; the next test covers rows."""
     case = cases[name]
     batches, states, steps = case.run
     monkeypatch.setattr(client, "PAUSES", (0.001,))

@@ -1,0 +1,52 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from tests.helpers import assert_same
+from tests.plain import PLAIN
+from tests.recipes.tools import in_order, plain_batch, whole
+
+NAME = "fastvideo_parquet"
+
+
+def rewrite(root, change):
+    for path in root.rglob("*.parquet"):
+        rows = [change(row, number) for number, row in enumerate(pq.read_table(path).to_pylist())]
+        pq.write_table(pa.Table.from_pylist(rows), path, compression="zstd")
+    return root
+
+
+def test_long_text_is_cut_and_dropped_text_keeps_its_mask(dataset):
+    expected = plain_batch(PLAIN[NAME](dataset(NAME), text_length=8))
+    assert expected["text_embedding_mask"].all(1).any() and not expected["text_embedding_mask"].all()
+    assert_same(whole(NAME, dataset(NAME), text_padding_length=8), expected)
+    dropped = whole(NAME, dataset(NAME), text_padding_length=8, cfg_rate=1.0)
+    assert_same(dropped, expected | {"text_embedding": torch.zeros_like(expected["text_embedding"])})
+
+
+def test_image_to_video_with_an_empty_tensor_and_two_shapes(own):
+    def change(row, number):
+        more = {"pil_image_bytes": b"", "pil_image_shape": [], "pil_image_dtype": ""}
+        more |= {f"clip_feature_{part}": row[f"vae_latent_{part}"] for part in ("bytes", "shape", "dtype")}
+        return row | more | {"vae_latent_shape": [16, 3, 12, 8] if number else row["vae_latent_shape"]}
+
+    plain = PLAIN[NAME](root := rewrite(own(NAME), change))
+    rows = {plain[row]["id"]: row for row in range(len(plain))}
+    batches = in_order(NAME, root, batch_size=10)
+    assert sorted(len(batch["id"]) for batch in batches) == [3, 7]
+    for batch in batches:
+        assert_same(batch, plain_batch(plain, [rows[name] for name in batch["id"]]))
+    assert "clip_feature" not in in_order(NAME, root, tensors=["vae_latent", "text_embedding"])[0]
+
+
+def test_data_without_text(own):
+    root = rewrite(own(NAME), lambda row, _: {name: x for name, x in row.items() if not name.startswith("text")})
+    assert whole(NAME, root, text_padding_length=None)["vae_latent"].shape == (10, 16, 3, 8, 12)
+
+
+def test_the_keys_of_its_trainers(dataset):
+    batch, expected = whole(NAME, dataset(NAME), trainer_keys=True), plain_batch(PLAIN[NAME](dataset(NAME)))
+    assert_same(batch["text_attention_mask"], expected["text_embedding_mask"].float())
+    first = pq.read_table(min(dataset(NAME).rglob("*.parquet"))).to_pylist()[0]
+    info = {name: value for name, value in first.items() if not name.startswith(("vae_", "text_"))}
+    assert batch["info_list"][0] == info | {"prompt": info["caption"]} and batch["caption_text"] == expected["caption"]
