@@ -85,3 +85,37 @@ def musubi_cache(root: Path, make: Maker) -> Path:
             text = make.noise(4 + int(make.integers(make.size(8, 200))), make.size(32, 4096))
             save_file({"varlen_t5_bfloat16": text.bfloat16()}, root / f"{stem}_wan_te.safetensors")
     return root
+
+
+def ltx_precomputed(root: Path, make: Maker) -> Path:
+    """Landscape and portrait, which have equally many tokens."""
+    (frames, short, long), text = make.size((3, 8, 12), (7, 16, 24)), make.size((16, 32), (256, 4096))
+    for number in range(make.samples):
+        name, (height, width) = f"videos/clip_{number:05}.pt", (long, short) if number % 8 > 5 else (short, long)
+        tokens = make.latent(128, frames, height, width, dtype=torch.bfloat16).flatten(1).T.contiguous()
+        video = {"latents": tokens, "num_frames": frames, "height": height, "width": width, "fps": 24000 / 1001}
+        torch.save(video, inside(root / ".precomputed/latents" / name))
+        prompt = {"prompt_embeds": make.noise(*text, dtype=torch.bfloat16), "prompt_attention_mask": make.mask(text[0])}
+        torch.save(prompt, inside(root / ".precomputed/conditions" / name))
+    return root
+
+
+def diffsynth_cache(root: Path, make: Maker) -> Path:
+    """Wan's inputs from two ranks, less the Pillow frames, so that they load without `allow_pickle`."""
+    frames, height, width = make.size((3, 8, 12), (21, 60, 104))
+    for number in range(make.samples):
+        shared = {
+            "height": 8 * height,
+            "width": 8 * width,
+            "num_frames": 4 * frames - 3,
+            "cfg_scale": 1,
+            "tiled": False,
+            "rand_device": torch.device("cpu"),
+            "max_timestep_boundary": 1.0,
+            "min_timestep_boundary": 0.0,
+            "input_latents": make.latent(1, 16, frames, height, width, dtype=torch.bfloat16),
+        }
+        text = {"context": make.noise(1, *make.size((12, 32), (512, 4096)), dtype=torch.bfloat16)}
+        inputs = shared, {"prompt": make.caption(number)} | text, text
+        torch.save(inputs, inside(root / f"{number % 2}/{number // 2}.pth"))
+    return root

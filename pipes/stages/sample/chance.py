@@ -15,7 +15,6 @@ from ...errors import PipeError, SampleError
 from ...tensors.lazy import Tensorlike
 from ...tensors.ref import Ref
 from ...tensors.tree import TENSORS, from_numpy, materialize
-from .stand_ins import Dropout as Dropout
 
 
 @dataclass(frozen=True)

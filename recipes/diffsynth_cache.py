@@ -1,0 +1,46 @@
+from collections.abc import Sequence
+from typing import Any
+
+from .. import Pipe, RecipeError, Sample, list_files
+from ._common import Path
+
+
+def diffsynth_cache(
+    data_dir: Path,
+    allow_pickle: bool = False,
+    keys: Sequence[str] | None = None,
+    bucket_key: str | None = "input_latents",
+    trainer_keys: bool = False,
+) -> Pipe:
+    """What the task `sft:data_process` of DiffSynth-Studio writes, in buckets by the latent's shape.
+
+    Layout:
+        <rank>/<n>.pth  a tuple of three dicts: the shared inputs (input_latents [1, C, F, H, W], ...), the
+            positive ones (context [1, L, D], ...) and the negative ones
+
+    Batch:
+        the shared and positive inputs, less rand_device, which is the device of the run that cached them: tensors
+        joined on their first dimension, numbers as tensors, and others as lists
+
+    Params:
+        data_dir: the task's output_path
+        allow_pickle: needed where the files hold Pillow images, as Wan's do; that can run code
+        keys: the inputs to keep, as names or globs, such as [input_latents, context]; by default all
+        bucket_key: the shared tensor whose shape makes the buckets; null for none, which opens no file at start
+        trainer_keys: give each file's tuple as it is, for `model({}, inputs=batch)`; the batch size must be 1
+    """
+    pipe = list_files(data_dir, "*.pth", to="cache_file")
+    if trainer_keys:
+        if keys is not None:
+            raise RecipeError("trainer_keys gives whole files, so it cannot go with keys.")
+        return pipe.load_torch("cache_file", to="inputs", allow_pickle=allow_pickle).collate("list").map(_only_sample)
+    if bucket_key is not None:
+        pipe = pipe.probe("cache_file", f"0.{bucket_key}", allow_pickle=allow_pickle).batch(by="shape")
+    pipe = pipe.select("cache_file").load_torch("cache_file", ["0.*", "1.*"], allow_pickle=allow_pickle)
+    return pipe.drop(["cache_file", "rand_device*"]).select(*keys or ["*"]).collate_as("cat")
+
+
+def _only_sample(batch: Sample) -> Any:
+    if len(batch["inputs"]) > 1:
+        raise RecipeError("DiffSynth's trainer takes one sample a step. Set batch_size to 1, or unset trainer_keys.")
+    return batch["inputs"][0]
