@@ -11,7 +11,7 @@ from ...core.names import matching
 from ...core.optional import passes_absent
 from ...core.rows import ABSENT, Rows, spread
 from ...core.stage import Declaration, Fields, RowsStage
-from ...formats.numpy import read_numpy
+from ...formats.numpy import inflated, read_numpy
 from ...formats.registry import format_named, has_value, read_any
 from ...formats.safetensors import read_header
 from ...formats.torch_file import read_torch
@@ -82,7 +82,12 @@ class _Load(RowsStage):
     def run(self, rows: Rows) -> None:
         row_column = self._row_column(rows)
         self.require(self.to is None or row_column is None, "rows are loaded by `keys`, not `to`")
-        read = partial(self._fields, rows.table.formats.get(self.field), row_column is not None)
+        format = rows.table.formats.get(self.field)
+
+        def read(file: File) -> dict[str, Any]:
+            own = inflated(rows.storage, file) if format == "numpy" else file  # or each batch would inflate it all
+            return self._fields(format, row_column is not None, own)
+
         loaded = rows.read(self.field, read, self.needs_whole_file and self.slice is None and not row_column)
         names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
         by_name = {name: {path: fields.get(name, ABSENT) for path, fields in loaded.items()} for name in names}
