@@ -201,8 +201,8 @@ def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
     others = [(len(value.shape), *value.shape[:dim], *value.shape[dim + 1 :]) for value in values]
     for place, other in enumerate(others):
         if other != others[0]:
-            if isinstance(values[0], StandIn) != isinstance(values[place], StandIn):  # no sample's fault
-                given, own = sorted([values[0], values[place]], key=lambda value: not isinstance(value, StandIn))
+            if _stands_in(values[0]) != _stands_in(values[place]):  # no sample's fault
+                own, given = sorted([values[0], values[place]], key=_stands_in)
                 raise RecipeError(
                     f"{path} is {list(own.shape)}, but the value that stands in for it is {list(given.shape)}. "
                     "Give one of that shape, give dropout a `mask`, or collate it with 'pad' or 'list'."
@@ -210,6 +210,10 @@ def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
             fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
             raise Mismatch(path, (0, place), values, fix, "shape")
     return [value.shape[dim] for value in values]
+
+
+def _stands_in(value: Tensorlike) -> bool:
+    return isinstance(value, StandIn) or (isinstance(value, Converted) and _stands_in(value.source))
 
 
 def _starts_with_array(value: Any) -> bool:

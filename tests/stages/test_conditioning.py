@@ -86,7 +86,9 @@ def test_a_value_that_cannot_fit_is_refused_before_its_turn(arguments, message):
 
 def test_no_sample_is_blamed_for_the_value(tmp_path):
     with pytest.raises(lp.RecipeError, match=r"stands in for it is \[2, 4\]"):
-        lp.Loader(lp.from_dataset(TEXTS).dropout("text", 0.5, EMPTY[:2]).batch(20), on_error="replace").peek()
+        lp.Loader(
+            lp.from_dataset(TEXTS).dropout("text", 0.5, EMPTY[:2]).cast("fp16").batch(20), on_error="replace"
+        ).peek()
     save_file({"a": EMPTY, "b": EMPTY_MASK}, tmp_path / "e.safetensors")
     with pytest.raises(lp.RecipeError, match=r"e\.safetensors.*no key 'text'.*`keys`"):
         lp.from_dataset(TEXTS).dropout(["text", "mask"], 0.1, file=tmp_path / "e.safetensors")[0]
@@ -226,3 +228,28 @@ def test_kept_fields_are_not_rounded(chain, mode):
 def test_a_name_with_a_dot_is_not_inside_another_field():
     sample = one(**{"npy": torch.ones(1), "npy.gz": torch.ones(1)}).cast({"npy": "float16"})[0]
     assert [x.dtype for x in sample.values()] == [torch.float16, torch.float32]
+
+
+def test_all_of_it_works_from_yaml_in_a_worker_and_resumes(tmp_path):
+    samples = [{f"text{k}": randn(2 + k, 4, seed=n) for k in range(1 + n % 3)} for n in range(9)]
+    saved(tmp_path / "data", [own | ({"t": torch.tensor([0.9987])} if len(own) > 1 else {}) for own in samples])
+    save_file({"empty": EMPTY[:1]}, tmp_path / "empty.safetensors")
+    (tmp_path / "data.yaml").write_text(f"""
+        stages:
+          - list_files: {{root: {tmp_path}/data}}
+          - load_safetensors: path
+          - choose: {{fields: "text*", to: text}}
+          - dropout: {{fields: text, p: 0.4, file: {tmp_path}/empty.safetensors}}
+          - fill_missing: {{fields: t, value: 0.5, shape: [1]}}
+          - collate_as: {{mode: {{text: pad}}, pad_multiple: 4}}
+        dtype: {{"*": bfloat16, t: null}}
+        batch_size: 3
+    """)
+    first, resumed = (lp.load_recipe(tmp_path / "data.yaml", num_workers=count) for count in (0, 1))
+    batches = iter(first)
+    next(batches)
+    resumed.load_state_dict(first.state_dict())
+    assert_same(list(resumed), rest := list(batches))
+    assert {(x["text"].dtype, x["text"].shape, x["t"].dtype) for x in rest} == {
+        (torch.bfloat16, (3, 4, 4), torch.float32)
+    }

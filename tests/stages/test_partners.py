@@ -8,9 +8,12 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import latentpipes as lp
+from latentpipes.plan import table_cache
 from tests.helpers import assert_same
+from tests.servers import http_server
 from tests.stages.tools import column, manifest, metered, randn, saved, touch, whole
 
 
@@ -140,6 +143,31 @@ def test_an_optional_partner_that_nobody_has_is_said(tmp_path):
     touch(tmp_path, "a.png")
     with pytest.warns(lp.PipeWarning, match="no sample has such a file"):
         assert names(lp.list_files(tmp_path).pair("path", suffix=".txt", to="t", optional=True), "t") == [None]
+
+
+def test_optional_pictures_and_scores(tmp_path):
+    touch(tmp_path, "a.pt", "b.pt", "b.json", text='{"score": 2}')
+    Image.new("RGB", (6, 4), "white").save(tmp_path / "b.png")
+    pipe = lp.list_files(tmp_path, "*.pt").pair("path", suffix=".png", to="mask", optional=True)
+    pipe = pipe.pair("path", suffix=".json", to="json", optional=True).probe("json", columns="score")
+    pipe = pipe.load_image("mask", size=2).fill_missing("mask", 0, shape=[3, 2, 2], dtype="uint8")
+    pipe = pipe.fill_missing("score", -1).select("mask", "score")
+    assert [(int(own["mask"].max()), own["score"]) for own in pipe] == [(0, -1), (255, 2)]
+    assert not lp.check(pipe, num_workers=0, quick=True).problems
+
+
+def test_wildcards_on_a_server_and_in_a_kept_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_cache, "LARGE", 0)
+    touch(tmp_path, "a.png", "b.png", "a_1.txt", text="cat")
+
+    def captions(root):
+        pipe = lp.list_files(root, "*.png").pair("path", pattern="_*.txt", to="t", optional=True)
+        return column(pipe.load_file("t"), "t")
+
+    assert captions(tmp_path) == captions(tmp_path) == ["cat", None]
+    touch(tmp_path, "b_2.txt", text="dog")
+    with http_server(tmp_path) as server:
+        assert captions(tmp_path) == captions(server.url) == ["cat", "dog"]
 
 
 def write_tar(path, members):

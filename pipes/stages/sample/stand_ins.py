@@ -167,7 +167,7 @@ class Dropout(_Puts):
         return type(old)()
 
     def _fitted(self, name: str, old: Tensorlike, value: torch.Tensor) -> StandIn:
-        """It may differ from the sample's own in its length, which is one size, and not the width of a token."""
+        """It may differ from the sample's own in one size. Whether that is its length, only `collate` knows."""
         given, extra = list(value.shape), value.dim() - len(old.shape)
         if set(given[:extra] if extra > 0 else old.shape[:-extra]) == {1}:
             value = value.reshape(given[extra:] if extra > 0 else [1] * -extra + given)

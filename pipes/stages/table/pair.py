@@ -248,7 +248,7 @@ def _matches(context: TableContext, root: str, stems: Sequence[str | None], patt
             length = next((n for n in lengths if own[:n] in starts and n <= len(own) and fits(own, n)), None)
             if length is not None and (length or not name.startswith(".")):
                 starts[own[:length]].append(folder + name)
-        for names in starts.values():
+        for names in (names for names in starts.values() if len(names) > 1):
             names.sort(key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name) + name)
 
     context.storage.each(look, list(found))
