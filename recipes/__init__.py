@@ -1,9 +1,11 @@
 """One function a dataset layout. Each returns a Pipe of samples, which you can mix, chain on, or give a Loader."""
 
 from .cogvideox_cache import cogvideox_cache
+from .diffsynth_cache import diffsynth_cache
 from .fastvideo_parquet import fastvideo_parquet
 from .i2v_flow import i2v_flow
 from .latent_shards import latent_shards
+from .ltx_precomputed import ltx_precomputed
 from .mds_latents import mds_latents
 from .mochi_latents import mochi_latents
 from .musubi_cache import musubi_cache
@@ -15,9 +17,11 @@ from .webdataset_latents import webdataset_latents
 
 __all__ = [
     "cogvideox_cache",
+    "diffsynth_cache",
     "fastvideo_parquet",
     "i2v_flow",
     "latent_shards",
+    "ltx_precomputed",
     "mds_latents",
     "mochi_latents",
     "musubi_cache",

@@ -216,6 +216,39 @@ class WanTensors(Plain):
         return torch.load(self.items[index], map_location="cpu", weights_only=True)
 
 
+class LtxPrecomputed(Plain):
+    """Samples differ in their sizes: pass `batch_sampler=dataset.batches(size)`."""
+
+    def __init__(self, data_dir):
+        self.root = Path(data_dir) / ".precomputed"
+        self.items = sorted(path.relative_to(self.root / "latents") for path in self.root.glob("latents/**/*.pt"))
+
+    def batches(self, size):
+        buckets = {}
+        for row, sample in enumerate(self):
+            buckets.setdefault((sample["num_frames"], sample["height"], sample["width"]), []).append(row)
+        return [rows[start : start + size] for rows in buckets.values() for start in range(0, len(rows), size)]
+
+    def __getitem__(self, index):
+        paths = (self.root / folder / self.items[index] for folder in ("latents", "conditions"))
+        video, text = (torch.load(path, map_location="cpu", weights_only=True) for path in paths)
+        return video | text
+
+
+class DiffsynthCache(Plain):
+    def __init__(self, data_dir):
+        self.items = sorted(Path(data_dir).rglob("*.pth"))
+
+    def __getitem__(self, index):
+        shared, positive, _ = torch.load(self.items[index], map_location="cpu", weights_only=False)
+        return {key: value for key, value in (shared | positive).items() if key != "rand_device"}
+
+    @staticmethod
+    def collate(samples):
+        joins = {torch.Tensor: torch.cat, int: default_collate, float: default_collate, bool: default_collate}
+        return {key: joins.get(type(first), list)([x[key] for x in samples]) for key, first in samples[0].items()}
+
+
 class RepaMoments(Plain):
     def __init__(self, data_dir):
         self.root = Path(data_dir) / "vae-sd"
@@ -344,9 +377,11 @@ class Precomputed(Plain):
 
 PLAIN = {
     "cogvideox_cache": CogvideoxCache,
+    "diffsynth_cache": DiffsynthCache,
     "fastvideo_parquet": FastvideoParquet,
     "i2v_flow": I2vFlow,
     "latent_shards": LatentShards,
+    "ltx_precomputed": LtxPrecomputed,
     "mds_latents": MdsLatents,
     "mochi_latents": MochiLatents,
     "musubi_cache": MusubiCache,

@@ -13,6 +13,7 @@ from ..core.finite import require_finite
 from ..core.rows import NoSuchField, Picks, Rows, channel_dim
 from ..core.rows import origin as unread_file
 from ..core.stage import RowsStage
+from ..core.tokens import grid_of
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..execute.runner import first_rows, run_stages
 from ..plan.sources import PlannedSource, PlannedStage
@@ -168,10 +169,11 @@ class _Examination:
 
     def _measure(self, results: dict[str, Tensorlike]) -> None:
         """The latents are the named field, else the sampled one, else known by their name, else by their shape."""
-        candidates = []
+        candidates, (sample,) = [], self.rows.samples()
         for path, value in results.items():
             origin = self.provenance.of(value)
             raw, dim = origin.raw or (_uncast(value), None)
+            dim = -1 if dim is None and grid_of(sample, path, raw.shape) else dim
             name = origin.name if path.isdecimal() or not path else path
             if raw.dtype.is_floating_point and len(raw.shape) and 0 not in raw.shape:
                 spatial = len(raw.shape) - channel_dim(raw.shape, None) >= 3

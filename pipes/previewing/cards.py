@@ -12,6 +12,7 @@ import torch
 from ..core.context import TableContext
 from ..core.stage import Source
 from ..core.table import KEY, TEXT
+from ..core.tokens import grid_of
 from ..errors import RecipeError, warn
 from ..execute.runner import Runner
 from ..loader.position import Position
@@ -49,13 +50,18 @@ def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most
         table = runner.sources[key.source].table
         row = {name: values[0] for name, values in table.fetch(one.rows).items() if name not in table.roots}
         cards.append(Card(key.key, _caption(sample, unread.get(key.key, {}) | row)))
-        distinct = {id(tensor): (path, tensor) for path, tensor in reversed(list(tensors(sample)))}
+        distinct = {id(x): (path, _unpacked(sample, path, x)) for path, x in reversed(list(tensors(sample)))}
         found.append({path: frames for path, tensor in reversed(distinct.values()) if (frames := frames_of(tensor))})
     _add_strips(cards, found)
     if not any(found):
         warn("The samples hold no pictures, clips or latents [C, H, W] or [C, F, H, W], so the sheet has only text.")
     shown = counted(size, "sample") if len(cards) == size else f"{len(cards):,} of {size:,} samples"
     return cards, shown
+
+
+def _unpacked(sample: Any, path: str, tensor: Any) -> Any:
+    grid = grid_of(sample, path, tensor.shape)
+    return tensor if grid is None else materialize(tensor).T.reshape(-1, *grid)
 
 
 def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:

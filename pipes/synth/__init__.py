@@ -13,9 +13,11 @@ WRITERS: dict[str, Callable[[Path, Maker], Path]] = {
     writer.__name__: writer
     for writer in (
         tensor_files.cogvideox_cache,
+        tensor_files.diffsynth_cache,
         columns.fastvideo_parquet,
         pixels.i2v_flow,
         shards.latent_shards,
+        tensor_files.ltx_precomputed,
         shards.mds_latents,
         tensor_files.mochi_latents,
         tensor_files.musubi_cache,

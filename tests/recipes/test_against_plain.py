@@ -41,7 +41,7 @@ def test_batches_equal_the_plain_loaders(name, form, dataset, tmp_path):
         loader = lp.load_recipe(tmp_path / "data.yaml", num_workers=1)
     plain, batches = PLAIN[name](data_dir), list(loader)
     steps = [range(10)[start : start + 3] for start in range(0, 10, 3)]
-    if name == "musubi_cache":  # the buckets take turns in another order
+    if hasattr(plain, "batches"):  # the buckets take turns in another order
         steps = plain.batches(3)
         rank = {float(plain_batch(plain, rows)["latents"].float().sum()): place for place, rows in enumerate(steps)}
         batches.sort(key=lambda batch: rank[float(batch["latents"].float().sum())])

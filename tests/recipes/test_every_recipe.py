@@ -21,13 +21,22 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 SMALL = {"video_caption": {"num_frames": 2, "resolution": 16}}
 MAIN = {  # the first floating-point field, where it is not `latents`
     "cogvideox_cache": "encoded_videos",
+    "diffsynth_cache": "input_latents",
     "fastvideo_parquet": "vae_latent",
     "i2v_flow": "encoded_video",
     "mochi_latents": "z_0",
     "video_caption": "video",
     "webdataset_latents": "npy",
 }
-UNPAIRED = "fastvideo_parquet", "latent_shards", "mds_latents", "precomputed", "repa_moments", "webdataset_latents"
+UNPAIRED = (
+    "diffsynth_cache",
+    "fastvideo_parquet",
+    "latent_shards",
+    "mds_latents",
+    "precomputed",
+    "repa_moments",
+    "webdataset_latents",
+)
 PAIRED = [name for name in RECIPES if name not in UNPAIRED]
 
 
@@ -57,7 +66,8 @@ def test_split_and_limit(name, load):
     every = all_keys(load(batch_size=1))
     train, val = (all_keys(load(split=side, val_fraction=0.5, seed=len(side))) for side in ("train", "val"))
     assert train and val and sorted(train + val) == sorted(every) and len(set(every)) == 10
-    assert sorted(all_keys(load(limit=3))) == sorted(every if name == "musubi_cache" else every[:3])[:3]
+    in_buckets = name in ("ltx_precomputed", "musubi_cache")
+    assert sorted(all_keys(load(limit=3))) == sorted(every if in_buckets else every[:3])[:3]
     assert len(all_keys(load(split="train", val_fraction=0.5, limit=1))) == 1
 
 

@@ -275,9 +275,12 @@ def test_a_run_moves_between_s3_the_web_and_a_local_copy(case, s3, caplog):
     assert "dummy" not in repr(shown)
 
 
-@pytest.mark.parametrize("name", sorted(set(RECIPES) - {"fastvideo_parquet", "latent_shards", "webdataset_latents"}))
+SMALL_FILES = {"diffsynth_cache", "fastvideo_parquet", "latent_shards", "webdataset_latents"}
+
+
+@pytest.mark.parametrize("name", sorted(set(RECIPES) - SMALL_FILES))
 def test_an_outage_raises_whatever_on_error_says_and_the_run_goes_on_after_it(name, cases, monkeypatch, caplog):
-    """Those left out have shards so small that all of them came at start; the next test covers rows."""
+    """Those left out have files so small that all of them came at start; the next test covers rows."""
     case = cases[name]
     batches, states, steps = case.run
     monkeypatch.setattr(client, "PAUSES", (0.001,))
