@@ -37,6 +37,16 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
             own.add_argument("--seed", type=int, help="of the order and the noise")
         return own
 
+    statuses = "Exit status: 1 if it finds no way to load the data."
+    inspect = command("inspect", "say what is in a folder, a file or a URL, and how to load it", statuses)
+    inspect.add_argument("path", metavar="PATH")
+    inspect.add_argument("words", nargs="*", metavar="storage_options.KEY=VALUE", help="for a URL")
+    inspect.add_argument("--yaml", action="store_true", help="print only a YAML file that loads the data")
+    inspect.add_argument("--no-recipe", action="store_true", help="write stages even where a recipe fits")
+    inspect.add_argument("--allow-pickle", action="store_true", help="unpickle any object; that can run code")
+    text = "stop listing after so many; 0 is all; default: 5,000,000"
+    inspect.add_argument("--max-files", type=count, default=5_000_000, metavar="N", help=text)
+
     recipes = command("recipes", "list the recipes, or show one")
     recipes.add_argument("words", nargs="*", metavar="NAME key=value", help="a recipe, and values for --yaml")
     recipes.add_argument("--yaml", action="store_true", help="print a YAML file with every param and its default")
@@ -69,6 +79,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     preview.add_argument("--step", type=count, default=0, metavar="S", help="within the epoch")
     preview.add_argument("-o", "--output", metavar="FILE", help="default: preview.png")
     preview.add_argument("--max-samples", type=count, default=32, metavar="N", help="0 is all; default: 32")
+
+    text = "The file has a pipe, and a section `precompute:` with encoder, output and version."
+    precompute = command("precompute", "encode what is not yet stored, on any number of ranks", text, data=True)
+    precompute.add_argument("--dry-run", action="store_true", default=None, help="say how much is to do, and why")
+    precompute.add_argument("--prune", action="store_true", default=None, help="then remove superseded results")
+    precompute.add_argument("--num-workers", type=count, metavar="N", help="default: this rank's cores, up to 8")
+    precompute.add_argument("--rank", type=count, metavar="R", help="default: from torchrun, Slurm or MPI")
+    precompute.add_argument("--world-size", type=count, metavar="N", help="the number of ranks")
 
     command("demo", "kill a training run mid-epoch, resume it, and compare the batches")
     return parser, commands.choices

@@ -1,5 +1,6 @@
 """From the words of a command to the pipes that they name."""
 
+import shlex
 from argparse import Namespace
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,14 @@ from ..config import yaml_file
 from ..config.dotted import with_dotted
 from ..config.flows import read_flows
 from ..config.load import build, is_yaml_path, within
+from ..config.registry import all_recipes
 from ..errors import RecipeError
 from ..pipe import Pipe
-from ..storage import paths
+from ..storage import Storage, paths
 
 _FLAGS = "num_workers", "persistent_workers", "seed"
+_DATA = ".pt", ".pth", ".safetensors", ".npy", ".npz", ".tar", ".parquet", ".arrow", ".mds", ".csv", ".tsv", ".jsonl"
+_LISTED = "`latentpipes recipes` lists the recipes."
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ def all_named(args: Namespace) -> list[Named]:
     source, overrides = split(args.words)
     overrides |= {name: value for name in _FLAGS if (value := getattr(args, name, None)) is not None}
     if source is None:
-        raise RecipeError("name a recipe or a YAML file. `latentpipes recipes` lists the recipes.")
+        advice = _to_inspect(str(overrides["data_dir"])) if "data_dir" in overrides else _LISTED
+        raise RecipeError(f"name a recipe or a YAML file. {advice}")
+    _refuse_data(source, with_dotted({}, overrides))
     if not is_yaml_path(source) and f"config={source}" not in args.words:
         if args.flows is not None:
             raise RecipeError("--flows needs a trainer's config. Give config=FILE.")
@@ -71,6 +77,20 @@ def all_named(args: Namespace) -> list[Named]:
             return [Named(shown, config, shown, yaml_file.variables(content))]
         flows = read_flows(content, [name.strip() for name in (args.flows or "all").split(",")], overrides)
     return [Named(name, config, f"{shown}, flow {name}") for name, config in flows.items()]
+
+
+def _refuse_data(source: str, overrides: dict[str, Any]) -> None:
+    """For a folder or a data file in place of a recipe. A folder may well have its recipe's name."""
+    if source in all_recipes() or source.lower().partition("?")[0].endswith((".yaml", ".yml", ".json")):
+        return
+    path = paths.normalize(source)
+    storage = Storage.current(overrides.get("storage_options"))
+    if storage.is_file(path) if path.lower().endswith(_DATA) else storage.is_folder(path):
+        raise RecipeError(f"{paths.redact(source)} is data, not a recipe or a YAML file. {_to_inspect(source)}")
+
+
+def _to_inspect(path: str) -> str:
+    return f"`latentpipes inspect {shlex.quote(paths.redact(path))}` says how to load it."
 
 
 def one_named(args: Namespace) -> Named:

@@ -1,0 +1,162 @@
+"""`latentpipes inspect`"""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from collections import Counter
+from typing import Any
+
+from rich.filesize import decimal
+
+from ..config.dotted import with_dotted
+from ..errors import RecipeError
+from ..inspecting import Findings, inspect
+from ..inspecting.contents import items_of
+from ..inspecting.draft import shown
+from ..inspecting.kinds import SIZES, Kind
+from ..inspecting.signs import Fit
+from ..inspecting.suggest import as_yaml
+from ..inspecting.trial import Trial
+from ..messages import counted, some
+from ..storage import paths
+from .source import split
+from .text import plain, say, say_json, table
+
+KINDS_SHOWN = 16
+KEYS_SHOWN = 16
+SHAPES_SHOWN = 3
+
+
+def main(args: Namespace) -> int:
+    other, overrides = split(args.words)
+    options = with_dotted({}, overrides)
+    if other is not None or options.keys() - {"storage_options"}:
+        raise RecipeError("inspect takes one path, and after it only storage_options.KEY=VALUE.")
+    found = inspect(args.path, options.get("storage_options"), args.allow_pickle, args.max_files, not args.no_recipe)
+    facts = _facts(found, args.path)
+    if options or (paths.is_url(args.path) and paths.redact(args.path) != args.path):
+        facts["notes"].append("Add your storage_options, or the URL's password or signature: they are not printed.")
+    if args.json:
+        say_json(facts)
+    elif args.yaml:
+        for line in [*facts["notes"], *([] if facts["yaml"] else _failure(facts))]:
+            print(plain(line), file=sys.stderr)
+        say(*(facts["yaml"] or "").splitlines())
+    else:
+        _show(facts)
+    return 0 if facts["yaml"] else 1
+
+
+def _facts(found: Findings, path: str) -> dict[str, Any]:
+    survey, suggestion = found.survey, found.suggestion
+    fits = list(map(_fit, found.fits))
+    best, trial, text, notes = dict[str, Any](), Trial(), None, list[str]()
+    if suggestion:
+        trial, text = suggestion.trial, None if suggestion.trial.error else suggestion.yaml
+    elif fits:
+        best, trial, notes = fits[0], found.fits[0].trial, list(found.fits[0].notes)
+        text = as_yaml({"recipe": best["recipe"], **best["params"]})
+    if trial.dropped:
+        notes.append(f"It leaves out {counted(trial.dropped, 'sample')} without a partner file.")
+    if survey.listing.unlisted:
+        notes.append(f"The listing stopped with {counted(survey.listing.unlisted, 'folder')} to go. See --max-files.")
+    return {
+        "path": paths.redact(path),
+        "files": len(survey.listing.files),
+        "unlisted_folders": survey.listing.unlisted,
+        "kinds": list(map(_kind, survey.kinds)),
+        "pairs": [
+            {"kinds": [x.first.name, x.second.name], "count": x.count, "of": [len(x.first.files), len(x.second.files)]}
+            for x in survey.pairs
+        ],
+        "recipe": best.get("recipe"),
+        "command": best.get("command"),
+        "fits": fits,
+        "near_misses": [{"recipe": x.sign.recipe, "error": str(x.trial.error)} for x in found.misses],
+        "yaml": text,
+        "samples": trial.count,
+        "batch": [{"key": key, "shape": x.shape, "dtype": x.dtype} for key, x in items_of(trial.batch or {}).items()],
+        "error": str(trial.error) if trial.error else None,
+        "notes": notes,
+    }
+
+
+def _kind(kind: Kind) -> dict[str, Any]:
+    keys = []
+    for key in dict.fromkeys(key for content in kind.contents for key in content.items):
+        items = [content.items[key] for content in kind.contents if key in content.items]
+        shapes = [shape for shape, _ in Counter(item.shape for item in items).most_common() if shape is not None]
+        keys.append({"key": key, "shapes": shapes, "dtypes": sorted({x.dtype for x in items}), "in": len(items)})
+    return {
+        "name": kind.name,
+        "format": kind.contents[0].format if kind.contents else None,
+        "files": len(kind.files),
+        "bytes": kind.bytes,
+        "bytes_estimated": len(kind.files) > SIZES,
+        "read": len(kind.contents),
+        "keys": keys,
+        "errors": [content.error for content in kind.sampled if content.error],
+    }
+
+
+def _fit(fit: Fit) -> dict[str, Any]:
+    folders = fit.params["data_dir"]
+    params = fit.params | {"data_dir": shown(folders) if isinstance(folders, str) else list(map(shown, folders))}
+    words = [f"{key}={x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)}" for key, x in params.items()]
+    name = fit.sign.recipe
+    return {"recipe": name, "params": params, "command": shlex.join(["latentpipes", "run", name, *words])}
+
+
+def _show(facts: dict[str, Any]) -> None:
+    kinds = facts["kinds"][:KINDS_SHOWN]
+    say(f"{facts['path']}: {'at least ' * bool(facts['unlisted_folders'])}{counted(facts['files'], 'file')}", "")
+    if kinds:
+        rows = [
+            (x["name"], x["format"] or "", f"{x['files']:,}", "about " * x["bytes_estimated"] + decimal(x["bytes"]))
+            for x in kinds
+        ]
+        rest = facts["files"] - sum(kind["files"] for kind in kinds)
+        table(["kind", "format", "files", "size"], rows + [("others", "", f"{rest:,}", "")] * bool(rest), numbers=2)
+        say("")
+    if rows := [row for kind in kinds for row in _key_rows(kind)]:
+        table(["kind", "key", "dtype", "shape"], rows)
+        say("")
+    lines = [f"Cannot read {kind['errors'][0]}" for kind in kinds if kind["errors"]]
+    seconds = [pair["kinds"][1] for pair in facts["pairs"]]
+    for pair in [x for place, x in enumerate(facts["pairs"]) if seconds[place] not in seconds[:place]]:
+        alone = [(name, total - pair["count"]) for name, total in zip(pair["kinds"], pair["of"], strict=True)]
+        rest = "".join(f"; {count:,} of {name} alone" for name, count in alone if count > 0)
+        lines.append(f"{' and '.join(pair['kinds'])} pair by name: {counted(pair['count'], 'pair')}{rest}.")
+    say(*lines, *[""] * bool(lines))
+    samples = f", with {counted(facts['samples'], 'sample')}" if facts["samples"] else ""
+    if facts["recipe"]:
+        say(f"The recipe {facts['recipe']} fits{samples}:", f"  {facts['command']}")
+    elif facts["yaml"]:
+        say(*_near_misses(facts), f"These stages gave a batch{samples}. With --yaml, only they are printed.", "")
+        say(*facts["yaml"].splitlines())
+    else:
+        say(*_failure(facts))
+    if others := [f"  {fit['command']}" for fit in facts["fits"] if fit["command"] != facts["command"]]:
+        say("", "This also runs:", *others)
+    say(*[""] * bool(facts["notes"]), *facts["notes"])
+
+
+def _key_rows(kind: dict[str, Any]) -> list[tuple[str, str, str, str]]:
+    rows: list[tuple[str, str, str, str]] = []
+    for key in kind["keys"][:KEYS_SHOWN]:
+        shapes = some([list(shape) for shape in key["shapes"]], SHAPES_SHOWN)
+        partly = f" (in {key['in']} of {kind['read']} read)" * (key["in"] < kind["read"])
+        rows.append(("" if rows else kind["name"], key["key"] + partly, " or ".join(key["dtypes"]), shapes))
+    more = len(kind["keys"]) - KEYS_SHOWN
+    return rows + [("", f"and {more:,} more", "", "")] * (more > 0)
+
+
+def _near_misses(facts: dict[str, Any]) -> list[str]:
+    texts = [f"It looks like data for {x['recipe']}, which fails: {x['error']}" for x in facts["near_misses"]]
+    return [line for text in texts for line in text.splitlines()[:4]]
+
+
+def _failure(facts: dict[str, Any]) -> list[str]:
+    cause = f"the likeliest stages fail: {facts['error']}" if facts["error"] else "no file can be read as data."
+    return [*_near_misses(facts), *f"No recipe fits, and {cause}".splitlines()[:4]]

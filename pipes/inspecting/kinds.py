@@ -1,0 +1,222 @@
+"""Sorting files into kinds: by extension, and further where names go with other content, or with a partner."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import combinations, filterfalse
+from typing import NamedTuple
+
+from ..errors import SampleError
+from ..formats.registry import FORMATS
+from ..storage import Storage, paths
+from .contents import Content, Form, read_content
+from .listing import Listing, spread
+from .names import Names, Naming, extension_of, pairing
+
+MAX_KINDS = 40
+MAX_PARTS = 12  # of one division
+MAX_ALIKE = 4  # parts with equal content that may be partners; more are classes, whose files are numbered alike
+NAMES = 256  # that a division is tried on
+HEADERS = 12  # of each kind
+SIZES = 64
+
+_WORD = r"[A-Za-z][A-Za-z0-9]*"
+_DIVISIONS = [  # the part of a path, less its extension, that may say what the file is for
+    re.compile(rf"([._-]{_WORD})$"),
+    re.compile(r"([^/]*)/[^/]*$"),
+    re.compile(r"(?:^|/)([A-Za-z_]+)[._\d-][^/]*$"),
+    re.compile(r"(?:/|^(?=\D*$))([A-Za-z]\w*)$"),
+    re.compile(r"^([^/]*)/"),
+]
+SHARE = re.compile(  # of the samples, which are often numbered from 0 in each
+    r"[\W_]*(train(ing)?|val(id(ation)?)?|test|dev|eval|(part|shard|chunk|rank|worker|split|batch|gpu|node)?[\W_\d]*)",
+    re.IGNORECASE,
+)
+_NUMBERED = re.compile(r"\d[^/]*\.[^/]*$")
+
+
+@dataclass(eq=False)
+class Kind(Names):
+    survey: "Survey"
+
+    @cached_property
+    def listed_by(self) -> Naming:
+        """The widest that takes in no other kind, so that files which are added later are not missed."""
+        close = self.namings[-1]
+        words = re.findall(rf"(?:\.{_WORD})*$", close.endings[0].removesuffix(self.extensions[0]))[0]
+        wide = Naming(self.folder, "", "", tuple(words + x for x in self.extensions))
+        others = [x for kind in self.survey.kinds if kind is not self for x in spread(kind.files, NAMES)]
+        others = [
+            x for x in others if x.startswith(self.folder) and not (self.is_flat and "/" in x[len(self.folder) :])
+        ]
+        for naming in (wide, wide._replace(inner=close.inner), wide._replace(endings=close.endings)):
+            if not any(
+                x.endswith(naming.endings) and paths.parent(f"/{x}").endswith(naming.inner[:-1]) for x in others
+            ):
+                return naming
+        return close
+
+    @property
+    def patterns(self) -> list[str]:
+        return self.globs(self.listed_by)
+
+    @property
+    def avoids_folders(self) -> bool:
+        """Whether there are folders beside its files, with none of them in."""
+        return self.is_flat and bool(self.survey.storage.list_folder(self.survey.listing.path(self.folder))[1])
+
+    @property
+    def name(self) -> str:
+        """Such as videos/**/*.latent.pt"""
+        first = self.patterns[0]
+        if len(self.extensions) > 1 and len(self.files) > 1:
+            first = f"{first.removesuffix(self.extensions[0])}{{{','.join(self.extensions)}}}"
+        return self.folder + first if len(self.files) > 1 else self.files[0]
+
+    @cached_property
+    def sampled(self) -> list[Content]:
+        """Of a shard, which may take long to index, one is enough."""
+        first = self.survey.content(self.files[0])
+        names = spread(self.files, HEADERS) if first.form not in ("tar", "mds", "columns") else self.files[:1]
+        return self.survey.storage.each(self.survey.content, names)
+
+    @cached_property
+    def form(self) -> Form:
+        forms = Counter(content.form for content in self.sampled if not content.error)
+        return max(forms, key=forms.__getitem__, default="other")
+
+    @cached_property
+    def contents(self) -> list[Content]:
+        return [content for content in self.sampled if content.form == self.form and not content.error]
+
+    @property
+    def keys(self) -> list[str]:
+        """Those that every sampled file has."""
+        return [key for first in self.contents[:1] for key in first.keys if all(key in x.keys for x in self.contents)]
+
+    @cached_property
+    def bytes(self) -> int:
+        """An estimate, if there are more files than `SIZES`."""
+        sizes = self.survey.storage.each(self.survey.size, spread(self.files, SIZES))
+        return sum(sizes) * len(self.files) // len(sizes)
+
+
+class Pair(NamedTuple):
+    first: Kind
+    second: Kind
+    namings: tuple[Naming, Naming]
+    count: int  # type: ignore[assignment]  # of the files of `first` that have a partner
+
+    def turned(self) -> "Pair":
+        return Pair(self.second, self.first, self.namings[::-1], self.count)
+
+
+class Survey:
+    def __init__(self, storage: Storage, listing: Listing, allow_pickle: bool) -> None:
+        self.storage, self.listing, self.allow_pickle = storage, listing, allow_pickle
+        self._contents: dict[str, Content] = {}
+        groups = sorted(self._by_extension(), key=lambda kind: -len(kind.files))[:MAX_KINDS]
+        kinds = [part for kind in groups for part in self._divided(kind)]
+        self.kinds = sorted(kinds, key=lambda kind: (-len(kind.files), kind.files[0]))[:MAX_KINDS]
+
+    def content(self, name: str) -> Content:
+        if name not in self._contents:
+            self._contents[name] = read_content(self.storage, self.listing.path(name), self.allow_pickle)
+        return self._contents[name]
+
+    def size(self, name: str) -> int:
+        with suppress(SampleError):
+            return self.storage.open(self.listing.path(name)).size
+        return 0
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        found = []
+        for first, second in combinations(self.kinds, 2):
+            if 2 * len(second.files) > len(first.files) and (namings := pairing(first, second)):
+                ours, theirs = namings[0].samples_of(first.files), namings[1].samples_of(second.files)
+                count = len(ours) if ours == theirs else sum(map(set(theirs).__contains__, ours))
+                found.append(Pair(first, second, namings, count))
+        return found
+
+    def _by_extension(self) -> Iterator[Kind]:
+        """All images go together, and so do all clips."""
+        by_tail = defaultdict(list)
+        for name in self.listing.files:
+            by_tail[name[name.rfind(".") :]].append(name)
+        families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for tail, names in by_tail.items():
+            extension = extension_of(tail)
+            family = next((x for x in ("image", "video") if extension.lower() in FORMATS[x].endings), extension)
+            families[family][extension] += names
+        for own in families.values():
+            yield Kind(sorted(name for names in own.values() for name in names), tuple(sorted(own)), self)
+
+    def _kind(self, files: list[str], like: Kind) -> Kind:
+        extensions = like.extensions if len(like.extensions) == 1 else sorted(set(map(extension_of, files)))
+        return Kind(files, tuple(extensions), self)
+
+    def _divided(self, kind: Kind) -> list[Kind]:
+        if len(kind.files) > 1 and self.content(kind.files[0]).form not in ("tar", "mds"):
+            for parts in self._divisions(kind):
+                if len(parts) > 1:
+                    return [own for files in parts for own in self._divided(self._kind(files, kind))]
+        return [kind]
+
+    def _divisions(self, kind: Kind) -> Iterator[list[list[str]]]:
+        start, names = len(kind.folder), spread(kind.files, NAMES)
+        if 4 * sum(1 for name in names if _NUMBERED.search(name)) >= 3 * len(names):
+            odd = list(filterfalse(_NUMBERED.search, kind.files))  # such as stats.pt, among numbered files
+            if 0 < len(odd) <= MAX_PARTS:
+                rest = list(filterfalse(set(odd).__contains__, kind.files))
+                usual = self._outlines(rest)
+                odd = [name for name in odd if self.content(name).outline not in usual or _is_about(name)]
+                yield [list(filterfalse(set(odd).__contains__, kind.files)), *([name] for name in odd)]
+        for cleanly in (True, False):
+            for word in [*(partial(_word, division, start) for division in _DIVISIONS), extension_of]:
+                yield self._by_word(kind, names, word, cleanly)
+
+    def _by_word(self, kind: Kind, names: list[str], word: Callable[[str], str], cleanly: bool) -> list[list[str]]:
+        """`cleanly`: only if no part is a mixture."""
+        words = defaultdict(list)
+        for name in names:
+            words[word(name)].append(name)
+        if not 1 < len(words) <= MAX_PARTS:
+            return []
+        parts = {own: self._kind(files, kind) for own, files in words.items()}
+        outlines = {own: self._outlines(files) for own, files in words.items()}
+        if cleanly and max(map(len, outlines.values())) > 1:
+            return []
+
+        def has_partner(own: str) -> bool:
+            alike = [x for x in parts if outlines[x] == outlines[own] and not (x and SHARE.fullmatch(x))]
+            return (own in alike and len(alike) <= MAX_ALIKE) and any(
+                pairing(parts[own], parts[x], lambda name, x=x: name in kind and word(name) == x)  # type: ignore[misc]
+                for x in alike
+                if x != own
+            )
+
+        usual = outlines[max(words, key=lambda own: len(words[own]))]
+        labels = {own: (outlines[own] or usual, own if has_partner(own) else None) for own in words}
+        if len(set(labels.values())) == 1:
+            return []
+        divided = defaultdict(list)
+        for name in kind.files:
+            divided[labels.get(word(name), (usual, None))].append(name)
+        return list(divided.values())
+
+    def _outlines(self, files: list[str]) -> frozenset[object]:
+        """Of those that can be read: a damaged file is no kind of its own."""
+        return frozenset(x.outline for x in self.storage.each(self.content, spread(files, 4)) if not x.error)
+
+
+def _word(division: re.Pattern[str], start: int, name: str) -> str:
+    match = division.search(name[start : name.rfind(".")])
+    return match[1] if match else ""
+
+
+def _is_about(name: str) -> bool:
+    return bool(re.search(r"(?i)(^|/)(readme|licen[cs]e|metadata|index|state|config|dataset|stats)[^/]*$", name))
