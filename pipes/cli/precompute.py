@@ -27,8 +27,6 @@ def main(args: Namespace) -> int:
     pipe, options = named.parts()
     given: dict[str, Any] = {name: x for name, x in options.items() if name in inspect.signature(precompute).parameters}
     given |= {str(name): value for name, value in section.items()}
-    if type(given["version"]) is int:
-        given["version"] = str(given["version"])
     flags = {name: getattr(args, name) for name in ("dry_run", "prune", "num_workers", "seed", "rank", "world_size")}
     given |= {name: value for name, value in flags.items() if value is not None}
     report = call(precompute, "precompute", [pipe], given)

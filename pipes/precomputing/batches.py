@@ -62,7 +62,8 @@ def batches(inputs: Inputs, todo: Ints, workers: WorkerOptions) -> Generator[Bat
     """Of the rows `todo`, a bucket at a time, in the table's order. Close it to stop the workers."""
     rows, tasks = _tasks(inputs, todo)
     plan, stages = inputs.plan, TrainerStages(inputs.plan)
-    work = _Work(Runner.of(plan), Picks(plan.seed, 0, 0, np.arange(len(rows)), *inputs.locate(rows), by_key=True))
+    runner = replace(Runner.of(plan), sources=inputs.sources)
+    work = _Work(runner, Picks(plan.seed, 0, 0, np.arange(len(rows)), *inputs.locate(rows), by_key=True))
     workers = replace(workers, count=min(workers.count, len(tasks)))
     executor = ProcessExecutor(work, workers) if workers.count else InlineExecutor(work)
     where = stages.resolve()

@@ -19,7 +19,7 @@ from ..messages import redact, some
 from ..order.hashing import Ints, key_of
 from ..plan import Plan
 from ..plan.chain import Chain
-from ..plan.sources import PlannedStage
+from ..plan.sources import PlannedSource, PlannedStage
 from .causes import causes_of
 from .fingerprints import fingerprints, settings_of
 
@@ -27,6 +27,7 @@ from .fingerprints import fingerprints, settings_of
 @dataclass(frozen=True)
 class Inputs:
     plan: Plan
+    sources: Sequence[PlannedSource]  # the plan's, as they are to run
     samples: pa.Table  # of all sources, one after the other
     about: dict[str, Any]
     edges: Ints  # where each source starts among them
@@ -48,13 +49,14 @@ def read_inputs(pipe: AnyPipe, version: str, seed: int) -> Inputs:
     if passed := [f"{problem.file}: {problem.message}" for problem in found if problem.kind == "passed_over"]:
         warn("Some of what looks like data is left out:\n  " + some(passed, 5, "\n  "))
     problems = [problem for problem in found if problem.kind not in ("passed_over", "orphan")]
-    parts, settings, after = [], [], _batch_stages(plan)
+    parts, settings, after, sources = [], [], _batch_stages(plan), list(plan.sources)
     names = _source_names(plan.chain) if plan.chain.inner else ["0"]
     prefixes = [f"{name}/" if plan.chain.inner else "" for name in names]
     for number, source in enumerate(plan.sources):
         if not len(table := source.table):
             continue
-        causes = causes_of(source, [*source.stages, *after])
+        causes = causes_of(source, after)
+        sources[number] = causes.source
         stages = [[settings_of(x.stage), [x.noise_key, seed] if x.stage.is_random() else None] for x in causes.stages]
         settings.append([stages, settings_of(plan.chain.collation or Collation())])
         keys = pc.binary_join_element_wise(pa.scalar(prefixes[number], TEXT), table.column(KEY), pa.scalar("", TEXT))
@@ -69,7 +71,7 @@ def read_inputs(pipe: AnyPipe, version: str, seed: int) -> Inputs:
     refused = {prefixes[problem.source or 0] + problem.key for problem in (*problems, *excluded) if problem.key}
     about = {"version": version, "stages": f"{key_of(settings):016x}", "refused": sorted(refused)}
     edges = np.cumsum([0, *(len(source.table) for source in plan.sources)])
-    return Inputs(plan, _joined(parts), about, edges, problems, excluded)
+    return Inputs(plan, sources, _joined(parts), about, edges, problems, excluded)
 
 
 def _source_names(chain: Chain) -> list[str]:
