@@ -9,7 +9,7 @@ import numpy as np
 from ..core.names import is_glob, matching
 from ..core.rows import Picks, Rows
 from ..core.stage import Declaration, RowsStage
-from ..core.table import KEY, SOURCE
+from ..core.table import KEY, SOURCE, Table
 from ..errors import PipeError, RecipeError
 from ..plan.sources import PlannedSource, PlannedStage
 
@@ -44,7 +44,7 @@ def causes_of(source: PlannedSource, batch_stages: Sequence[PlannedStage]) -> Ca
             continue
         trace = _read(stage, declared, fields) | {number}
         opens = declared.loads and not declared.needs_values and declared.reads
-        files.update(x for x in (matching(opens[0], fields) if opens else ()) if fields[x] == {x})
+        files.update(x for x in (matching(opens[0], fields) if opens else ()) if fields[x] == {x} and _is_text(table, x))
         written = [name for pattern in declared.writes for name in matching(pattern, fields) or [pattern]]
         if declared.writes_more and opens and number < len(source.stages):
             spared[number] = {name: own for name, own in fields.items() if name not in (*written, _UNNAMED)}
@@ -69,6 +69,10 @@ def causes_of(source: PlannedSource, batch_stages: Sequence[PlannedStage]) -> Ca
         [planned for number, planned in enumerate(stages) if number in found],
         dataclasses.replace(source, stages=guarded),
     )
+
+
+def _is_text(table: Table, name: str) -> bool:
+    return "string" in str(table.stored(name).type)
 
 
 def _read(stage: RowsStage, declared: Declaration, fields: dict[str, Trace]) -> Trace:

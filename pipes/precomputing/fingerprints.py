@@ -8,17 +8,19 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from ..core.stage import Stage
 from ..core.table import CHUNK, SOURCE, TEXT, Table
 from ..errors import SampleError, warn
 from ..formats.mds.index import CODECS
-from ..storage import Storage, local, paths
+from ..storage import Storage, paths
 from ..storage.file import split_member
 from ..storage.remote.file import RemoteFile
 from .causes import Causes
@@ -61,14 +63,12 @@ def fingerprints(table: Table, storage: Storage, source: str, causes: Causes, se
     # Two sources may have files of one name, size and time.
     shared = [settings, causes.columns, source if causes.files else None]
     start = hashlib.blake2b(json.dumps(shared, sort_keys=True).encode(), digest_size=16)
-    columns = {name: table.column(name) for name in causes.columns if name != SOURCE}
+    columns = [redacted(table, x) if x in causes.files else table.column(x) for x in causes.columns if x != SOURCE]
+    columns += [_versions(storage, table, name) for name in causes.files]
     parts = []
     for first in range(0, len(table), CHUNK):
-        cells = {name: column[first : first + CHUNK].to_pylist() for name, column in columns.items()}
-        for name in causes.files:
-            cells[name] = _described(storage, table, name, cells[name])
-        found = []
-        for row in zip(*cells.values(), strict=True) if cells else [()] * min(CHUNK, len(table) - first):
+        cells, found = [_as_list(column[first : first + CHUNK]) for column in columns], []
+        for row in zip(*cells, strict=True) if cells else [()] * min(CHUNK, len(table) - first):
             digest = start.copy()
             digest.update(ascii(row).encode())
             found.append(digest.hexdigest())
@@ -76,41 +76,57 @@ def fingerprints(table: Table, storage: Storage, source: str, causes: Causes, se
     return pa.chunked_array(parts, TEXT)
 
 
-def _described(storage: Storage, table: Table, column: str, cells: Sequence[Any]) -> list[Any]:
-    """Each path with the version of its file. Paths count from their root, so that the data can move."""
-    root, names = table.roots.get(column, ""), [name for name in dict.fromkeys(cells) if isinstance(name, str)]
-    files = [member[0] if "::" in name and (member := split_member(name)) else name for name in names]
-    distinct = list(dict.fromkeys(files))
+def _as_list(column: pa.Array) -> list[Any]:
+    """The way through NumPy is quicker."""
+    found: list[Any] = column.to_numpy(zero_copy_only=False).tolist() if column.type == TEXT else column.to_pylist()
+    return found
+
+
+def _has(column: pa.Array, text: str) -> bool:
+    return bool(pc.any(pc.match_substring(column, text)).as_py())
+
+
+def redacted(table: Table, name: str) -> pa.Array:
+    """A column of paths. They count from their root and lack a URL's signature, so that neither need stay the same."""
+    column = table.text(name)
+    return pa.array([x and paths.redact(x) for x in _as_list(column)], TEXT) if _has(column, "://") else column
+
+
+def _versions(storage: Storage, table: Table, name: str) -> pa.Array:
+    """Of each row's file, or of the archive that it lies in."""
+    root, column = table.roots.get(name, ""), table.text(name)
+    if _has(column, "::"):
+        column = pa.array([x and (split_member(x) or [x])[0] for x in _as_list(column)], TEXT)
+    coded = column.dictionary_encode()
+    files = [x if x[:1] == "/" or not root or "://" in x else f"{root}/{x}" for x in _as_list(coded.dictionary)]
+    is_remote = paths.is_url(root) or _has(coded.dictionary, "://")
     if paths.is_url(root):  # a listing has the versions of many
-        storage.existing([paths.join(root, name) for name in distinct])
-    endings = [f".{codec}" for codec in CODECS] if column in table.formats else []  # a shard may lie compressed
+        storage.existing(files)
+    endings = [f".{codec}" for codec in CODECS] if name in table.formats else []  # a shard may lie compressed
 
-    def versions(part: Sequence[str]) -> list[str]:
-        return [_version(storage, root, name, endings) for name in part]
+    def of(part: Sequence[str]) -> list[str]:
+        """The storage sees the first, and so learns whether to overlap the waits. The rest take the shortest way."""
+        first = _version(storage, part[0], endings)
+        try:
+            return [first, *(f"{status.st_size}-{status.st_mtime_ns}" for status in map(os.stat, part[1:]))]
+        except (OSError, ValueError):
+            return [_version(storage, path, endings) for path in part]
 
-    together = 1 if paths.is_url(root) or len(distinct) < CHUNK // 16 else _TOGETHER
-    parts = storage.each(versions, [distinct[start : start + together] for start in range(0, len(distinct), together)])
-    known = dict(zip(distinct, (version for part in parts for version in part), strict=True))
-    if any(version.endswith("-") for version in known.values()):
-        warn(f"The server gives no ETag or time for files of {column!r}, so only a change of size will be noticed.")
-    described = {
-        name: f"{paths.redact(name) if '://' in name else name} {known[file]}"
-        for name, file in zip(names, files, strict=True)
-    }
-    return [described.get(cell, cell) for cell in cells]
+    together = 1 if is_remote else min(len(files) // 256 + 1, _TOGETHER)
+    parts = storage.each(of, [files[start : start + together] for start in range(0, len(files), together)])
+    versions = pa.array(list(chain.from_iterable(parts)), TEXT)
+    if is_remote and pc.any(pc.ends_with(versions, "-")).as_py():
+        warn(f"The server gives no ETag or time for files of {name!r}, so only a change of size will be noticed.")
+    return versions.take(coded.indices)
 
 
-def _version(storage: Storage, root: str, name: str, endings: Sequence[str]) -> str:
-    """Empty for a file that cannot be opened: its sample will fail, and say why."""
-    path = f"{root}/{name}" if root and name[:1] != "/" and "://" not in name else name
-    try:
-        if "://" not in path:
-            status = local.status_of(path)
-            return f"{status.st_size}-{status.st_mtime_ns}"
-    except SampleError:
-        pass
-    for ending in ("", *endings):
-        with suppress(SampleError):
-            file = storage.open(path + ending)
-            return f"{file.size}-{file.network.info.version}" if isinstance(file, RemoteFile) else file.version
+def _version(storage: Storage, path: str, endings: Sequence[str]) -> str:
+    """Empty for a file that is not there: its sample will fail, and say why."""
+    for own in (path + ending for ending in ("", *endings)):
+        with suppress(SampleError, ValueError):
+            if isinstance(file := storage.open(own), RemoteFile):
+                return f"{file.size}-{file.network.info.version}"
+            return file.version
+        with suppress(OSError, ValueError):  # such as a folder of frames
+            return f"{(status := os.stat(own)).st_size}-{status.st_mtime_ns}"
     return ""

@@ -15,13 +15,13 @@ from ..core.stage import AnyPipe, DeviceStage, RowsStage
 from ..core.table import KEY, SOURCE, TEXT, Table
 from ..errors import RecipeError, warn
 from ..formats.precomputed import FINGERPRINT
-from ..messages import redact, some
+from ..messages import some
 from ..order.hashing import Ints, key_of
 from ..plan import Plan
 from ..plan.chain import Chain
 from ..plan.sources import PlannedSource, PlannedStage
 from .causes import causes_of
-from .fingerprints import fingerprints, settings_of
+from .fingerprints import fingerprints, redacted, settings_of
 
 
 @dataclass(frozen=True)
@@ -95,13 +95,11 @@ def _batch_stages(plan: Plan) -> list[PlannedStage]:
 
 
 def _columns(table: Table) -> dict[str, pa.Array]:
-    """Paths count from their root and lose their secrets. Bytes, which may be whole images, are left out."""
+    """Bytes, which may be whole images, are left out."""
     columns = {}
     for name in table.names:
-        column = table.stored(name)
+        column = redacted(table, name) if name in table.roots else table.stored(name)
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        if name in table.roots and pc.any(pc.match_substring(column, "://")).as_py():
-            column = pa.array([path and redact(path) for path in column.to_pylist()], TEXT)
         if name != FINGERPRINT and "binary" not in str(column.type):
             columns[name] = column
     return columns
