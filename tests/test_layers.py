@@ -20,7 +20,7 @@ LAYERS = [
     "stages",
 ]
 LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "checking", "previewing"]
-LAYERS += ["precomputing", "integrations", "synth", "cli", "__main__"]
+LAYERS += ["inspecting", "precomputing", "integrations", "synth", "cli", "__main__"]
 
 
 def imports(path):
