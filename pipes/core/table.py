@@ -50,6 +50,7 @@ class Table:
     complete: bool = True  # no row has been left out yet
     formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
     identifying: Sequence[str] = ()  # where keys are only the numbers of records: the columns that tell them apart
+    unfetched: Sequence[str] = ()  # columns that table stages and buckets can use, and that samples do not get
     file: MappedTable | None = None  # that `data`, or some of it, lies in
 
     def __len__(self) -> int:
@@ -108,7 +109,8 @@ class Table:
         roots = {key: value for key, value in self.roots.items() if key != name}
         roots |= {} if root is None else {name: root}
         endings = {key: value for key, value in self.endings.items() if key != name}
-        return replace(self, data=data.append_column(name, values), roots=roots, endings=endings)
+        unfetched = [key for key in self.unfetched if key != name]
+        return replace(self, data=data.append_column(name, values), roots=roots, endings=endings, unfetched=unfetched)
 
     def with_column_of(self, other: "Table", name: str, values: Any) -> "Table":
         """With `values`, which are taken from that column of `other` and mean here what they mean there."""
@@ -167,13 +169,13 @@ class Table:
         return pa.table({KEY: part.column(KEY)} | columns)
 
     def fetch(self, rows: Ints) -> dict[str, Sequence[Any]]:
-        """Python values of the visible columns, with whole paths."""
-        return {name: self._getters[name](rows) for name in self.names}
+        """Python values of the columns that samples get, with whole paths."""
+        return {name: self._getters[name](rows) for name in self.names if name not in self.unfetched}
 
     def records(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), CHUNK):
             rows = np.arange(start, min(start + CHUNK, len(self)))
-            columns = {KEY: self.keys(rows)} | self.fetch(rows)
+            columns = {KEY: self.keys(rows)} | {name: self._getters[name](rows) for name in self.names}
             yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     def keys(self, rows: Ints) -> list[str]:
