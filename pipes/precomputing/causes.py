@@ -33,7 +33,8 @@ def causes_of(source: PlannedSource, batch_stages: Sequence[PlannedStage]) -> Ca
     The exception is a file's content, which is taken to add fields and not to overwrite others.
     """
     table, stages = source.table, [*source.stages, *batch_stages]
-    fields: dict[str, Trace] = {name: frozenset([name]) for name in table.names} | {_UNNAMED: _NOTHING}
+    fields: dict[str, Trace] = {name: frozenset([name]) for name in table.names if name not in table.unfetched}
+    fields[_UNNAMED] = _NOTHING
     common: set[str | int] = set()  # of every field
     files, spared = set(table.roots), dict[int, dict[str, Trace]]()
     for number, (stage, *_) in enumerate(stages):
@@ -44,7 +45,9 @@ def causes_of(source: PlannedSource, batch_stages: Sequence[PlannedStage]) -> Ca
             continue
         trace = _read(stage, declared, fields) | {number}
         opens = declared.loads and not declared.needs_values and declared.reads
-        files.update(x for x in (matching(opens[0], fields) if opens else ()) if fields[x] == {x} and _is_text(table, x))
+        files.update(
+            x for x in (matching(opens[0], fields) if opens else ()) if fields[x] == {x} and _is_text(table, x)
+        )
         written = [name for pattern in declared.writes for name in matching(pattern, fields) or [pattern]]
         if declared.writes_more and opens and number < len(source.stages):
             spared[number] = {name: own for name, own in fields.items() if name not in (*written, _UNNAMED)}

@@ -1,6 +1,7 @@
 """The recipe, launchers' variables, URLs and the command."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -43,7 +44,7 @@ def test_start_opens_no_shard_and_batches_are_bucketed_and_padded(both, monkeypa
     monkeypatch.setattr(
         LocalFile, "__init__", lambda self, path, status: opened.append(path) or init(self, path, status)
     )
-    pipe = lp.recipes.precomputed(both, columns="__key__").batch(by="mean_shape", sizes={(2, 2): 5, (2, 3): 4})
+    pipe = lp.recipes.precomputed(both).select("*", "__key__").batch(by="mean_shape", sizes={(2, 2): 5, (2, 3): 4})
     loader = lp.Loader(pipe)
     assert pipe.buckets == {(2, 2): 5, (2, 3): 5} and {Path(path).suffix for path in opened} == {".parquet"}
     batches = sorted(loader, key=lambda batch: batch["__key__"])
@@ -55,6 +56,11 @@ def test_start_opens_no_shard_and_batches_are_bucketed_and_padded(both, monkeypa
     assert len(lp.Loader(lp.recipes.precomputed(both, pad=[]).batch(10))) == 4
     (only,) = lp.recipes.precomputed(both, keys="text").filter({"caption": "003.txt"})
     assert_same(only, {"text": torch.full((4, 3), 19.0)})
+
+
+def test_columns_that_are_added_later_reach_the_sample(both):
+    pipe = lp.recipes.precomputed(both, keys="mean").derive("tokens", field="mean_shape", fn=math.prod)
+    assert_same(pipe[1], {"mean": torch.full((2, 3), 2.0), "tokens": 6})
 
 
 def test_every_dtype_and_shape_comes_back_bit_for_bit(out):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from typing_extensions import Self
 
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
-from ...core.names import is_glob, matching
+from ...core.names import matching
 from ...core.rows import Rows
 from ...core.stage import Declaration, Fields, RowsStage, Source
 from ...core.table import KEY, NAME, TEXT, Mask, Table
@@ -80,8 +81,10 @@ class PrecomputedRows(Source):
         self.require(as_list(self.root), "give at least one folder")
 
     def first_stages(self) -> Sequence[RowsStage]:
-        count = len(as_list(self.root))
-        return [*map(LoadResults, range(count)), KeepResults(count, as_list(self.columns))]
+        return [LoadResults(number) for number in range(len(as_list(self.root)))]
+
+    def with_captions(self, names: Sequence[str]) -> Self:
+        return replace(self, columns="*")
 
     def table(self, context: TableContext) -> Table:
         folders = [PrecomputedFolder(context.storage, root) for root in as_list(self.root)]
@@ -113,10 +116,11 @@ class PrecomputedRows(Source):
         schema = [x.with_metadata({"fields": described[x.name]}) if x.name in described else x for x in data.schema]
         roots = {_columns(number)[0]: folder.root for number, folder in enumerate(folders)}
         table = Table(pa.table(data.columns, schema=pa.schema(schema)), folders[0].root, roots)
-        for name in as_list(self.columns):
-            if not is_glob(name) and name != KEY:
-                table.stored(name)  # refuses an unknown one
-        return replace(table, complete=len(whole) == len(keys))
+        fetched = {name for number in range(len(folders)) for name in _columns(number)}
+        for pattern in as_list(self.columns):
+            fetched.update(names := matching(pattern, table.names))
+            self.require(names, f"there is no column {pattern!r}. {suggest(pattern, table.names)[:-1]}")
+        return replace(table, complete=len(whole) == len(keys), unfetched=sorted(set(table.names) - fetched))
 
     def _chosen(self, outputs: Sequence[_Output]) -> list[dict[str, str]]:
         """The fields to read from each folder, with their forms."""
@@ -166,12 +170,6 @@ def _columns(number: int) -> tuple[str, str]:
 _parsed = lru_cache(maxsize=64)(json.loads)
 
 
-def _fields(rows: Rows, number: int) -> tuple[list[str], list[str]]:
-    """Of a folder: those to read, and those to pad."""
-    fields, padded = _parsed(rows.table.data.field(_columns(number)[0]).metadata[b"fields"])
-    return fields, padded
-
-
 @dataclass(frozen=True)
 class LoadResults(RowsStage):
     number: int  # of the folder
@@ -180,12 +178,11 @@ class LoadResults(RowsStage):
         return Declaration(_columns(self.number), writes_more=True, loads=True)
 
     def run(self, rows: Rows) -> None:
-        (shard, place), (fields, padded) = _columns(self.number), _fields(rows, self.number)
-        if not fields:
-            return
-        headers, label = rows.read(shard, read_header), self.stage_label()
-        places = np.array(rows[place], np.int64)
-        groups: list[Any] = list(zip(rows[shard], (places >> _GROUP_BITS).tolist(), strict=True))
+        shard, place = _columns(self.number)
+        fields, padded = _parsed(rows.table.data.field(shard).metadata[b"fields"])
+        headers, label = rows.read(shard, read_header) if fields else {}, self.stage_label()
+        places = np.array(rows.columns.pop(place), np.int64)
+        groups: list[Any] = list(zip(rows.columns.pop(shard), (places >> _GROUP_BITS).tolist(), strict=True))
 
         def tensor(path: str, name: str) -> Ref:
             if (ref := headers[path].tensors.get(name)) is None:
@@ -198,16 +195,3 @@ class LoadResults(RowsStage):
         by_name = {x: {own: tensor(own[0], layout.tensor_name(own[1], x)) for own in distinct} for x in fields}
         rows.columns |= take_rows(groups, (places & ((1 << _GROUP_BITS) - 1)).tolist(), by_name)
         rows.modes |= dict.fromkeys(padded, "pad")
-
-
-@dataclass(frozen=True)
-class KeepResults(RowsStage):
-    folders: int
-    columns: Sequence[str]
-
-    def declare(self) -> Declaration:
-        return Declaration(arranges=True)
-
-    def run(self, rows: Rows) -> None:
-        results = [name for number in range(self.folders) for name in _fields(rows, number)[0]]
-        rows.columns = {name: rows[name] for name in (*results, *rows.names(self.columns))}
