@@ -1,7 +1,7 @@
 """What a training framework needs to resume a `Loader` exactly. docs/trainers.md shows each in use."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..extras import import_extra
 
@@ -15,8 +15,10 @@ __all__ = ["TrainerMixin", "prepare_loader"]
 _FRAMEWORKS = {"TrainerMixin": "transformers", "prepare_loader": "accelerate"}
 
 
-def __getattr__(name: str) -> Any:
-    if (framework := _FRAMEWORKS.get(name)) is None:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import_extra(framework, framework, name)
-    return getattr(importlib.import_module(f".{framework}", __name__), name)
+if not TYPE_CHECKING:  # which would then accept any misspelt name
+
+    def __getattr__(name):
+        if (framework := _FRAMEWORKS.get(name)) is None:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import_extra(framework, framework, name)
+        return getattr(importlib.import_module(f".{framework}", __name__), name)
