@@ -42,6 +42,7 @@ class Options:
     cache_dir: paths.PathLike | None = _option(None, "a local folder in which to keep remote bytes")
     cache_limit: int | str | None = _option(None, 'the most that the cache may hold, such as "50GB"')
     split_by: str | None = _option(None, "split by this column of the table, not by key")
+    per_rank: bool | None = _option(None, "let ranks take different buckets in one step; false if unset")
 
     def on_samples(self, pipe: Pipe, extra: Sequence[Stage]) -> Pipe:
         """The options that also make sense for one source of a mix."""
@@ -71,7 +72,7 @@ class Options:
     def on_batches(self, pipe: Pipe) -> Pipe:
         """Options win over what the pipe's own stages say."""
         told = Chain(pipe.stages).order
-        pipe = Pipe(changed(pipe.stages, lambda stage: None if isinstance(stage, OrderStage) else stage))
+        pipe = Pipe(changed(pipe.stages, self._without_order))
         drop_last = told.drop_last if self.drop_last is None else self.drop_last
         pipe = pipe.batch(
             told.size if self.batch_size is None else self.batch_size,
@@ -79,6 +80,7 @@ class Options:
             sizes=told.sizes,
             apart=told.apart,
             drop_last=drop_last,
+            per_rank=told.per_rank if self.per_rank is None else self.per_rank,
         )
         if self.shuffle is not False:
             pipe = pipe.shuffle(told.window if self.shuffle_window is None else self.shuffle_window)
@@ -90,6 +92,12 @@ class Options:
         elif (self.pin_memory or str(self.device) not in ("None", "cpu")) and not any(map(_pins, stages)):
             stages.insert(next((place for place, x in enumerate(stages) if moves(x)), len(stages)), STAGES["pin"]())
         return Pipe(stages)
+
+    def _without_order(self, stage: Stage) -> Stage | None:
+        """No option stands for packing, so that stage stays."""
+        if not isinstance(stage, OrderStage):
+            return stage
+        return _with(stage, drop_last=self.drop_last) if stage.order_settings().get("packing") else None
 
 
 PIPE_OPTIONS = tuple(item.name for item in fields(Options))

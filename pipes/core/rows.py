@@ -41,12 +41,18 @@ class Picks:
     rows: Ints
     padding: bool = False  # they are repeats, which only keep a rank in step
     by_key: bool = False  # a sample's key decides its noise, in place of its bucket and position
+    segment: int = 0  # of the epoch
+    buckets: Ints | None = None  # in a pack: each sample's own
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def only(self, places: Ints | list[int]) -> "Picks":
-        return replace(self, positions=self.positions[places], sources=self.sources[places], rows=self.rows[places])
+        arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets")}
+        return replace(self, **{name: own[places] for name, own in arrays.items() if own is not None})
+
+    def bucket_at(self, place: int) -> int:
+        return self.bucket if self.buckets is None else int(self.buckets[place])
 
 
 @dataclass
@@ -56,7 +62,7 @@ class Rows:
     storage: Storage
     table: Table  # that they come from
     said: set[str]  # the warnings given so far
-    modes: dict[str, str] = field(default_factory=dict)  # how `collate` treats a field unless it is told
+    modes: dict[str, Any] = field(default_factory=dict)  # how `collate` treats a field unless it is told
     noise_key: object = None  # of the running stage
     collated: bool = False  # the one "sample" is a whole batch
 
@@ -122,8 +128,10 @@ class Rows:
         if picks.by_key:
             key = key_of("by key", picks.seed, picks.epoch, self.noise_key, *purpose)
             return [Rng(key_of(key, own)) for own in self.table.keys(picks.rows)]
-        key = key_of(picks.seed, picks.epoch, picks.bucket, self.noise_key, *purpose)
-        return [Rng(own) for own in words(key, picks.positions).tolist()]
+        epoch = [picks.epoch, picks.segment] if picks.segment else picks.epoch
+        key = key_of(picks.seed, epoch, picks.bucket if picks.buckets is None else "pack", self.noise_key, *purpose)
+        keys = words(key if picks.buckets is None else words(key, picks.buckets), picks.positions)
+        return [Rng(own) for own in keys.tolist()]
 
     def open(self, name: str, value: Any, whole: bool = False) -> File:
         if isinstance(value, str):

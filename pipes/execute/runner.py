@@ -13,13 +13,14 @@ from ..core.stage import RowsStage, TableStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
 from ..order.order import Order
-from ..order.schedule import Step
+from ..order.schedule import Cursor, Step
 from ..plan import Plan
 from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.dtypes import Dtypes
 from ..tensors.timing import timed
 from ..tensors.tree import TENSORS, materialize
 from .collator import Mismatch, collate, summary
+from .packer import Packer
 from .shared_memory import Allocate, fresh
 
 T = TypeVar("T")
@@ -32,16 +33,21 @@ class Task(NamedTuple):
 
     epoch: int
     step: Step
-    rank: int = 0
-    world_size: int = 1
+    more: Sequence[Step] = ()  # the other lengths in a pack
+    padding: bool = False
+    after: Cursor | None = None
 
     @property
     def positions(self) -> range:
-        return self.step.share(self.rank, self.world_size)
+        return range(self.step.start, self.step.start + self.step.length)
 
     @property
-    def padding(self) -> bool:
-        return self.step.pads(self.rank)
+    def segment(self) -> int:
+        return self.after.segment if self.after else 0
+
+    @property
+    def samples(self) -> int:
+        return sum(piece.length for piece in (self.step, *self.more))
 
 
 class Made(NamedTuple):
@@ -132,11 +138,14 @@ class Runner:
     dtypes: Dtypes
     replaces: bool  # a bad sample by another
     by_key: bool = False  # a sample's key decides its noise
+    rest: Order | None = None  # of the epoch in which the data changed
+    packer: Packer | None = None
 
     @classmethod
-    def of(cls, plan: Plan, replaces: bool = False, by_key: bool = False) -> "Runner":
-        collation = plan.chain.collation or Collation()
-        return cls(plan.sources, plan.order, collation, plan.after_collate[0], replaces, by_key)
+    def of(cls, plan: Plan, replaces: bool = False, by_key: bool = False, rest: Order | None = None) -> "Runner":
+        collation, packing = plan.chain.collation or Collation(), plan.chain.order.packing
+        packer = None if packing is None else Packer(packing, plan.lengths)
+        return cls(plan.sources, plan.order, collation, plan.after_collate[0], replaces, by_key, rest, packer)
 
     def __call__(self, task: Task, allocate: Allocate = fresh) -> Made:
         picks, bad = self.pick(task), list[SampleError]()
@@ -147,11 +156,20 @@ class Runner:
         )
 
     def pick(self, task: Task) -> Picks:
-        span, bucket = task.positions, task.step.bucket
-        positions = np.arange(span.start, span.stop)
+        order, pieces, found = self._order(task.segment), (task.step, *task.more), []
         with timed("order"):
-            located = self.order.locate(task.epoch, bucket, positions)
-        return Picks(self.order.seed, task.epoch, bucket, positions, *located, task.padding, self.by_key)
+            for bucket, start, length in pieces:
+                positions = np.arange(start, start + length)
+                found.append((positions, *order.locate(task.epoch, bucket, positions)))
+        positions, sources, rows = map(np.concatenate, zip(*found, strict=True)) if task.more else found[0]
+        picks = Picks(order.seed, task.epoch, task.step.bucket, positions, sources, rows, task.padding, self.by_key)
+        picks.segment = task.segment
+        if self.packer is not None:
+            picks.buckets = np.repeat([piece.bucket for piece in pieces], [piece.length for piece in pieces])
+        return picks
+
+    def _order(self, segment: int) -> Order:
+        return self.rest if segment and self.rest else self.order
 
     def samples(self, picks: Picks) -> list[Any]:
         """With plain tensors."""
@@ -196,7 +214,7 @@ class Runner:
         rows = self.rows(picks)
         try:
             with running("collate"):
-                return collate(rows, self.collation, allocate, self.dtypes)
+                return (self.packer or collate)(rows, self.collation, allocate, self.dtypes)
         except Mismatch as odd:
             ones = [
                 self.name(SampleError("", file=origin(x)), picks.only([i]))
@@ -253,8 +271,9 @@ class Runner:
     ) -> None:
         replaced.append(fault)
         position, tried = int(picks.positions[place]), {(picks.sources[place], picks.rows[place])}
-        positions = self.order.substitutes(picks.epoch, picks.bucket, position, MAX_SUBSTITUTES)
-        for sample in zip(*self.order.locate(picks.epoch, picks.bucket, positions), strict=True):
+        bucket = picks.bucket_at(place)  # of the whole epoch's order: a segment may hold only bad ones of it
+        positions = self.order.substitutes(picks.epoch, bucket, position, MAX_SUBSTITUTES)
+        for sample in zip(*self.order.locate(picks.epoch, bucket, positions), strict=True):
             if sample not in tried:
                 tried.add(sample)
                 picks.sources[place], picks.rows[place] = sample

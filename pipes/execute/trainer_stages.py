@@ -79,8 +79,8 @@ class TrainerStages:
     def _run(self, steps: Sequence[Step], batch: Any, task: Task, device: torch.device | None) -> Any:
         for step in steps:
             if isinstance(step, PlannedStage):
-                first = np.array(task.positions[:1])
-                picks = Picks(self._seed, task.epoch, task.step.bucket, first, first, first)
+                first = np.array([task.step.start])
+                picks = Picks(self._seed, task.epoch, task.step.bucket, first, first, first, segment=task.segment)
                 rows = Rows({}, picks, self._source.storage, self._source.table, self._source.said, collated=True)
                 rows.replace([batch])  # to a stage, a batch is one sample
                 batch = materialize(run_stages([step], rows).samples()[0])

@@ -104,7 +104,7 @@ class EpochSampler(DistributedSampler[int]):
             raise RecipeError(_REBUILT)
         self._position = position
         sizes = set(position.plan.sizes)
-        self.batch_size = int(sizes.pop()) if len(sizes) == 1 else None
+        self.batch_size = int(sizes.pop()) if len(sizes) == 1 and not position.plan.lengths else None
         self.drop_last = position.plan.drop_last
 
     @property

@@ -6,30 +6,39 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ..errors import RecipeError, StateError, warn
+from ..errors import RecipeError, StateError
 from ..execute.executor import Executor, InlineExecutor
 from ..execute.processes import ProcessExecutor, WorkerOptions, construct
 from ..execute.runner import Runner, Task
 from ..execute.trainer_stages import Devices, TrainerStages
 from ..messages import suggest
 from ..order.hashing import key_of
+from ..order.schedule import Cursor
 from ..pipe import Pipe
 from ..plan import Plan, compile
+from ..storage import paths
 from ..tensors.timing import recording
+from . import snapshots
 from . import state as states
 from .compat import DataLoaderCompat, EpochSize, refuse_torch_options
 from .iterator import EpochIterator
-from .position import Position
+from .ledger import Ledger
+from .losses import warn_of_losses
+from .position import Position, Segment
 from .ranks import Ranks, World
 from .replay import SampleKey, keys_of
+from .resuming import Resuming
 from .stats import Stats, add_costs, note_bad
 
-_CHOICES = {"on_error": ("raise", "replace"), "noise_by": ("position", "key")}
-_WARN_ABOVE = 0.01  # of an epoch, padded or dropped
+_CHOICES = {
+    "on_error": ("raise", "replace"),
+    "noise_by": ("position", "key"),
+    "on_change": ("raise", "continue", "next_epoch"),
+}
 
 
 class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
@@ -39,7 +48,11 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
     environment. With `on_error="replace"`, another sample of its bucket stands in for a bad one, up to
     `max_errors` distinct bad samples. `fixed_epoch` gives every pass that epoch's order and noise, for
     validation, and with `noise_by="key"` a sample keeps its noise when others come or go.
-    `profile` records each stage's time and bytes in `stats`. The rest are torch's options.
+    `profile` records each stage's time and bytes in `stats`.
+
+    `on_change` says what a state of other data does: "raise", start the "next_epoch", or "continue" at its step with
+    the samples that have not come yet. That needs a `ledger`, a folder or URL in which the loader keeps a small
+    snapshot of each version of the data. The rest are torch's options.
     """
 
     @refuse_torch_options
@@ -62,21 +75,29 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         multiprocessing_context: Any = None,
         worker_init_fn: Callable[[int], None] | None = None,
         noise_by: Literal["position", "key"] = "position",
+        ledger: paths.PathLike | None = None,
+        on_change: Literal["raise", "continue", "next_epoch"] = "raise",
     ) -> None:
         if not isinstance(pipe, Pipe):
             raise RecipeError(f"a Loader takes a Pipe, not {type(pipe).__name__}. Use lp.from_dataset(dataset).")
-        for name, value in {"on_error": on_error, "noise_by": noise_by}.items():
+        for name, value in {"on_error": on_error, "noise_by": noise_by, "on_change": on_change}.items():
             if value not in _CHOICES[name]:
                 raise RecipeError(f"{name} cannot be {value!r}. {suggest(value, _CHOICES[name])}")
-        self.noise_by = noise_by
+        if on_change == "continue" and ledger is None:
+            raise RecipeError("on_change='continue' needs a ledger. Give ledger= a folder beside the checkpoints.")
+        self.noise_by, self.on_change = noise_by, on_change
         if min(num_workers, timeout, max_errors or 0, fixed_epoch or 0) < 0 or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
         self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
         spare = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
-        plan = compile(pipe, self.seed, fixed_epoch, spare=spare)
+        plan = compile(pipe, self.seed, fixed_epoch, spare=spare, drops_bad=ledger is not None)
         self._ranks = Ranks(rank, world_size, process_group)
         self._position = Position(plan, self._ranks)
         self._stages = TrainerStages(plan)
+        book = None if ledger is None else Ledger(ledger, plan.sources[0].storage)
+        if book is not None:
+            snapshots.keep(book, plan)
+        self._resuming = Resuming(plan, book, on_change == "continue", spare)
         self._workers, self._profile = num_workers, profile
         self._expected: object  # where the workers are going on from, so that a pass that starts there takes over
         self._use(plan)
@@ -109,6 +130,11 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         return self._position.cursor.step
 
     @property
+    def global_step(self) -> int:
+        """The batches of the run so far, over all epochs, as `seek` counts them."""
+        return self._position.global_step
+
+    @property
     def rank(self) -> int:
         return self._ranks().rank
 
@@ -138,22 +164,25 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received. It is the same on every rank."""
-        return states.encode(self._position.state, self._plan)
+        position = self._position
+        return states.encode(position.state, self._plan, self._segment_name(), position.size(position.cursor))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Resume. If the data or seed has changed, that is an error; `strict=False` starts the next epoch."""
+        """Resume. Where other data or a lost ledger would be an error, `strict=False` starts the next epoch."""
         if state_dict == {}:  # which torchdata takes for no state
             return
+        saved = states.parse(state_dict)
         try:
-            state, plan = states.decode(state_dict, self._plan)
-        except states.Misfit:
-            if strict:
+            state, plan, segment = self._resuming(saved, self._position.segment)
+        except states.Misfit as misfit:
+            if strict and self.on_change != "next_epoch":
                 raise
-            plan, (state, passed) = self._plan, states.next_epoch(state_dict, self._plan)
+            plan, segment = self._resuming.plan, None
+            state, passed = states.next_epoch(saved, plan, misfit)
             self.stats.dropped += passed
-        if plan is not self._plan:
+        if plan is not self._plan or segment is not self._position.segment:
             self.close()
-            self._use(plan)
+            self._use(plan, segment)
             self.dataset.samples = plan.samples
         self.stats.dropped += self._position.restore(state)
 
@@ -187,20 +216,29 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_expected": None}  # a copy has its own workers
 
-    def _use(self, plan: Plan) -> None:
+    def _use(self, plan: Plan, segment: Segment | None = None) -> None:
         self._plan = self._position.plan = plan
-        self._fingerprint = plan.fingerprint
+        self._position.segment, self._fingerprint = segment, plan.fingerprint
         self._expected = None
-        self._runner = Runner.of(plan, replaces=self.on_error == "replace", by_key=self.noise_by == "key")
+        self._runner = Runner.of(
+            plan, self.on_error == "replace", self.noise_by == "key", segment.order if segment else None
+        )
         self._executor: Executor = InlineExecutor(self._runner, self._profile)
         if self._workers:
             self._executor = ProcessExecutor(self._runner, WorkerOptions(self._workers), self._profile)
 
     def _decoded(self, saved: Mapping[str, Any]) -> states.State:
-        state, plan = states.decode(saved, self._plan)
-        if plan is not self._plan:
-            raise StateError("the state's run began under another release's rules. Call load_state_dict(state) first.")
-        return state
+        parsed, segment = states.parse(saved), self._position.segment
+        if parsed.rules != self._plan.rules or parsed.segment not in (None, segment and segment.name):
+            raise StateError(
+                "the state's run began under another release's rules, or its data changed within the epoch. "
+                "Call load_state_dict(state) first."
+            )
+        return Resuming(self._plan)(parsed, segment).state
+
+    def _segment_name(self) -> str | None:
+        segment = self._position.segment_of(self._position.cursor)
+        return segment.name if segment else None
 
     def _task_at(self, epoch: int, step: int, rank: int | None, saved: Mapping[str, Any] | None) -> Task:
         state = None if saved is None else self._decoded(saved)
@@ -247,10 +285,10 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         if last and self._workers and not self.persistent_workers:
             self._executor.stop()
         stats.steps += 1
-        stats.samples += len(task.positions)
+        stats.samples += task.samples
         stats.padded += task.padding
         stats.replaced += made.replaced
-        stats.dropped += self._position.advance(task.step, last)
+        stats.dropped += self._position.advance(cast(Cursor, task.after), last)
         if self.persistent_workers:
             self._expected = self._position.cursor, where, world, os.getpid()
         return batch
@@ -260,19 +298,11 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         self._report_losses()
         if not self._compared:
             kind = " ".join(stage.stage_name() + getattr(stage, "side", "") for stage in self.pipe.stages)
-            batch = {"the batch size": sorted(set(self._plan.sizes)), "drop_last": self._plan.drop_last}
+            batch: dict[str, Any] = {"the batch size": sorted(set(self._plan.sizes)), "drop_last": self._plan.drop_last}
+            batch |= {"per_rank": bool(self._plan.chain.order.per_rank), "segment": self._segment_name()}
             self._compared = self._ranks.compare(kind, self._fingerprint | batch)
 
     def _report_losses(self) -> None:
-        world = self._ranks()
-        if world.size in self._reported:
-            return
-        self._reported.add(world.size)
-        schedule, samples = self._plan.schedule(world.size), self._plan.samples
-        if (dropped := schedule.dropped(schedule.start(0))) > _WARN_ABOVE * samples:
-            warn(f"drop_last leaves out {dropped:,} of {samples:,} samples each epoch ({dropped / samples:.1%}).")
-        if (padded := schedule.padded(world.size)) > _WARN_ABOVE * samples:
-            warn(
-                f"To keep {world.size} ranks in step, each epoch repeats {padded:,} samples on top of its "
-                f"{samples:,} ({padded / samples:.1%})."
-            )
+        if (size := self.world_size) not in self._reported:
+            self._reported.add(size)
+            warn_of_losses(self._plan, size)

@@ -9,7 +9,10 @@ import numpy as np
 from .hashing import Ints, key_of, word, words
 from .permutation import permute
 
+RULES = 2  # of new runs. A run that began under the rules of the first release, 1, keeps them.
+
 _BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one source
+_CHUNK = 1 << 16  # positions at a time, which fit the processor's cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +22,18 @@ class Part:
     source: int
     size: int
     quota: int
-    rows: Ints | None = None  # None: all of the stream's
+    rows: Ints | None = None  # None: all of the source's
     shards: Ints | None = None  # where each shard starts among the rows, then `size`; for a windowed shuffle
+    stratum: int = 0  # from 1 up where samples have weights: a source has a part for each weight and class
+    rounds: Sequence["Part"] = ()  # in a segment: the subsets that are drawn in its place, one after another
+
+    @property
+    def number(self) -> int:
+        """Within its bucket."""
+        return self.source + (self.stratum << 32)
+
+    def at(self, places: Ints) -> Ints:
+        return places if self.rows is None else self.rows[places]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,28 +45,53 @@ class Bucket:
     def total(self) -> int:
         return sum(part.quota for part in self.parts)
 
+    @cached_property
+    def has_rare_part(self) -> bool:
+        """One that some blocks may lack, so that rotating them does not bring it to every rank."""
+        return any(part.quota * _BLOCK < 2 * self.total for part in self.parts)
+
 
 @dataclass(frozen=True, eq=False)
 class Order:
+    """Of whole epochs, or if `segment` counts from 1, of what is left of one after that many changes of the data."""
+
     buckets: Sequence[Bucket]
     seed: int = 0
     shuffle: bool = False
     window: int | None = None
+    rules: int = RULES
+    segment: int = 0
+
+    @cached_property
+    def total(self) -> int:
+        return sum(bucket.total for bucket in self.buckets)
 
     def locate(self, epoch: int, bucket: int, positions: Ints) -> tuple[Ints, Ints]:
         """The source and the row at each of `positions`."""
         parts, total = self.buckets[bucket].parts, self.buckets[bucket].total
-        key = key_of("order", self.seed, epoch, bucket)
+        key, jitter = key_of("order", self.seed, epoch, bucket, *([self.segment] if self.segment else [])), None
         if self.shuffle and len(parts) > 1:
-            block, inside = np.divmod(positions, _BLOCK)
-            turn = (words(key, block) % np.uint64(1 << 32)).view(np.int64)
-            positions = block * _BLOCK + (inside + turn) % np.minimum(_BLOCK, total - block * _BLOCK)
+            if self.segment or (self.rules > 1 and self.buckets[bucket].has_rare_part):
+                jitter = key_of("jitter", key)
+            else:
+                block, inside = np.divmod(positions, _BLOCK)
+                turn = (words(key, block) % np.uint64(1 << 32)).view(np.int64)
+                positions = block * _BLOCK + (inside + turn) % np.minimum(_BLOCK, total - block * _BLOCK)
         sources, rows = np.empty_like(positions), np.empty_like(positions)
-        for part, places, draws in _interleave(parts, np.arange(len(positions)), positions):
-            local = self._draw(part, epoch, bucket, draws, word(key, part.source))
+        for part, places, draws in _interleave(parts, np.arange(len(positions)), positions, jitter):
             sources[places] = part.source
-            rows[places] = local if part.rows is None else part.rows[local]
+            rows[places] = self._draw(part, epoch, bucket, draws, word(key, part.number))
         return sources, rows
+
+    def drawn(self, epoch: int, done: Sequence[int], sizes: Sequence[int]) -> list[Ints]:
+        """For sources of `sizes` rows: how often each row is among the first `done` positions of the buckets."""
+        found: list[list[Ints]] = [[np.empty(0, np.int64)] for _ in sizes]
+        for bucket, count in enumerate(done):
+            for start in range(0, count, _CHUNK):
+                located = self.locate(epoch, bucket, np.arange(start, min(start + _CHUNK, count)))
+                for source, _, rows in _groups(*located):
+                    found[source].append(rows)
+        return [np.bincount(np.concatenate(rows), minlength=size) for rows, size in zip(found, sizes, strict=True)]
 
     def substitutes(self, epoch: int, bucket: int, position: int, count: int) -> Ints:
         """Up to `count` distinct positions to try in place of the one that failed."""
@@ -62,35 +100,48 @@ class Order:
         return permute(np.arange(min(count, total)), total, key)
 
     def _draw(self, part: Part, epoch: int, bucket: int, draws: Ints, key: int) -> Ints:
-        """An epoch is whole passes over the part, then a short one.
-
-        Short passes take consecutive stretches of one order that is fixed for the run, so that none holds a
-        row twice and together they cover the part.
-        """
-        whole, short = divmod(part.quota, part.size)
-        local = np.empty_like(draws)
+        """The rows. An epoch is whole passes over the part, then a short one."""
+        rows = np.empty_like(draws)
+        if part.rounds:
+            starts = np.cumsum([0, *(own.quota for own in part.rounds)])
+            for number, places, own in _groups(np.searchsorted(starts, draws, "right") - 1, draws):
+                rows[places] = self._draw(part.rounds[number], epoch, bucket, own - starts[number], word(key, number))
+            return rows
         for number, places, inside in _groups(*np.divmod(draws, part.size)):
-            pass_key = word(key, number)
-            if number == whole:
-                if self.shuffle and part.shards is None:
-                    inside = permute(inside, short, pass_key)
-                inside = (inside + epoch * short % part.size) % part.size
-                pass_key = key_of("short", self.seed, bucket, part.source)
-            local[places] = self._shuffled(part, inside, pass_key) if self.shuffle else inside
-        return local
+            if number == part.quota // part.size:
+                inside = self._short_pass(part, epoch, bucket, inside, word(key, number))
+            elif self.shuffle:
+                inside = _shuffled(part, inside, word(key, number), self.window)
+            rows[places] = inside
+        return part.at(rows)
 
-    def _shuffled(self, part: Part, inside: Ints, key: int) -> Ints:
-        if part.shards is None or self.window is None:
-            return permute(inside, part.size, key)
-        shard_order, starts = _shuffled_shards(part, key)
-        edges = np.append(starts[: -1 : self.window], part.size)
-        mixed = np.empty_like(inside)
-        for window, places, values in _groups(np.searchsorted(edges, inside, "right") - 1, inside):
-            first, size = edges[window], int(edges[window + 1] - edges[window])
-            mixed[places] = first + permute(values - first, size, key_of("window", key, window))
-        slot = np.searchsorted(starts, mixed, "right") - 1
-        rows: Ints = part.shards[shard_order[slot]] + mixed - starts[slot]
-        return rows
+    def _short_pass(self, part: Part, epoch: int, bucket: int, inside: Ints, key: int) -> Ints:
+        """Short passes take consecutive stretches of one order that is fixed for the run, so that none holds a
+        row twice and together they cover the part. `key` shuffles the stretch.
+        """
+        length, window = part.quota % part.size, self.window
+        first, fixed = epoch * length % part.size, key_of("short", self.seed, bucket, part.number)
+        if not self.shuffle:
+            return (inside + first) % part.size
+        if part.shards is None:
+            inside = permute(inside, length, key)
+        elif self.rules > 1:  # the fixed order goes shard by shard, and the stretch's shards make the windows
+            inside, window = _shuffled(_stretch(part, fixed, first, length), inside, key, window), 1
+        return _shuffled(part, (inside + first) % part.size, fixed, window)
+
+
+def _shuffled(part: Part, inside: Ints, key: int, window: int | None) -> Ints:
+    if part.shards is None or window is None:
+        return permute(inside, part.size, key)
+    shard_order, starts = _shuffled_shards(part, key)
+    edges = np.append(starts[:-1:window], part.size)
+    mixed = np.empty_like(inside)
+    for number, places, values in _groups(np.searchsorted(edges, inside, "right") - 1, inside):
+        first, size = edges[number], int(edges[number + 1] - edges[number])
+        mixed[places] = first + permute(values - first, size, key_of("window", key, number))
+    slot = np.searchsorted(starts, mixed, "right") - 1
+    rows: Ints = part.shards[shard_order[slot]] + mixed - starts[slot]
+    return rows
 
 
 @lru_cache(maxsize=64)
@@ -102,14 +153,30 @@ def _shuffled_shards(part: Part, key: int) -> tuple[Ints, Ints]:
     return order, np.append(0, np.cumsum(sizes[order]))
 
 
+@lru_cache(maxsize=64)
+def _stretch(part: Part, key: int, first: int, length: int) -> Part:
+    """`length` rows from `first` on, with the shards in the order of `key`."""
+    starts = (_shuffled_shards(part, key)[1] - first) % part.size
+    return Part(part.source, length, length, shards=np.unique([0, *starts[starts < length], length]))
+
+
 def _groups(labels: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-    for label in sorted(set(labels.tolist())):
-        places = np.flatnonzero(labels == label)
-        yield label, places, values[places]
+    if (labels == labels[:1]).all():
+        groups = [np.arange(len(labels))] if len(labels) else []
+    else:
+        order = np.argsort(labels, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+    for places in groups:
+        yield int(labels[places[0]]), places, values[places]
 
 
-def _interleave(parts: Sequence[Part], places: Ints, positions: Ints) -> Iterator[tuple[Part, Ints, Ints]]:
-    """Deal positions to parts as evenly as a line is drawn on a grid: (part, places, draw numbers in it)."""
+def _interleave(
+    parts: Sequence[Part], places: Ints, positions: Ints, jitter: int | None
+) -> Iterator[tuple[Part, Ints, Ints]]:
+    """Deal positions to parts as evenly as a line is drawn on a grid: (part, places, draw numbers in it).
+
+    With `jitter`, each draw of the smaller side falls at a random place in the run of positions that it stands for.
+    """
     if not len(places):
         return
     if len(parts) == 1:
@@ -118,7 +185,17 @@ def _interleave(parts: Sequence[Part], places: Ints, positions: Ints) -> Iterato
     half = len(parts) // 2
     left, total = sum(part.quota for part in parts[:half]), sum(part.quota for part in parts)
     wide = positions.astype(object) if total >= 1 << 31 else positions  # the product must not overflow
-    before = ((wide * left + total // 2) // total).astype(np.int64)
-    goes_left = ((wide + 1) * left + total // 2) // total > before
-    yield from _interleave(parts[:half], places[goes_left], before[goes_left])
-    yield from _interleave(parts[half:], places[~goes_left], (positions - before)[~goes_left])
+    if jitter is None:
+        before = ((wide * left + total // 2) // total).astype(np.int64)
+        goes_left = ((wide + 1) * left + total // 2) // total > before
+    else:
+        few = min(left, total - left)
+        run = ((wide + 1) * few - 1) // total
+        run, start, end = (x.astype(np.int64) for x in (run, run * total // few, (run + 1) * total // few))
+        own = start + (words(word(jitter, 0), run) >> np.uint64(1)).view(np.int64) % (end - start)
+        before, goes_left = run + (positions > own), positions == own
+        if few < left:
+            before, goes_left = positions - before, ~goes_left
+    keys = [None if jitter is None else word(jitter, side) for side in (1, 2)]
+    yield from _interleave(parts[:half], places[goes_left], before[goes_left], keys[0])
+    yield from _interleave(parts[half:], places[~goes_left], (positions - before)[~goes_left], keys[1])

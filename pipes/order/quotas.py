@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 
-def apportion(total: int, weights: Sequence[float]) -> list[int]:
+def apportion(total: int, weights: Sequence[float | Fraction]) -> list[int]:
     """Counts that add up to `total`, by largest remainder.
 
     Where `total` allows it, nothing with a weight gets zero: it would never be seen.

@@ -1,7 +1,7 @@
 """From a cursor to the next step, and from a step to each rank's share of it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +15,12 @@ class Cursor:
     epoch: int
     step: int  # within the epoch
     done: tuple[int, ...]  # samples that all ranks together have taken from each bucket
+    segment: int = 0  # how often the data has changed in this epoch; `done` counts from the last change
+    packs: tuple[int, ...] = ()  # those taken of each kind; empty before the first
 
 
 class Step(NamedTuple):
-    """Consecutive positions of one bucket, for all ranks."""
+    """Consecutive positions of one bucket."""
 
     bucket: int
     start: int
@@ -36,17 +38,29 @@ class Step(NamedTuple):
         return rank >= self.length
 
 
+class Share(NamedTuple):
+    """One rank's part of a step."""
+
+    pieces: Sequence[Step]  # several in a pack
+    padding: bool  # it repeats a sample of another rank
+    after: Cursor
+
+
 class Schedule:
     """Each bucket's next step is due at the fraction of the bucket that it reaches; the earliest goes next.
 
-    `sizes` are global batch sizes. With a `seed` the due times are jittered, so the turns vary by epoch.
+    `sizes` are for all `world_size` ranks together. With a `seed` the due times are jittered, so the turns vary by
+    epoch.
     """
 
-    def __init__(self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None) -> None:
+    def __init__(
+        self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None, world_size: int = 1
+    ) -> None:
         self.totals = np.array(totals, np.int64)
         self.sizes = np.array(sizes, np.int64)
         self.drop_last = drop_last
         self.seed = seed
+        self.world_size = world_size
         self._buckets = np.arange(len(totals))
 
     def __len__(self) -> int:
@@ -62,10 +76,20 @@ class Schedule:
         """The samples that the rest of the epoch leaves out."""
         return int(((self.totals - cursor.done) % self.sizes).sum()) if self.drop_last else 0
 
-    def padded(self, world_size: int) -> int:
+    def padded(self) -> int:
         """The repeats that a whole epoch adds, on all ranks together."""
         last = self.totals % self.sizes
-        return 0 if self.drop_last else int(np.maximum(world_size - last[last > 0], 0).sum())
+        return 0 if self.drop_last else int(np.maximum(self.world_size - last[last > 0], 0).sum())
+
+    def unseen(self) -> int:
+        """The buckets that never fill a step, and so are left out whole."""
+        return int(((self.totals > 0) & (self.totals < self.sizes)).sum()) if self.drop_last else 0
+
+    def shares(self, cursor: Cursor, epoch: int, rank: int) -> Iterator[Share]:
+        """Of each remaining step."""
+        for step, after in self.walk(cursor, epoch):
+            own = step.share(rank, self.world_size)
+            yield Share([Step(step.bucket, own.start, len(own))], step.pads(rank), after)
 
     def walk(self, cursor: Cursor, epoch: int) -> Iterator[tuple[Step, Cursor]]:
         """Each remaining step in the order of `epoch`, with the cursor after it."""
@@ -84,20 +108,24 @@ class Schedule:
                 due[bucket] = np.inf
             elif len(done) > 1:
                 due[bucket] = self._due(keys, np.array([bucket]), np.array([done[bucket]]))[0]
-            yield taken, Cursor(cursor.epoch, step, tuple(done))
+            yield taken, Cursor(cursor.epoch, step, tuple(done), cursor.segment)
 
     def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
         """The cursor `count` steps on, as `walk` would reach it."""
         done = np.array(cursor.done)
-        left = self._steps(done)
-        taken = np.minimum(left, count)
+        taken = np.minimum(self._steps(done), count)
         if len(done) > 1:
-            buckets = np.repeat(self._buckets, taken)
-            numbers = np.arange(len(buckets)) - np.repeat(np.cumsum(taken) - taken, taken)
-            due = self._due(self._keys(epoch), buckets, done[buckets] + numbers * self.sizes[buckets])
-            taken = np.bincount(buckets[np.argsort(due, kind="stable")[:count]], minlength=len(done))
+            taken = np.bincount(self.turns(done, epoch, count), minlength=len(done))
         done = np.minimum(done + taken * self.sizes, self.totals)
-        return Cursor(cursor.epoch, cursor.step + count, tuple(done.tolist()))
+        return replace(cursor, step=cursor.step + count, done=tuple(done.tolist()))
+
+    def turns(self, done: Ints, epoch: int, count: int) -> Ints:
+        """The bucket of each of the next `count` steps."""
+        taken = np.minimum(self._steps(done), count)
+        buckets = np.repeat(self._buckets, taken)
+        numbers = np.arange(len(buckets)) - np.repeat(np.cumsum(taken) - taken, taken)
+        due = self._due(self._keys(epoch), buckets, done[buckets] + numbers * self.sizes[buckets])
+        return buckets.take(np.argsort(due, kind="stable")[:count])
 
     def _steps(self, done: Ints) -> Ints:
         rest = self.totals - done
@@ -107,7 +135,7 @@ class Schedule:
         return words(key_of("schedule", self.seed, epoch), self._buckets)
 
     def _due(self, keys: NDArray[np.uint64], buckets: Ints, done: Ints) -> NDArray[np.float64]:
-        totals = self.totals[buckets]
+        totals = np.maximum(self.totals[buckets], 1)  # a segment may leave a bucket nothing
         jitter = 0.5 if self.seed is None else fractions(words(keys[buckets], done))
         due: NDArray[np.float64] = (done + jitter * np.minimum(self.sizes[buckets], totals - done)) / totals
         return due

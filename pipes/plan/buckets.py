@@ -1,6 +1,7 @@
 """From tables and order stages to the integers that `order/` works on."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.arguments import as_list, conform
-from ..core.settings import OrderSettings
+from ..core.settings import OrderSettings, Packing, grid_of
 from ..core.table import Table
 from ..errors import RecipeError, warn
 from ..messages import some
@@ -17,6 +18,7 @@ from ..order.hashing import Ints
 from ..order.order import Bucket, Part
 from ..order.quotas import apportion
 from .sources import PlannedSource
+from .strata import Strata
 
 Label = tuple[str | None, ...]
 
@@ -29,6 +31,7 @@ def make_buckets(
     by: Sequence[str] = (),
     window: int | None = None,
     apart: Sequence[str] = (),
+    strata: Sequence[Strata | None] = (),
 ) -> list[Bucket]:
     """Sorted by the texts of their values, which is part of the state format."""
     parts: dict[Label, list[Part]] = {}
@@ -41,16 +44,22 @@ def make_buckets(
         table = source.table
         for name in optional - set(table.names):
             table = table.with_column(name, pa.nulls(len(table), pa.string()))
-        groups = _groups(table, number, [*by, *apart])
-        sizes = [len(table) if rows is None else len(rows) for rows in groups.values()]
+        weighted = strata[number] if strata else None
+        groups: list[tuple[Label, int, Ints | None]] = []
+        for label, rows in _groups(table, number, [*by, *apart]).items():
+            groups += [(label, *own) for own in weighted.split(rows)] if weighted else [(label, 0, rows)]
+        sizes = [len(table) if rows is None else len(rows) for *_, rows in groups]
         if quota < len(groups):
             raise RecipeError(
-                f"an epoch draws {quota} samples from {table.where_from()}, which has {len(groups)} buckets, so "
-                "some would never be seen. Raise its weight or epoch_size."
+                f"an epoch draws {quota} samples from {table.where_from()}, which has {len(groups)} "
+                f"{'groups of one bucket, weight and class' if weighted else 'buckets'}, so some would never be seen. "
+                "Raise its weight or epoch_size."
             )
-        edges = _shard_edges(table, list(groups.values())) if window else [None] * len(groups)
-        for (label, rows), size, own, shards in zip(groups.items(), sizes, apportion(quota, sizes), edges, strict=True):
-            parts.setdefault(label, []).append(Part(number, size, own, rows, shards))
+        edges = _shard_edges(table, [rows for *_, rows in groups]) if window else [None] * len(groups)
+        weights = [size * (weighted.weights[x[1]] if weighted else 1) for x, size in zip(groups, sizes, strict=True)]
+        counts = apportion(quota, weights)
+        for (label, stratum, rows), size, own, shards in zip(groups, sizes, counts, edges, strict=True):
+            parts.setdefault(label, []).append(Part(number, size, own, rows, shards, stratum))
             row = 0 if rows is None else int(rows[0])
             values.setdefault(label, tuple(_value(table, number, name, row) for name in by))
     if window:
@@ -94,7 +103,7 @@ def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | Non
             raise RecipeError(
                 f"shuffle(window=...) needs each shard in one bucket, and {names[min(shared)]} of "
                 f"{table.where_from()} is in several, so it would be fetched again for each. "
-                "Bucket by stream, or leave window out."
+                "Bucket by stream and give a shard's samples one weight, or leave window out."
             )
         seen.update(codes.tolist())
         edges.append(np.append(starts, len(table) if rows is None else len(rows)))
@@ -144,12 +153,31 @@ def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
     return checked
 
 
+def token_counts(packing: Packing, buckets: Sequence[Bucket], sources: Sequence[PlannedSource]) -> list[int]:
+    """Of a sample in each bucket, whose label ends with its length or shape."""
+    patch, counts = next(iter((packing.fields or {}).values()), None), []
+    for bucket in buckets:
+        value, part = bucket.label[-1], bucket.parts[0]
+        count = math.prod(grid_of(value, patch) or [0]) if isinstance(value, tuple) else value
+        if not isinstance(count, int | float) or not 0 < count <= packing.max_tokens or count % 1:
+            table = sources[part.source].table
+            fault = f"is no number of tokens, and no shape that divides into patches of {patch}. Correct it"
+            if isinstance(count, int | float) and count > packing.max_tokens:
+                fault = f"makes {count:,} tokens, more than max_tokens={packing.max_tokens:,}. Raise that"
+            raise RecipeError(
+                f"pack: {table.keys(part.at(np.zeros(1, np.int64)))[0]} of {table.where_from()} has the "
+                f"{packing.length!r} {label_text((value,))}, which {fault}, or filter such samples out."
+            )
+        counts.append(int(count))
+    return counts
+
+
 def digest(buckets: Sequence[Bucket]) -> str:
     """Of which rows are in which bucket and shard."""
     state = hashlib.blake2b(digest_size=8)
     for number, bucket in enumerate(buckets):
         for part in bucket.parts:
             state.update(np.array([number, part.source, part.size], "<i8").tobytes())
-            for array in (part.rows if len(buckets) > 1 else None, part.shards):
+            for array in (part.rows if len(buckets) > 1 or part.stratum else None, part.shards):
                 state.update(b"" if array is None else array.astype("<i8").tobytes())
     return state.hexdigest()

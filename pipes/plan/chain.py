@@ -1,6 +1,7 @@
 """A chain of stages, sorted by where each runs, and refused if it cannot work."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..core.arguments import as_list
@@ -41,10 +42,37 @@ class Chain:
             self._include(Chain(source.stages))
         for stage in stages[1:]:
             self._add(stage)
+        for name in ("size", "sizes") if "packing" in self.told else ():
+            if name in self.told:
+                raise RecipeError(
+                    f"{self.told['packing'][1].describe()} decides how many samples a batch has, and so does "
+                    f"{self.told[name][1].describe()}. Leave the batch size out."
+                )
 
     @property
     def order(self) -> OrderSettings:
-        return OrderSettings(**{name: value for name, (value, _) in self.told.items()})
+        told = OrderSettings(**{name: value for name, (value, _) in self.told.items()})
+        if told.packing is None:
+            return told
+        # A pack is there to join the shapes that a recipe's buckets keep apart.
+        return replace(told, by=[*told.packing.by, told.packing.length], apart=None, per_rank=True)
+
+    @property
+    def checked_collation(self) -> Collation:
+        """For a check, which must let the shapes of packed fields vary."""
+        collation, packing = self.collation or Collation(), self.order.packing
+        packed = dict.fromkeys(() if packing is None else packing.fields or ["*"], "list")
+        return replace(collation, modes={**collation.modes, **packed})
+
+    def names(self) -> list[str | None]:
+        """Of each source, where its mix gives one."""
+        if not isinstance(self.source, Combiner):
+            return [None]
+        return [
+            "/".join(filter(None, [outer, inner])) or None
+            for outer, chain in zip(self.source.names or [""] * len(self.inner), self.inner, strict=True)
+            for inner in chain.names()
+        ]
 
     def sample_stages(self) -> list[list[tuple[RowsStage, Sequence[TableStage]]]]:
         """For each source of a mix: its stages, each with the table stages that are written after it."""
@@ -69,6 +97,8 @@ class Chain:
         old, earlier = self.told.get(name, (value, stage))
         if old != value and name == "by" and self.inner:  # each source keeps its buckets
             value = list(dict.fromkeys(["stream", *as_list(old), *as_list(value)]))
+        elif old != value and name == "apart":
+            value = list(dict.fromkeys([*as_list(old), *as_list(value)]))
         elif old != value:
             raise RecipeError(f"{stage.describe()} contradicts the earlier {earlier.describe()}. Give {name} once.")
         self.told[name] = value, stage

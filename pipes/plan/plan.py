@@ -1,6 +1,7 @@
 """`compile`, the one way from a pipe to something that can run."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,13 +9,16 @@ from typing import Any
 from ..core.arguments import as_list
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
 from ..errors import RecipeError, SampleError
+from ..order.dealing import Dealer, PackDealer
 from ..order.hashing import key_of
-from ..order.order import Order
+from ..order.order import RULES, Order
+from ..order.packing import pack
 from ..order.schedule import Schedule
 from ..tensors.dtypes import Dtypes
 from . import buckets
 from .chain import Chain
 from .sources import PlannedSource, keyed
+from .strata import Strata, strata_of
 from .tables import BuiltTable, built_tables, quotas_of
 
 
@@ -24,13 +28,14 @@ def compile(
     fixed_epoch: int | None = None,
     problems: list[SampleError] | None = None,
     spare: float = 0,
+    drops_bad: bool = False,
 ) -> "Plan":
     """Run the table stages.
 
     With a list of `problems`, bad rows go there instead of raising. Up to `spare` bad files stay in each table, where
-    what it needs of them is known, for a loader that replaces their samples.
+    what it needs of them is known, for a loader that replaces their samples. With `drops_bad` they are left out.
     """
-    return Plan(Chain(pipe.stages), built_tables(pipe, problems, spare), seed, fixed_epoch)
+    return Plan(Chain(pipe.stages), built_tables(pipe, problems, spare, drops_bad), seed, fixed_epoch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +46,8 @@ class Plan:
     tables: list[BuiltTable]
     seed: int
     fixed_epoch: int | None
-    first_rules: bool = False  # those of the first release, which had no `apart`, and no cap by `take` on a mix
-    _schedules: dict[int, Schedule] = field(default_factory=dict, init=False)
+    rules: int = RULES  # those of the first release, 1, also had no `apart`, and no cap by `take` on a mix
+    _schedules: dict[int, Schedule | Dealer] = field(default_factory=dict, init=False)
 
     @cached_property
     def sources(self) -> list[PlannedSource]:
@@ -55,12 +60,28 @@ class Plan:
 
     @cached_property
     def quotas(self) -> list[int]:
-        return quotas_of(self.chain, [built.table for built in self.tables], capped=not self.first_rules)
+        sizes = [x.total if x else len(built.table) for built, x in zip(self.tables, self.strata, strict=True)]
+        return quotas_of(self.chain, sizes, capped=self.rules > 1)
 
     @cached_property
-    def other_rules(self) -> "Plan":
+    def strata(self) -> list[Strata | None]:
+        return [strata_of(built.table) for built in self.tables]
+
+    def under(self, rules: int) -> "Plan":
         """A saved run goes on under the rules that it began with."""
-        return replace(self, first_rules=not self.first_rules)
+        return self if rules == self.rules else self._under_first_rules
+
+    @property
+    def as_first_released(self) -> "Plan | None":
+        """Under the first rules, if they give it other buckets or quotas, and allow it."""
+        with suppress(RecipeError):
+            if (self.chain.order.apart or self.under(1).quotas != self.quotas) and self.under(1).fingerprint:
+                return self.under(1)
+        return None
+
+    @cached_property
+    def _under_first_rules(self) -> "Plan":
+        return replace(self, rules=1)
 
     @property
     def samples(self) -> int:
@@ -70,10 +91,9 @@ class Plan:
     @cached_property
     def order(self) -> Order:
         told = self.chain.order
-        groups = buckets.make_buckets(
-            self.sources, self.quotas, as_list(told.by), told.window, as_list(None if self.first_rules else told.apart)
-        )
-        return Order(groups, self.seed, told.shuffle, told.window)
+        apart = as_list(told.apart if self.rules > 1 else None)
+        groups = buckets.make_buckets(self.sources, self.quotas, as_list(told.by), told.window, apart, self.strata)
+        return Order(groups, self.seed, told.shuffle, told.window, self.rules)
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -101,41 +121,76 @@ class Plan:
         return None, stages
 
     @cached_property
+    def lengths(self) -> list[int]:
+        """The tokens of a sample in each bucket, if samples are packed."""
+        packing = self.chain.order.packing
+        return [] if packing is None else buckets.token_counts(packing, self.order.buckets, self.sources)
+
+    @cached_property
     def fingerprint(self) -> dict[str, Any]:
         """What decides the order, and nothing else. The names are part of the state format."""
-        numbered = [built.table.records_digest() for built in self.tables if built.table.identifying]
-        return {
+        told, names = self.chain.order, self.chain.names()
+        numbered = [built.digests[1] for built in self.tables if built.digests[1]]
+        found = {
             "seed": self.seed,
             "samples": sum(len(built.table) for built in self.tables),
-            "keys": _short([built.table.digest() for built in self.tables]),
+            "keys": short([built.digests[0] for built in self.tables]),
             "shuffle": self.order.shuffle,
             "window": self.order.window,
             "fixed_epoch": self.fixed_epoch,
             "buckets": buckets.digest(self.order.buckets),
-            "weights": _short([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
-        } | ({"records": _short(numbered)} if numbered else {})
+            "weights": short([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
+            "packs": told.packing and short([told.packing.max_tokens, self.lengths, self._packed_together]),
+        }
+        return (
+            found | ({"records": short(numbered)} if numbered else {}) | ({"names": short(names)} if any(names) else {})
+        )
 
-    def schedule(self, world_size: int) -> Schedule:
+    def schedule(self, world_size: int) -> Schedule | Dealer:
+        """Of a whole epoch."""
         if world_size not in self._schedules:
-            sizes = [size * world_size for size in self.sizes]
-            totals = [bucket.total for bucket in self.order.buckets]
-            schedule = Schedule(totals, sizes, self.drop_last, self.order.seed if self.order.shuffle else None)
+            schedule = self.schedule_of(self.order, world_size)
             if not len(schedule):
-                raise RecipeError(
-                    f"drop_last leaves no batch: the largest bucket has {max(totals):,} samples, and a step of "
-                    f"all {world_size} ranks takes {min(sizes):,} or more. Lower the batch size or unset drop_last."
+                largest = max(bucket.total for bucket in self.order.buckets)
+                cause = (
+                    f"the samples do not make a batch for each of {world_size} ranks"
+                    if self.chain.order.per_rank
+                    else f"the largest bucket has {largest:,} samples, and a step of all {world_size} ranks takes "
+                    f"{min(self.sizes) * world_size:,} or more"
                 )
+                raise RecipeError(f"drop_last leaves no batch: {cause}. Lower the batch size or unset drop_last.")
             self._schedules[world_size] = schedule
         return self._schedules[world_size]
 
+    def schedule_of(self, order: Order, world_size: int) -> Schedule | Dealer:
+        """For its own order, or that of a segment."""
+        told, sizes = self.chain.order, self.sizes
+        totals, seed = [bucket.total for bucket in order.buckets], order.seed if order.shuffle else None
+        if told.packing is not None:
+            kinds = pack(self.lengths, totals, told.packing.max_tokens, self._packed_together)
+            return PackDealer(kinds, totals, self.drop_last, seed, world_size)
+        if told.per_rank:
+            return Dealer(totals, sizes, self.drop_last, seed, world_size)
+        return Schedule(totals, [size * world_size for size in sizes], self.drop_last, seed, world_size)
+
     def global_batch(self, world_size: int) -> str:
         """A digest of what divides an epoch into steps."""
-        return _short([self.drop_last, *(size * world_size for size in self.sizes)])
+        if self.chain.order.per_rank:
+            return short([self.drop_last, "per rank", world_size, *self.sizes])
+        return short([self.drop_last, *(size * world_size for size in self.sizes)])
 
     def epoch_of(self, epoch: int) -> int:
         """Whose order and noise a pass has."""
         return epoch if self.fixed_epoch is None else self.fixed_epoch
 
+    @cached_property
+    def _packed_together(self) -> list[list[int]]:
+        """The buckets that differ only in their length."""
+        groups: dict[str, list[int]] = {}
+        for number, bucket in enumerate(self.order.buckets):
+            groups.setdefault(repr(bucket.label[:-1]), []).append(number)
+        return list(groups.values())
 
-def _short(value: object) -> str:
+
+def short(value: object) -> str:
     return f"{key_of(value):016x}"

@@ -1,10 +1,10 @@
 """Running the table stages: each source of a pipe gets a table, and a share of the epoch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import pyarrow as pa
 
@@ -22,12 +22,19 @@ class BuiltTable:
     table: Table
     context: TableContext
 
+    @cached_property
+    def digests(self) -> tuple[str, str | None]:
+        """Of its keys, and of its records if the keys only number them."""
+        return self.table.digest(), self.table.records_digest() if self.table.identifying else None
+
 
 def tables_of(pipe: AnyPipe) -> list[Table]:
     return [built.table for built in built_tables(pipe)]
 
 
-def built_tables(pipe: AnyPipe, problems: list[SampleError] | None = None, spare: float = 0) -> list[BuiltTable]:
+def built_tables(
+    pipe: AnyPipe, problems: list[SampleError] | None = None, spare: float = 0, drops_bad: bool = False
+) -> list[BuiltTable]:
     """One for each source, built once. With a list of `problems`, anew, and bad rows go there instead of raising."""
     if pipe.built_tables and problems is None:
         return pipe.built_tables
@@ -37,7 +44,10 @@ def built_tables(pipe: AnyPipe, problems: list[SampleError] | None = None, spare
 
             def context(source: Source, number: int) -> TableContext:
                 storage = building.enter_context(source.storage.pinning())
-                return TableContext(storage, tables_of, number, source.stage_name(), problems=problems, spare=spare)
+                name = source.stage_name()
+                return TableContext(
+                    storage, tables_of, number, name, problems=problems, spare=spare, drops_bad=drops_bad
+                )
 
             _build(Chain(pipe.stages), found, [], context)
     except AttributeError as error:  # from a user's function; `Pipe.__getattr__` would hide it
@@ -84,16 +94,16 @@ def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
         built.table = own.apply(table, built.context)
 
 
-def quotas_of(chain: Chain, tables: Sequence[Table], capped: bool) -> list[int]:
-    """The samples that an epoch draws from each source."""
-    remaining = iter(tables)
+def quotas_of(chain: Chain, sizes: Sequence[int], capped: bool) -> list[int]:
+    """The samples that an epoch draws from each source, where one pass over them has `sizes`."""
+    remaining = iter(sizes)
 
     def quotas(chain: Chain) -> list[int]:
         if not isinstance(chain.source, Combiner):
-            return [len(next(remaining))]
+            return [next(remaining)]
         inner = [quotas(source) for source in chain.inner]
         totals = chain.source.quotas([sum(counts) for counts in inner])
-        caps = [most for stage in chain.table if capped and (most := stage.declare().at_most) is not None]
+        caps = _caps(chain) if capped else []
         is_cut = min(caps, default=math.inf) < sum(totals)
         if is_cut:  # `take` may have left a source without samples
             totals = apportion(min(caps), [total * any(counts) for total, counts in zip(totals, inner, strict=True)])
@@ -108,3 +118,23 @@ def quotas_of(chain: Chain, tables: Sequence[Table], capped: bool) -> list[int]:
         return [quota for total, counts in zip(totals, inner, strict=True) for quota in apportion(total, counts)]
 
     return quotas(chain)
+
+
+def _caps(chain: Chain) -> list[int]:
+    return [most for stage in chain.table if (most := stage.declare().at_most) is not None]
+
+
+def budgets_of(chain: Chain, place: tuple[int, ...] = ()) -> Iterator[tuple[int, ...] | None]:
+    """For each source, the place in the mix whose number of samples it shares in; None if its weight counts passes."""
+    if not isinstance(chain.source, Combiner):
+        yield None
+        return
+    for number, inner in enumerate(chain.inner):
+        kind = "share" if _caps(chain) else chain.source.weight_kind(number)
+        for own in budgets_of(inner, (*place, number)):
+            yield {"share": place, "count": (*place, number), "passes": own}[kind]
+
+
+def weights_text(chain: Chain) -> str:
+    """The arguments of its mixes."""
+    return f"{chain.source!r}{[weights_text(inner) for inner in chain.inner]}" if chain.inner else ""

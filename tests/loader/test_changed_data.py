@@ -1,6 +1,5 @@
 """Data that changes, or goes bad, under a run or a state."""
 
-import json
 import os
 import shutil
 from itertools import islice
@@ -13,6 +12,7 @@ import latentpipes as lp
 from examples.diffusion_pipe_source import diffusion_pipe_cache
 from tests.extensions import write_diffusion_pipe
 from tests.helpers import assert_same, ids, numbers
+from tests.loader.tools import as_format_1
 from tests.recipes.tools import write_mds, write_shard
 from tests.stages.test_shards import write_tar
 from tests.stages.tools import manifest, saved
@@ -73,9 +73,7 @@ def test_a_manifest_without_keys_cannot_be_reordered_under_a_state(options, tmp_
         reordered.load_state_dict(state)
     moved = records(tmp_path / "moved", range(6), "mended" if options else "a", **options)
     moved.load_state_dict(state)
-    old = json.loads(state["latentpipes"])
-    del old["data"]["records"]  # as the first release wrote it
-    reordered.load_state_dict({"latentpipes": json.dumps(old)})
+    reordered.load_state_dict(as_format_1(state))
     assert moved.step == reordered.step == 1
 
 
@@ -151,12 +149,36 @@ def test_a_file_that_goes_bad_does_not_block_a_resume(write, harm, tmp_path):
         lp.Loader(pipe())
     with pytest.raises(lp.SampleError, match=name):
         lp.Loader(pipe(), on_error="replace", max_errors=0)
-    with pytest.warns(lp.PipeWarning, match="stand in for those of 1 bad file"):
+    with pytest.warns(lp.PipeWarning, match="stand in for the samples of 1 bad file"):
         second = lp.Loader(pipe().select("__key__", "*").shuffle().batch(2), on_error="replace")
     second.load_state_dict(state)
     got = [key for _ in range(2) for batch in second for key in batch["__key__"]]
     is_bad = [key.startswith(name.removesuffix("pt")) for key in planned]
     assert [old != new for old, new in zip(planned, got, strict=True)] == is_bad and any(is_bad)
+
+
+@pytest.mark.parametrize("write", [arrays, partners, shards, mds_shards, tars])
+@pytest.mark.parametrize("harm", ["emptied", "lost"])
+@pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
+def test_with_a_ledger_a_new_machine_goes_on_without_the_file(write, harm, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    name, pipe = write(folder)
+
+    def loader(**options):
+        return lp.Loader(pipe().select("__key__", "*").shuffle().batch(2), ledger=tmp_path / "ledger", **options)
+
+    first = loader()
+    next(iter(first))
+    state, planned = first.state_dict(), [key for batch in first for key in batch["__key__"]]
+    HARMS[harm](folder / name)
+    with lp.Storage(cache_dir=tmp_path / "new"):
+        second = loader(on_error="replace")
+        with pytest.raises(lp.PipeError):
+            loader(on_error="replace", max_errors=0).load_state_dict(state)
+    second.load_state_dict(state)
+    assert (second.epoch, second.step) == (0, 1)
+    good = [key for key in planned if not key.startswith(name.removesuffix("pt").removesuffix(".tar"))]
+    assert sorted(key for batch in second for key in batch["__key__"]) == sorted(good)
 
 
 @pytest.mark.parametrize("write", [arrays, shards])

@@ -60,10 +60,24 @@ def test_what_does_not_decide_the_order_may_change():
     assert ids(loader) == list(range(3, 10))
 
 
+def test_the_global_step_is_what_seek_takes():
+    pipe = numbers(7).shuffle().batch(2)
+    loader, other = lp.Loader(pipe), lp.Loader(pipe)
+    for count, _ in zip(range(1, 11), loader.forever(), strict=False):
+        assert loader.global_step == count
+        other.seek(loader.global_step)
+        assert other.state_dict() == loader.state_dict()
+    smaller = lp.Loader(numbers(7).shuffle().batch(1))
+    smaller.load_state_dict(loader.state_dict())
+    assert smaller.global_step + len(list(smaller)) == smaller.global_step == 13
+    other.set_epoch(5)
+    assert other.global_step == 20
+
+
 def test_other_states_are_refused():
     loader = lp.Loader(numbers(4))
-    newer = json.dumps(json.loads(loader.state_dict()["latentpipes"]) | {"version": 2})
-    with pytest.raises(lp.StateError, match=r"version 2.*Upgrade"):
+    newer = json.dumps(json.loads(loader.state_dict()["latentpipes"]) | {"version": 3})
+    with pytest.raises(lp.StateError, match=r"version 3.*Upgrade"):
         loader.load_state_dict({"latentpipes": newer}, strict=False)
     with pytest.raises(lp.StateError, match="seek"):
         loader.load_state_dict({"_num_yielded": 3})

@@ -54,3 +54,27 @@ def test_a_mix_of_billions_deals_each_position_once():
     streams, rows = Order([Bucket((), parts)]).locate(0, 0, np.arange(8 * 10**9 - 8, 8 * 10**9))
     assert rows[streams == 0].tolist() == list(range(5 * 10**9 - 5, 5 * 10**9))
     assert rows[streams == 1].tolist() == list(range(3 * 10**9 - 3, 3 * 10**9))
+
+
+@pytest.mark.parametrize("quotas", [(25500, 100), (100, 25500), (12800, 12000, 800), (23040, 2560)])
+def test_a_rare_source_reaches_every_rank(quotas):
+    order = Order([Bucket((), [Part(source, quota, quota) for source, quota in enumerate(quotas)])], 0, True)
+    sources, rows = order.locate(0, 0, np.arange(25600))
+    assert all(sorted(rows[sources == source]) == list(range(quota)) for source, quota in enumerate(quotas))
+    rare = np.flatnonzero(sources == np.argmin(quotas))
+    by_rank = np.bincount(rare // 32 % 8, minlength=8)
+    assert np.abs(by_rank - len(rare) / 8).max() < 4 * (len(rare) / 8) ** 0.5 and by_rank.min() > 0
+    assert np.diff(rare).max() <= 2.5 * 25600 / len(rare)
+
+
+def test_a_windowed_source_that_is_drawn_in_part_is_reshuffled_and_covered():
+    order = Order([Bucket((), [Part(0, 2000, 1800, None, np.arange(0, 2001, 100))])], 0, True, 4)
+    epochs = [order.locate(epoch, 0, np.arange(1800))[1] for epoch in range(10)]
+    assert all(len(set(rows)) == 1800 for rows in epochs)
+    assert set(np.bincount(np.concatenate(epochs))) == {9}
+    mates = [
+        {(a, b) for batch in rows.reshape(-1, 20).tolist() for a in batch for b in batch if a < b}
+        for rows in epochs[:2]
+    ]
+    assert len(mates[0] & mates[1]) < 0.05 * len(mates[0])
+    assert all(len(set(part // 100)) <= 4 for rows in epochs for part in rows.reshape(-1, 200))

@@ -103,7 +103,17 @@ def interleaved(data):
     return lp.mix(sources, proportion=[1, 1], epoch_size=20).map(jitter, "x").shuffle().batch(3)
 
 
-PIPES = {make.__name__: make for make in (own_stages, chance_stages, clips, mixed, interleaved)}
+def rare_source(data):
+    sources = [lp.from_dataset(range(size), to="x").map(jitter, "x") for size in (50, 5)]
+    return lp.mix(sources, proportion=[19, 1], epoch_size=80).shuffle().batch(8)
+
+
+def windowed_part(data):
+    return lp.mix([lp.recipes.webdataset_latents(data["webdataset_latents"])], repeat=[0.8]).shuffle(2).batch(1)
+
+
+CORRECTED = {make.__name__: make for make in (rare_source, windowed_part)}  # a new run has another order
+PIPES = {make.__name__: make for make in (own_stages, chance_stages, clips, mixed, interleaved)} | CORRECTED
 
 
 def loader_for(name, data):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -44,8 +45,15 @@ def released(data, tmp_path_factory):
 
 
 @every_run
-def test_batches_samples_and_states_are_the_released_ones(name, data, released):
-    assert_same(runs.record(name, data), released[name])
+def test_a_new_run_has_the_released_batches_but_for_two_faults_of_the_order(name, data, released):
+    now, then = runs.record(name, data), released[name]
+    assert_same(now["sample"], then["sample"])
+    for (_, new), (_, old) in zip(now["steps"], then["steps"], strict=True):
+        new, old = json.loads(new["latentpipes"]), json.loads(old["latentpipes"])
+        assert all(new[key] == old[key] for key in ("epoch", "step", "done", "batch", "since"))
+        assert new["data"].items() >= old["data"].items()
+    with pytest.raises(AssertionError) if name in runs.CORRECTED else nullcontext():
+        assert_same([batch for batch, _ in now["steps"]], [batch for batch, _ in then["steps"]])
 
 
 @every_run
@@ -54,3 +62,14 @@ def test_a_released_state_goes_on_with_the_released_batches(name, data, released
     for done in (1, len(steps) // 2):
         loader.load_state_dict(steps[done - 1][1])
         assert_same([batch for batch, _ in runs.run(loader)], [batch for batch, _ in steps[done:]])
+
+
+@pytest.mark.parametrize("name", runs.CORRECTED)
+def test_it_does_so_however_often_it_is_saved_again(name, data, released):
+    (_, state), *steps = released[name]["steps"]
+    for number, (batch, _) in enumerate(steps, 1):
+        loader = runs.loader_for(name, data)
+        loader.load_state_dict(state)
+        assert loader.global_step == number
+        assert_same(next(iter(loader)), batch)
+        state = loader.state_dict()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
+from typing import Literal
 
 from ...core.stage import AnyPipe, Combiner
 from ...order.quotas import apportion
@@ -15,7 +16,8 @@ class Mix(Combiner):
 
     Give one weight a source, of one kind: `proportion` (shares of `epoch_size`, which defaults to all
     samples), `repeat` (passes over the source, rounded down to whole samples) or `choose` (samples an epoch).
-    Null in `repeat` or `choose` is one pass, so the two can be combined.
+    Null in `repeat` or `choose` is one pass, so the two can be combined. `names`, one a source, let a ledger
+    tell sources apart whose keys look alike.
     """
 
     sources: Sequence[AnyPipe] = field(repr=False)
@@ -24,6 +26,7 @@ class Mix(Combiner):
     repeat: Sequence[float | None] | None = None
     choose: Sequence[int | None] | None = None
     epoch_size: int | None = None
+    names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         self.require(self.sources, "give a list of pipes")
@@ -39,6 +42,13 @@ class Mix(Combiner):
         self.require(all(None in pair for pair in both), "a source takes repeat or choose, not both")
         self.require(self.proportion is None or any(self.proportion), "some proportion must be above 0")
         self.require(self.epoch_size is None or self.epoch_size > 0, "epoch_size must be at least 1")
+        if self.names is not None:
+            self.require(len(set(self.names)) == len(self.names) == len(self.sources), "give each source its own name")
+
+    def weight_kind(self, source: int) -> Literal["passes", "count", "share"]:
+        if self.proportion is not None or self.epoch_size is not None:
+            return "share"
+        return "passes" if self.choose is None or self.choose[source] is None else "count"
 
     def wants(self, source: int) -> bool:
         return all(weights[source] != 0 for weights in (self.proportion, self.repeat, self.choose) if weights)

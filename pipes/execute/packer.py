@@ -1,0 +1,118 @@
+"""Collating a pack: the chosen fields' tokens end to end, and where each sample starts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+
+from ..core.collation import Collation
+from ..core.rows import WHOLE, Rows, origin
+from ..core.settings import Packing, grid_of
+from ..errors import RecipeError, SampleError
+from ..tensors.columns import ranges_in
+from ..tensors.dtypes import Dtypes, target
+from ..tensors.lazy import Tensorlike, fill
+from ..tensors.scratch import BLOCK, scratch
+from ..tensors.tree import TENSORS, from_numpy
+from .collator import Mismatch, collate
+from .shared_memory import Allocate
+
+Patch = Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Stands in for `collate`."""
+
+    packing: Packing
+    lengths: Sequence[int]  # that the table gives the samples of each bucket
+
+    def __call__(self, rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes) -> dict[str, Any]:
+        if WHOLE in rows.columns:
+            raise RecipeError("pack needs samples that are dicts. Nest or unpack their fields after collate.")
+        fields = self.packing.fields or {name: None for name, own in rows.columns.items() if _has_tokens(own[0])}
+        others = {name: values for name, values in rows.columns.items() if name not in fields}
+        other_dtypes = {x: dtypes[x] for x in dtypes if x not in fields} if isinstance(dtypes, Mapping) else dtypes
+        with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
+            batch: dict[str, Any] = collate(replace(rows, columns=others), collation, allocate, other_dtypes)
+            for place, (name, patch) in enumerate(fields.items()):
+                values = rows.tensors(name)
+                grids = [_grid(name, value, patch) for value in values]
+                counts = [math.prod(grid) for grid in grids]
+                if not place and self.packing.fields:
+                    self._check_lengths(rows, name, values, counts)
+                made = {
+                    name: self._joined(name, values, grids, patch, allocate, dtypes),
+                    f"{name}_cu_seqlens": torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device="cpu"),
+                    f"{name}_max_seqlen": max(counts),
+                } | ({} if patch is None else {f"{name}_grid": torch.tensor(grids, device="cpu")})
+                for taken in made.keys() & batch.keys():
+                    raise RecipeError(f"packing {name!r} would replace {taken}. Rename one of them with select.")
+                batch |= made
+        return batch
+
+    def _check_lengths(self, rows: Rows, name: str, values: Sequence[Tensorlike], counts: Sequence[int]) -> None:
+        for place, (value, count) in enumerate(zip(values, counts, strict=True)):
+            if count > (room := self.lengths[rows.picks.bucket_at(place)]):
+                cause = (
+                    f"{name} is {list(value.shape)}, which makes {count:,} tokens, and the column "
+                    f"{self.packing.length!r} allows it {room:,}. Correct the column or the patch size."
+                )
+                raise SampleError(cause, file=origin(value), kind="shape")
+
+    def _joined(
+        self,
+        name: str,
+        values: Sequence[Tensorlike],
+        grids: Sequence[Sequence[int]],
+        patch: Patch,
+        allocate: Allocate,
+        dtypes: Dtypes,
+    ) -> torch.Tensor:
+        counts = [math.prod(grid) for grid in grids]
+        forms = [
+            (x.shape[1:] if patch is None else [math.prod(x.shape) // max(count, 1)], target(dtypes, name, x.dtype))
+            for x, count in zip(values, counts, strict=True)
+        ]
+        for place, form in enumerate(forms):
+            if form != forms[0]:
+                fix = "A pack's tokens need one size and dtype: give pack this field's patch size, or cast it."
+                raise Mismatch(name, (0, place), values, fix, "shape" if form[1] == forms[0][1] else "dtype")
+        (token, dtype), start = forms[0], 0
+        out = allocate((sum(counts) + -sum(counts) % self.packing.pad_to, *token), dtype)
+        for shape, members in groupby(range(len(values)), lambda place: tuple(values[place].shape)):
+            places = list(members)
+            together = max(BLOCK // max(math.prod(shape), 1), 1)
+            for first in range(0, len(places), together):
+                group = [values[place] for place in places[first : first + together]]
+                part = out[start : (start := start + len(group) * counts[places[0]])]
+                if patch is None or not part.numel():
+                    fill(group, part.view(len(group), *shape))
+                else:
+                    _patchify(group, grids[places[0]], patch, part)
+        out[start:].zero_()
+        return out
+
+
+def _has_tokens(value: Any) -> bool:
+    return isinstance(value := from_numpy(value), TENSORS) and len(value.shape) > 0
+
+
+def _grid(name: str, value: Tensorlike, patch: Patch) -> list[int]:
+    if (grid := grid_of(value.shape, patch)) is None:
+        need = "has no dimension of tokens" if patch is None else f"does not divide into patches of {list(patch)}"
+        cause = f"{name} is {list(value.shape)}, which {need}. Correct the fields of pack."
+        raise SampleError(cause, file=origin(value), kind="shape")
+    return grid
+
+
+def _patchify(group: Sequence[Tensorlike], grid: Sequence[int], patch: Sequence[int], out: torch.Tensor) -> None:
+    """From B of [C, f * pf, h * ph, w * pw] to [B * f * h * w, C * pf * ph * pw]."""
+    with scratch((len(group), *group[0].shape), out.dtype) as block:
+        fill(group, block)
+        split = block.view(len(group), -1, *(size for pair in zip(grid, patch, strict=True) for size in pair))
+        tokens = split.permute(0, *range(2, split.ndim, 2), 1, *range(3, split.ndim, 2))
+        out.view(tokens.shape).copy_(tokens)

@@ -1,0 +1,118 @@
+"""The ledger: a folder or URL of files that never change, each with some arrays and a few facts."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..errors import MissingPackageError, PipeError, RecipeError, StorageError
+from ..messages import redact
+from ..output import write_file
+from ..storage import Storage, paths
+from .state import Misfit
+
+_MAGIC = b"latentpipes ledger 1\n"
+_CHECKSUM = 16  # bytes
+_WAY_OUT = "Or pass strict=False, to start the next epoch on the data as it is now."
+
+
+class Entry(NamedTuple):
+    facts: Any  # what JSON holds
+    arrays: Mapping[str, NDArray[Any]]  # of whole numbers from 0 up
+
+    def payload(self) -> bytes:
+        """Equal for equal entries, on any machine."""
+        arrays = {
+            name: x.astype(np.min_scalar_type(int(x.max(initial=0))).newbyteorder("<"), copy=False)
+            for name, x in self.arrays.items()
+        }
+        header = json.dumps([self.facts, [[name, x.dtype.str, len(x)] for name, x in arrays.items()]])
+        return b"".join([header.encode(), b"\n", *(np.ascontiguousarray(x).data for x in arrays.values())])
+
+
+class Ledger:
+    def __init__(self, root: paths.PathLike, storage: Storage) -> None:
+        self.root = paths.normalize(root)
+        if paths.is_web(self.root):
+            raise RecipeError(f"the ledger {redact(self.root)} cannot be written to. Give a folder or a bucket's URL.")
+        self._options = storage.options_for(self.root) if paths.is_url(self.root) else {}
+
+    def has(self, name: str) -> bool:
+        with self._reaching(name) as (system, path):
+            return bool(system.exists(path))
+
+    def add(self, entry: Entry, kind: str) -> str:
+        """Write it under a name that its content decides."""
+        payload = entry.payload()
+        self._write(name := f"{kind}-{hashlib.blake2b(payload, digest_size=8).hexdigest()}", payload)
+        return name
+
+    def write(self, name: str, entry: Entry) -> None:
+        if not self.has(name):  # another rank may have been quicker
+            self._write(name, entry.payload())
+
+    def read(self, name: str, cure: str) -> Entry:
+        """`cure` says how to make the file again."""
+        with self._reaching(name) as (system, path):
+            data = memoryview(system.cat_file(path)) if system.exists(path) else None
+        start = len(_MAGIC) + _CHECKSUM
+        if data is None or data[:start] != _MAGIC + _checksum(name, data[start:]):
+            raise Misfit(
+                f"the state needs {redact(self._path(name))}, which is {'missing' if data is None else 'damaged'}. "
+                f"Give the ledger that the run had, restore that file from a copy, or {cure}. {_WAY_OUT}"
+            )
+        size = int.from_bytes(data[start : start + 8], "little")
+        payload = io.BytesIO(pa.decompress(data[start + 8 :], size, "zstd", asbytes=True))
+        facts, listed = json.loads(payload.readline())
+        arrays = {x: np.frombuffer(payload.read(count * np.dtype(kind).itemsize), kind) for x, kind, count in listed}
+        return Entry(facts, arrays)
+
+    def _write(self, name: str, payload: bytes) -> None:
+        """A reader sees all of the file or none of it."""
+        body = len(payload).to_bytes(8, "little") + pa.compress(payload, "zstd", asbytes=True)
+        data = _MAGIC + _checksum(name, body) + body
+        with self._reaching(name) as (system, path):
+            if not paths.is_url(self.root):
+                os.makedirs(self.root, exist_ok=True)
+                write_file(path, data)
+            elif system.async_impl:  # an object store, which has no folders and shows no part of an upload
+                system.pipe_file(path, data)
+            else:
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+                system.pipe_file(partial := f"{path}.{os.urandom(6).hex()}.partial", data)
+                system.mv(partial, path)
+
+    def _path(self, name: str) -> str:
+        return f"{self.root}/{name}.ledger"
+
+    @contextmanager
+    def _reaching(self, name: str) -> Iterator[tuple[Any, str]]:
+        import fsspec
+
+        try:
+            system, path = fsspec.core.url_to_fs(self._path(name), **self._options)
+            system.invalidate_cache()
+            yield system, path
+        except PipeError:
+            raise
+        except ImportError as error:
+            raise MissingPackageError(f"The ledger {redact(self.root)} needs another package: {error}") from None
+        except Exception as error:  # each file system has errors of its own
+            raise StorageError(
+                redact(
+                    f"the ledger {self.root} cannot be used: {error!r}. Every rank must be able to read and write it."
+                )
+            ) from error
+
+
+def _checksum(name: str, body: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(name.encode())
+    digest.update(body)
+    return digest.digest()[:_CHECKSUM]

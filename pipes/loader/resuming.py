@@ -1,0 +1,65 @@
+"""From a saved state to where the run goes on, whether or not its data is still the same."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..messages import counted
+from ..order.schedule import Cursor
+from ..plan import Plan
+from .changes import Change, read_segment
+from .ledger import Ledger
+from .position import Segment
+from .state import Misfit, Saved, State, check_fits, differences
+from .stats import log
+
+
+class Resumed(NamedTuple):
+    state: State
+    plan: Plan
+    segment: Segment | None
+
+
+@dataclass(frozen=True)
+class Resuming:
+    plan: Plan
+    ledger: Ledger | None = None
+    continues: bool = False  # after any change
+    spare: float = 0  # or else after one in which only so many files were lost
+
+    def __call__(self, saved: Saved, segment: Segment | None) -> Resumed:
+        """`segment` is one that need not be read again."""
+        plan = self.plan.under(saved.rules)
+        if changes := differences(saved.data, plan.fingerprint):
+            return self._changed(saved, "; ".join(changes))
+        if saved.segment is None:
+            segment = None
+        elif segment is None or segment.name != saved.segment:
+            if self.ledger is None:
+                raise Misfit(
+                    "the state's data changed within its epoch, and only the ledger knows what is left of that. "
+                    "Give the loader the run's ledger=, or pass strict=False to start the next epoch."
+                )
+            segment = read_segment(self.ledger, saved.segment, plan)
+        check_fits(saved.state.cursor, (segment or plan).order)
+        return Resumed(saved.state, plan, segment)
+
+    def _changed(self, saved: Saved, changes: str) -> Resumed:
+        plan, cursor, change = self.plan, saved.state.cursor, None
+        misfit = Misfit(
+            f"the state does not fit this loader: {changes}. Undo the change, or pass strict=False to start the next "
+            "epoch on the data as it is now. With ledger= and on_change='continue', the run goes on at its step."
+        )
+        if self.ledger is None or not (self.continues or self.spare):
+            raise misfit
+        if cursor.step or not self.continues:
+            change = Change(self.ledger, saved, plan)
+            if not self.continues and not 0 < (change.lost_files() or 0) <= self.spare:
+                raise misfit
+        said = f"The data has changed at epoch {cursor.epoch}, step {cursor.step}: {changes}."
+        if change is None or not cursor.step:
+            log.warning("%s The epoch had not begun.", said)
+            return Resumed(saved.moved(Cursor(cursor.epoch, 0, (0,) * len(plan.sizes))), plan, None)
+        segment = read_segment(self.ledger, change.write(), plan)
+        rest = f"The epoch has had {counted(change.delivered, 'sample')}, and {segment.order.total:,} are to come."
+        log.warning("%s %s. %s", said, change, rest)
+        return Resumed(saved.moved(segment.start), plan, segment)

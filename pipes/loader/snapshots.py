@@ -1,0 +1,101 @@
+"""What the ledger keeps of one version of the data: enough to rebuild its order, and its samples' key hashes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..order.order import Bucket, Part
+from ..plan.plan import Plan, short
+from ..plan.tables import weights_text
+from .key_hashes import Keys
+from .ledger import Entry, Ledger
+
+_CURE = "remove what is left of it and build a loader with ledger= on the data as it was"
+_SINCE_FORMAT_2 = ("records", "names")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    sources: Sequence[Mapping[str, Any]]  # each one's "name", "origin", "size", and the file with its "keys"
+    buckets: Sequence[Bucket]
+    settings: str  # a digest of the arguments that decide weights and buckets
+    keys: Sequence[Keys]
+
+
+def keep(ledger: Ledger, plan: Plan) -> None:
+    """Write what is lacking of the plan's snapshot, also as a state of the first release would ask for it."""
+    for built, source in zip(plan.tables, _sources(plan), strict=True):
+        if not ledger.has(source["keys"]):  # versions that differ only in weights or buckets share this file
+            keys = Keys.of(built.table)
+            ledger.write(source["keys"], Entry(None, {name: x for name, x in vars(keys).items() if x is not None}))
+    for own in filter(None, [plan, plan.as_first_released]):
+        first = {name: value for name, value in own.fingerprint.items() if name not in _SINCE_FORMAT_2}
+        for name in {_name(own.fingerprint), _name(first)}:
+            if not ledger.has(name):
+                ledger.write(name, _entry(own))
+
+
+def of_plan(ledger: Ledger, plan: Plan) -> Snapshot:
+    sources = _sources(plan)
+    return Snapshot(sources, plan.order.buckets, _settings(plan), _keys(ledger, sources))
+
+
+def of_state(ledger: Ledger, fingerprint: Mapping[str, Any]) -> Snapshot:
+    facts, arrays = ledger.read(_name(fingerprint), _CURE)
+    rows = {}  # for each source: those of each of its parts in turn
+    for source in range(len(facts["sources"])):
+        if (codes := arrays.get(f"parts {source}")) is not None:
+            rows[source] = iter(np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes)))[1:])
+    buckets = []
+    for number, listed in enumerate(facts["buckets"]):
+        parts = []
+        for place, (source, size, quota, stratum) in enumerate(listed):
+            sizes = arrays.get(f"shards {number} {place}")
+            shards = None if sizes is None else np.append(0, np.cumsum(sizes, dtype=np.int64))
+            parts.append(Part(source, size, quota, next(rows[source]) if source in rows else None, shards, stratum))
+        buckets.append(Bucket((), parts))
+    return Snapshot(facts["sources"], buckets, facts["settings"], _keys(ledger, facts["sources"]))
+
+
+def _entry(plan: Plan) -> Entry:
+    arrays: dict[str, Any] = {}
+    sources, buckets = _sources(plan), plan.order.buckets
+    counts = [0] * len(sources)
+    for number, bucket in enumerate(buckets):
+        for place, part in enumerate(bucket.parts):
+            if part.shards is not None:
+                arrays[f"shards {number} {place}"] = np.diff(part.shards)
+            if part.size < (size := sources[part.source]["size"]):
+                counts[part.source] += 1  # a row that is in no part keeps 0
+                if (name := f"parts {part.source}") not in arrays:
+                    arrays[name] = np.zeros(size, np.int32)
+                arrays[name][part.rows] = counts[part.source]
+    listed = [[[part.source, part.size, part.quota, part.stratum] for part in bucket.parts] for bucket in buckets]
+    return Entry({"sources": sources, "buckets": listed, "settings": _settings(plan)}, arrays)
+
+
+def _name(fingerprint: Mapping[str, Any]) -> str:
+    return f"data-{short([fingerprint.get(x) for x in ('samples', 'keys', 'buckets', 'weights', *_SINCE_FORMAT_2)])}"
+
+
+def _sources(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "origin": x.table.where_from(), "size": size, "keys": f"keys-{short([*x.digests, size])}"}
+        for x, name in zip(plan.tables, plan.chain.names(), strict=True)
+        for size in [len(x.table)]
+    ]
+
+
+def _settings(plan: Plan) -> str:
+    return short([weights_text(plan.chain), plan.chain.order.by])
+
+
+def _keys(ledger: Ledger, sources: Sequence[Mapping[str, Any]]) -> list[Keys]:
+    found = []
+    for source in sources:
+        arrays = ledger.read(source["keys"], _CURE).arrays
+        runs = [arrays[name].astype(np.int64) for name in ("firsts", "lengths") if name in arrays]
+        found.append(Keys(arrays["names"].astype(np.uint64, copy=False), *runs))
+    return found
