@@ -100,6 +100,34 @@ def i2v_flow(root):
     return found | {("duplicate", keys[7], "metadata.jsonl"), ("unreadable", keys[8], f"{keys[8]}.png")}
 
 
+def ltx_precomputed(root):
+    latents, texts = (sorted((root / ".precomputed" / name).rglob("*.pt")) for name in ("latents", "conditions"))
+    texts[0].unlink()
+    cut(latents[1])
+    edit(latents[2], lambda c: {key: value for key, value in c.items() if key != "height"})
+    edit(latents[3], lambda c: c | {"latents": poisoned(c["latents"])})
+    edit(latents[4], lambda c: c | {"latents": c["latents"][1:]})
+    edit(texts[5], lambda c: c | {"prompt_embeds": c["prompt_embeds"].float()})
+    edit(texts[6], lambda c: {"prompt_embeds": c["prompt_embeds"]})
+    edit(latents[7], lambda c: c | {"fps": NAN})
+    shutil.copy(texts[8], texts[8].with_name("stray.pt"))
+    kinds = "missing", "unreadable", "missing_key", "not_finite", "shape", "dtype", "missing_key", "not_finite"
+    found = {(kind, f"videos/{file.name}", file.name) for kind, file in zip(kinds, latents, strict=False)}
+    return found | {("orphan", None, "stray.pt")}
+
+
+def diffsynth_cache(root):
+    files = sorted(root.glob("0/*.pth"))
+    cut(files[0])
+    edit(files[1], lambda c: ({}, *c[1:]))
+    edit(files[2], lambda c: (c[0] | {"input_latents": poisoned(c[0]["input_latents"])}, *c[1:]))
+    edit(files[3], lambda c: (c[0], c[1] | {"context": c[1]["context"][:, 1:]}, c[2]))
+    edit(files[4], lambda c: (c[0], c[1] | {"context": c[1]["context"].float()}, c[2]))
+    edit(files[5], lambda c: (c[0], {"prompt": c[1]["prompt"]}, c[2]))
+    kinds = "unreadable", "missing_key", "not_finite", "shape", "dtype", "missing_key"
+    return {(kind, f"0/{file.name}", file.name) for kind, file in zip(kinds, files, strict=False)}
+
+
 def wan_tensors(root):
     files = sorted((root / "train").iterdir())
     keys = [file.name.removesuffix(".tensors.pth") for file in files]

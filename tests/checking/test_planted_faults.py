@@ -16,9 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
 GOOD = {  # of 16 samples, or of the shards that the faults are planted in
     "cogvideox_cache": 10,
+    "diffsynth_cache": 10,
     "fastvideo_parquet": 8,
     "i2v_flow": 9,
     "latent_shards": 11,
+    "ltx_precomputed": 8,
     "mds_latents": 7,
     "mochi_latents": 8,
     "musubi_cache": 9,
