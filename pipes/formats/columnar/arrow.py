@@ -9,7 +9,7 @@ import pyarrow as pa
 from ...storage import File
 from . import ipc
 from .cells import Array
-from .file import ColumnFile, unbuffered
+from .file import ColumnFile, Source
 from .types import fields_of, leaves_of, plain, storage_of
 
 
@@ -20,7 +20,7 @@ class ArrowFile(ColumnFile):
         messages, has_footer = ipc.messages(self.file)
         if has_footer:
             options = pa.ipc.IpcReadOptions(use_threads=False)
-            schema = pa.ipc.open_file(unbuffered(self.file), options=options).schema
+            schema = pa.ipc.open_file(Source(self.file), options=options).schema
         else:
             schema = pa.ipc.read_schema(pa.py_buffer(self.file.read(0, messages[0].end)))
         self._batches = [message for message in messages if message.kind == ipc.BATCH]

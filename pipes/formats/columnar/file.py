@@ -1,6 +1,7 @@
 """What Parquet and Arrow files share: columns, and rows in parts, which are row groups or record batches."""
 
 import json
+import re
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from ...storage import File, Storage
 from .types import is_binary, is_large, plain, without_extensions
 
 MAX_ROWS = 2**31 - 1
+MAX_RATIO = 1 << 16  # no codec packs more bytes into one
 MAX_ROWS_A_BYTE = 4096  # a constant column takes next to no room, but a damaged count must not fill the memory
 
 
@@ -57,9 +59,12 @@ class ColumnFile(ABC):
     def parsing(self) -> Iterator[None]:
         try:
             yield
-        except (PipeError, MemoryError):
+        except PipeError:
             raise
         except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, struct.error) as error:
+            asked = re.search(r"size (\d+)", str(error))
+            if isinstance(error, MemoryError) and not (asked and int(asked[1]) > MAX_RATIO * self.file.size):
+                raise
             self.file.check_content(self.title)
             cause = f"it is cut off, damaged or not {self.title} ({str(error).strip()}). Copy or write it again."
             raise self.file.bad(cause) from None
@@ -121,26 +126,25 @@ class ColumnFile(ABC):
             return pa.table({name: table[name].cast(without_extensions(table[name].type)) for name in names})
 
 
-class _Exact(File):
-    """Its `stream` neither fetches a small remote file whole nor reads ahead."""
+class Source:
+    """A file object for pyarrow. Unlike `File.stream`, it never reads ahead, and it reuses Arrow's memory."""
+
+    closed = False
 
     def __init__(self, file: File) -> None:
-        super().__init__(file.path, file.size, file.stamp)
-        self._file = file
+        self._file, self._position = file, 0
 
-    @property
-    def identity(self) -> str:
-        return self._file.identity
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
 
-    def read_into(self, offset: int, target: memoryview) -> None:
-        self._file.read_into(offset, target)
+    def tell(self) -> int:
+        return self._position
 
-
-def exact(file: File) -> File:
-    return _Exact(file)
-
-
-def unbuffered(file: File) -> BinaryIO:
-    """For pyarrow, which asks for just the ranges that it needs."""
-    stream: BinaryIO = exact(file).stream().detach()  # type: ignore[attr-defined]
-    return stream
+    def read(self, length: int) -> pa.Buffer:
+        self._file.check_range(self._position, length := min(length, self._file.size - self._position))
+        buffer = pa.allocate_buffer(length)
+        if length:
+            self._file.read_into(self._position, memoryview(buffer).cast("B"))
+        self._position += length
+        return buffer

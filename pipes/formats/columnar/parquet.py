@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...storage import File
-from .file import ColumnFile, unbuffered
+from .file import ColumnFile, Source
 from .types import NUMBERS, leaves_of
 
 BLOCK = 8 << 20  # bytes read, and decoded, at once
@@ -20,7 +20,7 @@ class ParquetFile(ColumnFile):
 
         # No threads, here or in reading: the process forks later, and they would call back into Python.
         return pq.ParquetFile(
-            unbuffered(self.file),
+            Source(self.file),
             metadata=metadata,
             pre_buffer=False,
             buffer_size=BLOCK,

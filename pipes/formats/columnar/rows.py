@@ -21,7 +21,7 @@ from ..image import image_size
 from ..mds import RawBytes
 from .arrow import ArrowFile
 from .cells import Array, Picture, Reading, together, values_of
-from .file import ColumnFile, exact
+from .file import ColumnFile
 
 MAX_UNPACKING = 4  # row groups that a process decodes at a time, each of which takes memory
 
@@ -69,15 +69,27 @@ def _in_place(storage: Storage, file: ColumnFile, part: int, names: Sequence[str
     """The file itself, or else these columns of the part, decoded once a machine."""
     if isinstance(file, ArrowFile) and file.in_place(part, names):
         return file
-    known = file.file.parsed(_copies)
-    if (key := (part, *names)) not in known:
-        known[key] = exact(file.file), f"arrow-{pa.__version__}-{key}", file.unpacked_size(part, names)
-    source, tag, size = known[key]
+    source, key = file.file.parsed(_ReadInParts), (part, *names)
+    if key not in source.copies:
+        source.copies[key] = f"arrow-{pa.__version__}-{key}", file.unpacked_size(part, names)
+    tag, size = source.copies[key]
     return storage.derived(source, tag, partial(_unpack, file, part, names), size).parsed(ArrowFile)
 
 
-def _copies(file: File) -> dict[object, tuple[File, str, int]]:
-    return {}
+class _ReadInParts(File):
+    """Stands for a file in the cache, which would read far ahead in the file itself, as if all of it were needed."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.path, file.size, file.stamp)
+        self._file = file
+        self.copies: dict[object, tuple[str, int]] = {}  # the tag and the size of each
+
+    @property
+    def identity(self) -> str:
+        return self._file.identity
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self._file.read_into(offset, target)
 
 
 def _unpack(file: ColumnFile, part: int, names: Sequence[str], out: BinaryIO) -> None:
