@@ -17,6 +17,7 @@ from latentpipes.formats.registry import in_its_format
 from tests.helpers import assert_same
 from tests.servers import http_server
 from tests.stages.tools import column, metered, randn, whole
+from tests.test_docs import BLOCK, ROOT
 
 COUNT = 12
 SEEDS = 40
@@ -409,3 +410,23 @@ def test_seeded_damage_gives_only_our_own_errors(kind, root):
         except lp.PipeError:
             refused += 1
     assert 0 < refused < SEEDS
+
+
+def test_the_manuals_example_for_datasets(tmp_path, monkeypatch):
+    pytest.importorskip("datasets")
+    monkeypatch.chdir(tmp_path)
+    shown = [code for skipped, _, code in BLOCK.findall((ROOT / "docs/columns.md").read_text()) if skipped]
+    assert len(shown) == 2
+    exec("\n".join(shown), {"lp": lp})
+
+
+@both_formats
+def test_rays_tensors_and_sound_of_datasets(kind, root):
+    """By the metadata that they write, so that neither Ray nor a sound library is needed."""
+    about = {"ARROW:extension:name": "ray.data.arrow_tensor_unknown", "ARROW:extension:metadata": "[2, 3]"}
+    sound = pa.array([{"bytes": b"RIFF", "path": "a.wav"}])
+    features = {"huggingface": '{"info": {"features": {"sound": {"_type": "Audio"}}}}'}
+    schema = pa.schema([pa.field("x", pa.large_list(pa.float32()), metadata=about), ("sound", sound.type)], features)
+    WRITERS[kind](pa.table([[randn(6).tolist()], sound], schema=schema), root / kind, 5)
+    sample = source_of(kind)(root).load_columns()[0]
+    assert_same([sample["x"], sample["sound"]], [randn(6).view(2, 3), b"RIFF"])
