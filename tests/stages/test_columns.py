@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import shutil
 
 import numpy as np
@@ -17,7 +18,7 @@ from latentpipes.formats.registry import in_its_format
 from tests.helpers import assert_same
 from tests.servers import http_server
 from tests.stages.tools import column, metered, randn, whole
-from tests.test_docs import BLOCK, ROOT
+from tests.test_docs import ROOT
 
 COUNT = 12
 SEEDS = 40
@@ -415,7 +416,7 @@ def test_seeded_damage_gives_only_our_own_errors(kind, root):
 def test_the_manuals_example_for_datasets(tmp_path, monkeypatch):
     pytest.importorskip("datasets")
     monkeypatch.chdir(tmp_path)
-    shown = [code for skipped, _, code in BLOCK.findall((ROOT / "docs/columns.md").read_text()) if skipped]
+    shown = re.findall(r"-->\n```python\n(.*?)```", (ROOT / "docs/columns.md").read_text(), re.DOTALL)
     assert len(shown) == 2
     exec("\n".join(shown), {"lp": lp})
 
