@@ -34,7 +34,7 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import derive, exclude, expect, filter, join, pair, probe, subsets
+from .stages.table import derive, exclude, expect, filter, join, pair, probe, subsets, weight
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -124,9 +124,11 @@ class Pipe(_Base, AnyPipe):
     split = _method(subsets.Split)
     exclude = _method(exclude.Exclude)
     expect = _method(expect.Expect)
+    weight = _method(weight.Weight)
 
     shuffle = _method(order.Shuffle)
     batch = _method(order.Batch)
+    pack = _method(order.Pack)
 
     load_torch = _method(files.LoadTorch)
     load_safetensors = _method(files.LoadSafetensors)

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from ..config.load import Config, pipe_and_options
 from ..core.arguments import as_list
-from ..core.collation import Collation
 from ..core.settings import OrderSettings
 from ..errors import RecipeError, StateError
 from ..execute.executor import InlineExecutor, Work, cores
@@ -66,7 +65,7 @@ def check(
     if shared:  # in stretches, so that a shard is mostly fetched by one rank
         rank, size = dist.get_rank(), dist.get_world_size()
         tasks = tasks[len(tasks) * rank // size : len(tasks) * (rank + 1) // size]
-    work = partial(_examined, sources, Settings(plan.chain.collation or Collation(), quick, plan.seed, latents))
+    work = partial(_examined, sources, Settings(plan.chain.checked_collation, quick, plan.seed, latents))
     tally = _share(work, tasks, min(cores(), MAX_WORKERS) if num_workers is None else num_workers)
     report = (_gathered(tally, [table.digest() for table in tables]) if shared else tally).report(tables)
     fields = [count.field for count in report.shapes]
