@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .report import chart, hardware
 
-PARTS = ("warm", "cold", "mount", "waiting", "scale", "remote", "check", "inspecting")
+PARTS = ("warm", "cold", "mount", "waiting", "scale", "remote", "check", "columns", "inspecting")
 
 
 def main():

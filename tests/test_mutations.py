@@ -166,6 +166,15 @@ def shards(place):
             writer.write(sample)
         yield path, lambda path: use(lp.mds_rows(path.parent).load_mds())
 
+    row = {"x": x.tolist(), "mask": [True, False], "s": "é", "z_bytes": x.tobytes(), "z_shape": [6], "z_dtype": "int32"}
+    table = pa.Table.from_pylist([row] * 3).append_column("kind", pa.array("aba").dictionary_encode())
+    pq.write_table(table, path := place("rows.parquet"), 2, compression="zstd")
+    yield path, lambda path: use(lp.parquet_rows(path).load_columns())
+    for name, new, codec in [("rows.arrow", pa.ipc.new_stream, None), ("rows.feather", pa.ipc.new_file, "lz4")]:
+        with new(path := place(name), table.schema, options=pa.ipc.IpcWriteOptions(compression=codec)) as writer:
+            writer.write_table(table, 2)
+        yield path, lambda path: use(lp.arrow_rows(path).load_columns())
+
 
 def texts(place):
     rows = [{"file": f"{n}.pt", "caption": f'café, "{n}"\nmore', "score": n / 2, "n": n} for n in range(3)]

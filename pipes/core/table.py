@@ -51,6 +51,7 @@ class Table:
     formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
     identifying: Sequence[str] = ()  # where keys are only the numbers of records: the columns that tell them apart
     unfetched: Sequence[str] = ()  # columns that table stages and buckets can use, and that samples do not get
+    unpacks: bool = False  # reading any row of a shard puts all of it in the cache
     file: MappedTable | None = None  # that `data`, or some of it, lies in
 
     def __len__(self) -> int:
