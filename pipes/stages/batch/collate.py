@@ -55,7 +55,7 @@ class CollateAs(_Pads, RowsStage):
             rows.require_paths([] if is_glob(pattern) else [pattern])
             hints |= dict.fromkeys(["*"] if pattern == "*" else rows.names([pattern]), mode)
         hints = {path: "pad" for path in told.padded_paths() if told.mode(path, {}) == "pad"} | hints
-        rows.modes |= {path: told.padding(path) if mode == "pad" else mode for path, mode in hints.items()}  # type: ignore[misc, arg-type, unused-ignore]
+        rows.modes |= {path: told.padding(path) if mode == "pad" else mode for path, mode in hints.items()}
 
 
 @dataclass(frozen=True)

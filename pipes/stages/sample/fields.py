@@ -88,7 +88,7 @@ def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
     rows.modes = modes
 
 
-def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, str]:
+def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, Any]:
     """What `collate_as` said of the field `old` and of the paths inside it, for its `new` place."""
     return {new + path[len(old) :]: mode for path, mode in rows.modes.items() if f"{path}.".startswith(f"{old}.")}
 
