@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..messages import counted
-from ..order.hashing import Ints
 from ..order.order import Order
-from ..order.segment import Seen, rests_of, rows_of, segment_of, units_of
+from ..order.segment import Counts, Seen, rests_of, rows_of, segment_of, units_of
 from ..plan.plan import Plan
 from ..plan.tables import budgets_of
 from . import snapshots
@@ -27,8 +26,8 @@ class _Old(Known):
     """A source's rows, and after them the removed ones that this epoch has had, in case they come back."""
 
     live: int
-    count: Ints
-    missed: Ints
+    count: Counts
+    missed: Counts
 
 
 class Change:
@@ -78,12 +77,12 @@ class Change:
         heirs = {match.old: match.new for match in self._matches if match.is_same}
         sources: list[dict[str, Any]] = [{} for _ in seen]
         for number, old in enumerate(self._old):
-            rows = np.flatnonzero(self._gone[number] & (old.count > 0))
-            if len(rows):
+            places = np.flatnonzero((self._gone[number] & (old.count > 0))[old.index.rows])
+            if len(rows := old.index.rows[places]):
                 place = heirs.get(number, len(sources))
                 if number not in heirs:
                     sources.append({"name": old.name, "origin": old.origin})
-                arrays |= {f"gone {place}": old.index.hashes[rows], f"gone count {place}": old.count[rows]}
+                arrays |= {f"gone {place}": old.index.hashes[places], f"gone count {place}": old.count[rows]}
         cursor = self._saved.state.cursor
         facts = {"epoch": cursor.epoch, "step": cursor.step, "number": cursor.segment + 1, "sources": sources}
         facts |= {"owes": [budget is None for budget in budgets]}
@@ -106,15 +105,16 @@ class Change:
             facts, own = (facts | before.sources[number], drawn[number]) if is_live else (facts, nothing)
             gone = entry.arrays.get(f"gone {number}", nothing).astype(np.uint64)
             hashes = np.append(before.keys[number].hashes(), gone) if is_live else gone
-            count, missed = np.zeros((2, len(hashes)), np.int64)
+            count, missed = (np.zeros(len(hashes), np.int32) for _ in range(2))
             count[: len(own)] = own + entry.arrays.get(f"count {number}", 0)
             count[len(own) :] = entry.arrays.get(f"gone count {number}", 0)
-            missed[: len(own)] = entry.arrays.get(f"missed {number}", 0)
+            if (earlier := entry.arrays.get(f"missed {number}")) is not None:
+                missed[: len(own)] = earlier
             found.append(_Old(facts["name"], facts["origin"], HashIndex(hashes), len(own), count, missed))
         return found
 
     def _seen(self) -> list[Seen]:
-        seen = [Seen(np.zeros(len(x.index), np.int64), np.zeros(len(x.index), np.int64), 0) for x in self._new]
+        seen = [Seen(np.zeros(len(x.index), np.int32), np.zeros(len(x.index), np.int32), 0) for x in self._new]
         stayed = [np.zeros(len(source.index), bool) for source in self._new]
         for match in self._matches:
             old, new, rows = self._old[match.old], seen[match.new], match.new_rows
@@ -144,7 +144,7 @@ def read_segment(ledger: Ledger, name: str, plan: Plan) -> Segment:
 def _order(whole: Order, epoch: int, entry: Entry) -> Order:
     facts: Mapping[str, Any] = entry.facts
     seen: Sequence[Seen] = [
-        Seen(entry.arrays[f"count {n}"].astype(np.int64), entry.arrays[f"missed {n}"].astype(np.int64), 0)
+        Seen(entry.arrays[f"count {n}"].astype(np.int32), entry.arrays[f"missed {n}"].astype(np.int32), 0)
         for n in range(len(facts["owes"]))
     ]
     return segment_of(whole, facts["number"], epoch, seen, facts["rests"], facts["owes"])

@@ -1,7 +1,6 @@
 """Samples' keys as 64-bit numbers, by which two versions of the data are compared. Part of the ledger's format."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -46,46 +45,56 @@ class Keys:
         return self.names if self.lengths is None else np.repeat(self.names, self.lengths)
 
     def hashes(self) -> Words:
-        """One for each row. Rows with one key are told apart by their order."""
-        hashes = self.files()
-        if self.firsts is not None and self.lengths is not None:
-            shifts = self.firsts - (np.cumsum(self.lengths) - self.lengths)
-            hashes = words(hashes, np.arange(len(hashes)) + np.repeat(shifts, self.lengths))
-        ordered = np.sort(hashes)
-        if len(again := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
-            hashes, rows = hashes.copy(), np.argsort(hashes, kind="stable")[again]
-            hashes[rows] = words(ordered[again], again - np.searchsorted(ordered, ordered[again]))
-        return hashes
+        if self.firsts is None or self.lengths is None:
+            return self.names
+        rows = np.repeat(self.firsts - (np.cumsum(self.lengths) - self.lengths), self.lengths)
+        return words(self.files(), rows + np.arange(len(rows)))
 
 
 class HashIndex:
+    """Rows by their hash. Those with equal ones are told apart by their order."""
+
     def __init__(self, hashes: Words) -> None:
-        self.hashes = hashes
+        ordered, rows = _sorted(hashes)
+        if len(again := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
+            hashes = hashes.copy()
+            hashes[rows[again]] = words(ordered[again], again - np.searchsorted(ordered, ordered[again]))
+            ordered, rows = _sorted(hashes)
+        self.hashes, self.rows = ordered, rows
 
     def __len__(self) -> int:
         return len(self.hashes)
 
-    @cached_property
-    def sorted(self) -> tuple[Words, Ints]:
-        """The hashes, and where each came from."""
-        order = np.argsort(self.hashes)
-        return self.hashes[order], order
-
     def common(self, other: "HashIndex") -> tuple[Ints, Ints]:
-        """The places, here and there, of the hashes that both have."""
-        found, places = other.find(self.sorted[0])
-        return self.sorted[1][found], other.sorted[1][places[found]]
+        """The rows, here and there, that both have."""
+        found, places = other.find(self.hashes)
+        return self.rows[found], other.rows[places[found]]
 
     def overlap(self, other: "HashIndex") -> float:
         """About how many hashes both have."""
         small, large = sorted((self, other), key=len)
-        return float(large.find(small.sorted[0][:_SAMPLE])[0].mean()) * len(small) if len(small) else 0
+        return float(large.find(small.hashes[:_SAMPLE])[0].mean()) * len(small) if len(small) else 0
 
     def find(self, hashes: Words) -> tuple[Mask, Ints]:
-        """Whether each is here, and where in `sorted`."""
-        own = self.sorted[0]
+        """Whether each is among its `hashes`, and where."""
+        own = self.hashes
         places = np.searchsorted(own, hashes).clip(max=len(own) - 1)
         return own[places] == hashes if len(own) else np.zeros(len(hashes), bool), places
+
+
+def _sorted(hashes: Words) -> tuple[Words, Ints]:
+    """And a stable `argsort`. It is several times quicker to sort numbers whose last bits hold their row."""
+    bits = np.uint64(len(hashes).bit_length())
+    both = hashes >> bits << bits | np.arange(len(hashes), dtype=np.uint64)
+    both.sort()
+    rows = (both & ((np.uint64(1) << bits) - np.uint64(1))).view(np.int64)
+    ordered = hashes[rows]
+    both >>= bits
+    tied = np.flatnonzero(both[1:] == both[:-1])
+    tied = np.union1d(tied, tied + 1)
+    order = tied[np.argsort(ordered[tied], kind="stable")]
+    ordered[tied], rows[tied] = ordered[order], rows[order]
+    return ordered, rows
 
 
 def _contents(table: Table, name: str) -> pa.Array:

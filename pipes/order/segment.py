@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .hashing import Ints, key_of, words
 from .order import Bucket, Order, Part
 from .permutation import permute
 from .quotas import apportion
 
+Counts = NDArray[np.int32]
 Unit = tuple[int, int]  # a source and one of its strata: rows that are drawn equally often
 
 
@@ -18,8 +20,8 @@ Unit = tuple[int, int]  # a source and one of its strata: rows that are drawn eq
 class Seen:
     """What this epoch has had of one source."""
 
-    count: Ints  # how often each row has come
-    missed: Ints  # the passes that were over before the row was added
+    count: Counts  # how often each row has come
+    missed: Counts  # the passes that were over before the row was added
     gave: int  # samples in all, with those that have been removed since
 
 
@@ -76,13 +78,13 @@ def segment_of(
     return replace(order, buckets=buckets, segment=number)
 
 
-def _draws(level: Ints, total: int, parts: Sequence[Part], key: int | None) -> Ints:
+def _draws(level: Counts, total: int, parts: Sequence[Part], key: int | None) -> Counts:
     """`total` draws that raise the lowest levels first."""
     below = np.cumsum(np.bincount(level))  # the rows that the pass after each level draws
     costs = np.append(0, np.cumsum(below))
     top = int(np.searchsorted(costs, total, "right")) - 1
     passes, short = divmod(total - int(costs[top]), len(level))
-    draws: Ints = np.maximum(top + passes - level, 0)
+    draws: Counts = np.maximum(top + passes - level, 0)
     if short:
         due = np.flatnonzero(level <= top + passes)
         if key is not None and parts[0].shards is not None:  # whole shards, so that few are fetched
@@ -94,7 +96,7 @@ def _draws(level: Ints, total: int, parts: Sequence[Part], key: int | None) -> I
     return draws
 
 
-def _rounds(part: Part, level: Ints, final: Ints) -> list[Part]:
+def _rounds(part: Part, level: Counts, final: Counts) -> list[Part]:
     """Pass n draws the rows with level <= n < final. Passes over the same rows are one round."""
     rounds = []
     marks = np.flatnonzero(np.bincount(level, minlength=int(final.max()) + 1) + np.bincount(final)).tolist()
