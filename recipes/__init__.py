@@ -4,6 +4,8 @@ from .cogvideox_cache import cogvideox_cache
 from .diffsynth_cache import diffsynth_cache
 from .fastvideo_parquet import fastvideo_parquet
 from .i2v_flow import i2v_flow
+from .image_caption import image_caption
+from .kohya_cache import kohya_cache
 from .latent_shards import latent_shards
 from .ltx_precomputed import ltx_precomputed
 from .mds_latents import mds_latents
@@ -20,6 +22,8 @@ __all__ = [
     "diffsynth_cache",
     "fastvideo_parquet",
     "i2v_flow",
+    "image_caption",
+    "kohya_cache",
     "latent_shards",
     "ltx_precomputed",
     "mds_latents",

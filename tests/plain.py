@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors import safe_open
 from safetensors.torch import load, load_file
 from streaming import Stream, StreamingDataset
@@ -316,6 +316,71 @@ class FastvideoParquet(Plain):
         return sample | {"text_embedding_mask": torch.arange(self.text_length) < len(text)}
 
 
+class ImageCaption(Plain):
+    """Samples differ in shape: pass `batch_sampler=dataset.batches(size)`."""
+
+    collate, batches = staticmethod(stack_tensors), MusubiCache.batches
+
+    def __init__(self, data_dir, resolution=512, step=64):
+        sizes = [(side, resolution**2 // side // step * step) for side in range(resolution // 2, resolution + 1, step)]
+        sizes += [size[::-1] for size in sizes]
+        self.items, self.buckets = [], {}
+        for row in map(json.loads, read_lines(Path(data_dir) / "metadata.jsonl")):
+            path = Path(data_dir) / row["file_name"]
+            with Image.open(path) as image:
+                bucket = min(sizes, key=lambda size: abs(np.log(size[1] / size[0] * image.height / image.width)))
+            self.buckets.setdefault(bucket, []).append(len(self.items))
+            self.items.append((path, row["text"], bucket))
+
+    def __getitem__(self, index):
+        path, caption, (height, width) = self.items[index]
+        image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        wide, tall = max(width, height * image.width // image.height), max(height, width * image.height // image.width)
+        left, top = round((wide - width) / 2), round((tall - height) / 2)
+        cropped = image.resize((wide, tall), Image.Resampling.BICUBIC).crop((left, top, left + width, top + height))
+        return {
+            "pixel_values": to_signed(cropped),
+            "captions": caption,
+            "original_sizes": torch.tensor([image.height, image.width]),
+            "crop_top_lefts": torch.tensor([top, left]),
+        }
+
+
+class KohyaCache(Plain):
+    """For Flux. Samples differ in shape: pass `batch_sampler=dataset.batches(size)`."""
+
+    collate, batches = staticmethod(stack_tensors), MusubiCache.batches
+
+    def __init__(self, data_dir, flipped=False):
+        self.items, self.buckets, self.flipped = [], {}, flipped
+        for path in sorted(Path(data_dir).glob("[0-9]*/*.jpg")):
+            repeats, _, name = path.parent.name.partition("_")
+            text = path.with_suffix(".txt")
+            with Image.open(path) as image:
+                cache = path.with_name(f"{path.stem}_{image.width:04}x{image.height:04}_flux.npz")
+            with np.load(cache) as arrays:
+                size = arrays.files[0].removeprefix("latents")
+            for _ in range(int(repeats)):
+                self.buckets.setdefault(size, []).append(len(self.items))
+                self.items.append((path, cache, size, read_lines(text)[0] if text.exists() else name))
+
+    def __getitem__(self, index):
+        path, cache, size, caption = self.items[index]
+        with np.load(cache) as arrays, np.load(path.with_name(f"{path.stem}_flux_te.npz")) as text:
+            latents = torch.from_numpy(arrays[("latents_flipped" if self.flipped else "latents") + size])
+            left, top, right, _ = arrays["crop_ltrb" + size].tolist()
+            height, width = (8 * side for side in latents.shape[1:])
+            return {
+                "latents": latents,
+                "captions": caption,
+                "original_sizes_hw": torch.tensor(arrays["original_size" + size].tolist()[::-1]),
+                "crop_top_lefts": torch.tensor([int(top), int(width - right if self.flipped else left)]),
+                "target_sizes_hw": torch.tensor([height, width]),
+                "flippeds": torch.tensor(self.flipped),
+                **{key: torch.from_numpy(text[key]) for key in text.files},
+            }
+
+
 class WebdatasetLatents(Plain):
     def __init__(self, data_dir):
         self.items = []
@@ -380,6 +445,8 @@ PLAIN = {
     "diffsynth_cache": DiffsynthCache,
     "fastvideo_parquet": FastvideoParquet,
     "i2v_flow": I2vFlow,
+    "image_caption": ImageCaption,
+    "kohya_cache": KohyaCache,
     "latent_shards": LatentShards,
     "ltx_precomputed": LtxPrecomputed,
     "mds_latents": MdsLatents,

@@ -16,6 +16,8 @@ WRITERS: dict[str, Callable[[Path, Maker], Path]] = {
         tensor_files.diffsynth_cache,
         columns.fastvideo_parquet,
         pixels.i2v_flow,
+        pixels.image_caption,
+        pixels.kohya_cache,
         shards.latent_shards,
         tensor_files.ltx_precomputed,
         shards.mds_latents,

@@ -128,6 +128,36 @@ def diffsynth_cache(root):
     return {(kind, f"0/{file.name}", file.name) for kind, file in zip(kinds, files, strict=False)}
 
 
+def image_caption(root):
+    files, lines = sorted((root / "images").iterdir()), (root / "metadata.jsonl").read_text().splitlines()
+    files[0].unlink()
+    files[1].write_bytes(b"")
+    append(root / "metadata.jsonl", lines[2] + "\n")
+    shutil.copy(files[3], root / "images/stray.jpg")
+    found = [("missing", 0, files[0].name), ("unreadable", 1, files[1].name), ("duplicate", 2, "metadata.jsonl")]
+    return {(kind, f"images/{files[n].name}", name) for kind, n, name in found} | {("orphan", None, "stray.jpg")}
+
+
+def kohya_cache(root):
+    def change(path, function):
+        with np.load(path) as arrays:
+            changed = function(dict(arrays))
+        np.savez(path, **changed)
+
+    latents, texts = sorted(root.rglob("*_flux.npz")), sorted(root.rglob("*_te.npz"))
+    texts[0].unlink()
+    cut(latents[1])
+    change(latents[2], lambda arrays: {key: x for key, x in arrays.items() if "crop" not in key})
+    change(latents[3], lambda arrays: arrays | {"latents_8x12": arrays["latents_8x12"] * np.float32(NAN)})
+    change(texts[5], lambda arrays: arrays | {"t5_out": arrays["t5_out"][1:]})
+    change(texts[6], lambda arrays: arrays | {"t5_out": arrays["t5_out"].astype(np.float16)})
+    shutil.copy(texts[7], texts[7].with_name("stray_flux_te.npz"))
+    found = [("missing", 0, texts), ("unreadable", 1, latents), ("missing_key", 2, latents)]
+    found += [("not_finite", 3, latents), ("shape", 5, texts), ("dtype", 6, texts)]
+    keyed = {(kind, f"1_scenery/{n:05}", files[n].name) for kind, n, files in found}
+    return keyed | {("orphan", None, "stray_flux_te.npz")}
+
+
 def wan_tensors(root):
     files = sorted((root / "train").iterdir())
     keys = [file.name.removesuffix(".tensors.pth") for file in files]

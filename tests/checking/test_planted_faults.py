@@ -19,6 +19,8 @@ GOOD = {  # of 16 samples, or of the shards that the faults are planted in
     "diffsynth_cache": 10,
     "fastvideo_parquet": 8,
     "i2v_flow": 9,
+    "image_caption": 14,
+    "kohya_cache": 10,
     "latent_shards": 11,
     "ltx_precomputed": 8,
     "mds_latents": 7,
@@ -30,7 +32,11 @@ GOOD = {  # of 16 samples, or of the shards that the faults are planted in
     "wan_tensors": 10,
     "webdataset_latents": 3,
 }
-PARAMS = {"mochi_latents": {"caption_dropout": 1.0}, "video_caption": {"resolution": 16}}
+PARAMS = {
+    "image_caption": {"resolution": 64},
+    "mochi_latents": {"caption_dropout": 1.0},
+    "video_caption": {"resolution": 16},
+}
 
 
 def found(report):

@@ -18,12 +18,13 @@ from tests.recipes.tools import RECIPES, all_keys, every_recipe, root_of, snapsh
 
 pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
-SMALL = {"video_caption": {"num_frames": 2, "resolution": 16}}
+SMALL = {"image_caption": {"resolution": 32, "bucket_step": 8}, "video_caption": {"num_frames": 2, "resolution": 16}}
 MAIN = {  # the first floating-point field, where it is not `latents`
     "cogvideox_cache": "encoded_videos",
     "diffsynth_cache": "input_latents",
     "fastvideo_parquet": "vae_latent",
     "i2v_flow": "encoded_video",
+    "image_caption": "pixel_values",
     "mochi_latents": "z_0",
     "video_caption": "video",
     "webdataset_latents": "npy",
@@ -66,7 +67,7 @@ def test_split_and_limit(name, load):
     every = all_keys(load(batch_size=1))
     train, val = (all_keys(load(split=side, val_fraction=0.5, seed=len(side))) for side in ("train", "val"))
     assert train and val and sorted(train + val) == sorted(every) and len(set(every)) == 10
-    in_buckets = name in ("ltx_precomputed", "musubi_cache")
+    in_buckets = name in ("image_caption", "kohya_cache", "ltx_precomputed", "musubi_cache")
     assert sorted(all_keys(load(limit=3))) == sorted(every if in_buckets else every[:3])[:3]
     assert len(all_keys(load(split="train", val_fraction=0.5, limit=1))) == 1
 
@@ -161,7 +162,8 @@ def files_of(loader, step):
 def test_a_missing_partner_is_refused_at_start_or_dropped_and_counted(name, load, own):
     data_dir = own(name)
     (partner := files_of(load(data_dir), 0)[-1]).unlink()
-    with pytest.raises(lp.SampleError, match=f"{re.escape(partner.name)}.*missing='drop'"):
+    named = re.sub(r"\d{4}x\d{4}_flux", "<width>x<height>_flux", partner.name)  # only the lost name had the size
+    with pytest.raises(lp.SampleError, match=f"{re.escape(named)}.*missing='drop'"):
         load(data_dir)
     loader, lost = load(data_dir, missing="drop"), 2 if name == "musubi_cache" else 1  # two stretches share a text
     assert (loader.stats.missing, len(all_keys(loader))) == (lost, 10 - lost)
@@ -181,6 +183,8 @@ DAMAGE = {
 def test_a_bad_file_is_named_with_the_cause(name, damage, load, own):
     data_dir, (spoil, cause) = own(name), DAMAGE[damage]
     for path in set(files_of(load(data_dir), 0)):
+        if path.suffix == ".txt":  # any text is a caption
+            continue
         good = path.read_bytes()
         path.write_bytes(spoil(good))
         with pytest.raises(lp.SampleError) as caught:

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 PARAMS = {
     "cogvideox_cache": {"images": True},
     "fastvideo_parquet": {"cfg_rate": 0.3, "text_padding_length": 9},
+    "image_caption": {"resolution": 32, "bucket_step": 8, "random_crop": True, "flip": True},
+    "kohya_cache": {"flip": True},
     "latent_shards": {"flip": True, "use_encoder_features": False, "label_dropout": 0.3, "num_classes": 1000},
     "mochi_latents": {"caption_dropout": 0.3, "conditioning": True},
     "video_caption": {"sample_method": "random", "num_frames": 2, "resolution": 16},
@@ -275,7 +277,7 @@ def test_a_run_moves_between_s3_the_web_and_a_local_copy(case, s3, caplog):
     assert "dummy" not in repr(shown)
 
 
-SMALL_FILES = {"diffsynth_cache", "fastvideo_parquet", "latent_shards", "webdataset_latents"}
+SMALL_FILES = {"diffsynth_cache", "fastvideo_parquet", "image_caption", "latent_shards", "webdataset_latents"}
 
 
 @pytest.mark.parametrize("name", sorted(set(RECIPES) - SMALL_FILES))

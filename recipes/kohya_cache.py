@@ -1,0 +1,197 @@
+import re
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from .. import Location, Pipe, PipeWarning, RecipeError, SampleError, extend, from_table
+from ._common import Path
+from .image_caption import IMAGES
+
+Model = Literal["sd", "sdxl", "flux", "sd3", "lumina", "hi", "anima"]
+
+_CACHE = re.compile(r"(.+)_\d{4,}x\d{4,}_(sd|sdxl|flux|sd3|lumina|hi|anima)\.npz")
+_TEXT_OUTPUTS = re.compile(r".+_(te_outputs|(flux|sd3|lumina|hi|anima)_te)\.npz")
+_FOLDER = re.compile(r"(\d+)(?:_(.*))?")
+_ONE_SIZE = "sd", "sdxl"  # the others keep several resolutions in a file
+
+
+def kohya_cache(
+    data_dir: Path,
+    model: Model | None = None,
+    resolution: int | None = None,
+    flip: bool = False,
+    alpha_mask: bool = False,
+    text_outputs: bool | None = None,
+    caption_extension: str | None = None,
+    repeats: bool = True,
+) -> Pipe:
+    """The latents and text-encoder outputs that kohya's sd-scripts cache beside the images, in buckets by shape.
+
+    Layout:
+        <repeats>_<name>/<stem>.png                        not read; where there are images, only theirs count
+        <repeats>_<name>/<stem>.txt                        its first line; without it, the caption is <name>
+        <repeats>_<name>/<stem>_<WWWW>x<HHHH>_<model>.npz  or the older <stem>.npz, which wins for sd and sdxl
+        <repeats>_<name>/<stem>_<model>_te.npz             optional; for sdxl, <stem>_te_outputs.npz
+
+    Batch:
+        latents [B, C, H, W] as stored, unscaled; captions (a list of B); original_sizes_hw, crop_top_lefts and
+        target_sizes_hw [B, 2]; flippeds [B]; each array of the text-encoder outputs, such as t5_out
+
+    Params:
+        data_dir: the folder that holds the numbered folders, or one folder of images
+        model: sd, sdxl, flux, sd3, lumina, hi or anima; by default the one that is cached
+        resolution: where a file holds several, take the largest with at most this many pixels squared
+        flip: take the flipped latents for half of the samples; they are there if flip_aug was on
+        alpha_mask: add alpha_masks [B, height, width], which are ones where none is stored
+        text_outputs: load the text-encoder outputs; by default if there are any
+        caption_extension: by default .txt, or .caption if only those are there
+        repeats: an epoch has each sample as often as its folder's number says
+    """
+    root = Location(data_dir)
+    names = _files(root, caption_extension)
+    found = sorted({match[2] for name in names if (match := _CACHE.fullmatch(name))})
+    if model is None and len(found) > 1:
+        raise RecipeError(f"{root} has caches for {' and '.join(found)}. Say which with `model`.")
+    sdxl = any(name.endswith("_te_outputs.npz") for name in names)
+    kind = model or (found[0] if found else "sdxl" if sdxl else "sd")
+    text_ending = "_te_outputs.npz" if kind == "sdxl" else f"_{kind}_te.npz"
+    if text_outputs is None:
+        text_outputs = any(name.endswith(text_ending) for name in names)
+    endings = (ending for ending in (".txt", ".caption") if any(name.endswith(ending) for name in names))
+    caption_extension = caption_extension or next(endings, None)
+    rows, ending = _samples(root, names, kind), f"_{kind}.npz"
+    pipe = from_table(rows, key="stem")
+    if caption_extension:
+        pipe = pipe.pair("stem", root=root, suffix=caption_extension, to="caption", optional=True)
+    if text_outputs:
+        pipe = pipe.pair("stem", root=root, suffix=text_ending, to="text_file")
+    # With its ending named, a check does not take other models' caches for strays.
+    own = ending if all(row["cache"].endswith(ending) for row in rows) else None
+    pipe = pipe.pair("cache", root=root, strip=own, suffix=own, to="latent_file")
+    stride = 32 if kind == "hi" else 8
+    pipe = (
+        pipe.probe("latent_file", "latents" if kind in _ONE_SIZE else "latents_[0-9]*", to="shapes", every=True)
+        .derive("shape", field="shapes", fn=partial(_shape, resolution, stride))
+        .batch(by="shape")
+    )
+    pipe = pipe.weight("repeats") if repeats else pipe
+    pipe = pipe.load_file("caption", format="text") if caption_extension else pipe
+    pipe = (
+        pipe.load_numpy("latent_file", to="arrays")
+        .then(FromKohyaCache(kind not in _ONE_SIZE, stride, flip, alpha_mask))
+        .select(*FromKohyaCache.fields(alpha_mask), *["text_file"] * text_outputs)
+    )
+    if text_outputs:
+        pipe = pipe.load_numpy("text_file").drop("text_file")
+    return pipe.collate_as({"captions": "list", "vlm_*": "pad"})  # only those outputs differ in length
+
+
+def _files(root: Location, caption_extension: str | None) -> list[str]:
+    """Of the numbered folders, or else of `root` itself."""
+    root.find("*.npz", "*/*.npz", required=True)
+    patterns = [*IMAGES, "*.[jJ][xX][lL]", "*.npz", *["*.txt", "*.caption"] * (caption_extension is None)]
+    folders = defaultdict(list)
+    for name in root.find(*patterns, *(f"*/{pattern}" for pattern in patterns)):
+        folders[name.rpartition("/")[0]].append(name)
+    taken = [folder for folder in folders if (match := _FOLDER.fullmatch(folder)) and int(match[1])] or [""]
+    if left := [x or "." for x in folders if x not in taken and not all(y.endswith(".txt") for y in folders[x])]:
+        cause = f"{root}: {', '.join(left)} has no repeats in its name, as 10_cat has, and is left out."
+        if not any(name.endswith(".npz") for folder in taken for name in folders[folder]):
+            raise RecipeError(f"{cause} Rename it, or give it as data_dir.")
+        warnings.warn(cause, PipeWarning, stacklevel=3)
+    return [name for folder in taken for name in folders[folder]]
+
+
+def _samples(root: Location, names: list[str], model: str) -> list[dict[str, Any]]:
+    caches, old, images = defaultdict[str, list[str]](list), dict[str, list[str]](), []
+    for name in names:
+        stem, _, ending = name.rpartition(".")
+        if match := _CACHE.fullmatch(name):
+            caches[match[1]] += [name] * (match[2] == model)
+        elif ending == "npz":
+            old |= {stem: [name]} if model in _ONE_SIZE and not _TEXT_OUTPUTS.fullmatch(name) else {}
+        elif ending not in ("txt", "caption"):
+            images.append(stem)
+    caches |= old
+    if not any(caches.values()):
+        raise RecipeError(f"{root}: no latents are cached for {model}. Correct `model`, or run the caching.")
+    with_images, stems = {stem.rpartition("/")[0] for stem in images}, set(images)
+    stale = [own[0] for stem, own in caches.items() if own and stem not in stems]
+    alone = {name for name in stale if name.rpartition("/")[0] not in with_images}
+    if gone := sorted(set(stale) - alone):
+        message = f"{root}: {len(gone):,} caches, such as {gone[0]}, have no image any more, and are left out."
+        warnings.warn(message, PipeWarning, stacklevel=3)
+    rows = []
+    for stem in sorted([*images, *(stem for stem, own in caches.items() if own and own[0] in alone)]):
+        cache, *others = caches[stem] or [f"{stem}_<width>x<height>_{model}.npz"]
+        if others:
+            raise RecipeError(f"{root}: {cache} and {others[0]} are for one image. Remove that of its former size.")
+        folder = _FOLDER.fullmatch(stem.rpartition("/")[0] or root.name)
+        count, name = (max(int(folder[1]), 1), folder[2] or "") if folder else (1, "")
+        rows.append({"stem": stem, "cache": cache, "repeats": count, "name": name, "caption": None})
+    return rows
+
+
+def _shape(resolution: int | None, stride: int, shapes: str) -> list[int]:
+    found = [list(map(int, shape.split("x"))) for shape in shapes.split(",") if shape]
+    if not found:
+        raise SampleError("it has no key 'latents'. Cache the image again.", kind="missing_key")
+    areas = {shape[-2] * shape[-1] * stride**2: shape for shape in found}
+    fitting = [area for area in areas if resolution is None or area <= resolution**2]
+    if not fitting or (resolution is None and len(found) > 1):
+        sizes = " and ".join(f"{shape[-2] * stride} x {shape[-1] * stride}" for shape in found)
+        raise SampleError(f"it is cached at {sizes}. Give a `resolution` that picks one.", kind="shape")
+    return areas[max(fitting)]
+
+
+@dataclass(frozen=True)
+class FromKohyaCache(extend.RowsStage):
+    """Takes what belongs to the sample's bucket and flip out of its arrays. The other latents stay unread."""
+
+    sized_keys: bool
+    stride: int
+    flip: bool
+    alpha_mask: bool
+
+    @staticmethod
+    def fields(alpha_mask: bool) -> list[str]:
+        sizes = "original_sizes_hw", "crop_top_lefts", "target_sizes_hw"
+        return ["latents", "captions", *sizes, "flippeds", *["alpha_masks"] * alpha_mask]
+
+    def declare(self) -> extend.Declaration:
+        return extend.Declaration(["arrays", "shape", "caption", "name", "latent_file"], self.fields(self.alpha_mask))
+
+    def is_random(self) -> bool:
+        return self.flip
+
+    def run(self, rows: Any) -> None:
+        samples = []
+        for place, rng in enumerate(rows.rngs()):
+            height, width = rows["shape"][place][-2:]
+            stored, ending = rows["arrays"][place], f"_{height}x{width}" * self.sized_keys
+            for key in ("latents", "original_size", "crop_ltrb", *["latents_flipped"] * self.flip):
+                if key + ending not in stored:
+                    cause = f"it has no key {key + ending!r}. Cache the image again{', with flip_aug' * self.flip}."
+                    raise SampleError(cause, file=rows["latent_file"][place], kind="missing_key")
+            flipped, target = self.flip and rng.uniform() < 0.5, [height * self.stride, width * self.stride]
+            size, crop = rows.loaded([stored[f"original_size{ending}"], stored[f"crop_ltrb{ending}"]])
+            left, top, right, _ = crop.tolist()
+            caption = rows["caption"][place]
+            sample = [
+                stored[("latents_flipped" if flipped else "latents") + ending],
+                rows["name"][place] if caption is None else caption.partition("\n")[0].strip(),
+                size.flip(0).long(),
+                torch.tensor([int(top), int(target[1] - right if flipped else left)], device="cpu"),
+                torch.tensor(target, device="cpu"),
+                flipped,
+            ]
+            if self.alpha_mask:
+                (mask,) = rows.loaded([stored.get(f"alpha_mask{ending}", torch.ones(target, device="cpu"))])
+                sample.append(mask.flip(-1) if flipped else mask)
+            samples.append(sample)
+        for field, values in zip(self.fields(self.alpha_mask), zip(*samples, strict=True), strict=True):
+            rows[field] = list(values)
