@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from ..core.finite import require_finite
-from ..core.importing import as_function
 from ..errors import RecipeError, SampleError, add_note, warn
 from ..messages import redact, some
 from ..tensors.tree import from_numpy
@@ -22,22 +22,28 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, given: Callable[..., Any] | str, device: torch.device, stored: Collection[str] | None) -> None:
+    def __init__(self, given: Callable[..., Any], device: torch.device, stored: Collection[str] | None) -> None:
         """`stored` are the fields of the results that are there already."""
-        function = as_function(given)
-        self._name = getattr(function, "__name__", type(function).__name__)
-        if isinstance(function, type):
-            function = function(**({"device": device} if "device" in inspect.signature(function).parameters else {}))
-        self._function = function.to(device).eval() if isinstance(function, torch.nn.Module) else function
-        self._expected = stored
+        self._given, self._device, self._expected = given, device, stored
+        self._name = getattr(given, "__name__", type(given).__name__)
         self.forms: dict[str, str] = {}  # of each field: "tensor" or "list"
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        """Built for the first batch, so a run with nothing to do loads no model."""
+        function = self._given
+        if isinstance(function, type):
+            takes_device = "device" in inspect.signature(function).parameters
+            function = function(device=self._device) if takes_device else function()
+        return function.to(self._device).eval() if isinstance(function, torch.nn.Module) else function
 
     def __call__(self, batch: Any, keys: Sequence[str]) -> tuple[list[Encoded], dict[int, SampleError]]:
         """The good results, and the faults of the others by their place."""
         watched = _Watched(batch) if not self.forms and type(batch) is dict else None
+        function = self._function
         try:
             with torch.no_grad():
-                result = self._function(batch if watched is None else watched)
+                result = function(batch if watched is None else watched)
         except Exception as error:
             add_note(error, f"Raised in the encoder {self._name}, for the samples {redact(some(keys, 8))}.")
             raise

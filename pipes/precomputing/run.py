@@ -71,7 +71,7 @@ def precompute(
     world, size = find_world(rank, world_size), parse_limit(shard_size, "shard_size")
     if prune and world.size > 1:
         raise RecipeError("prune would remove what other ranks are writing. Run it in one process, after them.")
-    encoder = encoder if dry_run else as_function(encoder)
+    encoder = encoder if dry_run else as_function(encoder)  # a wrong name fails before the long work
     moves = [stage for stage in pipe.stages if isinstance(stage, DeviceStage) and stage.moves]
     target = devices.resolve(None if dry_run else moves[0].device if moves else device) or torch.device("cpu")
     if not moves and target.type != "cpu":
@@ -94,9 +94,7 @@ def precompute(
     workers = WorkerOptions(count, prefetch_factor, timeout, multiprocessing_context)
     with Termination() as termination, torch.cuda.device(target) if target.type == "cuda" else nullcontext():
         if len(own):
-            with termination.interruptible():
-                encode = Encoder(encoder, target, fields)
-        if len(own) and not termination.asked:
+            encode = Encoder(as_function(encoder), target, fields)
             with (
                 ShardWriter(folder, encode.forms, size, shard_seconds) as writer,
                 closing(batches(inputs, own, workers)) as flow,
