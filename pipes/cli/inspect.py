@@ -59,6 +59,13 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         text = as_yaml({"recipe": best["recipe"], **best["params"]})
     if trial.dropped:
         notes.append(f"It leaves out {counted(trial.dropped, 'sample')} without a partner file.")
+    errors = [content.error for kind in survey.kinds for content in kind.sampled if content.error]
+    if any("allow_pickle" in error for error in errors):
+        notes.append("If you trust the pickled files, add --allow-pickle.")
+    elif errors and text:
+        notes.append("Some files cannot be read. `latentpipes check` lists those that are samples, for exclude=FILE.")
+    if text and suggestion and len(suggestion.splits) > 1:
+        notes.append(f"It takes {' and '.join(suggestion.splits)} together. Narrow it if they must stay apart.")
     if survey.listing.unlisted:
         notes.append(f"The listing stopped with {counted(survey.listing.unlisted, 'folder')} to go. See --max-files.")
     return {

@@ -1,11 +1,13 @@
 """Drafts for data with a file or several for each sample."""
 
+import glob
 import re
 from collections.abc import Iterator
 
 from ..core.listing import find
 from .draft import LOADABLE, Draft, field_names, folder_of, one_or_all
 from .kinds import Kind, Pair
+from .names import VARIANT
 
 MAX_STRAYS = 12
 
@@ -38,7 +40,8 @@ def from_files(kind: Kind) -> Iterator[Draft]:
 
 def partners(kind: Kind) -> list[Pair]:
     pairs = [own for pair in kind.survey.pairs for own in (pair, pair.turned()) if own.first is kind]
-    return [pair for pair in pairs if pair.second.form in LOADABLE and 2 * pair.count >= len(kind.files)]
+    pairs = [pair for pair in pairs if pair.second.form in LOADABLE and pair.namings[1].tail != VARIANT]
+    return [pair for pair in pairs if 2 * pair.count >= len(kind.files)]
 
 
 def strays_of(kind: Kind) -> list[str]:
@@ -57,7 +60,8 @@ def _pair(draft: Draft, lead: str, name: str, pair: Pair) -> None:
     ours, theirs = pair.namings
     root = folder_of(pair.second, theirs.folder + pair.first.folder.removeprefix(ours.folder))
     given = None if root == folder_of(pair.first) else root
-    if (ours.inner, ours.start) == (theirs.inner, theirs.start) and len(theirs.endings) == 1:
+    has_tail = ours.tail or theirs.tail
+    if (ours.inner, ours.start) == (theirs.inner, theirs.start) and len(theirs.endings) == 1 and not has_tail:
         if len(ours.endings) == 1:
             draft.add("pair", field=lead, root=given, strip=ours.endings[0], suffix=theirs.endings[0], to=name)
             return
@@ -69,8 +73,15 @@ def _pair(draft: Draft, lead: str, name: str, pair: Pair) -> None:
     if not pair.first.is_flat:
         draft.add("derive", to=f"{name}_folder", field=lead, pattern=f"^(.*/|){re.escape(ours.inner)}[^/]*$")
         template = f"{{{name}_folder}}{template}"
-    stem = f"(?:^|/){re.escape(ours.start)}([^/]*)(?:{endings})$"
+    stem = f"(?:^|/){re.escape(ours.start)}([^/]*){ours.tail}{f'(?:{endings})' if '|' in endings else endings}$"
     draft.add("derive", to=f"{name}_stem", field=lead, pattern=stem)
+    if len(theirs.endings) == 1 or theirs.tail:
+        if template:
+            draft.add("derive", to=f"{name}_stem", template=f"{template}{{{name}_stem}}")
+        ending = theirs.endings[0] if len(theirs.endings) == 1 else ""
+        rest = {"pattern": f"_*{glob.escape(ending)}"} if theirs.tail else {"suffix": ending}
+        draft.add("pair", field=f"{name}_stem", root=root, **rest, to=name)
+        return
     columns = [f"{name}_name{place or ''}" for place in range(len(theirs.endings))]
     for column, ending in zip(columns, theirs.endings, strict=True):
         draft.add("derive", to=column, template=f"{template}{{{name}_stem}}{_literal(ending)}")

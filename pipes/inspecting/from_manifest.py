@@ -3,10 +3,12 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from ..errors import PipeError
 from ..storage import paths
+from .contents import MAX_WHOLE
 from .draft import LOADABLE, MAX_KEYS, Draft, field_names, folder_of, one_or_all, shown
 from .kinds import Kind
 from .names import extension_of
@@ -30,7 +32,7 @@ def from_manifest(manifest: Kind) -> Draft:
     columns = {key: [x.get(key) for x in records] for key in manifest.keys if records}
     texts = {key: list(map(str, own)) for key, own in columns.items() if all(type(x) in (str, int) for x in own)}
     kinds = [kind for kind in manifest.survey.kinds if kind.form in LOADABLE]
-    links = [link for kind in kinds if (link := next(_links(kind, texts), None))]
+    links = [link for kind in kinds if (link := next(_links(kind, _likeliest_first(texts, kind)), None))]
     for column in [column for column in texts if column not in {link.column for link in links}]:
         links += _unlisted(manifest, column, texts[column])
     draft = Draft(kinds=[manifest])
@@ -40,8 +42,12 @@ def from_manifest(manifest: Kind) -> Draft:
     draft.add("read_manifest", path=one_or_all(where))
     draft.fields += [key for key in manifest.keys if key not in {link.column for link in links}][: 2 * MAX_KEYS]
     names = field_names([link.kind for link in links], manifest.keys)
-    names = [name if link.suffix else link.column for name, link in zip(names, links, strict=True)]
-    for name, link in sorted(zip(names, links, strict=True), key=lambda x: not x[1].suffix):  # which keep their column
+    used = [link.column for link in links]
+    own = [not x.suffix and used.count(x.column) == 1 and manifest.contents[0].format != "lines" for x in links]
+    names = [link.column if is_own else name for name, link, is_own in zip(names, links, own, strict=True)]
+    if manifest.contents[0].format == "lines":
+        _join_lists(draft, manifest)
+    for name, link in zip(names, links, strict=True):
         field = f"{name}_stem" if link.by_stem else link.column
         if link.by_stem:
             draft.add("derive", to=field, field=link.column, stem=True)
@@ -49,6 +55,27 @@ def from_manifest(manifest: Kind) -> Draft:
     for name, link in zip(names, links, strict=True):
         draft.load(name, link.kind)
     return draft
+
+
+def _join_lists(draft: Draft, manifest: Kind) -> None:
+    """Such as prompts.txt, which goes by line with videos.txt."""
+    survey = manifest.survey
+
+    def lines(kind: Kind) -> int:
+        if len(kind.files) > 1 or kind.extensions != (".txt",) or kind.bytes > MAX_WHOLE:
+            return 0
+        return len(survey.storage.open(survey.listing.path(kind.files[0])).read().strip().splitlines())
+
+    others = [x for x in survey.kinds if x.folder == manifest.folder and x.form == "value"]
+    others = [x for x in others if lines(x) == lines(manifest) > 0]
+    for name, kind in zip(field_names(others, manifest.keys), others, strict=True):
+        draft.add("join", path=shown(survey.listing.path(kind.files[0])), names=[name])
+        draft.fields.append(name)
+
+
+def _likeliest_first(texts: dict[str, list[str]], kind: Kind) -> dict[str, list[str]]:
+    """Several columns may hold the same names, each for a folder that is called much like it."""
+    return dict(sorted(texts.items(), key=lambda item: -SequenceMatcher(None, item[0], kind.folder).ratio()))
 
 
 def _links(kind: Kind, texts: dict[str, list[str]]) -> Iterator[Link]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import combinations, filterfalse
+from itertools import filterfalse, permutations
 from typing import NamedTuple
 
 from ..errors import SampleError
@@ -35,7 +35,7 @@ SHARE = re.compile(  # of the samples, which are often numbered from 0 in each
     r"[\W_]*(train(ing)?|val(id(ation)?)?|test|dev|eval|(part|shard|chunk|rank|worker|split|batch|gpu|node)?[\W_\d]*)",
     re.IGNORECASE,
 )
-_NUMBERED = re.compile(r"\d[^/]*\.[^/]*$")
+_NUMBERED = re.compile(r"\d.*\.")
 
 
 @dataclass(eq=False)
@@ -134,9 +134,11 @@ class Survey:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        found = []
-        for first, second in combinations(self.kinds, 2):
-            if 2 * len(second.files) > len(first.files) and (namings := pairing(first, second)):
+        found: list[Pair] = []
+        for first, second in permutations(self.kinds, 2):
+            if len(first.files) < len(second.files) or (second, first) in [pair[:2] for pair in found]:
+                continue
+            if (len(first.files) == 1 or len(second.files) > 1) and (namings := pairing(first, second)):
                 ours, theirs = namings[0].samples_of(first.files), namings[1].samples_of(second.files)
                 count = len(ours) if ours == theirs else sum(map(set(theirs).__contains__, ours))
                 found.append(Pair(first, second, namings, count))
@@ -168,16 +170,26 @@ class Survey:
 
     def _divisions(self, kind: Kind) -> Iterator[list[list[str]]]:
         start, names = len(kind.folder), spread(kind.files, NAMES)
-        if 4 * sum(1 for name in names if _NUMBERED.search(name)) >= 3 * len(names):
-            odd = list(filterfalse(_NUMBERED.search, kind.files))  # such as stats.pt, among numbered files
-            if 0 < len(odd) <= MAX_PARTS:
-                rest = list(filterfalse(set(odd).__contains__, kind.files))
-                usual = self._outlines(rest)
-                odd = [name for name in odd if self.content(name).outline not in usual or _is_about(name)]
-                yield [list(filterfalse(set(odd).__contains__, kind.files)), *([name] for name in odd)]
+        if odd := self._unnumbered(kind, names):
+            yield [list(filterfalse(set(odd).__contains__, kind.files)), *([name] for name in odd)]
         for cleanly in (True, False):
             for word in [*(partial(_word, division, start) for division in _DIVISIONS), extension_of]:
                 yield self._by_word(kind, names, word, cleanly)
+
+    def _unnumbered(self, kind: Kind, names: list[str]) -> list[str]:
+        """Such as stats.pt, at the top of a kind whose files have numbers. They are too few to be among `names`."""
+        numbered = [name for name in names if _NUMBERED.search(paths.basename(name))]
+        if 4 * len(numbered) < 3 * len(names):
+            return []
+        inner = self.storage.list_folder(self.listing.path(kind.folder))[1]
+        odd = [
+            folder + name
+            for folder in [kind.folder, *(f"{kind.folder}{x}/" for x in inner if len(inner) <= MAX_PARTS)]
+            for name in filterfalse(_NUMBERED.search, self.storage.list_folder(self.listing.path(folder))[0])
+            if folder + name in kind
+        ]
+        usual = self._outlines(numbered)
+        return [x for x in odd if len(odd) <= MAX_PARTS and (self.content(x).outline not in usual or _is_about(x))]
 
     def _by_word(self, kind: Kind, names: list[str], word: Callable[[str], str], cleanly: bool) -> list[list[str]]:
         """`cleanly`: only if no part is a mixture."""
@@ -193,6 +205,7 @@ class Survey:
 
         def has_partner(own: str) -> bool:
             alike = [x for x in parts if outlines[x] == outlines[own] and not (x and SHARE.fullmatch(x))]
+            alike = [x for x in alike if x == own or re.sub(r"\d", "", x) != re.sub(r"\d", "", own)]
             return (own in alike and len(alike) <= MAX_ALIKE) and any(
                 pairing(parts[own], parts[x], lambda name, x=x: name in kind and word(name) == x)  # type: ignore[misc]
                 for x in alike

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -14,30 +14,38 @@ from typing import NamedTuple
 from .listing import spread
 
 TRIED = 16  # names, to see whether two sets pair
+VARIANT = r"_\d+"  # several files of one sample
+TAILS = r"_[\w-]{22}", r"_[0-9a-f]{8,}", r"_\d+x\d+", VARIANT  # hashes and sizes, as caches have them
 
 
 class Naming(NamedTuple):
-    """A path is `folder`, any folders, `inner`, `start`, a stem, and one of `endings`. What varies is its sample."""
+    """A path is `folder`, any folders, `inner`, `start`, a stem, `tail`, and one of `endings`.
+
+    The folders and the stem name its sample.
+    """
 
     folder: str  # empty or with a closing slash, as is `inner`
     inner: str
     start: str
     endings: tuple[str, ...]
+    tail: str = ""  # a regular expression
 
     def sample_of(self, path: str) -> str:
         ending = next(ending for ending in self.endings if path.endswith(ending))
         folders, slash, stem = path[len(self.folder) : len(path) - len(ending)].rpartition("/")
+        stem = re.sub(f"{self.tail}$", "", stem) if self.tail else stem
         return (folders + slash).removesuffix(self.inner) + stem[len(self.start) :]
 
     def samples_of(self, paths: Sequence[str]) -> list[str]:
-        if self.inner or self.start or len(self.endings) > 1:
+        if self.inner or self.start or self.tail or len(self.endings) > 1:
             return list(map(self.sample_of, paths))
         part = slice(len(self.folder), -len(self.endings[0]) or None)
         return [path[part] for path in paths]
 
-    def paths_of(self, sample: str) -> Iterator[str]:
+    def start_of(self, sample: str) -> str:
+        """Its path up to the tail."""
         folders, slash, stem = sample.rpartition("/")
-        return (f"{self.folder}{folders}{slash}{self.inner}{self.start}{stem}{ending}" for ending in self.endings)
+        return f"{self.folder}{folders}{slash}{self.inner}{self.start}{stem}"
 
 
 def extension_of(path: str) -> str:
@@ -87,6 +95,24 @@ class Names:
         ]
         return [Naming(self.folder, "", "", self.extensions), Naming(self.folder, "", "", ("",)), *found]
 
+    @cached_property
+    def tailed(self) -> list[Naming]:
+        """For names that have more after the stem than an ending."""
+        close, files = self.namings[-1], spread(self.files, TRIED)
+        plain = [self.namings[0], close._replace(start="")]
+        return [
+            naming._replace(tail=tail)
+            for naming, tail in product(dict.fromkeys(plain), TAILS)
+            if all(re.search(f"[^/]{tail}$", naming.sample_of(path)) for path in files)
+        ]
+
+    def has_sample(self, naming: Naming, sample: str, has: Callable[[str], bool]) -> bool:
+        start = naming.start_of(sample)
+        if not naming.tail:
+            return any(has(start + ending) for ending in naming.endings)
+        place = bisect_left(self.files, f"{start}_")
+        return sample in naming.samples_of(self.files[place : place + TRIED])
+
     def _endings(self, end: str) -> tuple[str, ...]:
         return tuple(end + extension for extension in self.extensions)
 
@@ -106,13 +132,18 @@ class Names:
 
 
 def pairing(first: Names, second: Names, has: Callable[[str], bool] | None = None) -> tuple[Naming, Naming] | None:
-    """The namings by which at least half of `first` have a partner in `second`, which `has` tells the files of."""
-    has, files = has or second.__contains__, spread(first.files, TRIED)
+    """The namings by which at least half of `first` have a partner in `second`.
+
+    Where `second` holds only some of its files, `has` tells them all.
+    """
+    files = spread(first.files, TRIED)
     best, most = None, (len(files) - 1) // 2
-    for own in first.namings:
+    for own in first.namings + first.tailed * (has is None):
         samples = [sample for sample in own.samples_of(files) if sample]
-        for other in second.namings:
-            found = sum(any(map(has, other.paths_of(sample))) for sample in samples)
+        if 4 * len(set(samples)) <= len(files):
+            continue
+        for other in second.namings + [x for x in second.tailed if x.tail != VARIANT and has is None]:
+            found = sum(second.has_sample(other, sample, has or second.__contains__) for sample in samples)
             if found == len(files):
                 return own, other
             if found > most:

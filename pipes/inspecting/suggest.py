@@ -21,6 +21,7 @@ from .trial import BATCH_SIZE, Trial, run_trial
 MAX_DRAFTS = 6
 _SHARDS = {"mds": from_mds, "tar": from_tars, "columns": from_columns}
 _PREFERRED = "mds", "tar", "columns", "tensors", "video", "image", "manifest", "value"
+_SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 _PRESUMED = 1000  # samples in a shard
 
 
@@ -28,6 +29,7 @@ _PRESUMED = 1000  # samples in a shard
 class Suggestion:
     yaml: str
     trial: Trial
+    splits: list[str]  # such as train and val, among its samples
 
 
 def suggest(survey: Survey, access: Access) -> Suggestion | None:
@@ -78,18 +80,19 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
     def attempt(steps: Sequence[Step], samples: bool = False) -> Suggestion:
         text = as_yaml(options | {"batch_size": BATCH_SIZE}, steps)
         config = yaml_file.resolve(yaml_file.parse(text, "the draft"), {})
-        return Suggestion(text, run_trial(access.with_secrets(config), access, samples))
+        trial = run_trial(access.with_secrets(config), access, samples)
+        if trial.lacks_partners and not options:
+            options["missing"] = "drop"
+            return attempt(steps, samples)
+        return Suggestion(text, trial, sorted({x for key in trial.keys for x in _SPLIT.findall(key)}))
 
     as_lists = [*draft.table, *draft.loads, *select, Step("collate", "list")]
     plain = attempt(as_lists, samples=True)
-    if plain.trial.lacks_partners:
-        options["missing"] = "drop"
-        plain = attempt(as_lists, samples=True)
     if plain.trial.error is not None:
         return plain
     probe, batching = _batching(draft, plain.trial.samples)
     better = attempt([*draft.table, *probe, *draft.loads, *select, *batching])
-    return plain if better.trial.error else better
+    return attempt(as_lists) if better.trial.error else better
 
 
 def _batching(draft: Draft, samples: Sequence[Mapping[str, Any]]) -> tuple[list[Step], list[Step]]:

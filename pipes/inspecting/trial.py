@@ -36,6 +36,7 @@ class Trial:
     is_cut: bool = False
     batch: Any = None
     samples: Sequence[Any] = ()  # a few, from all over the data
+    keys: Sequence[str] = ()  # of a few samples, from all over the data
     is_uneven: bool = False  # several samples do not fit in one batch
 
     @property
@@ -49,12 +50,15 @@ class Trial:
 
 
 def run_trial(config: Mapping[str, Any], access: Access, samples: bool = False) -> Trial:
-    """Names are matched for all of the data. A stage that opens a file for each sample sees only a few."""
+    """Names are matched for all of the data. A stage that opens a file for each sample sees only a few.
+
+    With `samples`, the aim is a few of those, so a large table is cut down at once.
+    """
     trial = Trial()
 
     def sparing(stage: Stage) -> Stage:
         if isinstance(stage, Source):
-            return _SparingSource(stage, access, trial)
+            return _SparingSource(stage, access, trial, samples)
         return _SparingStage(stage, access, trial) if isinstance(stage, TableStage) else stage
 
     with access, warnings.catch_warnings():
@@ -63,6 +67,8 @@ def run_trial(config: Mapping[str, Any], access: Access, samples: bool = False) 
             pipe = Pipe(changed(build(config)[0].stages, sparing))
             trial.batch = _first_batch(pipe)
             trial.count = None if trial.is_cut else len(pipe)
+            tables = [built.table for built in compile(pipe).tables]
+            trial.keys = [key for x in tables for key in x.keys(np.array(spread(range(len(x)), FEW), np.int64))]
             if samples:
                 trial.samples = [x for place in _places(pipe) for x in _if_good(pipe, place)]
             elif "batch_size" not in config:
@@ -115,6 +121,7 @@ class _SparingSource(Source):
     source: Source
     access: Access
     trial: Trial
+    wants_few: bool
 
     def table(self, context: TableContext) -> Table:
         context.stage = self.source.stage_name()
@@ -126,7 +133,7 @@ class _SparingSource(Source):
             context = _FirstFiles(**{x.name: getattr(context, x.name) for x in fields(context)})
             table = self.source.table(context)
         self.trial.count_dropped(context.dropped, len(table.settled()))
-        return table
+        return _few(table) if self.wants_few and len(table) > LARGE and not table.shards else table
 
     def first_stages(self) -> Sequence[RowsStage]:
         return self.source.first_stages()

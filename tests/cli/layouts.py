@@ -5,8 +5,10 @@ tensors and pixels is the sample's number, and its texts end with it, so a batch
 Clips, which are lossy, have 20 times the number.
 """
 
+import base64
 import csv
 import gzip
+import hashlib
 import io
 import json
 import tarfile
@@ -152,6 +154,59 @@ def awkward_names(root):
         put(root / f"my [set] ${{x}}: é/a #{n} {{b}}.pt", full(n, 4, 4, 4))
         put(root / f"my [set] ${{x}}: é/a #{n} {{b}}.pt.txt", f"take {n}")
     return {"tensors", "text"}
+
+
+@layout
+def caches_with_hashes(root):
+    for n in NUMBERS:
+        hashes = [base64.urlsafe_b64encode(hashlib.md5(bytes([n, x])).digest()).decode()[:22] for x in range(2)]
+        put(root / f"img_{n}.txt", f"take {n}")
+        put(root / f"_latent_cache/img_{n}_{hashes[0]}.safetensors", {"latent": full(n, 4, 2, 2)})
+        put(root / f"_t_e_cache/img_{n}_{hashes[1]}.safetensors", {"embed": full(n, 5, 8)})
+    return {"latent", "embed", "text"}
+
+
+@layout
+def crops_that_share_a_caption(root):
+    for n in NUMBERS:
+        put(root / f"{WORDS[n]}_{n % 3}.pt", full(n, 4, 2, 2))
+        put(root / f"{WORDS[n]}.txt", f"take {n}")
+    return {"tensors", "text"}
+
+
+@layout
+def latents_beside_their_images(root):
+    for n in NUMBERS:
+        put(root / f"{n}.png", full(n, 16, 16))
+        put(root / f"{n}.txt", f"take {n}")
+        put(root / f"{n}.npz", {"latents": full(n, 4, 2, 2)})
+    return {"latents", "image", "text"}
+
+
+@layout
+def frames_in_numbered_folders(root):
+    for n in NUMBERS:
+        put(root / f"clip{n // 4}/{n % 4:05}.png", full(n, 16, 16))
+    return {"image"}
+
+
+@layout
+def lists_that_go_by_line(root):
+    for n in NUMBERS:
+        put(root / f"clips/{WORDS[n]}.mp4", full(n, 2, 16, 16, 3))
+    put(root / "videos.txt", "".join(f"clips/{word}.mp4\n" for word in WORDS))
+    put(root / "prompts.txt", "".join(f"take {n}\n" for n in NUMBERS))
+    return {"clips", "prompts"}
+
+
+@layout
+def a_manifest_with_a_column_for_each_folder(root):
+    for n in NUMBERS:
+        put(root / f"latent/{n}.pt", full(n, 4, 3, 2, 2))
+        put(root / f"prompt_embed/{(n + 1) % COUNT}.pt", full(n, 5, 8))
+    records = [{"latent_path": f"{n}.pt", "prompt_embed_path": f"{(n + 1) % COUNT}.pt", "length": n} for n in NUMBERS]
+    put(root / "videos2caption.json", records)
+    return {"latent_path", "prompt_embed_path", "length"}
 
 
 @layout

@@ -116,7 +116,13 @@ def test_what_it_prints(cli, tmp_path):
     assert "mean float32 [4, 3, 4, 6], [4, 3, 5, 6]" in lines
     assert "t5/**/*.safetensors pair by name: 11 pairs; 1 of vae/**/*.safetensors alone." in ran.out
     assert any(line.startswith("Cannot read") and "empty" in line for line in lines)
-    assert "missing: drop" in lines and lines[-1] == "It leaves out 1 sample without a partner file."
+    assert "missing: drop" in lines and "It leaves out 1 sample without a partner file." in lines
+
+
+def test_it_warns_of_splits_that_it_takes_together(inspect, tmp_path):
+    LAYOUTS["roles_below_splits"](tmp_path / "data")
+    assert "train and val together" in inspect("data")["notes"][0]
+    assert not inspect("data/train")["notes"]
 
 
 def test_a_recipe_that_would_not_run_is_not_named(cli, inspect, copy):
@@ -217,7 +223,7 @@ def test_pickles_are_opened_only_when_allowed(cli, tmp_path):
     for n in NUMBERS:
         put(tmp_path / f"data/{n}.pt", {"z": full(n, 4, 2, 2), "from": Path("a")})
     ran = cli("inspect", "data")
-    assert ran.status == 1 and "allow_pickle" in ran.out
+    assert ran.status == 1 and "--allow-pickle" in ran.out
     assert epoch_of(cli("inspect", "data", "--allow-pickle", "--yaml").out)[0]["z"].shape == (4, 4, 2, 2)
 
 
