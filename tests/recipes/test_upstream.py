@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 import latentpipes as lp
 from tests.helpers import assert_same
+from tests.loader.tools import as_format_1
 from tests.recipes.tools import in_order, whole
 from tests.stages.test_shards import write_tar
 
@@ -43,7 +44,7 @@ def test_a_musubi_state_from_before_those_buckets_goes_on(tmp_path):
     released = lp.Pipe([stage for stage in pipe.stages if stage.stage_name() != "batch"]).batch(by=["arch", "shape"])
     old, new = lp.Loader(released.shuffle()), lp.Loader(pipe.shuffle())
     next(iter(old))
-    new.load_state_dict(old.state_dict())
+    new.load_state_dict(as_format_1(old.state_dict()))
     assert_same([list(new), list(new)], [list(old), list(old)])
 
 

@@ -1,6 +1,5 @@
 """A chain does what it reads as, or says so."""
 
-import json
 import random
 from collections import UserDict
 from types import MappingProxyType
@@ -11,6 +10,7 @@ import torch
 
 import latentpipes as lp
 from tests.helpers import assert_same, ids, numbers
+from tests.loader.tools import as_format_1
 from tests.stages.tools import column, saved, whole
 
 
@@ -48,10 +48,10 @@ def test_a_run_from_before_that_cap_goes_on_without_it():
     old = make(lp.mix([numbers(2), numbers(2, 1000)], epoch_size=20))  # what the first release made of the next one
     new = make(lp.mix([numbers(100), numbers(100, 1000)], epoch_size=20).take(4))
     next(iter(old))
-    new.load_state_dict(json.loads(json.dumps(old.state_dict())))
+    new.load_state_dict(as_format_1(old.state_dict()))
     assert (len(new), len(new.dataset)) == (7, 20)
     assert_same([list(new), list(new)], [list(old), list(old)])
-    assert new.state_dict() == old.state_dict()
+    assert as_format_1(new.state_dict()) == as_format_1(old.state_dict())
 
 
 def test_a_loop_over_a_batched_pipe_warns(recwarn):
