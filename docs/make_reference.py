@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import latentpipes as lp
@@ -23,7 +24,8 @@ KINDS = {
 STAGES_INTRO = """# Stages
 
 Each stage is a method of `Pipe`, and a name under `stages:` in [YAML](yaml.md) with the same arguments. Every source
-but `mix` also takes `storage_options`, `cache_dir` and `cache_limit`; see [remote data](remote.md).
+but `mix` also takes `storage_options`, `cache_dir` and `cache_limit`; see [remote data](remote.md). In the examples,
+`lp` is `latentpipes`, and `pipe` is any pipe that has the fields that they name.
 """
 
 RECIPES_INTRO = """# Recipes
@@ -40,17 +42,37 @@ def call(name, function, leave_out=()):
     return f"`{name}{inspect.Signature(plain)}`"
 
 
+def entry(name, stage):
+    """A stage's docstring is what it is for, an indented example, and paragraphs of which one starts with `Args:`."""
+    purpose, example, *rest = inspect.getdoc(stage).split("\n\n")
+    parts, named = [f"### {name}", purpose, f"```py\n{textwrap.dedent(example)}\n```"], []
+    for paragraph in rest:
+        if paragraph.startswith("Args:"):
+            rows = [(names.split(", "), meaning) for names, meaning in meanings(paragraph).items()]
+            named = [argument for names, _ in rows for argument in names]
+            lines = [f"| {', '.join(f'`{x}`' for x in names)} | {meaning} |" for names, meaning in rows]
+            parts.append(call(name, stage, Source.__dataclass_fields__))
+            paragraph = "\n".join(["| Argument | Meaning |", "|---|---|", *lines])
+        parts.append(paragraph)
+    if wrong := set(named) ^ (inspect.signature(stage).parameters.keys() - Source.__dataclass_fields__):
+        raise ValueError(f"the docstring of {name} and its arguments disagree in {wrong}")
+    return "\n\n".join(parts) + "\n"
+
+
+def meanings(text):
+    return dict(re.findall(r"^    ([\w, ]+): (.*)", re.sub(r"\n {8,}", " ", text), re.MULTILINE))
+
+
 def stages():
-    parts, left = [NOTICE, STAGES_INTRO], dict(STAGES)
+    parts, left = [], dict(STAGES)
+    index = ["| Kind | Stages |", "|---|---|"]
     for title, (kind, text) in KINDS.items():
         own = {name: left.pop(name) for name, stage in list(left.items()) if issubclass(stage, kind)}
         if also := [f"`{name}`" for name, stage in own.items() if getattr(stage, "works_on_batches", False)]:
             text += f" After `collate`, {', '.join(also)} work on the batch."
-        parts.append(f"## {title}\n\n{text}\n")
-        for name, stage in own.items():
-            signature = call(name, stage, Source.__dataclass_fields__)
-            parts.append(f"### {name}\n\n{signature}\n\n{inspect.getdoc(stage)}\n")
-    return "\n".join(parts)
+        index.append(f"| {title} | {', '.join(f'[`{name}`](#{name})' for name in own)} |")
+        parts += [f"## {title}\n\n{text}\n", *(entry(name, stage) for name, stage in own.items())]
+    return "\n".join([NOTICE, STAGES_INTRO, "\n".join(index) + "\n", *parts])
 
 
 def recipes():
@@ -64,9 +86,8 @@ def recipes():
         recipe = getattr(lp.recipes, name)
         text, _, params = inspect.getdoc(recipe).partition("\n\nParams:\n")
         summary, _, layout = text.partition("\n\n")
-        meanings = dict(re.findall(r"^    (\w+): (.*)", re.sub(r"\n {8,}", " ", params), re.MULTILINE))
         rows = [
-            f"| `{p.name}` | {'' if p.default is p.empty else f'`{p.default!r}`'} | {meanings[p.name]} |"
+            f"| `{p.name}` | {'' if p.default is p.empty else f'`{p.default!r}`'} | {meanings(params)[p.name]} |"
             for p in inspect.signature(recipe).parameters.values()
         ]
         table = "\n".join(["| Param | Default | Meaning |", "|---|---|---|", *rows])

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from .storage import Storage
     from .synth import synthesize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchStage",

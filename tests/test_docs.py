@@ -1,5 +1,6 @@
 """The manual's code runs: a page's blocks in order, in an empty folder."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -9,6 +10,7 @@ import pytest
 
 import latentpipes as lp
 from latentpipes.cli import main
+from latentpipes.pipe import STAGES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,3 +52,10 @@ def test_links_lead_somewhere(page):
 def test_the_reference_is_current():
     for page, write in runpy.run_path(str(ROOT / "docs/make_reference.py"))["PAGES"].items():
         assert (ROOT / "docs" / page).read_text("utf-8") == write(), "run python docs/make_reference.py"
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_the_examples_of_a_stage_build_pipes_that_have_it(name):
+    for example in inspect.getdoc(STAGES[name]).split("\n\n")[1].splitlines():
+        pipe = eval(example.strip(), {"lp": lp, "pipe": lp.list_files("data")})
+        assert any(type(stage) is STAGES[name] for stage in pipe.stages)

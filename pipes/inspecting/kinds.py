@@ -172,8 +172,9 @@ class Survey:
         start, names = len(kind.folder), spread(kind.files, NAMES)
         if odd := self._unnumbered(kind, names):
             yield [list(filterfalse(set(odd).__contains__, kind.files)), *([name] for name in odd)]
+        words: list[Callable[[str], str]] = [partial(_word, division, start) for division in _DIVISIONS]
         for cleanly in (True, False):
-            for word in [*(partial(_word, division, start) for division in _DIVISIONS), extension_of]:
+            for word in [*words, extension_of]:
                 yield self._by_word(kind, names, word, cleanly)
 
     def _unnumbered(self, kind: Kind, names: list[str]) -> list[str]:

@@ -121,12 +121,12 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The epoch that the run has reached, and in which a state goes on."""
         return self._position.cursor.epoch
 
     @property
     def step(self) -> int:
-        """The number of the next batch within its epoch."""
+        """The batches that this epoch has given. A pass that starts the epoch again, as in validation, resets it."""
         return self._position.cursor.step
 
     @property

@@ -37,9 +37,12 @@ class _Pads(Stage):
 
 @dataclass(frozen=True)
 class CollateAs(_Pads, RowsStage):
-    """Say how `collate` treats fields unless it is told otherwise, so that a recipe can end with samples.
+    """Say how fields are collated unless `collate` says otherwise, so that a recipe can end with samples.
 
-    `collate_as({"text": "pad"}, pad_to=512)`. The arguments are those of `collate`.
+        pipe.collate_as({"text": "pad"}, pad_to=512)
+
+    Args:
+        mode, pad_dim, pad_value, pad_to, pad_multiple, truncate: as for `collate`
     """
 
     mode: Modes
@@ -60,16 +63,21 @@ class CollateAs(_Pads, RowsStage):
 
 @dataclass(frozen=True)
 class Collate(_Pads, CollateStage):
-    """Make the batch: `collate({"text": "pad"}, pad_multiple=64)`. A pipe without this stage gets the default one.
+    """Make the batch from its samples. A pipe without this stage gets the default one.
 
-    `mode` is for all fields, or maps names, dotted paths and globs to modes: "stack" (the default), "cat" on
-    the first dimension, "list", or "pad". Dicts, tuples and lists of tensors are collated item by item, numbers
-    become tensors, and anything else a list.
+        pipe.batch(8).collate({"text": "pad"}, pad_multiple=64)
 
-    "pad" fills up along `pad_dim` with `pad_value`, and adds `<field>_mask`, true where there is data. The length
-    is that of the batch's longest sample, rounded up to a `pad_multiple`, or else always `pad_to`. With both,
-    `pad_to` is the most. A longer sample is an error, unless `truncate` keeps its start. Each `pad_` argument may be a
-    mapping by field.
+    Dicts, tuples and lists of tensors are collated item by item, numbers become tensors, and anything else a list.
+
+    Args:
+        mode: "stack" (the default), "cat" on the first dimension, "list", or "pad"; or a mapping from names, dotted
+            paths and globs to those. "pad" fills up to the batch's longest sample, and adds `<field>_mask`, true where
+            there is data.
+        pad_dim: the dimension to pad. Each `pad_` argument may be a mapping by field.
+        pad_value: what to fill with
+        pad_to: always pad to this length; with `pad_multiple`, at most
+        pad_multiple: round the length up to a multiple of this
+        truncate: keep the start of a sample that is longer than `pad_to`. Otherwise it is an error.
     """
 
     mode: Modes | None = None

@@ -14,7 +14,10 @@ from ..sample.values import Cast
 
 @dataclass(frozen=True)
 class Pin(DeviceStage):
-    """Copy the batch to pinned memory, so that `to_device` need not wait. Without an accelerator, nothing."""
+    """Copy the batch to pinned memory, so that `to_device` need not wait. Without an accelerator it does nothing.
+
+    pipe.batch(8).pin().to_device()
+    """
 
     def declare(self) -> Declaration:
         return Declaration(arranges=True)
@@ -22,12 +25,17 @@ class Pin(DeviceStage):
 
 @dataclass(frozen=True)
 class ToDevice(DeviceStage):
-    """Move the batch to `device`: "auto" is this rank's accelerator if there is one, and null stays put.
+    """Move the batch to the GPU, and cast it on the way.
 
-    `to_device("auto", dtype="bfloat16", keep=["timestep", "size"])`. Floating-point tensors take `dtype`, but for
-    those in `keep` (names, dotted paths or globs): bfloat16 would turn 0.9987 into 1.0, and 1023 into 1024. Bools and
-    integers keep theirs. `dtype` may be a mapping, as in `cast`. On CUDA the copy runs on a side stream, one batch
-    ahead.
+        pipe.batch(8).to_device("auto", dtype="bfloat16", keep=["timestep", "size"])
+
+    Args:
+        device: "auto" is this rank's accelerator if there is one, and null stays put
+        dtype: for floating-point tensors, or a mapping as in `cast`. Bools and integers keep theirs.
+        keep: floats not to cast, as names, dotted paths or globs: bfloat16 would turn 0.9987 into 1.0, and 1023 into
+            1024
+
+    With workers, a thread starts the copy before the trainer asks for the batch; on CUDA it runs on a side stream.
     """
 
     device: Device = "auto"

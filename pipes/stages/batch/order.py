@@ -11,10 +11,13 @@ from ...core.stage import Fields, OrderStage
 
 @dataclass(frozen=True)
 class Shuffle(OrderStage):
-    """A new order each epoch, from the loader's seed.
+    """Give each epoch a new order, from the loader's seed.
 
-    With `window`, shards come in random order and the rows of that many at a time are mixed, so that a cache
-    much smaller than the data fetches each shard about once an epoch.
+        pipe.shuffle()
+
+    Args:
+        window: take the shards in random order, and mix the rows of only this many at a time. A cache much smaller than
+            the data then fetches each shard about once an epoch.
     """
 
     window: int | None = None
@@ -28,16 +31,23 @@ class Shuffle(OrderStage):
 
 @dataclass(frozen=True)
 class Batch(OrderStage):
-    """`size` samples (default 1) a batch on each rank. `drop_last` leaves out a bucket's short last step.
+    """Say how many samples make a batch, and which of them may share one.
 
-    With `by`, the samples of a batch agree in those table columns; "stream" is the source in a mix. `sizes`
-    gives buckets their own size: a mapping from a bucket's value (a shape as a tuple or "16x60x90"; for several
-    columns a tuple, or texts joined by commas), or a function of that value. You can call `batch` twice:
-    `.batch(by="shape").batch(8)` keeps the buckets and sets the size. The columns `apart` divide buckets
-    further, without being part of their value.
+        pipe.batch(8)
+        pipe.batch(8, by="shape", sizes={"16x21x60x104": 1}, per_rank=True)
 
-    All ranks take a step's samples from one bucket. With `per_rank`, each takes a whole batch of any bucket instead,
-    which suits many ranks and small buckets: only an epoch's last step needs padding.
+    Args:
+        size: samples a batch on each rank; 1 if unset
+        by: the table columns in which a batch's samples must agree. Each value is a bucket. "stream" is the source in a
+            mix.
+        sizes: a size for some buckets: a mapping from a bucket's value, or a function of that value. Write a shape as a
+            tuple or as "16x60x90", and several columns as a tuple or as texts joined by commas.
+        drop_last: leave out each bucket's short last step
+        apart: columns that divide buckets further, without being part of their value
+        per_rank: let each rank take a whole batch of any bucket, which suits many ranks and small buckets. Otherwise
+            all ranks take a step's samples from one bucket.
+
+    You can call `batch` twice: `.batch(by="shape").batch(8)` keeps the buckets and sets the size.
     """
 
     size: int | None = None
@@ -57,16 +67,21 @@ class Batch(OrderStage):
 
 @dataclass(frozen=True)
 class Pack(OrderStage):
-    """Join samples of different shapes into one sequence of at most `max_tokens` on each rank, in place of `batch`.
+    """Join samples of different shapes into one sequence on each rank, in place of `batch`.
 
-    `pack(32768, "shape", fields={"z": (1, 2, 2), "text": None})` gives `z` as `[tokens, channels * 4]`, with
-    `z_cu_seqlens`, `z_max_seqlen` and `z_grid`, and joins `text` as it is.
+        pipe.pack(32768, "shape", fields={"z": (1, 2, 2), "text": None})
 
-    `length` is a table column with each sample's tokens, or with the shape of the first of `fields`. `fields` maps
-    each field to join to its patch size, or to null if its first dimension counts tokens already; by default that is
-    every tensor. The other fields are collated as usual. `pad_to` appends zeros up to a multiple of that many tokens.
-    With `by`, the samples of a pack agree in those columns. `drop_last` leaves out a last step that lacks a pack for
-    some rank.
+    This gives `z` as `[tokens, channels * 4]`, with `z_cu_seqlens`, `z_max_seqlen` and `z_grid`. It joins `text` as it
+    is, with `text_cu_seqlens` and `text_max_seqlen`.
+
+    Args:
+        max_tokens: the most that a pack may hold
+        length: the table column with each sample's tokens, or with the shape of the first of `fields`
+        fields: those to join, each with its patch size, or with null if its first dimension counts tokens already. By
+            default that is every tensor. The other fields are collated as usual.
+        pad_to: append zeros up to a multiple of this many tokens
+        by: the columns in which a pack's samples must agree
+        drop_last: leave out a last step that lacks a pack for some rank
     """
 
     max_tokens: int

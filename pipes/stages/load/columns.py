@@ -24,15 +24,19 @@ from .shard_rows import viewed
 
 @dataclass(frozen=True)
 class LoadColumns(RowsStage):
-    """Load `columns` of each row of `parquet_rows` or `arrow_rows` (default: all that hold tensors, images or bytes).
+    """Load the tensors and images of each row of `parquet_rows` or `arrow_rows`.
 
-    `load_columns(columns={"z": "vae_latent", "pixels": "image"})`
+        lp.parquet_rows("data").load_columns(columns={"z": "vae_latent", "pixels": "image"})
 
-    They are names, globs, or a mapping from field to column. Nested lists of numbers and tensor extension types
-    become tensors, and so do the columns `<name>_bytes`, `<name>_shape` and `<name>_dtype`, as `<name>`. Images
-    become uint8 RGB tensors, but for the fields `raw`, which give their bytes, as `load_image` takes them.
-    `view` gives fields the dtype that their bits really have, such as float16 stored as bytes. `shape` gives
-    fields a shape, as a list (one size may be -1) or as the name of another field.
+    Nested lists of numbers and tensor extension types become tensors, and so do the columns `<name>_bytes`,
+    `<name>_shape` and `<name>_dtype`, as `<name>`. Images become uint8 RGB tensors.
+
+    Args:
+        field: the field with the file's path
+        columns: names, globs, or a mapping from field to column; by default all that hold tensors, images or bytes
+        view: for a field, the dtype that its bits really have, such as float16 stored as bytes
+        shape: for a field, its shape: a list in which one size may be -1, or the name of another field
+        raw: images to give as bytes, as `load_image` takes them
     """
 
     field: str = "shard"

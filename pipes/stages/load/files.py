@@ -117,13 +117,20 @@ class _Load(RowsStage):
 
 @dataclass(frozen=True)
 class LoadTorch(_Load):
-    """Load the `torch.save` file whose path is in `field`, on the CPU.
+    """Load a file that `torch.save` wrote, on the CPU.
 
-    `keys` are the fields to make: names, globs, or a mapping from field to key, where "y_feat.0" reaches into
-    dicts and lists. Without `keys`, a dict gives a field for each entry, and anything else replaces `field`;
-    `to` takes the whole content instead. `slice` holds arguments of `narrow` for the loaded tensors. Only
-    tensors and plain values are unpickled, unless `allow_pickle` is set. Sparse tensors become dense, and
-    quantised ones float32.
+        pipe.load_torch("path", keys=["mean", "logvar"])
+        pipe.load_torch("path", keys={"text": "prompt.embeds.0"})
+
+    Args:
+        field: the field with the file's path
+        keys: the fields to make: names, globs, or a mapping from field to key, where dots reach into dicts and lists.
+            Without it, a dict gives a field for each entry, and anything else replaces `field`.
+        to: one field for the whole content, in place of `keys`
+        slice: arguments of `narrow`, for the loaded tensors
+        allow_pickle: unpickle any object, which can run code. Otherwise only tensors and plain values are read.
+
+    Sparse tensors become dense, and quantised ones float32.
     """
 
     _: KW_ONLY
@@ -140,7 +147,13 @@ class LoadTorch(_Load):
 
 @dataclass(frozen=True)
 class LoadNumpy(_Load):
-    """Load the .npy or .npz file whose path is in `field`, as tensors. The arguments are `load_torch`'s."""
+    """Load a .npy or .npz file as tensors, or after `numpy_rows` the sample's row.
+
+        pipe.load_numpy("path", to="latents")
+
+    Args:
+        field, keys, to, slice: as for `load_torch`
+    """
 
     def _read(self, file: File, format: str | None) -> Any:
         wanted = list(self.keys.values()) if isinstance(self.keys, Mapping) else as_list(self.keys)
@@ -152,10 +165,13 @@ class LoadNumpy(_Load):
 
 @dataclass(frozen=True)
 class LoadSafetensors(_Load):
-    """Load tensors of the safetensors file whose path is in `field`. The arguments are `load_torch`'s.
+    """Load tensors of a safetensors file, or after `safetensors_rows` the sample's row of each.
 
-    After `safetensors_rows` it takes the sample's row of each tensor; `row` names another column to take the
-    row number from.
+        pipe.load_safetensors("path", keys={"latents": "encoded_video"})
+
+    Args:
+        field, keys, to, slice: as for `load_torch`
+        row: another column to take the row's number from
     """
 
     _: KW_ONLY
@@ -172,15 +188,20 @@ class LoadSafetensors(_Load):
 
 @dataclass(frozen=True)
 class LoadFile(RowsStage):
-    """Replace the paths in `fields` (names or globs) by each file's content, in any registered format.
+    """Replace paths by their files' content, in any registered format.
 
-    The `format` is told by the file's ending or else its first bytes: safetensors, torch, numpy, json, text
-    (stripped), number (.cls, .id), pickle, gzip, image, bytes, or one of your own. `encoding` holds for all its
-    text files. If `raw` is given, even as [], the fields that it names give their bytes, and so does a file whose
-    ending has no format with a value, such as .mp4.
+        pipe.load_file(["npy", "txt"])
 
-    With `keys`, it makes fields of one file's content, as `load_torch` does, `slice` included. After `file_rows`
-    these are the sample's row of each.
+    Args:
+        fields: the fields with paths, as names or globs
+        allow_pickle: as for `load_torch`
+        keys, slice: make fields of one file's content, as `load_torch` does. After `file_rows` they are the sample's
+            row of each.
+        format: safetensors, torch, numpy, json, text (stripped), number (.cls, .id), pickle, gzip, image, bytes, or one
+            of your own. By default the file's ending tells, or else its first bytes.
+        encoding: of all the text files, if they are not Unicode
+        raw: fields to give as bytes. If it is given, even as [], so is a file whose ending has no format with a value,
+            such as .mp4.
     """
 
     fields: Fields

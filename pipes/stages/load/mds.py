@@ -21,12 +21,17 @@ from .shard_rows import viewed
 
 @dataclass(frozen=True)
 class LoadMds(RowsStage):
-    """Load `columns` of each row of `mds_rows`: names, globs, or a mapping from field to column (default: all).
+    """Load the columns of each row of `mds_rows`. Arrays become tensors, and images uint8 RGB tensors.
 
-    Arrays become tensors, and images uint8 RGB tensors. `view` gives fields the dtype that their bits really
-    have, such as bfloat16 stored as uint16 or bytes; `shape` gives such fields a shape, as a list (one size may
-    be -1) or as the name of a loaded field. `verify` names a hash in the index to check each shard against.
-    Pickled columns need `allow_pickle`.
+        lp.mds_rows("data").load_mds(columns={"z": "latents"}, view={"z": "float16"}, shape={"z": [4, 64, 64]})
+
+    Args:
+        field: the field with the shard's path
+        columns: names, globs, or a mapping from field to column; by default all
+        view: for a field, the dtype that its bits really have, such as bfloat16 stored as uint16 or bytes
+        shape: for such a field, its shape: a list in which one size may be -1, or the name of a loaded field
+        verify: a hash in the index, to check each shard against
+        allow_pickle: read pickled columns, which can run code
     """
 
     field: str = "shard"

@@ -28,19 +28,21 @@ from .framing import Crop, Facts, Framed, Framing, Mode, Report, SizeOrColumns, 
 
 @dataclass(frozen=True)
 class Resize(Framed):
-    """Bring the pixels [..., 3, H, W] of `fields` to `size`, by antialiased bicubic (Pillow's, for uint8).
+    """Scale, crop and mirror pixels [..., 3, H, W], by antialiased bicubic (Pillow's, for uint8).
 
-    `resize(["image", "depth"], 512, "cover", crop="random", flip=0.5)` crops and mirrors both fields alike.
+        pipe.resize(["image", "depth"], 512, "cover", crop="random", flip=0.5)
 
-    `size` is a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken. It
-    may also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
-    `mode` "stretch" scales each side; "cover" keeps the aspect ratio, and takes a `crop` at the "center" or at
-    "random". `flip` is the probability of swapping left and right. `to_range=(-1, 1)` turns uint8 into float32
-    with those values for black and white.
-
-    `report` names a field for a dict of what was done to the first field: `original_size` and `size` as (height,
-    width), the crop's `offset` as (top, left) in the scaled and mirrored picture, and `flipped`. A mapping such as
-    `{"crop_top_lefts": "offset"}` makes a field of each item instead.
+    Args:
+        fields: those to treat alike
+        size: a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken. It may
+            also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
+        mode: "stretch" scales each side; "cover" keeps the aspect ratio, and crops
+        crop: where, "center" or "random"
+        flip: the probability of swapping left and right
+        to_range: the values of black and white, such as (-1, 1), to turn uint8 into float32
+        report: a field for a dict of what was done to the first field: `original_size` and `size` as (height, width),
+            the crop's `offset` as (top, left) in the scaled and mirrored picture, and `flipped`. A mapping such as
+            `{"crop_top_lefts": "offset"}` makes a field of each item instead.
     """
 
     fields: Fields
@@ -75,10 +77,17 @@ class Resize(Framed):
 
 @dataclass(frozen=True)
 class Flip(RowsStage):
-    """Mirror `fields` together along `dim` with probability `p`: `flip(["image", "mask"], report="flipped")`.
+    """Mirror any tensors together, at random.
 
-    They may be any tensors. `report` names a field that says whether they were mirrored. To have a crop's offset
-    follow the flip, use the argument `flip` of the stage that crops.
+        pipe.flip(["image", "mask"], report="flipped")
+
+    Args:
+        fields: those to mirror
+        p: the probability
+        dim: the dimension to mirror
+        report: a field that says whether they were mirrored
+
+    To have a crop's offset follow the flip, use the argument `flip` of the stage that crops.
     """
 
     fields: Fields
@@ -193,13 +202,17 @@ class _Blank(RowsStage):
 
 @dataclass(frozen=True)
 class LoadImage(_Pixels):
-    """Put the image whose path or bytes are in `field` in `to` (default: `field`), upright, as uint8 [3, H, W].
+    """Decode an image, upright, as uint8 [3, H, W], and bring it to a size.
 
-    `load_image("path", size=512, mode="cover", crop="random", to_range=(-1, 1))` is ready for a VAE.
+        pipe.load_image("path", to="image", size=512, mode="cover", crop="random", to_range=(-1, 1))
 
-    `size`, `mode`, `crop`, `flip`, `to_range` and `report` are those of `resize`. Transparency is dropped, unless
-    `background` gives a colour to lay the image over: a name, "#rrggbb" or three levels. `icc` converts from the
-    image's colour profile to sRGB.
+    Args:
+        field: the field with the image's path or bytes
+        to: the field for the pixels; by default `field`
+        size, mode, crop, flip, to_range, report: as for `resize`
+        background: a colour to lay a transparent image over: a name, "#rrggbb" or three levels. By default transparency
+            is dropped.
+        icc: convert from the image's colour profile to sRGB
     """
 
     _: KW_ONLY
@@ -215,19 +228,27 @@ class LoadImage(_Pixels):
 
 @dataclass(frozen=True)
 class DecodeFrames(_Pixels):
-    """Put `num_frames` of the clip in `field` in `to` (default: `field`), upright, as uint8 [F, 3, H, W].
+    """Decode some frames of a clip, upright, as uint8 [F, 3, H, W]. Animated GIF, WebP and PNG files are clips too.
 
-    `decode_frames("path", 81, fps=16, method="clip", size=(480, 832), mode="cover")` takes five seconds at random.
+        pipe.decode_frames("path", 81, to="video", fps=16, method="clip", size=(480, 832), mode="cover")
 
-    `num_frames` is a number or a column. Of n frames, `method` "uniform" takes linspace(0, n - 1) rounded down,
-    "random" a sorted choice, "stride" every (n // F)-th, and "clip" consecutive ones from a random start. With
-    `fps`, or a `stride` in frames, they follow one another at that pace from the clip's start, or for "clip" from a
-    random one. `indices` names the frames instead. `max_seconds` samples from the clip's start only. For a clip
-    with too few frames, `short` is "repeat" to fill up with repeats, "error", or "keep" to give those that it has.
-
-    `size`, `mode`, `crop`, `flip`, `to_range` and `report` are those of `resize`, and cost less here. The report
-    also has `frames`, the count without repeats. `background` is that of `load_image`. `square_pixels` gives a clip
-    whose pixels are not square the width that a player shows it at. Animated GIF, WebP and PNG files are clips too.
+    Args:
+        field: the field with the clip's path
+        num_frames: F, as a number or a column
+        to: the field for the frames; by default `field`
+        size, mode, crop, flip, to_range, report: as for `resize`, and they cost less here. The report also has
+            `frames`, the count without repeats.
+        background: as for `load_image`
+        method: of n frames, "uniform" takes linspace(0, n - 1) rounded down, "random" a sorted choice, "stride" every
+            (n // F)-th, and "clip" consecutive ones from a random start
+        indices: the frames' numbers, in place of a method
+        max_seconds: take frames from the clip's first so many seconds only
+        backend: "av" or "decord"
+        square_pixels: give a clip whose pixels are not square the width that a player shows it at
+        fps: take frames at this rate, from the clip's start, or for "clip" from a random one
+        stride: likewise, but every so many frames
+        short: for a clip with too few frames, "repeat" to fill up with repeats, "error", or "keep" to give those that
+            it has
     """
 
     num_frames: int | str = 8

@@ -19,13 +19,17 @@ from ...tensors.tree import TENSORS, from_numpy, materialize
 
 @dataclass(frozen=True)
 class Choose(RowsStage):
-    """Put one of `fields`, drawn at random, in `to`, and remove the others: `choose("caption_*", to="caption")`.
+    """Take one of several options at random, such as one of a sample's captions, and remove the others.
 
-    `fields` is a list of names, a glob, or one field that holds a list or a tensor with a row for each option. With
-    a glob or a list, samples may have any number of options, and those that a sample lacks are not drawn.
-    With several names in `to`, `fields` has one such entry for each, and one draw serves all:
-    `choose(["embeds_*", "mask_*"], to=["embeds", "mask"])`. `weights` has one number for each option (default:
-    equal). `report` names a field for the position of what was taken, from 0; with a glob, for its name.
+        pipe.choose("caption_*", to="caption")
+        pipe.choose(["embeds_*", "mask_*"], to=["embeds", "mask"])
+
+    Args:
+        fields: a list of names, a glob, or one field that holds a list or a tensor with a row for each option. With a
+            glob or a list, samples may have any number of options, and those that a sample lacks are not drawn.
+        to: the field for what was taken. With several names, `fields` has one entry for each, and one draw serves all.
+        weights: one number for each option; by default they are equal
+        report: a field for the position of what was taken, from 0; with a glob, for its name
     """
 
     fields: Fields | Sequence[Fields]
@@ -155,10 +159,19 @@ def _items(name: str, value: Any) -> Sequence[Any]:
 
 @dataclass(frozen=True)
 class Narrow(RowsStage):
-    """Keep `length` entries of `fields` along `dim`, `step` apart, from `start` on.
+    """Keep a window of a tensor, such as some frames of a long latent.
 
-    `start` is a number (negative: from the end), "center" or "random"; all fields get the same window. Only
-    the window is read, unless a stage that computes comes first. `report` names a field for where it started.
+        pipe.narrow("latents", dim=1, length=13, start="random")
+
+    Args:
+        fields: they all get the same window
+        dim: its dimension
+        length: the entries to keep
+        start: a number (negative: from the end), "center" or "random"
+        step: the distance between the entries
+        report: a field for where the window started
+
+    Only the window is read, unless a stage that computes comes first.
     """
 
     fields: Fields

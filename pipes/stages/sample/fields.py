@@ -16,14 +16,19 @@ from ...tensors.tree import Group
 
 @dataclass(frozen=True, init=False)
 class Select(RowsStage):
-    """Keep `fields` (names or globs), and add the `named` ones: `select("z_0", images="image")`.
+    """Say what a sample holds, and under which names. What it passes over is never read.
 
-    A named value may nest fields in dicts, lists and tuples; in a list or tuple a glob stands for its matches,
-    in numeric order. One tuple, list or dict alone is the whole sample: `select(("latents", "labels"))`. YAML
-    writes a tuple as `{tuple: [...]}`, and both kinds together as `[z_0, {images: image}]`.
+        pipe.select("latents", images="image")
+        pipe.select(("latents", "labels"))
 
-    Three fields are there for the asking: `__key__`, the sample's key; `__source__`, its source in a mix; and
-    `__padding__`, true for a repeat that only keeps ranks in step.
+    Args:
+        fields: those to keep, as names or globs. One tuple, list or dict alone is the whole sample.
+        named: new names, each for a field, or for fields nested in dicts, lists and tuples. In a list or tuple a glob
+            stands for its matches, in numeric order.
+
+    YAML writes a tuple as `{tuple: [...]}`, and both kinds together as `[latents, {images: image}]`. Three fields are
+    there for the asking: `__key__`, the sample's key; `__source__`, its source in a mix; and `__padding__`, true for a
+    repeat that only keeps ranks in step.
     """
 
     fields: tuple[Any, ...]
@@ -95,7 +100,13 @@ def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Drop(RowsStage):
-    """Remove `fields` (names or globs). What is removed unread is never read."""
+    """Remove fields. What is removed unread is never read.
+
+        pipe.drop("debug_*")
+
+    Args:
+        fields: names or globs
+    """
 
     fields: Fields
 
@@ -112,7 +123,14 @@ class Drop(RowsStage):
 
 @dataclass(frozen=True)
 class Rename(RowsStage):
-    """Replace the regular expression `pattern` by `replacement` in every field's name."""
+    """Change the names of many fields by one rule.
+
+        pipe.rename("^varlen_")
+
+    Args:
+        pattern: a regular expression, looked for in every field's name
+        replacement: what takes its place
+    """
 
     pattern: str
     replacement: str = ""
@@ -145,7 +163,15 @@ class Rename(RowsStage):
 
 @dataclass(frozen=True)
 class ShapeOf(RowsStage):
-    """Put sizes of the tensor `field` in the dict `to`. `dims` maps each name to a dimension."""
+    """Give a model the sizes of a tensor as numbers.
+
+        pipe.shape_of("latents", "size", {"frames": 1, "height": 2, "width": 3})
+
+    Args:
+        field: the tensor
+        to: the field for a dict of the sizes
+        dims: a mapping from each name in that dict to a dimension
+    """
 
     field: str
     to: str

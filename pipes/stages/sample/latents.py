@@ -28,12 +28,22 @@ def _result_dtype(dtype: Dtype | None, value: Tensorlike) -> torch.dtype:
 
 @dataclass(frozen=True)
 class SampleLatent(RowsStage):
-    """Put mean + std × noise in `to`, in place of the fields that it is made from.
+    """Draw a latent from a VAE's stored moments: mean + std × noise, with new noise each epoch.
 
-    Those are `mean` and `logvar`, or `mean` and `std` if that is named. With `moments`, they are the two
-    halves of that one field along `dim` (default: the first that is not 1), and `std=True` says that the second
-    half is a standard deviation. `clamp` bounds the log-variance or the std. With `mode` the result is the
-    mean. The arithmetic is float32, rounded once to `dtype` (null: the mean's).
+        pipe.sample_latent("mean", "logvar", to="latents")
+        pipe.sample_latent(moments="npy", std=True)
+
+    Args:
+        mean: the field with the mean
+        logvar: the field with the log-variance
+        to: the field for the result, which takes the place of those that it is made from
+        std: a field with the standard deviation, in place of `logvar`. With `moments`, true says that the second half
+            is one.
+        moments: one field whose halves are the two
+        dim: the dimension of those halves; by default the first that is not 1
+        clamp: bounds for the log-variance or the std
+        mode: give the mean, without noise
+        dtype: what the float32 arithmetic is rounded to, once; null is the mean's
     """
 
     mean: str = "mean"
@@ -94,10 +104,18 @@ class SampleLatent(RowsStage):
 
 @dataclass(frozen=True)
 class Normalize(RowsStage):
-    """(x - `mean`) / `std` × `scale` for each of `fields`, in float32, rounded once to `dtype` (null: its own).
+    """Shift and scale latents: (x - mean) / std × scale.
 
-    `mean` and `std` are numbers, or one value a channel along `dim` (default: the first that is not 1).
-    `stats_file` (.pt, .safetensors, .npz or .json) holds both instead.
+        pipe.normalize("latents", scale=0.18215)
+        pipe.normalize("latents", stats_file="stats.pt")
+
+    Args:
+        fields: those to normalize
+        mean, std: numbers, or one value a channel
+        scale: a number
+        stats_file: a .pt, .safetensors, .npz or .json file that holds `mean` and `std`
+        dim: the channels' dimension; by default the first that is not 1
+        dtype: what the float32 arithmetic is rounded to, once; null is the field's own
     """
 
     fields: Fields

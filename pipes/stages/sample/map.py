@@ -14,14 +14,18 @@ from ...errors import SampleError
 
 @dataclass(frozen=True)
 class Map(RowsStage):
-    """Replace the sample (after `collate`: the batch), or only its `field`, by `fn` of it.
+    """Run a function of your own on each sample, or after `collate` on the batch.
 
-    `fn` is a function or its `module:name`. If it has a parameter `rng`, it gets the sample's own `Rng`. Naming
-    a `field` keeps the others on the fast path.
+        pipe.map(lambda latents: latents.clamp(-4, 4), "latents")
+        pipe.map(lambda sample, rng: sample | {"t": rng.uniform()}, name="timestep")
 
-    `seeded` is for a function that draws from a global generator, as torchvision's random transforms do: those of
-    torch, NumPy and Python are seeded for each sample and put back afterwards, so it resumes exactly. The draws
-    depend on the function's name; `name` stands in for that, so that you can rename the function.
+    Args:
+        fn: a function or its `module:name`. It returns the new sample. If it has a parameter `rng`, it gets the
+            sample's own `Rng`.
+        field: give it only this field, and replace only that. The others stay on the fast path.
+        seeded: for a function that draws from a global generator, as torchvision's random transforms do. Those of
+            torch, NumPy and Python are seeded for each sample and put back afterwards, so it resumes exactly.
+        name: the draws depend on the function's name. This stands in for it, so that you can rename the function.
     """
 
     fn: Callable[..., Any] | str

@@ -83,15 +83,20 @@ def _number(value: Any) -> float:
 
 @dataclass(frozen=True)
 class Dropout(_Puts):
-    """Replace `fields` together with probability `p`, as classifier-free guidance needs.
+    """Replace a sample's conditioning at random, as classifier-free guidance needs.
 
-    `dropout(["embeds", "mask"], 0.1, file="empty.safetensors")` puts in the empty prompt's embedding and mask.
+        pipe.dropout(["embeds", "mask"], 0.1, file="empty_prompt.safetensors")
 
-    `value` is a number for every element, a tensor, text, or a mapping with one of those for each field. Text
-    becomes empty unless its value is text. `file` holds the value instead: one tensor, or an entry for each field,
-    under the field's name or as `keys` says. A tensor takes the field's dtype and leading dimensions of size 1.
-    `mask` is for a tensor that has no padding and no mask of its own: it is padded with zeros to the sample's
-    length, and the field `mask` marks its tokens. `report` names a field that is true where the sample was hit.
+    Args:
+        fields: those to replace together
+        p: the probability
+        value: a number for every element, a tensor, text, or a mapping with one of those for each field. Text becomes
+            empty unless its value is text. A tensor takes the field's dtype and leading dimensions of size 1.
+        file: holds the value instead: one tensor, or an entry for each field
+        keys: a mapping from field to entry, where the file has other names
+        mask: for a value that has no padding and no mask of its own. It is padded with zeros to the sample's length,
+            and this field marks its tokens.
+        report: a field that is true where the sample was hit
     """
 
     fields: Fields
@@ -189,14 +194,17 @@ class Dropout(_Puts):
 
 @dataclass(frozen=True)
 class FillMissing(_Puts):
-    """Give `fields` a default in the samples that lack them, or have None there.
+    """Give a default to samples that lack a field or have None there, as after an optional partner, member or key.
 
-    `fill_missing("control", 0, like="latents")` gives zeros where an optional partner, member or key is absent.
+        pipe.fill_missing("control", 0, like="latents")
 
-    `value`, `file` and `keys` are those of `dropout`. A number stays a number, unless `like` or `shape` is given.
-    Then it fills a tensor with the shape and dtype of the field `like`, or with `shape`, where -1 is the size that
-    `like` has there, counted from the end. `dtype` is for a default that is a tensor. `report` names a field that is
-    true where a default was put in.
+    Args:
+        fields: those to fill
+        value, file, keys: as for `dropout`. A number stays a number, unless `like` or `shape` is given.
+        like: a field whose shape and dtype the default takes
+        shape: the default's shape, where -1 is the size that `like` has there, counted from the end
+        dtype: of a default that is a tensor
+        report: a field that is true where a default was put in
     """
 
     fields: Fields

@@ -22,10 +22,15 @@ from ...tensors.tree import as_tensors, from_numpy, leaves
 
 @dataclass(frozen=True)
 class Cast(RowsStage):
-    """Give every floating-point tensor the `dtype`, or give the fields of a mapping each their own.
+    """Change the dtype of tensors.
 
-    `cast({"*": "bfloat16", "sigma": None})` casts every float but `sigma`. A mapping takes names, dotted paths and
-    globs; "*" is for all other floats. A named field may also hold a number, a list of numbers, or a CSV's numeral.
+        pipe.cast("bfloat16")
+        pipe.cast({"*": "bfloat16", "sigma": None})
+
+    Args:
+        dtype: one for every floating-point tensor, or a mapping from names, dotted paths and globs. There "*" is all
+            other floats, and null is no cast. A named field may also hold a number, a list of numbers, or a CSV's
+            numeral.
     """
 
     dtype: Dtypes
@@ -68,7 +73,13 @@ def _converted(value: Tensorlike, dtype: torch.dtype) -> Tensorlike:
 
 @dataclass(frozen=True)
 class CheckFinite(RowsStage):
-    """Treat a sample as bad if a tensor in `fields` (default: all) holds NaN or Inf."""
+    """Treat a sample as bad if it holds NaN or Inf.
+
+        pipe.check_finite("latents")
+
+    Args:
+        fields: the tensors to look at, as names or globs
+    """
 
     fields: Fields = "*"
 

@@ -124,14 +124,19 @@ def _packed(facts: Facts) -> bytes:
 
 @dataclass(frozen=True)
 class ParquetRows(_ColumnRows):
-    """One sample for each row of the Parquet files under `root`, or of that one file, for `load_columns`.
+    """Make one sample of each row of Parquet files, and leave their tensors unread for `load_columns`.
 
-    `parquet_rows("data").filter({"label": [3, 5]}).load_columns(columns="latent")`
+        lp.parquet_rows("data").filter({"label": [3, 5]}).load_columns(columns="latent")
 
-    The table gets the columns `to` and `row`, and the files' small columns: those without bytes or lists of
-    numbers, and any `<name>_shape`. `columns` picks others or fewer: names, globs, or a mapping from new name to
-    stored name. `key` is the column that identifies a sample (default: its file and row). To
-    `shuffle(window=...)`, each row group is a shard.
+    Args:
+        root: a folder, or one file
+        pattern: which files in it
+        to: the column for the file's path. The row's number goes in `row`.
+        columns: those that enter the table, as names, globs, or a mapping from new name to stored name. By default they
+            are the small ones, without bytes or lists of numbers, and any `<name>_shape`.
+        key: the column that identifies a sample; by default its file and row
+
+    For `shuffle(window=...)`, each row group is a shard.
     """
 
     pattern: Fields = "*.parquet"
@@ -141,12 +146,14 @@ class ParquetRows(_ColumnRows):
 
 @dataclass(frozen=True)
 class ArrowRows(_ColumnRows):
-    """One sample for each row of the Arrow streams or files under `root`, or of that one file, for `load_columns`.
+    """Make one sample of each row of Arrow streams or files, and leave their tensors unread for `load_columns`.
 
-    `arrow_rows("saved/train").load_columns()`
+        lp.arrow_rows("saved/train").load_columns()
 
-    The arguments are those of `parquet_rows`. In a folder that `datasets` wrote with `save_to_disk`, only the
-    files that its state.json lists count.
+    Args:
+        root, pattern, to, columns, key: as for `parquet_rows`
+
+    In a folder that `datasets` wrote with `save_to_disk`, only the files that its state.json lists count.
     """
 
     pattern: Fields = ("*.arrow", "*.feather")

@@ -18,11 +18,16 @@ from ...core.table import NAME, ROW, Table
 
 @dataclass(frozen=True)
 class FromDataset(Source):
-    """One sample for each item of a map-style dataset or DataPipe: the item itself, or `{to: item}`.
+    """Make one sample of each item of a map-style dataset or DataPipe that you already have.
 
-    In YAML, `dataset` is the `module:name` of a dataset or of a function that returns one. Resuming is exact
-    as long as the dataset gives the same item for the same index; if it draws from a global generator, set
-    `seeded`, as for `map`.
+        lp.from_dataset(range(100), to="number")
+
+    Args:
+        dataset: in YAML, the `module:name` of a dataset or of a function that returns one
+        to: makes each sample `{to: item}`, not the item itself
+        seeded: as for `map`, for a dataset that draws from a global generator
+
+    Resuming is exact as long as the dataset gives the same item for the same index.
     """
 
     dataset: Any = field(repr=False)

@@ -15,12 +15,19 @@ from ...storage import paths
 
 @dataclass(frozen=True)
 class ListFiles(Source):
-    """One sample for each file under `root` that matches `pattern`, sorted, with its path in `to`.
+    """Make one sample of each file in a folder.
 
-    A pattern without a slash is for file names, at any depth unless `recursive` is false. One with a slash is
-    for the path below `root`, where `**` is any folders. Links are followed. A hidden file or folder is
-    listed only where the pattern spells its dot. What would match but for being hidden, compressed or in another
-    letter case gets a warning.
+        lp.list_files("data/videos", "*.mp4", to="clip")
+
+    Args:
+        root: the folder or its URL. Files come sorted, and links are followed.
+        pattern: one or more globs. Without a slash it is for file names; with one, for the path below `root`, where
+            `**` is any folders.
+        to: the column for the path
+        recursive: whether a pattern without a slash also matches in subfolders
+
+    A hidden file or folder is listed only where the pattern spells its dot. What would match but for being hidden,
+    compressed or in another letter case gets a warning.
     """
 
     root: paths.PathLike

@@ -100,16 +100,26 @@ def _beside_manifest(table: Table, names: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class ReadManifest(ManifestOptions, Source):
-    """One sample for each record of a manifest: one file, a glob, or a list of either.
+    """Make one sample of each record of a CSV, JSON, JSON Lines or Parquet file, or of a plain list.
 
-    `format` comes from the file's ending unless given. `columns` must be there and `optional` may be; with
-    neither, all are kept, in lower case. `names` names the columns of a plain list or of headerless rows, and
-    `records` is the key of the array inside a JSON object. The columns `paths` hold paths, relative to `root`
-    (default: each manifest's folder). `key` is the column that identifies a sample (default: file and record
-    number). `folder_to` adds a column with the folder of each record's manifest.
+        lp.read_manifest("data/clips.csv", key="video", paths="video")
 
-    `encoding` (such as "cp1251"), a CSV's `delimiter` and `skip_rows` (the number of lines above the header)
-    are for a file that does not show them. A warning says when one is needed.
+    Args:
+        path: one file, a glob, or a list of either
+        key: the column that identifies a sample; by default its file and record number
+        paths: the columns that hold paths
+        root: what those are relative to; by default each manifest's folder
+        folder_to: a column to add, with the folder of each record's manifest
+        format: by default the file's ending tells
+        columns: columns that must be there. With neither this nor `optional`, all are kept, in lower case.
+        optional: columns that may be there
+        names: names for the columns of a plain list, or of rows without a header
+        records: the key of the array inside a JSON object
+        encoding: such as "cp1251", for a file that is not Unicode
+        delimiter: of a CSV file that does not show it
+        skip_rows: the number of lines above the header
+
+    A warning says when one of the last three is needed.
     """
 
     path: Paths

@@ -13,10 +13,15 @@ from ..table.probe import Probe
 
 @dataclass(frozen=True)
 class MdsRows(Source):
-    """One sample for each row of the MDS folder `root`, by its `index.json`, in the columns `to` and `row`.
+    """Make one sample of each row of a folder that mosaicml-streaming wrote, for `load_mds`.
 
-    `columns` brings small stored values, such as a width or a score, into the table, for `filter` and
-    `batch(by=...)`: names, globs, or a mapping from new name to stored name. They are read once and cached.
+        lp.mds_rows("data", columns="width").filter({"width": {"ge": 512}}).load_mds()
+
+    Args:
+        root: the folder with `index.json`
+        to: the column for the shard's path. The row's number goes in `row`.
+        columns: small stored values to bring into the table, for `filter` and `batch(by=...)`: names, globs, or a
+            mapping from new name to stored name. They are read once and cached.
     """
 
     root: paths.PathLike

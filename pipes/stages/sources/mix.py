@@ -14,10 +14,15 @@ from ...order.quotas import apportion
 class Mix(Combiner):
     """Draw from several pipes, each through its own sample stages, evenly through the epoch.
 
-    Give one weight a source, of one kind: `proportion` (shares of `epoch_size`, which defaults to all
-    samples), `repeat` (passes over the source, rounded down to whole samples) or `choose` (samples an epoch).
-    Null in `repeat` or `choose` is one pass, so the two can be combined. `names`, one a source, let a ledger
-    tell sources apart whose keys look alike.
+        lp.mix([lp.list_files("clips"), lp.list_files("images")], proportion=[3, 1], names=["clips", "images"])
+
+    Args:
+        sources: the pipes. Give one weight for each, of one kind; without weights, every sample comes once.
+        proportion: each source's share of the epoch
+        repeat: or its passes an epoch, rounded down to whole samples
+        choose: or its samples an epoch. Null here and in `repeat` is one pass, so those two can be combined.
+        epoch_size: the samples of an epoch, with `proportion` or no weights; by default all
+        names: one for each source, by which a ledger tells apart sources whose keys look alike
     """
 
     sources: Sequence[AnyPipe] = field(repr=False)

@@ -27,13 +27,16 @@ from .shards import TensorRows, with_small_columns
 
 @dataclass(frozen=True)
 class NumpyRows(TensorRows):
-    """One sample for each row of the .npy or .npz files under `root`, in the columns `to` and `row`.
+    """Make one sample of each row of .npy or .npz files, for `load_numpy`.
 
-    `numpy_rows("data", "latents.npy", to="latent", beside={"label": "labels.npy"}).load_numpy("latent")`
+        lp.numpy_rows("data", "latents.npy", to="latent", beside={"label": "labels.npy"}).load_numpy("latent")
 
-    `beside` gives columns the .npy files that have the same rows; a `*` there stands for what it matched in
-    `pattern`. Those with one value a row enter the table, and `load_numpy` loads the others. Such arrays of a .npz
-    file enter it too, or those that `columns` names or maps. `keys` and `files` are those of `safetensors_rows`.
+    Args:
+        root, pattern, to, keys, files: as for `safetensors_rows`
+        beside: columns, each with a .npy file that has the same rows. A `*` there stands for what it matched in
+            `pattern`. Those with one value a row enter the table, and `load_numpy` loads the others.
+        columns: the arrays of a .npz file that enter the table, as names or a mapping; by default all that have one
+            value a row
     """
 
     pattern: Fields = ("*.npy", "*.npz")

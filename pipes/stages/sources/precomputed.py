@@ -56,15 +56,22 @@ class _Output:
 
 @dataclass(frozen=True)
 class PrecomputedRows(Source):
-    """One sample for each input of `precompute`, with its newest results from the folder or folders `root`.
+    """Make one sample of each input of `precompute`, with its newest results, still unread.
 
-    The sample has the results that `keys` names (default: all), unread, and the table's `columns`. The table has the
-    input's columns, where the later folder wins; `<field>_shape` for each result; and `shapes`, a text that is equal
-    for samples that can be collated together. `collate` pads the results that `pad` names along their first
-    dimension: by default, those that the encoder gave as lists of [length] or [length, width] tensors.
+        lp.precomputed_rows(["cache/video", "cache/text"], columns="caption")
 
-    Samples that precompute reported as bad are left out, with a warning. One that still lacks a result in some folder
-    is `missing`: an error, or dropped.
+    The table has the input's columns, where the later folder wins; `<field>_shape` for each result; and `shapes`, a
+    text that is equal for samples that can be collated together.
+
+    Args:
+        root: one output folder, or several that were made from the same samples
+        keys: the results that a sample gets, as names or globs
+        columns: the input's columns that a sample gets
+        pad: the results that `collate` pads along their first dimension; by default those that the encoder gave as
+            lists of [length] or [length, width] tensors
+        missing: for a sample that still lacks a result in some folder, "error" or "drop"
+
+    Samples that precompute reported as bad are left out, with a warning.
     """
 
     root: paths.PathLike | Sequence[paths.PathLike]

@@ -116,10 +116,13 @@ def with_small_columns(table: Table, columns: Mapping[str, pa.Table], counts: Ma
 
 @dataclass(frozen=True)
 class FileRows(TensorRows):
-    """One sample for each row of the files under `root`, in any registered format, in the columns `to` and `row`.
+    """Make one sample of each row of files in any registered format, for `load_file`.
 
-    Load them with `load_file(to, keys=...)`. The arguments are those of `safetensors_rows`, and `format` is that
-    of `load_file`. A file that is one array has it under the key `to`.
+        lp.file_rows("shards", "*.pt").load_file("shard", keys=["latents"])
+
+    Args:
+        root, pattern, to, keys, files: as for `safetensors_rows`. A file that is one array has it under the key `to`.
+        format: as for `load_file`
     """
 
     format: str | None = None
@@ -130,11 +133,18 @@ class FileRows(TensorRows):
 
 @dataclass(frozen=True)
 class SafetensorsRows(TensorRows):
-    """One sample for each row of the safetensors shards under `root`, in the columns `to` and `row`.
+    """Make one sample of each row of safetensors shards, for `load_safetensors`.
 
-    The shards match `pattern`, or are the named `files`. The tensors `keys` (names or globs; default: all)
-    must be in every shard, with one length in each. `length_key` names a metadata entry that says how many of
-    a shard's rows are in use.
+        lp.safetensors_rows("shards", keys=["latents", "labels"]).load_safetensors("shard")
+
+    Args:
+        root: the folder of shards
+        pattern: which files in it
+        to: the column for the shard's path. The row's number goes in `row`.
+        keys: names or globs of the tensors that have a row for each sample. Every shard must have them, with one
+            length.
+        files: the shards' names, in place of `pattern`
+        length_key: a metadata entry that says how many of a shard's rows are in use
     """
 
     pattern: Fields = "*.safetensors"

@@ -14,12 +14,18 @@ from ...storage.paths import PathLike
 
 @dataclass(frozen=True)
 class FromTable(Source):
-    """One sample for each of `rows`: an Arrow or pandas table, a dict of columns, or a list of dicts.
+    """Make one sample of each row of a table that you have in memory.
 
-    `key` is the column that identifies a sample (default: its row number). The columns `paths` hold paths,
-    relative to `root` (default: the working folder). Where a sample is a range of bytes in a larger file,
-    `ranges={"file": ("offset", "size")}` names the columns that say which, and any load stage reads that range as
-    a file. In YAML, `rows` may be the `module:name` of a table or of a function that returns one.
+        lp.from_table([{"file": "a.pt", "label": 3}, {"file": "b.pt", "label": 5}], key="file", paths="file")
+
+    Args:
+        rows: an Arrow or pandas table, a dict of columns, or a list of dicts. In YAML, also the `module:name` of a
+            table or of a function that returns one.
+        key: the column that identifies a sample; by default its row number
+        paths: the columns that hold paths
+        root: what those are relative to; by default the working folder
+        ranges: for samples that are ranges of bytes in larger files. `{"file": ("offset", "size")}` names the columns
+            that say which, and any load stage then reads that range as a file.
     """
 
     rows: Any = field(repr=False)

@@ -24,14 +24,19 @@ _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
 
 @dataclass(frozen=True)
 class TarRows(Source):
-    """One sample for each group of members in the uncompressed tars under `root`, as WebDataset groups them.
+    """Make one sample of each group of members in uncompressed tars, as WebDataset groups them.
 
-    A member's name up to its first dot says which sample it belongs to. The rest (`npy`, `latent.pth`) is the
-    column that holds its path, which any load stage can read. Every sample needs each of `members` (default:
-    every ending that occurs), but for those in `optional`: loading gives None there, which `fill_missing` replaces.
+        lp.tar_rows("data/train-{0000..0146}.tar", members=["npy", "txt"]).load_file(["npy", "txt"])
 
-    `root` is a folder, one tar, or tars in braces, such as "data/train-{0000..0146}.tar" or "data/{a,b}.tar". Those
-    need no listing, and `pattern` plays no part.
+    A member's name up to its first dot says which sample it belongs to. The rest (`npy`, `latent.pth`) is the column
+    that holds its path, which any load stage can read.
+
+    Args:
+        root: a folder, one tar, or tars in braces. Those need no listing, and may also be as in "data/{a,b}.tar".
+        pattern: which tars of a folder
+        members: the endings that every sample needs; by default all that occur
+        missing: for a sample that lacks one, "error" or "drop"
+        optional: endings that a sample may lack. Loading gives None there, which `fill_missing` replaces.
     """
 
     root: paths.PathLike

@@ -32,16 +32,23 @@ class _Formatter(string.Formatter):
 
 @dataclass(frozen=True)
 class Derive(TableStage):
-    """Add the column `to`: `derive("frames", fn=lambda row: (row["n"] - 1) // 4 * 4 + 1)`.
+    """Add a column that is worked out from the others.
 
-    `fn` is a function or its `module:name`. It gets the row as a dict, with whole paths and `__key__`, or only
-    the value of `field` if that is given. It returns a number, text, None, or a list or dict of those, of one
-    kind for all rows. It runs at every start, on every rank, and must always give the same result.
+        pipe.derive("length", fn=lambda row: (row["frames"] - 1) // 4 * 4 + 1)
+        pipe.derive("name", field="caption", hash="sha256")
 
-    Without `fn` the column is text, from the column `field` or from a `template` such as "{id:05}_{name}".
-    Then, in this order and where asked: keep the `stem` (the file's name less its last extension), keep the
-    first group of the regular expression `pattern`, take the hexadecimal `hash` (such as sha256) of the UTF-8
-    text. Paths count from their root, and the column `__key__` is the sample's key.
+    Args:
+        to: the new column
+        field: the column to start from. `__key__` is the sample's key.
+        template: or a text to start from, such as "{id:05}_{name}"
+        stem: keep only the file's name, less its last extension
+        pattern: then keep the first group of this regular expression
+        hash: then take this hash, such as sha256, of the UTF-8 text, in hexadecimal
+        fn: a function or its `module:name`. It gets the row as a dict, with whole paths and `__key__`, or only the
+            value of `field`. It returns a number, text, None, or a list or dict of those, of one kind for all rows.
+
+    Without `fn` the column is text, and paths count from their root. `fn` runs at every start, on every rank, and must
+    always give the same result.
     """
 
     to: str

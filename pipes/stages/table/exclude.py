@@ -17,9 +17,14 @@ from ...storage import Storage, paths
 
 @dataclass(frozen=True)
 class Exclude(TableStage):
-    """Leave out the samples in a `report` of `latentpipes check`, or in a plain list of keys.
+    """Leave out samples that are known to be bad.
 
-    Earlier stages no longer refuse them. The key of a shard stands for all of its rows. Of a key that is
+        pipe.exclude("bad.jsonl")
+
+    Args:
+        report: a report of `latentpipes check`, or a file that lists keys
+
+    Earlier stages no longer refuse those samples. The key of a shard stands for all of its rows. Of a key that is
     reported only as a duplicate, the first sample stays.
     """
 

@@ -11,7 +11,15 @@ from ...storage import paths
 
 @dataclass(frozen=True)
 class Expect(TableStage):
-    """Refuse data that disagrees with its `index` file: `samples` rows or up to `slack` more, in `shards` files.
+    """Refuse data that disagrees with the totals in its own index, as a partial copy does.
+
+        pipe.expect("dataset_index.json", samples=1_281_167, shards=8)
+
+    Args:
+        index: the file that states the totals, to name in the error
+        samples: the rows that there must be
+        slack: how many more there may be
+        shards: the files that there must be
 
     It checks nothing once samples have been left out.
     """

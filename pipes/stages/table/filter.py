@@ -29,12 +29,16 @@ _NUMERAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 @dataclass(frozen=True)
 class Filter(TableStage):
-    """Keep the samples for which `where` holds. It sees the table's columns, not loaded tensors.
+    """Keep only some samples, by the table's columns. It does not see loaded tensors.
 
-    `where` is a function of a row (or its `module:name`), or conditions that must all hold:
-    `{"label": 3, "seconds": {"ge": 2, "lt": 10}}`. The tests are eq, ne, in, not_in, lt, le, gt, ge, glob,
-    matches (a regular expression) and present. An empty cell passes only ne, not_in and `present: false`.
-    A test against a number also reads text such as 2.5 or 2,5, and refuses a cell that is no number.
+        pipe.filter({"label": 3, "seconds": {"ge": 2, "lt": 10}})
+
+    Args:
+        where: conditions that must all hold, or a function of a row, or its `module:name`
+
+    The tests are eq, ne, in, not_in, lt, le, gt, ge, glob, matches (a regular expression) and present. An empty cell
+    passes only ne, not_in and `present: false`. A test against a number also reads text such as 2.5 or 2,5, and refuses
+    a cell that is no number.
     """
 
     where: Callable[[dict[str, Any]], object] | str | Mapping[str, Any]

@@ -21,10 +21,18 @@ from .numbers import JOINED_AS, JOINED_FROM
 
 @dataclass(frozen=True)
 class Join(ManifestOptions, TableStage):
-    """Add the columns of a manifest or of another pipe: by line, or by the column `on` (`other_on` there).
+    """Add the columns of a manifest or of another pipe.
 
-    The other arguments are those of `read_manifest`. By line, both must have the same number of records. Of a
-    pipe, only the table counts, not its sample stages; its paths can be loaded here, and `columns` picks some.
+        pipe.join("scores.csv", on="path", other_on="video", columns=["score"])
+
+    Args:
+        path: the manifest, or a pipe. Of a pipe only the table counts, not its sample stages; its paths can be loaded
+            here.
+        on: the column to match by. Without it, records match by line, and both sides must have the same number.
+        other_on: that column's name on the other side, if it differs
+        missing: for a sample without a record, "error" or "drop"
+        columns: the columns to add; by default all
+        format, optional, names, records, encoding, delimiter, skip_rows: as for `read_manifest`
     """
 
     path: Paths | AnyPipe

@@ -31,20 +31,26 @@ Candidates = list[tuple[str, pa.Array]]  # roots to look in, each with a name fo
 
 @dataclass(frozen=True)
 class Pair(TableStage):
-    """Put the path of each sample's partner file in `to`, and make sure at start that all of them exist.
+    """Find each sample's partner file, such as its caption, and make sure at start that all of them exist.
 
-    `videos/a.latent.pt` with `root="captions", suffix=".embed.pt"` becomes `captions/a.embed.pt`. The partner is
-    `field`'s value below `root` (default: the root of `field`), with `suffix` in place of its ending. The ending
-    is `strip` if you give it. If not, it is the end of the pattern that listed the file, or else a path's last
-    extension. With several fields or roots, the first that exists is taken. Accents may be spelled either way that
-    Unicode allows.
+        lp.list_files("videos", "*.latent.pt").pair("path", root="captions", suffix=".embed.pt", to="caption")
 
-    `pattern` is a glob in place of `suffix`, for names with a part that you cannot know: with "_*.npz", `a.png` gets
-    `a_0512x0512.npz`. A file that fits several samples belongs to the one with the longest name, so pair before you
-    filter. Several matches are an error, unless `every` is set: they then go to the columns `<to>_0`, `<to>_1` and so
-    on, for `choose`. Without a pattern, `every` does that for a `field` that holds a list of names.
+    Here `videos/a.latent.pt` gets `captions/a.embed.pt`. Accents may be spelled either way that Unicode allows.
 
-    If the partner is `optional`, a sample may lack it. Loading gives None there, which `fill_missing` replaces.
+    Args:
+        field: the column with the name or path to start from. With several, the first whose partner exists is taken.
+        to: the column for the partner's path
+        root: where the partners are; by default the root of `field`. With several, the first that has it is taken.
+        suffix: what takes the place of the name's ending
+        strip: that ending. By default it is the end of the pattern that listed the file, or else a path's last
+            extension.
+        missing: for a sample without a partner, "error" or "drop"
+        pattern: a glob in place of `suffix`, for names with a part that you cannot know: with "_*.npz", `a.png` gets
+            `a_0512x0512.npz`. A file that fits several samples belongs to the one with the longest name, so pair before
+            you filter.
+        every: put all matches in the columns `<to>_0`, `<to>_1` and so on, for `choose`; otherwise several are an
+            error. Without a pattern, it does that for a `field` that holds a list of names.
+        optional: let a sample lack its partner. Loading gives None there, which `fill_missing` replaces.
     """
 
     field: Fields

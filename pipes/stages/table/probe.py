@@ -35,19 +35,27 @@ Cells = dict[str, list[Any]]  # of one file, by column: one value for each of it
 
 @dataclass(frozen=True)
 class Probe(TableStage):
-    """Add the column `to` with the shape of what `field` points at, read from headers and cached.
+    """Bring each file's shape, or small values stored in it, into the table. They are read once and cached.
 
-    That is the shape of the tensor `key` (needed where a file has several), an image's (height, width), or a
-    clip's (frames, height, width). A list of names in `to` gives each size a column. With `size`, height and
-    width become the nearest of those sizes, as `resize` picks it. With `every`, `key` is a glob that any
-    number of tensors may match, and the column is the text of all their shapes, such as "4x8,4x16".
+        pipe.probe("path", "latents").batch(4, by="shape")
+        pipe.probe("path", columns=["frames", "seconds"], fps=16).filter({"seconds": {"ge": 2}})
 
-    With `columns` it adds small stored values instead: `probe("json", columns=["score"])`. They are names, globs
-    or a mapping, like the `keys` of `load_torch`; one name takes all of a file that has no keys, such as a
-    caption. `format` and `encoding` are those of `load_file`; `format="video"` takes an animated image as a clip.
+    A shape is that of a tensor, an image's (height, width), or a clip's (frames, height, width).
 
-    A clip's `columns` are frames, height, width, fps and seconds, and `size` holds for them too. With `fps`, its
-    frames are counted at that rate. That and `square_pixels` agree with the same arguments of `decode_frames`.
+    Args:
+        field: the column with the file's path
+        key: the tensor, where a file has several
+        to: the column for the shape. A list of names gives each size a column.
+        size: a list of (height, width), of which the nearest stands in for the file's own, as `resize` picks it
+        allow_pickle: as for `load_torch`
+        columns: stored values to add in place of the shape: names, globs or a mapping, like the `keys` of `load_torch`.
+            One name takes all of a file that has no keys, such as a caption. A clip has frames, height, width, fps and
+            seconds.
+        format, encoding: as for `load_file`. `format="video"` takes an image, animated or not, as a clip.
+        every: `key` is a glob that any number of tensors may match, and the column is the text of all their shapes,
+            such as "4x8,4x16"
+        fps: count a clip's frames at this rate, as `decode_frames` does
+        square_pixels: as for `decode_frames`
     """
 
     field: str

@@ -19,9 +19,13 @@ from ...order.quotas import apportion
 
 @dataclass(frozen=True)
 class Take(TableStage):
-    """Keep the first `count` samples.
+    """Keep only the first samples, as for a quick trial.
 
-    The sources of a mix share the count in proportion to their sizes, and its epoch draws at most `count`.
+        pipe.take(100)
+
+    Args:
+        count: how many. The sources of a mix share it in proportion to their sizes, and its epoch draws at most so
+            many.
     """
 
     count: int
@@ -43,7 +47,14 @@ class Take(TableStage):
 
 @dataclass(frozen=True)
 class Split(TableStage):
-    """Keep the "train" or the "val" side, by a hash of each sample's key or of its column `by`.
+    """Set samples aside for validation.
+
+        pipe.split("val", val_fraction=0.01)
+
+    Args:
+        side: which to keep, "train" or "val"
+        val_fraction: the share of the val side
+        by: the column whose hash decides; by default the sample's key
 
     A sample stays on its side as data is added or moved, and whatever the loader's seed is.
     """

@@ -13,11 +13,16 @@ from ...errors import RecipeError
 
 @dataclass(frozen=True)
 class Weight(TableStage):
-    """Draw some samples more often than others: `weight("repeats")`, or `weight(balance="label")`.
+    """Draw some samples more often than others.
 
-    `column` says how often an epoch draws each sample: 3 is three times, 0.25 is once in four epochs, and 0 is never.
-    With `balance`, each value of that column gets an equal share of the epoch, whose size stays. In a mix, both hold
-    within each source, and the mix's weights count the result.
+        pipe.weight("repeats")
+        pipe.weight(balance="label")
+
+    Args:
+        column: how often an epoch draws each sample: 3 is three times, 0.25 is once in four epochs, and 0 is never
+        balance: a column, each of whose values gets an equal share of the epoch. The epoch's size stays.
+
+    In a mix, both hold within each source, and the mix's weights count the result.
     """
 
     column: str | None = None
