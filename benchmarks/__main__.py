@@ -9,7 +9,19 @@ from pathlib import Path
 
 from .report import chart, hardware
 
-PARTS = ("warm", "cold", "mount", "waiting", "scale", "remote", "check", "columns", "inspecting")
+PARTS = (
+    "warm",
+    "cold",
+    "mount",
+    "waiting",
+    "scale",
+    "remote",
+    "check",
+    "columns",
+    "inspecting",
+    "ledger",
+    "precompute",
+)
 
 
 def main():
@@ -20,10 +32,9 @@ def main():
     parser.add_argument("--works", nargs="+", help="only these rows of the warm, cold and mount tables")
     parser.add_argument("--sides", nargs="+", help="only these sides beside ours: for tuning")
     parser.add_argument("--release", metavar="COMMIT", help="also measure latentpipes as it was at this commit")
-    parser.add_argument("--runs", "--rounds", dest="runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the warm table into this PNG")
     options = parser.parse_args()
-    options.rounds = options.runs
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
     os.environ["LATENTPIPES_CACHE_DIR"] = str(options.data / "cache")

@@ -31,7 +31,7 @@ def run(options):
     times = {"check": [], "plain": []}
     with contextlib.closing(Child(Timer, work)) as child:
         child.call("time", "plain")
-        for _ in range(options.rounds):
+        for _ in range(options.runs):
             for side, values in times.items():
                 values.append(child.call("time", side))
     results = {side: summary(values) for side, values in times.items()}

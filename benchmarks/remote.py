@@ -115,7 +115,7 @@ def run(options):
             _, fetched = server.call("traffic")
             trainer.call("fill")
             _, filled = server.call("traffic")
-            turns = [[trainer.call("turn", side) for side in ("cached", "local")] for _ in range(options.rounds)]
+            turns = [[trainer.call("turn", side) for side in ("cached", "local")] for _ in range(options.runs)]
             requests, _ = server.call("traffic")
             shutil.rmtree(cache)
         slowdowns = [local / cached for cached, local in turns]
