@@ -11,6 +11,7 @@ import time
 import warnings
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader
 
@@ -74,6 +75,7 @@ class Side:
         warnings.simplefilter("ignore")
         assert (side == RELEASE) == ("release-" in lp.__file__), lp.__file__
         lp.load_recipe, lp.recipes  # noqa: B018  # every side's imports are done before its clock starts
+        pa.array([])  # which imports pandas, if that is installed
         if side in THREADED:
             torch.set_num_threads(1)  # as in torch's own workers
         self.work, self.side, self.setup = work, side, setup

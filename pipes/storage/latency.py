@@ -29,8 +29,14 @@ class Latency:
         return result
 
 
-def has_waited(read: Callable[[], object]) -> bool:
-    """Whether a small read slept, as opposed to copying from the page cache or losing its core."""
-    sleeps, start = resource.getrusage(_THREAD).ru_nvcsw, time.perf_counter()
-    read()
-    return time.perf_counter() - start > SLOW and resource.getrusage(_THREAD).ru_nvcsw > sleeps
+def watch_for_waits() -> Callable[[], bool]:
+    """A function to call after each read: has this thread slept, as opposed to copying or losing its core?"""
+    clock = time.perf_counter
+    sleeps, last = resource.getrusage(_THREAD).ru_nvcsw, clock()
+
+    def has_waited() -> bool:
+        nonlocal last
+        before, last = last, clock()
+        return last - before > SLOW and resource.getrusage(_THREAD).ru_nvcsw > sleeps
+
+    return has_waited

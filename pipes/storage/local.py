@@ -20,7 +20,7 @@ from ..errors import PipeError, SampleError, StorageError
 from . import prefetch
 from .counters import IO_COUNTERS
 from .file import File
-from .latency import Latency, has_waited
+from .latency import Latency, watch_for_waits
 from .threads import about_to_wait, parallel_map
 
 T = TypeVar("T")
@@ -153,10 +153,13 @@ class LocalFile(File):
             descriptor = _open.get(self) or self._reopen()
             number, preadv = descriptor.number, os.preadv
             flags = 0 if self._device in _cannot_tell else _NOWAIT
-            # The range's last byte is the least likely to have come with the header.
-            if not flags and offsets and length and has_waited(lambda: os.pread(number, 1, offsets[0] + length - 1)):
-                _read_ahead()
+            has_waited = None if flags else watch_for_waits()
             for offset, place in zip(offsets, places, strict=True):
+                if has_waited and length > ADVICE:  # a long read would wait many times before it could tell
+                    os.pread(number, 1, offset + length // 2)  # its ends may have come with a header or a neighbour
+                if has_waited and has_waited():
+                    has_waited = None
+                    _read_ahead()
                 try:
                     done = preadv(number, (target[place : place + length],), offset, flags)
                 except OSError as error:
@@ -176,6 +179,8 @@ class LocalFile(File):
                         self.check_range(offset, length)
                         raise self._changed()
                     done += more
+            if has_waited and has_waited():
+                _read_ahead()
         except OSError as error:
             self._remounted |= error.errno in _PASSING
             with _lock:

@@ -59,6 +59,16 @@ def test_the_rows_of_a_cold_batch_are_asked_for_together_and_those_of_a_warm_one
     assert mount.waits == mount.advised == 0
 
 
+@pytest.mark.parametrize("tells", [True, False])
+@pytest.mark.parametrize("width", [4_000, 60_000])
+def test_so_are_they_when_earlier_batches_have_brought_some_of_their_pages(tells, width, tmp_path, monkeypatch):
+    write_shard(tmp_path / "latents.safetensors", range(120), features=1, width=width)
+    loader, mount = lp.load_recipe("latent_shards", data_dir=tmp_path, batch_size=12), Mount(monkeypatch, tells)
+    for _ in loader:
+        assert mount.waits <= 3
+        mount.waits = 0
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_gives_the_same_from_a_really_cold_disk(name, dataset):
     loader = lp.load_recipe(name, data_dir=dataset(name), batch_size=5)
