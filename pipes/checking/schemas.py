@@ -99,7 +99,7 @@ class Majority:
 _FIXES = {
     "missing_key": "Write it again, or leave it out.",
     "dtype": "Write it again, or leave it out.",
-    "shape": "Leave it out, or group equal shapes with batch(by=...).",
+    "shape": "Leave it out, group equal shapes with batch(by=...), or pad it with collate.",
 }
 
 

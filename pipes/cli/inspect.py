@@ -66,6 +66,9 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         notes.append("Some files cannot be read. `latentpipes check` lists those that are samples, for exclude=FILE.")
     if text and suggestion and len(suggestion.splits) > 1:
         notes.append(f"It takes {' and '.join(suggestion.splits)} together. Narrow it if they must stay apart.")
+    unread = [x.name for x in survey.kinds if suggestion and x not in suggestion.kinds and x.is_data]
+    if text and unread:
+        notes.append(f"It does not read {some(unread, 5)}. See pair, join and mix, if it should.")
     if survey.listing.unlisted:
         notes.append(f"The listing stopped with {counted(survey.listing.unlisted, 'folder')} to go. See --max-files.")
     return {

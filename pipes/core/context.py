@@ -189,15 +189,20 @@ class TableContext:
         missing: Missing,
         file: Callable[[int], str],
         fails_later: bool = False,
+        if_all: str = "",
     ) -> Table:
-        """Refuse or drop the rows of `mask`, which have no `what`. They may be spared if loading them `fails_later`."""
+        """Refuse or drop the rows of `mask`, which have no `what`. They may be spared if loading them `fails_later`.
+
+        `if_all` is the fix where every row lacks it.
+        """
         rows = np.flatnonzero(mask if missing == "error" else mask & ~table.gone())
         if len(rows) and missing == "drop":
             self.dropped += len(rows)
             examples = ", ".join(table.keys(rows[:3])) + (", ..." if len(rows) > 3 else "")
             warn(f"Dropped {len(rows):,} of {len(table):,} samples that have no {what}: {examples}")
         elif len(rows):
-            cause = f"this {what} is missing. Add it, or pass missing='drop'."
+            fix = if_all if if_all and len(rows) == len(table) > 1 else "Add it, or pass missing='drop'"
+            cause = f"this {what} is missing. {fix}."
             errors = [
                 SampleError(cause, file=file(row), kind="missing", key=key)
                 for row, key in zip(rows.tolist(), table.keys(rows), strict=True)

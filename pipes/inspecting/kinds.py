@@ -88,6 +88,12 @@ class Kind(Names):
         forms = Counter(content.form for content in self.sampled if not content.error)
         return max(forms, key=forms.__getitem__, default="other")
 
+    @property
+    def is_data(self) -> bool:
+        """Not a note, nor a format's own index."""
+        is_note = self.form == "value" and (len(self.files) == 1 or _is_about(self.files[0]))
+        return self.form != "other" and not is_note
+
     @cached_property
     def contents(self) -> list[Content]:
         return [content for content in self.sampled if content.form == self.form and not content.error]
@@ -190,7 +196,12 @@ class Survey:
             if folder + name in kind
         ]
         usual = self._outlines(numbered)
-        return [x for x in odd if len(odd) <= MAX_PARTS and (self.content(x).outline not in usual or _is_about(x))]
+        folder = self._kind(numbered, kind).folder
+        return [
+            x
+            for x in odd
+            if len(odd) <= MAX_PARTS and (self.content(x).outline not in usual or _is_about(x) or _is_above(x, folder))
+        ]
 
     def _by_word(self, kind: Kind, names: list[str], word: Callable[[str], str], cleanly: bool) -> list[list[str]]:
         """`cleanly`: only if no part is a mixture."""
@@ -234,3 +245,8 @@ def _word(division: re.Pattern[str], start: int, name: str) -> str:
 
 def _is_about(name: str) -> bool:
     return bool(re.search(r"(?i)(^|/)(readme|licen[cs]e|metadata|index|state|config|dataset|stats)[^/]*$", name))
+
+
+def _is_above(name: str, folder: str) -> bool:
+    """Such as empty_prompt.pt beside the folder of embeddings. It is no sample, though it looks like one."""
+    return folder.startswith(name[: name.rfind("/") + 1]) and not name.startswith(folder)

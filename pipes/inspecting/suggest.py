@@ -30,6 +30,7 @@ class Suggestion:
     yaml: str
     trial: Trial
     splits: list[str]  # such as train and val, among its samples
+    kinds: list[Kind]  # that it reads
 
 
 def suggest(survey: Survey, access: Access) -> Suggestion | None:
@@ -84,7 +85,7 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
         if trial.lacks_partners and not options:
             options["missing"] = "drop"
             return attempt(steps, samples)
-        return Suggestion(text, trial, sorted({x for key in trial.keys for x in _SPLIT.findall(key)}))
+        return Suggestion(text, trial, sorted({x for key in trial.keys for x in _SPLIT.findall(key)}), draft.kinds)
 
     as_lists = [*draft.table, *draft.loads, *select, Step("collate", "list")]
     plain = attempt(as_lists, samples=True)

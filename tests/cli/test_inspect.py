@@ -125,6 +125,19 @@ def test_it_warns_of_splits_that_it_takes_together(inspect, tmp_path):
     assert not inspect("data/train")["notes"]
 
 
+@pytest.mark.parametrize("stray", ["empty_prompt.pt", "text/empty_prompt.pt"])
+def test_a_file_like_the_samples_above_them_hides_none_and_is_named(inspect, tmp_path, stray):
+    for n in NUMBERS:
+        put(tmp_path / f"data/vae/t5/part{n % 2}/{n:02}.npy", full(n, 4, 3, 3))
+        put(tmp_path / f"data/text/t5/part{n % 2}/{n:02}.pt", {"text": full(n, 5, 8)})
+    put(tmp_path / "data" / stray, {"text": full(99, 5, 8)})
+    facts = inspect("data")
+    batches = epoch_of(facts["yaml"])
+    assert len(batches[0]) == 2
+    assert sorted(sorted(sample) for batch in batches for sample in numbers_in(batch)) == [[n] for n in NUMBERS]
+    assert f"It does not read {stray}." in facts["notes"][0]
+
+
 def test_a_recipe_that_would_not_run_is_not_named(cli, inspect, copy):
     root = copy("mochi_latents")
     (root / "captions").rename(root / "t5")

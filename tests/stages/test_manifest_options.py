@@ -82,6 +82,19 @@ def test_a_cell_that_is_no_number_is_named(write, text, message):
         len(lp.read_manifest(write(text)).filter({"n": {"ge": 1}}))
 
 
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"on": "id"}, r"scores\.csv has no column 'id', only name, n\..*other_on"),
+        ({"on": "name"}, r"this pipe has no column 'name', only id\..*other_on"),
+        ({"on": "id", "other_on": "name"}, "spelled as 'name'"),
+    ],
+)
+def test_a_join_that_cannot_match_says_which_side_to_change(write, columns, message):
+    with pytest.raises(lp.PipeError, match=message):
+        len(lp.read_manifest(write("id\na\nb\n")).join(write("name,n\na.png,1\nb.png,2\n", "scores.csv"), **columns))
+
+
 def test_a_joined_cell_is_named_with_its_own_file(write):
     pipe = lp.read_manifest(write("id\nb\na\n")).join(write("id,n\na,?\nb,2\n", "scores.csv"), on="id")
     with pytest.raises(lp.SampleError, match=r"scores\.csv, line 2: .*'\?' is no number"):

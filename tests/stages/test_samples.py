@@ -208,6 +208,8 @@ def test_dropout_to_a_value():
         assert_same(whole(one(x=label).dropout("x", 1, 1000))["x"], torch.tensor([1000]))
         with pytest.raises(lp.RecipeError, match="dropout"):
             one(x=label).dropout("x", 1, 0.5)[0]
+    with pytest.raises(lp.RecipeError, match="use file="):
+        one(x=torch.ones(1)).dropout("x", 1, "empty.pt")[0]
     assert one(x="cat").dropout("x", 1, "<none>")[0] == {"x": "<none>"}
     with pytest.raises(lp.RecipeError, match=r"does not fit torch\.uint8"):
         one(x=torch.ones(1, dtype=torch.uint8)).dropout("x", 1, 1000)[0]

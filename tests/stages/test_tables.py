@@ -101,6 +101,8 @@ def test_missing_partners_are_listed_together_or_dropped_and_counted(tmp_path):
     files = lp.list_files(tmp_path, "*.pt")
     with pytest.raises(lp.SampleError, match=r"(?s)2 of 3 samples have no caption.*a\.txt.*c\.txt.*missing='drop'"):
         lp.Loader(files.pair("path", suffix=".txt", to="caption"))
+    with pytest.raises(lp.SampleError, match=r"a\.text: this file is missing. Add it, or correct the root"):
+        lp.Loader(files.pair("path", suffix=".text", to="file"))
     with pytest.warns(lp.PipeWarning, match="Dropped 2 of 3"):
         loader = lp.Loader(files.pair("path", suffix=".txt", to="caption", missing="drop").take(1))
     assert loader.stats.missing == 2 and below(tmp_path, loader.pipe) == ["b.pt"]

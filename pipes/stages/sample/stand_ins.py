@@ -77,7 +77,10 @@ class _Puts(RowsStage):
 
 
 def _number(value: Any) -> float:
-    number: float = value if isinstance(value, bool) else conform(value, float, "the value for a tensor or a number")
+    try:
+        number: float = value if isinstance(value, bool) else conform(value, float, "the value for a tensor or number")
+    except RecipeError as error:
+        raise RecipeError(f"{error} To read it from a file, use file=.") from None
     return number
 
 

@@ -10,8 +10,8 @@ from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.spelling import FORMS, not_respelled, respelled
 from ...core.stage import AnyPipe, Declaration, TableStage
-from ...core.table import JOINED, LINE, MANIFEST, TEXT, Table, forward_slashes
-from ...errors import SampleError
+from ...core.table import JOINED, KEY, LINE, MANIFEST, TEXT, Table, forward_slashes
+from ...errors import RecipeError, SampleError
 from ...formats.manifest import check_options
 from ...messages import some
 from ...storage import paths as path_text
@@ -80,6 +80,12 @@ class Join(ManifestOptions, TableStage):
                 raise SampleError(cause, file=shown, kind="index", stage=context.stage)
             places = None
         else:
+            for side, name, own in (("this pipe", self.on, table), (shown, key, other)):
+                if name != KEY and name not in own.data.column_names:
+                    raise RecipeError(
+                        f"join: {side} has no column {name!r}, only {some(own.names)}. "
+                        f"`on` names this pipe's column, and `other_on` the one in {shown}."
+                    )
             ours, theirs = table.text(self.on), other.text(key)
             if self.on in table.roots:
                 theirs = forward_slashes(theirs)
@@ -96,7 +102,8 @@ class Join(ManifestOptions, TableStage):
                 context.refuse(self._orphans(other, theirs, ours))
             places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
             absent = places.is_null().to_numpy(zero_copy_only=False)
-            table = context.lacking(table, absent, f"record in {shown}", self.missing, table.where)
+            fix = f"Add it, or `derive` a column whose values are spelled as {key!r} is there"
+            table = context.lacking(table, absent, f"record in {shown}", self.missing, table.where, if_all=fix)
         origin = {JOINED_AS: ""}
         if LINE in other.data.column_names:  # kept for errors about a cell
             prefix = f"{JOINED}{sum(name.startswith(JOINED) for name in table.data.column_names)}"

@@ -135,7 +135,9 @@ class Pair(TableStage):
 
         if self.optional:
             return table.with_column(to, pc.if_else(pa.array(absent), pa.scalar(None, TEXT), names), root)
-        paired = context.lacking(table, absent, f"{self.to} file", self.missing, file, fails_later=True)
+        what = self.to if self.to.endswith("file") else f"{self.to} file"
+        fix = "Add it, or correct the root or the endings (`strip` is the old one, `suffix` the new)"
+        paired = context.lacking(table, absent, what, self.missing, file, fails_later=True, if_all=fix)
         return paired.with_column(to, names, root)
 
     def _listed(self, table: Table, context: TableContext, field: str) -> tuple[Table, list[str]]:
