@@ -28,7 +28,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     default = Path(tempfile.gettempdir()) / "latentpipes-benchmarks"
-    parser.add_argument("--data", type=Path, default=default, help="where the data is made and kept (about 30 GB)")
+    parser.add_argument("--data", type=Path, default=default, help="where the data is made and kept (about 40 GB)")
     parser.add_argument("--works", nargs="+", help="only these rows of the warm, cold and mount tables")
     parser.add_argument("--sides", nargs="+", help="only these sides beside ours: for tuning")
     parser.add_argument("--release", metavar="COMMIT", help="also measure latentpipes as it was at this commit")

@@ -30,7 +30,7 @@ def run(options, cold=on_disk):
         for work in chosen(options):
             print(f"Run {number + 1}: {work.name}", file=sys.stderr, flush=True)
             rates, limits = results.setdefault(work.name, {}), {}
-            for side in sides:
+            for side in sides[number % len(sides) :] + sides[: number % len(sides)]:  # the first is at a disadvantage
                 with cold(work) as own, contextlib.closing(start(own, side, SETUPS[side], options)) as child:
                     rates.setdefault(side, []).append(child.call("from_start", SECONDS)[1])
             ranges = list(map(work.ranges, range(work.samples)))
@@ -39,6 +39,7 @@ def run(options, cold=on_disk):
                     limits[count] = reading(ranges, work.folder, own.folder, count, SECONDS)
             threads[work.name] = [max(limits, key=limits.get)]
             rates.setdefault("limit", []).append(max(limits.values()))
+            evict(work.folder / "own")
     return results
 
 

@@ -113,7 +113,7 @@ def run(options):
     clips = made(
         Path(options.data) / "fastvideo", partial(synthesize, "fastvideo_parquet", samples=CLIPS, full_size=True)
     )
-    images, runs = made(Path(options.data) / "datasets", write_datasets), min(options.runs, 2)
+    images, runs = made(Path(options.data) / "datasets", write_datasets), options.runs
     theirs = {f"datasets, as {format}": partial(their_images, format) for format in ("torch", "numpy")}
     results = {
         "fastvideo_parquet": speeds({"ours": our_clips, "FastVideo's way": their_clips}, clips, runs),

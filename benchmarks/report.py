@@ -41,6 +41,7 @@ def ratios(ours, theirs, form=".1f"):
 
 
 def chart(results, path):
+    """Of the warm table."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 5.6), layout="constrained")

@@ -5,7 +5,7 @@ import statistics
 import sys
 
 from . import peers
-from .measure import cached, peak_pss, settle
+from .measure import cached, evict, peak_pss, settle
 from .report import ratios, spread, table
 from .sides import CONVERTED, OURS, RELEASE, THREADED, check_values, folder_of, setups, start
 from .works import chosen
@@ -70,6 +70,7 @@ def run(options):
                 rates = steady(work, [(side, own["setup"]) for side, own in results[work.name].items()], options)
             for side, own in results[work.name].items():
                 own["rates"].append(rates[side, own["setup"]])
+            evict(work.folder)  # so that one work's data need fit in memory, not all
     return results
 
 

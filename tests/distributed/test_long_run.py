@@ -35,7 +35,8 @@ def train(repeats, kill_at):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer, state = torch.optim.SGD(model.parameters(), 0.1), {"model": model, "data": loader, "seen": "[]"}
     if Path("checkpoint").exists():
-        dcp.load(state, checkpoint_id="checkpoint")
+        dcp.load(loaded := dict(state), checkpoint_id="checkpoint")  # torch 2.4 replaces each object by its state
+        state["seen"] = loaded["seen"]
     seen = json.loads(state["seen"])
     for batch in loader:
         optimizer.zero_grad()

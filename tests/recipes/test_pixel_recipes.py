@@ -63,7 +63,7 @@ def write_ramp(path, frames):
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", 10, {"crf": "0"}, width=32, height=48)
+        stream = container.add_stream("libx264", 10, options={"crf": "0"}, width=32, height=48)
         for number in range(frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((48, 32, 3), 10 * number, np.uint8))))
         container.mux(stream.encode())

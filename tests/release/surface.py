@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 from pathlib import Path
+from types import GenericAlias
 
 import latentpipes as lp
 from latentpipes.cli.parser import build_parser
@@ -25,11 +26,12 @@ def current():
     surface |= {f"{module}.{name}": [] for module in ("extend", "integrations") for name in getattr(lp, module).__all__}
     for name in lp.__all__:
         value = getattr(lp, name)
-        is_own = inspect.isfunction(value) or (inspect.isclass(value) and "__init__" in vars(value))
+        is_class = inspect.isclass(value) and not isinstance(value, GenericAlias)  # Python 3.10 counts those
+        is_own = inspect.isfunction(value) or (is_class and "__init__" in vars(value))
         surface[name] = parameters(value if inspect.isfunction(value) else value.__init__) if is_own else []
         if dataclasses.is_dataclass(value):  # results, which users read and do not make
             surface[name] = [f"*{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_"]
-        if inspect.isclass(value) and value not in (lp.Storage, lp.SampleStage, lp.BatchStage):
+        if is_class and value not in (lp.Storage, lp.SampleStage, lp.BatchStage):
             for key, member in vars(value).items():
                 if key[0] != "_" and (inspect.isfunction(member) or hasattr(member, "__get__")):
                     surface[f"{name}.{key}"] = parameters(member) if inspect.isfunction(member) else []
