@@ -29,7 +29,7 @@ class World:
 
     def __init__(self, pick):
         self.pick, self.named = pick, pick.random() < 0.3  # named sources all have the same keys
-        self.lengths, self.made, self.sources, self.away = {}, Counter(), {}, {}
+        self.lengths, self.made, self.sources, self.away, self.heirs = {}, Counter(), {}, {}, {}
         for _ in range(pick.randint(1, 3)):
             self.add_source()
         self.shuffle = pick.random() < 0.85
@@ -82,8 +82,11 @@ class World:
 
     def change(self):
         ways = [self.add_source, self.add_samples, self.remove_samples, self.remove_source, self.bring_back]
+        earlier = list(self.sources)
         for way in self.pick.sample([*ways, self.reorder, self.reweigh, self.rebatch], self.pick.randint(1, 3)):
             way()
+        if not self.named and len(earlier) == len(self.sources) == 1:  # the only source, whatever its keys
+            self.heirs |= {x: next(iter(self.sources)) for x in self.made if self.heirs.get(x, x) == earlier[0]}
 
     def samples(self):
         return {(name, key) for name, keys in self.sources.items() for key in keys}
@@ -108,7 +111,7 @@ class World:
             rest = max((self.epoch_size or len(self.samples())) - seen.total(), 0)
             return {name: rest * self.weights[name] / sum(map(self.weights.get, names)) for name in names}, 2.5
         if self.kind == "choose":
-            gave = Counter(name for name, _ in seen.elements())
+            gave = Counter(self.heirs.get(name, name) for name, _ in seen.elements())
             return {name: max(self.weights[name] - gave[name], 0) for name in names}, 0
         return {x: sum(max(self.passes(x) - seen[x, key], 0) for key in self.sources[x]) for x in names}, 0
 

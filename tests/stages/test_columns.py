@@ -392,6 +392,17 @@ def test_a_damaged_file_is_refused_or_its_rows_replaced(kind, root):
     assert max(numbers) < 6 and len(kept) == 6 and all(a == b for a, b in kept)
 
 
+def test_a_schema_that_its_statistics_contradict_is_refused(tmp_path):
+    pq.write_table(pa.table({"n": range(4)}), path := tmp_path / "a.parquet")
+    optional, required = b"%\x02\x18\x01n", b"%\x00\x18\x01n"  # the column in the footer's Thrift
+    assert path.read_bytes().count(optional) == 1
+    path.write_bytes(path.read_bytes().replace(optional, required))
+    if pa.cpp_version_info.major < 20:
+        pytest.skip("this pyarrow writes no such statistics")
+    with pytest.raises(lp.SampleError, match=r"a\.parquet.*damaged"):
+        len(lp.parquet_rows(path))
+
+
 @every_kind
 def test_seeded_damage_gives_only_our_own_errors(kind, root):
     tensors = [randn(2, n % 2 + 1) for n in range(4)]

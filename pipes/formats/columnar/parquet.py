@@ -1,6 +1,7 @@
 """Parquet files."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -12,18 +13,25 @@ from .types import NUMBERS, leaves_of
 BLOCK = 8 << 20  # bytes read, and decoded, at once
 
 
+class _NoData(Source):
+    """Stops a reader at its first read, by when it has checked the metadata of its columns."""
+
+    def read(self, length: int) -> pa.Buffer:
+        raise EOFError
+
+
 class ParquetFile(ColumnFile):
     title = "a Parquet file"
 
-    def _reader(self, metadata: Any = None) -> Any:
+    def _reader(self, metadata: Any = None, source: type[Source] = Source) -> Any:
         import pyarrow.parquet as pq
 
         # No threads, here or in reading: the process forks later, and they would call back into Python.
         return pq.ParquetFile(
-            Source(self.file),
+            source(self.file),
             metadata=metadata,
             pre_buffer=False,
-            buffer_size=BLOCK,
+            buffer_size=BLOCK if source is Source else 1,
             page_checksum_verification=True,
         )
 
@@ -40,6 +48,8 @@ class ParquetFile(ColumnFile):
     def _chunks(self, part: int, names: Sequence[str]) -> list[tuple[Any, pa.DataType]]:
         group = self._metadata.row_group(part)
         with self.parsing():
+            with suppress(EOFError):  # for damage at which a reader raises, `group.column` aborts the process
+                self._reader(self._metadata, _NoData).read_row_group(part, names, use_threads=False)
             return [(group.column(place), leaf) for place, (name, leaf) in enumerate(self._leaves) if name in names]
 
     def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
