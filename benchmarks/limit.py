@@ -20,8 +20,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from latentpipes.tensors.scratch import BLOCK  # smaller blocks make the limit slower
-
 from .measure import Child
 from .works import I2v, Mds, Mochi, Shards, Video
 
@@ -32,10 +30,10 @@ def descriptor(path):
 
 
 class Half:
-    def __init__(self, work, half):
+    def __init__(self, work, half, block):
         torch.set_num_threads(1)
         self.work, self.indices = work, list(range(half, work.samples, 2))
-        self.block = torch.empty(BLOCK)
+        self.block = torch.empty(block)
         self.block_bytes = self.block.view(torch.uint8).numpy().data
         steps = {Mochi: self.mochi, Shards: self.shards, I2v: self.i2v, Mds: self.mds, Video: self.video}
         self.step = next(step for kind, step in steps.items() if isinstance(work, kind))
@@ -54,8 +52,8 @@ class Half:
 
     def through_block(self, path, offset, count, out=None):
         """Read `count` float32 values, and cast them into `out` if there is one."""
-        for start in range(0, count, BLOCK):
-            length = min(BLOCK, count - start)
+        for start in range(0, count, len(self.block)):
+            length = min(len(self.block), count - start)
             os.preadv(descriptor(path), [self.block_bytes[: 4 * length]], offset + 4 * start)
             if out is not None:
                 out[start : start + length].copy_(self.block[:length])
@@ -114,8 +112,8 @@ class Half:
 
 
 class Limit:
-    def __init__(self, work):
-        self.halves = [Child(Half, work, half) for half in range(2)]
+    def __init__(self, work, kibibytes):
+        self.halves = [Child(Half, work, half, kibibytes << 8) for half in range(2)]
 
     def epoch(self):
         for half in self.halves:

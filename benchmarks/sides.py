@@ -31,7 +31,7 @@ THREADED = {
 
 
 def setups(side):
-    return ("2 workers",) if side == "limit" else THREADED.get(side, ("0 workers", "2 workers"))
+    return ("512 KiB blocks", "2048 KiB blocks") if side == "limit" else THREADED.get(side, ("0 workers", "2 workers"))
 
 
 def folder_of(work, side):
@@ -40,6 +40,8 @@ def folder_of(work, side):
 
 def loader(work, side, setup, shuffle=True):
     count = int(setup.split()[0])
+    if side == "limit":
+        return Limit(work, count)
     if side in (OURS, RELEASE):
         options = {"batch_size": work.batch, "num_workers": count, "shuffle": shuffle}
         return lp.load_recipe(work.recipe, data_dir=work.data_dir, **work.params, **options)
@@ -82,7 +84,7 @@ class Side:
         self.loader = None
 
     def build(self):
-        self.loader = Limit(self.work) if self.side == "limit" else loader(self.work, self.side, self.setup)
+        self.loader = loader(self.work, self.side, self.setup)
 
     def epoch(self):
         samples = self.loader.epoch() if self.side == "limit" else consume(self.loader)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..tensors.scratch import BLOCK, scratch
+from ..tensors.scratch import scratch
+
+BLOCK = 1 << 19  # the same on every machine, since it decides how the sums round
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,23 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-BLOCK = 1 << 19  # elements worked on at once: a few blocks fit the processor's cache, and Python's share is small
+
+def _block() -> int:
+    """As many float32 values as fit the second-level cache, but enough to keep Python's share small."""
+    with suppress(OSError, ValueError):
+        size = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
+        return 1 << min(max((size // 4).bit_length() - 1, 17), 19)
+    return 1 << 19
+
+
+BLOCK = _block()  # elements worked on at once. No result depends on it.
 
 
 class _Spare(threading.local):

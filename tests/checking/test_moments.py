@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentpipes.checking.moments import Moments
-from latentpipes.tensors.scratch import BLOCK
+from latentpipes.checking.moments import BLOCK, Moments
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -166,3 +166,17 @@ def test_samples_of_one_file_can_be_changed_in_place(tmp_path, old_format):
     for _ in range(2):
         assert_same(whole(pipe), {"x": torch.full((2, 2), 2.0), "tags": [["1"], ["2"]]})
     assert column(pipe, "tags") == [["1"], ["2"]]
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (5, 67, 41, 53)])
+def test_no_bit_depends_on_the_machine_s_cache(tmp_path, monkeypatch, shape):
+    for number in range(3):
+        mean, logvar = torch.randn(2, *shape, generator=torch.Generator().manual_seed(number)).bfloat16()
+        torch.save({"mean": mean.mT.contiguous().mT, "logvar": logvar, "x": logvar.float()}, tmp_path / f"{number}.pt")
+    pipe = lp.list_files(tmp_path).load_torch("path").sample_latent(to="z").normalize("z", scale=0.7)
+    batches = []
+    for block in (1 << 19, 1 << 18, 1 << 17, 100):
+        for module in ("ref", "computed"):
+            monkeypatch.setattr(f"latentpipes.tensors.{module}.BLOCK", block)
+        batches.append(lp.Loader(pipe.cast({"x": "float16"}).batch(3)).peek())
+        assert_same(batches[-1], batches[0])
