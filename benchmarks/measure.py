@@ -74,9 +74,10 @@ class Child:
         return self.wait()
 
     def close(self):
-        for process in tree(self.pid):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has died, which `wait` said
+            for process in tree(self.pid):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
         self._process.join()
 
 

@@ -82,7 +82,9 @@ def with_zephon(work, folder, threads, shuffle):
     source = StaticMixtureWorkSource([Dataset.from_path("data", str(folder))], {"data": 1.0}, work.samples, **order)
     pipeline = zephon.Pipeline(source).fetch(threads, max_batch=work.batch)
     pipeline = pipeline.map_transform(lambda row: {"x": _from_mds(work.finish, dtypes, row)}, parallelism=threads)
-    pipeline = pipeline.batch(work.batch).options(runner="threads", max_workers=threads, prefetch_batches=4)
+    # With its default queues, it holds over 10 GB of the larger samples.
+    queues = {"op_queue_capacity": 1, "default_stage_prefetch": 1} if work.batch <= 4 else {}
+    pipeline = pipeline.batch(work.batch).options(runner="threads", max_workers=threads, prefetch_batches=4, **queues)
     return (work.collate([record.payload["x"] for record in batch.records]) for batch in pipeline)
 
 

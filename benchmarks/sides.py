@@ -26,7 +26,7 @@ CONVERTED = {"litdata": "litdata", "mosaic": "mosaic", "zephon": "mosaic"}  # th
 THREADED = {
     "grain": ("0 threads", "16 threads", "2 workers"),
     "spdl": ("2 threads", "8 threads"),
-    "zephon": ("2 threads", "8 threads"),
+    "zephon": ("2 threads",),  # each thread holds several groups of 64 samples: 11 GB for 8 on mochi_latents
 }
 
 
