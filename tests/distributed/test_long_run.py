@@ -34,10 +34,10 @@ def train(repeats, kill_at):
     loader = lp.Loader(pipe.pack(32, "shape", fields={"z": (1, 2, 2)}), ledger="ledger", on_change="continue")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer, state = torch.optim.SGD(model.parameters(), 0.1), {"model": model, "data": loader, "seen": "[]"}
+    loaded = dict(state)  # torch 2.4 replaces each object in it by its state
     if Path("checkpoint").exists():
-        dcp.load(loaded := dict(state), checkpoint_id="checkpoint")  # torch 2.4 replaces each object by its state
-        state["seen"] = loaded["seen"]
-    seen = json.loads(state["seen"])
+        dcp.load(loaded, checkpoint_id="checkpoint")
+    seen = json.loads(loaded["seen"])
     for batch in loader:
         optimizer.zero_grad()
         (model(batch["z"]) - batch["z"]).square().mean().backward()
