@@ -22,6 +22,7 @@ from .limit import Limit
 from .measure import Child, consume, flat, made, rate
 
 OURS, RELEASE = "latentpipes", "release"
+LONGEST = 3.0  # seconds, after which another loader's epoch is cut short
 CONVERTED = {"litdata": "litdata", "mosaic": "mosaic", "zephon": "mosaic"}  # the copy of the data that a side reads
 THREADED = {
     "grain": ("0 threads", "16 threads", "2 workers"),
@@ -87,7 +88,13 @@ class Side:
         self.loader = loader(self.work, self.side, self.setup)
 
     def epoch(self):
-        samples = self.loader.epoch() if self.side == "limit" else consume(self.loader)
+        if self.side == "limit":
+            return self.loader.epoch()
+        end, samples = time.perf_counter() + LONGEST, 0
+        for batch in self.loader:
+            samples += consume([batch])
+            if self.side not in (OURS, RELEASE) and samples < self.work.samples and time.perf_counter() > end:
+                return samples
         assert samples == self.work.samples, f"{self.side} gave {samples} samples"
         return samples
 

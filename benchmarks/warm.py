@@ -71,6 +71,7 @@ def run(options):
             for side, own in results[work.name].items():
                 own["rates"].append(rates[side, own["setup"]])
             evict(work.folder)  # so that one work's data need fit in memory, not all
+            print({side: round(own["rates"][-1], 1) for side, own in results[work.name].items()}, file=sys.stderr)
     return results
 
 
