@@ -22,6 +22,7 @@ class File(ABC):
     """`path` is safe to print. `stamp` differs between two versions of a file."""
 
     remote = False
+    held_by: object = None  # the pins that it was last found to agree with
 
     def __init__(self, path: str, size: int, stamp: str) -> None:
         self.path = path

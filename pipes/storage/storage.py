@@ -123,8 +123,10 @@ class Storage:
     def _held(self, path: str, file: File) -> File:
         if self.looks is not None:
             self.looks["version", path] = file.version
-        for pins in self._pins:
-            pins.hold(path, file)
+        if file.held_by != (path, self._pins):  # a handle stands for one version, so once is enough
+            for pins in self._pins:
+                pins.hold(path, file)
+            file.held_by = path, self._pins
         return file
 
     def open_whole(self, path: str) -> File:

@@ -1,8 +1,9 @@
 """Stages that open tensor files. They read headers; the values go straight into the batch later."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from ...core.arguments import as_list, call
@@ -73,10 +74,14 @@ class _Load(RowsStage):
             yield self
             return
         before = dict(rows.columns)
-        yield replace(self, slice=None)  # so that the values outside the window are seen too
+        yield self._unsliced  # so that the values outside the window are seen too
         yield self._narrow(
             [name for name, new in rows.columns.items() if new is not before.get(name) and any(tensors(new))]
         )
+
+    @cached_property
+    def _unsliced(self) -> "_Load":
+        return replace(self, slice=None)
 
     @passes_absent
     def run(self, rows: Rows) -> None:
@@ -181,6 +186,13 @@ class LoadSafetensors(_Load):
         if not (content := read_header(file).tensors):
             raise file.bad("it holds no tensor. Write it again.")
         return dict(content)
+
+    def _fields(self, format: str | None, is_shard: bool, file: File) -> dict[str, Any]:
+        return file.parsed(self._shard_fields) if is_shard else super()._fields(format, is_shard, file)
+
+    def _shard_fields(self, file: File) -> dict[str, Any]:
+        """The same for every batch. They are copies, since another stage may claim the header's own."""
+        return {name: copy(ref) for name, ref in super()._fields(None, True, file).items()}
 
     def _row_column(self, rows: Rows) -> str | None:
         return self.row or super()._row_column(rows)
