@@ -72,7 +72,8 @@ class Process:
         return self.code
 
     def wait_for(self, text):
-        until(lambda: text in self.output or self.ended(), repr(text))
+        """Until it stands in a finished line: `print` writes the line's end apart."""
+        until(lambda: text in self.output[: self.output.rfind("\n") + 1] or self.ended(), repr(text))
         assert text in self.output, self.output
 
     def result(self):
