@@ -1,11 +1,13 @@
 """Tables that are too large to hold, or to build on every rank."""
 
+import gc
 import json
 import multiprocessing
 import os
 import shutil
 import struct
 import tracemalloc
+import weakref
 
 import pyarrow as pa
 import pytest
@@ -14,6 +16,7 @@ import latentpipes as lp
 from latentpipes.plan import table_cache
 from latentpipes.stages.sources import manifest
 from latentpipes.storage import local
+from latentpipes.storage.threads import parallel_map
 from tests.helpers import assert_same
 from tests.recipes.tools import write_shard
 from tests.stages.tools import column, touch
@@ -77,6 +80,20 @@ def paired(data):
 
 def builds(data):
     return len((data.parent / "builds").read_text())
+
+
+def test_the_builder_keeps_no_copy_of_its_own_until_a_collection(data):
+    touch(data, "m.jsonl", text="".join(f'{{"id": "{number:0100}"}}\n' for number in range(1000)))
+    gc.collect()
+    gc.disable()
+    try:
+        before = pa.total_allocated_bytes()
+        pipe = lp.read_manifest(data / "m.jsonl", key="id")
+        assert len(pipe) == 1000 and pa.total_allocated_bytes() - before < 2000
+        result = weakref.ref(parallel_map(set, ["ab"])[0])
+        assert result() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")

@@ -97,6 +97,7 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             raise error
     for thread in threads:  # one that is recruited late is listed before its recruiter ends
         thread.join()
+    context.run(_recruiters.set, ())  # else it and `recruit` hold each other, and so the results
     if errors:
         raise errors[min(errors)]
     return results

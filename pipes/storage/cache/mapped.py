@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -52,7 +53,7 @@ def write_table(cache: Cache, name: str, data: pa.Table) -> None:
     partial = f"{cache.folder}/{os.urandom(16).hex()}{MAPPED}"  # a name that eviction knows, in case we are killed
     with suppress(OSError), ExitStack() as stack:
         file = stack.enter_context(open(cache.create(partial), "wb"))
-        stack.callback(os.unlink, partial)
+        stack.callback(Path(partial).unlink, missing_ok=True)
         if cache.grow(file.fileno(), data.nbytes):
             with pa.ipc.new_file(file, data.schema) as writer:
                 writer.write_table(data)
