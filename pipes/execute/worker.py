@@ -47,6 +47,7 @@ class BatchDataset:
         warnings.showwarning = partial(self._show_warning, warnings.showwarning)
         _follow_trainer()
         gc.freeze()  # a collection would write to, and so copy, every page of objects that the fork shares
+        gc.enable()  # a trainer that has switched it off collects by hand, but not here
         for name, format in self._formats.items():
             with suppress(*_NOT_IMPORTABLE):
                 FORMATS[name] = pickle.loads(format)

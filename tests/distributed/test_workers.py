@@ -237,6 +237,7 @@ def remember(worker):
 
 
 def about_worker(sample):
+    assert gc.isenabled()  # though the trainer's is off
     return {"worker": int(os.environ["WORKER"]), "pid": os.getpid(), "draw": torch.rand(())}
 
 

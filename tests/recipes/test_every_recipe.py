@@ -1,5 +1,6 @@
 """What holds for all recipes: the common options, chaining, mixing, and bad input."""
 
+import gc
 import inspect
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 import latentpipes as lp
+from latentpipes.core.rows import Rows
 from latentpipes.execute.devices import accelerator
 from latentpipes.synth import synthesize
 from tests.helpers import assert_same
@@ -229,3 +231,19 @@ def test_sample_data_follows_its_seed_and_fills_only_a_new_folder(name, load, tm
     assert not torch.equal(main(name, load(first).peek()), main(name, load(other).peek()))
     with pytest.raises(lp.RecipeError, match="not an empty"):
         synthesize(name, tmp_path)
+
+
+@every_recipe
+def test_an_epoch_leaves_no_tensor_to_the_cycle_collector(load):
+    """Large trainers switch it off."""
+    loader = load(num_workers=0)
+    list(loader)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert sum(1 for _ in loader) == len(loader)
+        gc.collect()
+        assert not {type(x) for x in gc.garbage} & {torch.Tensor, Rows}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

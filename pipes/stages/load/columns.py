@@ -1,7 +1,8 @@
 """Columns of Parquet and Arrow rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from ...core.arguments import as_list
@@ -105,14 +106,16 @@ class LoadColumns(RowsStage):
             elif isinstance(value, columnar.Picture):
                 picture = columnar.open_picture(rows.storage, file, column, value)
                 return picture.read() if is_raw or not file.may_hold_images(column) else read_image(picture)
-            elif isinstance(value, dict):
-                return {key: plain(file, item) for key, item in value.items()}
-            elif isinstance(value, list):
-                return [plain(file, item) for item in value]
             return value
 
         with rows.storage.prefetch(() if keeps_bytes else _bytes_in(cells)):
-            return rows.storage.each(lambda pair: plain(*pair), list(zip(files, cells, strict=True)))
+            return rows.storage.each(lambda row: _leaves(partial(plain, files[row]), cells[row]), range(len(cells)))
+
+
+def _leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _leaves(function, item) for key, item in value.items()}
+    return [_leaves(function, item) for item in value] if isinstance(value, list) else function(value)
 
 
 def _bytes_in(cells: Sequence[Any]) -> Iterator[tuple[File, int, int]]:

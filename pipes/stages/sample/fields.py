@@ -67,30 +67,39 @@ class Select(RowsStage):
 
 def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
     modes = _moved_modes(rows, "*", "*")
-
-    def column(item: Any, path: str, top: bool = False) -> Sequence[Any]:
-        if isinstance(item, str):
-            names = rows.names([item]) if is_glob(item) else [item]
-            stage.require(len(names) == 1, f"{item!r} must match one field, not {names}")
-            modes.update(_moved_modes(rows, names[0], path))
-            if not top and not isinstance(rows[names[0]], Column) and any(x is ABSENT for x in rows[names[0]]):
-                raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
-            return rows[names[0]]
-        if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
-            item = tuple(item["tuple"])
-        if isinstance(item, Mapping):
-            keys, items = list(item), list(item.values())
-        elif isinstance(item, list | tuple):
-            items = [x for entry in item for x in (rows.names([entry]) if isinstance(entry, str) else [entry])]
-            keys = list(range(len(items)))
-        else:
-            raise RecipeError(f"{stage.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
-        parts = [column(x, f"{path}.{key}" if path else str(key)) for key, x in zip(keys, items, strict=True)]
-        form = dict if isinstance(item, Mapping) else tuple if isinstance(item, tuple) else Group
-        return Nested(parts, len(rows), form, keys)
-
-    rows.columns = {name: column(item, "" if name == WHOLE else name, top=True) for name, item in layout.items()}
+    rows.columns = {
+        name: _column(rows, stage, modes, item, "" if name == WHOLE else name, top=True)
+        for name, item in layout.items()
+    }
     rows.modes = modes
+
+
+def _column(
+    rows: Rows, stage: RowsStage, modes: dict[str, Any], item: Any, path: str, top: bool = False
+) -> Sequence[Any]:
+    """`modes` gains what `collate_as` said of the fields that it takes."""
+    if isinstance(item, str):
+        names = rows.names([item]) if is_glob(item) else [item]
+        stage.require(len(names) == 1, f"{item!r} must match one field, not {names}")
+        modes.update(_moved_modes(rows, names[0], path))
+        if not top and not isinstance(rows[names[0]], Column) and any(x is ABSENT for x in rows[names[0]]):
+            raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
+        return rows[names[0]]
+    if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
+        item = tuple(item["tuple"])
+    if isinstance(item, Mapping):
+        keys, items = list(item), list(item.values())
+    elif isinstance(item, list | tuple):
+        items = [x for entry in item for x in (rows.names([entry]) if isinstance(entry, str) else [entry])]
+        keys = list(range(len(items)))
+    else:
+        raise RecipeError(f"{stage.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
+    parts = [
+        _column(rows, stage, modes, x, f"{path}.{key}" if path else str(key))
+        for key, x in zip(keys, items, strict=True)
+    ]
+    form = dict if isinstance(item, Mapping) else tuple if isinstance(item, tuple) else Group
+    return Nested(parts, len(rows), form, keys)
 
 
 def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, Any]:
