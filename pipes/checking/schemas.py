@@ -34,23 +34,31 @@ Schema = tuple[FieldSpec, ...]
 
 
 def schema_of(rows: Rows, collation: Collation, provenance: Provenance) -> Schema:
-    def entries(value: Any, path: str, inherited: str | None) -> Iterator[FieldSpec]:
-        value, mode = from_numpy(value), collation.mode(path, rows.modes, inherited)
-        if isinstance(value, TENSORS):
-            shape, origin = tuple(value.shape), provenance.of(value)
-            padding = collation.padding(path, rows.modes) if mode == "pad" else None
-            free = padding.dim % max(len(shape), 1) if padding else 0 if mode == "cat" else None
-            fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
-            yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column, padding)
-        elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from entries(item, f"{path}.{key}" if path else str(key), mode)
-        elif value is None and mode == "list":
-            yield FieldSpec(path, _ANY)
-        elif value is not ABSENT:
-            yield FieldSpec(path, "number" if mode != "list" and isinstance(value, int | float) else "object")
+    return tuple(
+        entry
+        for name, (value,) in rows.columns.items()
+        for entry in _entries(rows, collation, provenance, value, path_of(name), None)
+    )
 
-    return tuple(x for name, (value,) in rows.columns.items() for x in entries(value, path_of(name), None))
+
+def _entries(
+    rows: Rows, collation: Collation, provenance: Provenance, value: Any, path: str, inherited: str | None
+) -> Iterator[FieldSpec]:
+    """Not a closure: one that calls itself would keep the sample until the next garbage collection."""
+    value, mode = from_numpy(value), collation.mode(path, rows.modes, inherited)
+    if isinstance(value, TENSORS):
+        shape, origin = tuple(value.shape), provenance.of(value)
+        padding = collation.padding(path, rows.modes) if mode == "pad" else None
+        free = padding.dim % max(len(shape), 1) if padding else 0 if mode == "cat" else None
+        fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
+        yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column, padding)
+    elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _entries(rows, collation, provenance, item, f"{path}.{key}" if path else str(key), mode)
+    elif value is None and mode == "list":
+        yield FieldSpec(path, _ANY)
+    elif value is not ABSENT:
+        yield FieldSpec(path, "number" if mode != "list" and isinstance(value, int | float) else "object")
 
 
 class Majority:

@@ -234,7 +234,7 @@ def test_sample_data_follows_its_seed_and_fills_only_a_new_folder(name, load, tm
 
 
 @every_recipe
-def test_an_epoch_leaves_no_tensor_to_the_cycle_collector(load):
+def test_an_epoch_and_a_check_leave_no_tensor_to_the_cycle_collector(load):
     """Large trainers switch it off."""
     loader = load(num_workers=0)
     list(loader)
@@ -242,6 +242,7 @@ def test_an_epoch_leaves_no_tensor_to_the_cycle_collector(load):
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         assert sum(1 for _ in loader) == len(loader)
+        assert lp.check(loader.pipe, num_workers=0).ok
         gc.collect()
         assert not {type(x) for x in gc.garbage} & {torch.Tensor, Rows}
     finally:
