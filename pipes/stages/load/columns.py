@@ -109,13 +109,13 @@ class LoadColumns(RowsStage):
             return value
 
         with rows.storage.prefetch(() if keeps_bytes else _bytes_in(cells)):
-            return rows.storage.each(lambda row: _leaves(partial(plain, files[row]), cells[row]), range(len(cells)))
+            return rows.storage.each(lambda row: _mapped(partial(plain, files[row]), cells[row]), range(len(cells)))
 
 
-def _leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _leaves(function, item) for key, item in value.items()}
-    return [_leaves(function, item) for item in value] if isinstance(value, list) else function(value)
+        return {key: _mapped(function, item) for key, item in value.items()}
+    return [_mapped(function, item) for item in value] if isinstance(value, list) else function(value)
 
 
 def _bytes_in(cells: Sequence[Any]) -> Iterator[tuple[File, int, int]]:
