@@ -1,8 +1,8 @@
 """The limits: two processes that do only the unavoidable work, into buffers that they reuse.
 
-For cold data, they only read the samples' ranges, on threads. For warm data, they read each sample's bytes into a
-batch-sized buffer, and draw the noise, cast or decode where the job needs it. They parse no header, do no
-arithmetic, transposing or scaling, and hand nothing to a trainer.
+For cold data, they only read the samples' ranges, on threads, with or without advising the kernel of a batch first.
+For warm data, they read each sample's bytes into a batch-sized buffer, and draw the noise, cast or decode where the
+job needs it. They parse no header, do no arithmetic, transposing or scaling, and hand nothing to a trainer.
 """
 
 import contextlib
@@ -122,35 +122,47 @@ class Limit:
 
 
 class Reader:
-    def __init__(self, samples, old, new, threads):
+    def __init__(self, samples, old, new, threads, advised):
+        """Each thread advises the kernel of `advised` samples, and then reads them."""
         moved = functools.cache(lambda path: str(new / path.relative_to(old)))
-        self.samples = [[(moved(path), *span) for path, *span in ranges] for ranges in samples]
+        samples = [[(moved(path), *span) for path, *span in ranges] for ranges in samples]
+        self.advised, step = advised, advised or 1
+        self.groups = [samples[start : start + step] for start in range(0, len(samples), step)]
         self.buffers = [memoryview(bytearray(b"1" * (1 << 20))) for _ in range(threads)]
 
     def read(self, seconds):
         """The samples that are done at the end, or after `seconds`, and what that took."""
-        start, count = time.perf_counter(), len(self.samples)
+        start, done = time.perf_counter(), []
 
         def work(buffer):
             with contextlib.suppress(IndexError):
                 while time.perf_counter() - start < seconds:
-                    for path, offset, length in self.samples.pop():
-                        for at in range(offset, offset + length, len(buffer)):
-                            os.preadv(descriptor(path), [buffer[: offset + length - at]], at)
+                    group = self.groups.pop()
+                    for span in pieces(group, 128 << 10) if self.advised else ():
+                        os.posix_fadvise(*span, os.POSIX_FADV_WILLNEED)
+                    for number, offset, length in pieces(group, len(buffer)):
+                        os.preadv(number, [buffer[:length]], offset)
+                    done.append(len(group))
 
         threads = [threading.Thread(target=work, args=(buffer,)) for buffer in self.buffers]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-        return count - len(self.samples), time.perf_counter() - start
+        return sum(done), time.perf_counter() - start
 
 
-def reading(samples, old, new, threads, seconds):
+def pieces(samples, size):
+    for path, offset, length in itertools.chain.from_iterable(samples):
+        for at in range(offset, offset + length, size):
+            yield descriptor(path), at, min(size, offset + length - at)
+
+
+def reading(samples, old, new, threads, advised, seconds):
     """Samples a second, each a list of ranges in the folder `old`, when they are read from its view `new`."""
     samples = random.sample(samples, len(samples))
     with contextlib.ExitStack() as stack:
-        halves = [Child(Reader, samples[half::2], old, new, threads) for half in range(2)]
+        halves = [Child(Reader, samples[half::2], old, new, threads, advised) for half in range(2)]
         for half in halves:
             stack.callback(half.close)
         for half in halves:

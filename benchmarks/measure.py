@@ -1,6 +1,7 @@
 """Running a side in a process of its own, and timing it."""
 
 import contextlib
+import mmap
 import multiprocessing
 import os
 import shutil
@@ -146,6 +147,11 @@ def evict(folder):
         if path.is_file():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def claim_memory(size=4 << 30):
+    """A virtual machine hands free memory back to its host, and to use that again can cost more than the disk does."""
+    mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def cached(folder):

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from . import cold
-from .measure import cached
+from .measure import cached, claim_memory
 
 MICROSECONDS = 1000
 show = cold.show
@@ -21,6 +21,7 @@ show = cold.show
 def mounted(program, work):
     """The "server" has the data in memory, and the client nothing."""
     cached(work.folder / "own")
+    claim_memory()
     with tempfile.TemporaryDirectory() as folder:
         settings = {"SLOWFS_ROOT": str(work.folder.parent.resolve()), "SLOWFS_US": str(MICROSECONDS)}
         subprocess.run([program, folder], env=os.environ | settings, check=True)
