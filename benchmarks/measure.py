@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import shutil
+import signal
 import statistics
 import sys
 import threading
@@ -74,11 +75,15 @@ class Child:
         self.send(method, *args)
         return self.wait()
 
-    def close(self):
+    def signal(self, number):
+        """To the process and all below it."""
         with contextlib.suppress(psutil.NoSuchProcess):  # it has died, which `wait` said
             for process in tree(self.pid):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+                    process.send_signal(number)
+
+    def close(self):
+        self.signal(signal.SIGKILL)
         self._process.join()
 
 
@@ -162,18 +167,6 @@ def cached(folder):
             with path.open("rb", buffering=0) as file:
                 while file.readinto(block):
                     pass
-
-
-def settle(pid):
-    """Wait until a side that works ahead has stopped, so that it takes nothing from the next one's turn."""
-    before = None
-    for _ in range(100):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            used = sum(sum(process.cpu_times()[:2]) for process in tree(pid))
-            if used == before:
-                return
-            before = used
-        time.sleep(0.04)
 
 
 def made(folder, make):

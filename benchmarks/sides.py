@@ -99,8 +99,6 @@ class Side:
         return samples
 
     def turn(self, seconds):
-        if self.side == OURS or self.side in THREADED:  # they have worked ahead since their last turn
-            self.epoch()
         return rate(self.epoch, seconds)
 
     def from_start(self, seconds=math.inf):

@@ -1,11 +1,12 @@
 """From the page cache: equal values first, then steady epochs in turns, in new processes for each run."""
 
 import contextlib
+import signal
 import statistics
 import sys
 
 from . import peers
-from .measure import cached, evict, peak_pss, settle
+from .measure import cached, evict, peak_pss
 from .report import ratios, spread, table
 from .sides import CONVERTED, OURS, RELEASE, THREADED, check_values, folder_of, setups, start
 from .works import chosen
@@ -24,16 +25,17 @@ def steady(work, entries, options):
                     cached(folder_of(work, side))
                     children[side, setup] = start(work, side, setup, options)
                     children[side, setup].call("build")
-                    children[side, setup].call("epoch")
+                    children[side, setup].call("turn", 2 * SECONDS)
                 if child := children.get((side, setup)):
+                    child.signal(signal.SIGCONT)
                     rates[side, setup].append(child.call("turn", SECONDS))
-                    settle(child.pid)
+                    child.signal(signal.SIGSTOP)  # or it works ahead off the clock: Zephon, by four epochs
                 for entry in [entry for entry in children if rates[entry] and is_behind(entry, rates)]:
                     children.pop(entry).close()
     finally:
         for child in children.values():
             child.close()
-    return {entry: statistics.median(values) for entry, values in rates.items()}
+    return {entry: statistics.mean(values) for entry, values in rates.items()}
 
 
 def is_behind(entry, rates):
