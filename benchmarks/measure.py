@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import psutil
 import torch
@@ -83,8 +84,15 @@ class Child:
                     process.send_signal(number)
 
     def close(self):
+        """LitData leaves its buffers in /dev/shm when it is killed: 4 GB over the warm table."""
+        mapped = set()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            mapped.update(region.path for process in tree(self.pid) for region in process.memory_maps())
         self.signal(signal.SIGKILL)
         self._process.join()
+        for path in mapped:
+            if path.startswith("/dev/shm/ldshm_"):
+                Path(path).unlink(missing_ok=True)
 
 
 def _serve(pipe, make, args):
