@@ -2,14 +2,17 @@
 
 import errno
 import os
+import resource
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import latentpipes as lp
 from latentpipes.storage import local, recent
+from latentpipes.storage.latency import watch_for_waits
 from tests.helpers import assert_same
 from tests.recipes.tools import RECIPES, write_mds, write_shard
 from tests.stages.tools import saved
@@ -20,11 +23,13 @@ class Mount:
 
     def __init__(self, monkeypatch, tells):
         self.tells, self.warm, self.waits, self.advised = tells, set(), 0, 0
-        self.preadv = os.preadv
+        self.preadv, self.sleeps = os.preadv, 0
         monkeypatch.setattr(local, "_cannot_tell", set())
         monkeypatch.setattr(os, "preadv", self.read)
         monkeypatch.setattr(os, "pread", lambda number, length, offset: self.read(number, [bytearray(length)], offset))
         monkeypatch.setattr(os, "posix_fadvise", self.advise)
+        # The real count also has the waits for the GIL, which any other thread of this process can cause.
+        monkeypatch.setattr(resource, "getrusage", lambda _: SimpleNamespace(ru_nvcsw=self.sleeps))
 
     def pages(self, number, offset, length):
         return {(os.fstat(number).st_ino, page) for page in range(offset // 4096, -(-(offset + length) // 4096))}
@@ -40,9 +45,16 @@ class Mount:
             if flags:
                 raise BlockingIOError(errno.EAGAIN, "not cached")
             self.waits += 1
+            self.sleeps += 1
             self.warm |= cold
             time.sleep(0.001)
         return self.preadv(number, buffers, offset)
+
+
+def test_the_real_kernel_tells_that_a_thread_has_slept():
+    has_waited = watch_for_waits()
+    time.sleep(0.05)
+    assert has_waited()
 
 
 @pytest.mark.parametrize("tells", [True, False])
