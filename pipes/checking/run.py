@@ -122,12 +122,34 @@ def _share(work: Work, tasks: Sequence[_Task], workers: int) -> Tally:
     return total
 
 
-def _gathered(own: Tally, digests: list[str]) -> Tally:
+def _from_every_rank(own: Any) -> list[Any]:
+    """What `all_gather_object` gives, sent up a tree of the ranks and down again.
+
+    A collective runs on a thread of the group, which needs the GIL to free its tensors, while torch 2.4 holds the GIL
+    as it waits for that thread to end. Sending and receiving use no such thread.
+    """
     group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, (digests, own), group)
+
+    def receive(sender: int) -> Any:
+        dist.recv_object_list(box := [None], sender, group)
+        return box[0]
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    parent, children = (rank - 1) // 2, range(size)[2 * rank + 1 : 2 * rank + 3]
+    parts = {rank: own}
+    for child in children:
+        parts |= receive(child)
+    if rank:
+        dist.send_object_list([parts], parent, group)
+        parts = receive(parent)
+    for child in children:
+        dist.send_object_list([parts], child, group)
     dist.destroy_process_group(group)
-    total = Tally()
+    return [parts[number] for number in range(size)]
+
+
+def _gathered(own: Tally, digests: list[str]) -> Tally:
+    parts, total = _from_every_rank((digests, own)), Tally()
     for rank, (seen, tally) in enumerate(parts):
         if seen != parts[0][0]:
             raise StateError(f"rank {rank} and rank 0 see different samples. Every rank needs the same files.")
