@@ -39,7 +39,6 @@ def check_with_late_threads():
     return reports[0].samples, sorted(problem.key for problem in reports[0].problems)
 
 
-@pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's scheduler")
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_every_rank_ends_with_the_whole_report(launch, ranks):
     write(launch.folder / "data", 12)
