@@ -84,7 +84,7 @@ class running:
 
 def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsStage], None] | None = None) -> Rows:
     """The one loop over stages. A check gives its own way to `run` each."""
-    for stage, noise_key, later in stages:
+    for stage, noise_key, later, *_ in stages:
         rows.noise_key, before = noise_key, dict(rows.columns) if later else {}
         with running(stage.stage_label()):
             if run is None:
