@@ -65,6 +65,7 @@ class Rows:
     modes: dict[str, Any] = field(default_factory=dict)  # how `collate` treats a field unless it is told
     noise_key: object = None  # of the running stage
     collated: bool = False  # the one "sample" is a whole batch
+    occurrence: int = 0  # how many stages before the running one have its key, whether they are random or not
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -96,6 +97,13 @@ class Rows:
         """A glob may match nothing; a plain name is left for the look-up to refuse."""
         found = [matching(name, self.columns) if is_glob(name) else (name,) for name in patterns]
         return list(dict.fromkeys(name for names in found for name in names))
+
+    def require_names(self, patterns: Sequence[str]) -> list[str]:
+        """Return `names(patterns)`, and raise if that leaves a stage nothing to work on."""
+        names = self.names(patterns)
+        if not names:
+            raise NoSuchField(f"no field matches {list(patterns)}. The fields are {list(self.columns)}.")
+        return names
 
     def tensors(self, name: str) -> list[Tensorlike]:
         values = [value if isinstance(value, TENSORS) else from_numpy(value) for value in self[name]]
