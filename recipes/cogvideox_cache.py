@@ -1,7 +1,11 @@
 import codecs
+from typing import Any
 
 from .. import Location, Pipe, RecipeError, read_manifest
 from ._common import Path, first_file
+
+# The scripts read an image with cv2.imread and cv2.resize, and stretch the videos behind the latents in the same way.
+AS_OPENCV: dict[str, Any] = {"mode": "stretch", "background": None, "icc": False, "tone_map": False}
 
 
 def cogvideox_cache(
@@ -28,7 +32,8 @@ def cogvideox_cache(
         data_dir: the folder with videos.txt
         model: the cache's folder for it; needed if there are several
         resolution: such as 49x480x720; needed if there are several
-        images: also give the first frames, at the resolution's height and width
+        images: also give the first frames, stretched to the resolution's height and width as the videos were. Their
+            alpha and colour profile are ignored, as in the scripts.
         caption_column: the list of prompts; by default prompts.txt, else prompt.txt
         video_column: the list of videos
         image_column: a list of images, such as images.txt, to take in place of the first frames
@@ -61,7 +66,7 @@ def cogvideox_cache(
             pipe = pipe.pair("stem", root=root / "first_frames", suffix=".png", to="frame")
         else:
             pipe = pipe.pair("image", root=root, to="frame")
-        pipe = pipe.load_image("frame", to="images", size=(int(sizes[1]), int(sizes[2])))
+        pipe = pipe.load_image("frame", to="images", size=(int(sizes[1]), int(sizes[2])), **AS_OPENCV)
         pipe = pipe.normalize("images", mean=127.5, std=127.5)
     return (
         pipe.load_safetensors("latent", keys={"encoded_videos": "encoded_video"})

@@ -1,5 +1,6 @@
 from .. import Location, Pipe, RecipeError, read_manifest
 from ._common import Path, first_file
+from .cogvideox_cache import AS_OPENCV
 
 
 def i2v_flow(
@@ -26,7 +27,7 @@ def i2v_flow(
     Params:
         data_dir: the folder with the metadata
         max_num_frames: with height and width, names the folder of video latents
-        height: of the image
+        height: of the image, which is stretched as the video was, with its alpha and colour profile ignored
         width: of the image
         prompt_dir: a folder in data_dir, or an absolute path; by default the one that exists
         trainer_keys: call two fields images and encoded_videos, as FloVD's trainers do
@@ -49,7 +50,7 @@ def i2v_flow(
         .load_safetensors("prompt", keys=["prompt_embedding"])
         .load_safetensors("video", keys={video: "encoded_video"})
         .load_safetensors("flow", keys={"encoded_flow": "encoded_flow_f"})
-        .load_image("frame", to=image, size=(height, width))
+        .load_image("frame", to=image, size=(height, width), **AS_OPENCV)
         .normalize(image, mean=127.5, std=127.5)
         .shape_of(video, to="video_metadata", dims={"num_frames": -3, "height": -2, "width": -1})
         .select(image, "prompt_embedding", video, "encoded_flow", "video_metadata")

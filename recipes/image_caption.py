@@ -28,10 +28,12 @@ def image_caption(
     manifest: Path | None = None,
     image_column: str = "file_name",
     caption_column: str = "text",
-    background: str | None = None,
+    background: str | None = "white",
     class_dir: Path | None = None,
     class_prompt: str | None = None,
     trainer_batch: bool = False,
+    icc: bool = True,
+    tone_map: bool = True,
 ) -> Pipe:
     """Images with captions, in aspect buckets, for fine-tuning and DreamBooth.
 
@@ -55,13 +57,15 @@ def image_caption(
         manifest: a file or glob, in data_dir or absolute; by default the metadata that is found there
         image_column: holds the image's path, from the manifest's folder
         caption_column: holds its caption
-        background: a colour, such as white, to lay transparent images over
+        background: the colour to lay transparent images over; null drops the alpha channel
         class_dir: DreamBooth's class images, in data_dir or absolute. Each sample gets one, cropped to its bucket.
             The smaller set is gone through repeatedly, so that an epoch has all of the larger. To split such
             pairs, give split_by=instance.
         class_prompt: their caption
         trainer_batch: give what the DreamBooth scripts of diffusers take: prompts in place of captions, and the
             class images after the others, [2B, ...]; the pipe then ends with batches
+        icc: convert colour profiles to sRGB
+        tone_map: convert HDR images to SDR
     """
     if (class_dir is None) != (class_prompt is None):
         raise RecipeError("image_caption: give class_dir and class_prompt together.")
@@ -88,11 +92,12 @@ def image_caption(
     picture, fields = "picture" if manifests else "file", ["pixel_values", "captions", *_REPORT]
     framing: dict[str, Any] = {
         "size": "bucket",
-        "mode": "cover",
         "crop": "random" if random_crop else "center",
         "flip": 0.5 * flip,
         "to_range": (-1, 1),
         "background": background,
+        "icc": icc,
+        "tone_map": tone_map,
     }
     pipe = pipe.probe(picture, to="bucket", size=_sizes(buckets, resolution, bucket_step)).batch(by="bucket")
     pipe = pipe.load_file("caption", format="text") if has_texts else pipe

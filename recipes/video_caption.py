@@ -1,9 +1,8 @@
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Literal
 
-from .. import Location, Pipe, PipeWarning, RecipeError, read_manifest
+from .. import Location, Pipe, RecipeError, read_manifest
 from ._common import Path
 
 _MANIFESTS = ("*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json")
@@ -21,6 +20,11 @@ def video_caption(
     backend: Literal["av", "decord"] = "av",
     skip_configs: Sequence[str] = (),
     conversations: Literal["all", "captions", "questions"] = "all",
+    short: Literal["repeat", "error"] | None = None,
+    background: str | None = "white",
+    icc: bool = True,
+    tone_map: bool = True,
+    square_pixels: bool = True,
 ) -> Pipe:
     """Frames of video files with their captions, as in OpenVid and LLaVA-Video.
 
@@ -44,6 +48,12 @@ def video_caption(
         backend: av, or decord
         skip_configs: folders of LLaVA-Video to leave out
         conversations: which of LLaVA-Video's to take: all, captions, or the questions of *_qa_processed.json
+        short: for a clip with fewer than num_frames, repeat to fill up with repeats, or error to make it a bad
+            sample; by default error for the methods stride and clip, and repeat for the others
+        background: the colour to lay transparent clips over; null drops the alpha channel
+        icc: convert wide-gamut clips to sRGB
+        tone_map: convert HDR clips to SDR
+        square_pixels: as for `decode_frames`; the centre crop is in proportion either way
     """
     root = Location(data_dir)
     if not root.is_dir() and manifest is None:
@@ -53,6 +63,11 @@ def video_caption(
     given = [manifest] if isinstance(manifest, str | os.PathLike) else manifest
     names = _find(root, skip_configs, conversations) if given is None else given
     is_llava = all(str(name).endswith("_processed.json") for name in names)
+    if (skip_configs or conversations != "all") and (given is not None or not is_llava):
+        raise RecipeError(
+            f"{root}: skip_configs and conversations choose among the *_processed.json files that are found in "
+            "data_dir, so they have no effect with `manifest` or on another layout. Remove them."
+        )
     caption = caption_column or ("conversations" if is_llava else "caption")
     # LLaVA-Video has several conversations for one clip, so the clip is no key there.
     key = None if is_llava else video_column
@@ -71,8 +86,12 @@ def video_caption(
             method=sample_method,
             max_seconds=max_seconds,
             size=resolution,
-            mode="cover",
             backend=backend,
+            short=short,
+            background=background,
+            icc=icc,
+            tone_map=tone_map,
+            square_pixels=square_pixels,
         )
         .normalize("frames", mean=127.5, std=127.5)
         .select(video="frames", captions=caption)
@@ -90,8 +109,10 @@ def _find(root: Location, skip_configs: Sequence[str], conversations: str) -> li
     if llava := root.find("*_processed.json", "*/*_processed.json"):
         configs = sorted({name.rpartition("/")[0] for name in llava})
         if unknown := sorted(set(skip_configs) - set(configs)):
-            message = f"{root}: skip_configs names {', '.join(unknown)}, but the configs are {', '.join(configs)}."
-            warnings.warn(message, PipeWarning, stacklevel=2)
+            raise RecipeError(
+                f"{root}: skip_configs names {', '.join(unknown)}, but the configs are {', '.join(configs)}. "
+                "Correct the name, or remove it if that config was not downloaded."
+            )
         if set(configs) <= set(skip_configs):
             raise RecipeError(f"{root}: skip_configs leaves out every config. Keep at least one.")
         kinds = {x: "questions" if x.endswith("_qa_processed.json") else "captions" for x in llava}

@@ -1,6 +1,7 @@
 """Still images, through Pillow: always upright RGB, uint8 [3, H, W]."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -10,14 +11,17 @@ import numpy as np
 import torch
 from PIL import ExifTags, UnidentifiedImageError
 
-from ..errors import PipeError, PipeWarning, SampleError, warn
+from ..errors import PipeError, SampleError
 from ..storage import File
+from .colour import ColourSpace
 from .pillow import Image, open_image
-from .pixels import Fit, Rgb, check_size, fit_pillow, on_background
+from .pixels import WHITE, Fit, Rgb, check_size, fit_pillow, on_background
 
 _READ_AT_ONCE = 32 << 20  # a larger file is streamed, so that its header is judged before the rest is read
 _PNG_TAIL = 1 << 16
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_HEIF_COLOUR_BOX = re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL)  # AVIF has it too; Pillow does not report it
+_HEIF_HEAD = 1 << 14
 _NAMED_ONLY = ("MPEG", "HDF5", "BUFR", "GRIB")  # Pillow recognises these, and has no decoder for them
 
 _UPRIGHT = {
@@ -31,24 +35,37 @@ _UPRIGHT = {
 }
 
 
-def read_image(file: File, fit: Fit | None = None, *, icc: bool = False, background: Rgb | None = None) -> torch.Tensor:
+def read_image(
+    file: File, fit: Fit | None = None, *, icc: bool = True, tone_map: bool = True, background: Rgb | None = WHITE
+) -> torch.Tensor:
     with opened_image(file, whole=file.size <= _READ_AT_ONCE) as image:
-        return from_pillow(image, fit, icc=icc, background=background)
+        if image.format in ("AVIF", "HEIF") and not image.info.get("icc_profile"):
+            box = _HEIF_COLOUR_BOX.search(file.read(0, min(file.size, _HEIF_HEAD)))
+            image.info["code_points"] = box and tuple(box[1] + box[2])
+        return from_pillow(image, fit, icc=icc, tone_map=tone_map, background=background)
 
 
 def from_pillow(
-    image: Image.Image, fit: Fit | None = None, *, icc: bool = False, background: Rgb | None = None
+    image: Image.Image,
+    fit: Fit | None = None,
+    *,
+    icc: bool = True,
+    tone_map: bool = True,
+    background: Rgb | None = WHITE,
 ) -> torch.Tensor:
-    """The result shares no memory with `image`.
+    """Return the image as a viewer shows it, in a tensor that shares no memory with `image`.
 
-    With `icc`, colours go from the image's profile to sRGB. Without a `background`, alpha is dropped, as
-    `convert("RGB")` drops it.
+    Without a `background`, alpha is dropped, as `convert("RGB")` drops it.
     """
     check_size(image.height, image.width, "the image")
     image.load()
     turn = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))  # Pillow turns a TIFF as it loads
     alpha = _alpha(image) if background else None
-    image = _in_srgb(image) if icc and image.info.get("icc_profile") else _eight_bit(image)
+    code_points = image.info.get("code_points")
+    if space := code_points and ColourSpace.to_convert(*code_points, icc=icc, tone_map=tone_map):
+        image = Image.fromarray(space.to_srgb(np.asarray(_eight_bit(image).convert("RGB"))))
+    else:
+        image = in_srgb(image, image.info.get("icc_profile") if icc else None)
     if background and alpha:
         image = on_background(image, alpha, background)
     if turn is not None:
@@ -114,29 +131,36 @@ def _alpha(image: Image.Image) -> Image.Image | None:
     return image.convert("RGBA").getchannel("A")
 
 
-def _in_srgb(image: Image.Image) -> Image.Image:
-    """By the image's ICC profile. One that cannot be used is passed over, as in a viewer."""
-    from PIL import ImageCms
-
-    profile = image.info["icc_profile"]
-    source = image if image.mode in ("CMYK", "LAB") else _eight_bit(image)
-    try:
-        if Image.getmodebase(image.mode) == "L":  # grey pixels come with either kind of profile
-            source = source.convert("L" if profile[16:20] == b"GRAY" else "RGB")
-        transform = _transform(profile, source.mode)
-    except (ImageCms.PyCMSError, OSError, TypeError):
-        warn("an image's ICC profile is damaged or does not fit its channels, so its colours are taken as sRGB.")
+def in_srgb(image: Image.Image, profile: object) -> Image.Image:
+    """Return the image in mode RGB or L, converted from the ICC `profile` to sRGB."""
+    if not isinstance(profile, bytes) or not profile:
         return _eight_bit(image)
+    source = image if image.mode in ("CMYK", "LAB") else _eight_bit(image)
+    is_grey = Image.getmodebase(image.mode) == "L"  # grey pixels come with either kind of profile
+    mode = ("L" if profile[16:20] == b"GRAY" else "RGB") if is_grey else source.mode
+    if (transform := _transform(profile, mode)) is None:
+        return _eight_bit(source)
     result = Image.new("RGB", image.size)
-    transform.apply(source, result)
+    transform.apply(source if source.mode == mode else source.convert(mode), result)
     return result
 
 
-@lru_cache(16)  # a dataset has few profiles, and building a transform can take longer than decoding
+@lru_cache(64)  # a dataset has few profiles, and building a transform can take longer than decoding
 def _transform(profile: bytes, mode: str) -> Any:
+    """Return None for a variant of sRGB, and for a damaged or unsuitable profile, which viewers ignore too."""
     from PIL import ImageCms
 
-    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, OSError):
+        return None
+    if mode not in ("RGB", "L"):
+        return transform
+    colours = np.mgrid[0:256:15, 0:256:15, 0:256:15].reshape(3, -1, 1).T.astype(np.uint8)  # [1, N, 3]
+    before = Image.fromarray(colours).convert(mode)
+    after = Image.new("RGB", before.size)
+    transform.apply(before, after)
+    return transform if np.abs(np.asarray(after, int) - np.asarray(before.convert("RGB"))).max() > 1 else None
 
 
 @contextmanager
@@ -151,7 +175,7 @@ def opened_image(file: File, *, whole: bool) -> Iterator[Image.Image]:
     except SampleError as error:
         error.file = error.file or file.path
         raise
-    except (PipeError, PipeWarning, MemoryError, ImportError):
+    except (PipeError, MemoryError, ImportError):
         raise
     except Image.DecompressionBombError as error:
         raise file.bad(

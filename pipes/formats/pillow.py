@@ -23,7 +23,7 @@ __all__ = ["Image", "open_image"]
 _PACKAGE = f"{__name__}_instance"
 _JUNK = (ValueError, SyntaxError, IndexError, TypeError, struct.error)  # what Pillow raises on bad metadata
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
-_PNG_METADATA = (*_PNG_TEXT, b"eXIf", b"iCCP", b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD", b"sBIT")
+_PNG_METADATA = (*_PNG_TEXT, b"eXIf", b"iCCP", b"cICP", b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD", b"sBIT")
 _PNG_ORIENTATION_KEYS = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
 
 
@@ -58,6 +58,10 @@ class _PngChunks(_png.PngStream):  # type: ignore[name-defined,misc]
                 super().call(name, start, length)
         self.fp.seek(start + length)
         return data
+
+    def chunk_cICP(self, start: int, length: int) -> None:
+        primaries, transfer, _, _ = self.fp.read(length)
+        self.im_info["code_points"] = primaries, transfer
 
     def crc(self, name: bytes, data: bytes) -> None:
         (self.crc_skip if name in _PNG_METADATA else super().crc)(name, data)

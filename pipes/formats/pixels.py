@@ -18,6 +18,8 @@ MAX_PIXELS = 178_956_970  # where Pillow stops by default
 Pixels = NDArray[np.uint8]  # [H, W, 3]
 Rgb = tuple[int, int, int]
 
+WHITE = 255, 255, 255
+
 
 def to_rgb(color: str | Sequence[int] | None) -> Rgb | None:
     """From a name such as "white", from "#rrggbb", or from three levels."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 
-from latentpipes.errors import PipeWarning, RecipeError, SampleError, StorageError
+from latentpipes.errors import RecipeError, SampleError, StorageError
 from latentpipes.formats.image import from_pillow, image_size, read_image
 from latentpipes.formats.pixels import Fit, resize, to_rgb
 from latentpipes.storage import MemoryFile
@@ -47,8 +47,8 @@ def orientation(number):
 def test_modes_equal_pillow(mode, kind):
     file = saved((PICTURE if "A" in mode else RGB).convert(mode), kind)
     plain = Image.open(file.stream()).convert("RGB")
-    assert same(read_image(file), plain)
-    assert same(read_image(file, Fit(((17, 50),), False)), plain.resize((50, 17), Image.BICUBIC))
+    assert same(read_image(file, background=None), plain)
+    assert same(read_image(file, Fit(((17, 50),), False), background=None), plain.resize((50, 17), Image.BICUBIC))
     crop = Fit(((16, 16),), True)
     assert torch.equal(read_image(file, crop), resize(read_image(file), crop))
     assert image_size(file) == (30, 44)
@@ -56,7 +56,7 @@ def test_modes_equal_pillow(mode, kind):
 
 def test_a_palette_with_transparency_gives_no_warning():
     image = RGB.convert("P")
-    assert same(read_image(saved(image, transparency=bytes(range(200)))), image.convert("RGB"))
+    assert same(read_image(saved(image, transparency=bytes(range(200))), background=None), image.convert("RGB"))
 
 
 @pytest.mark.parametrize(
@@ -284,8 +284,8 @@ def test_icc(mode, kind):
     image = (PICTURE if "A" in mode else RGB).convert(mode)
     file, untagged = saved(image, kind, icc_profile=SWAPPED), saved(image, kind)
     plain = read_image(untagged)
-    assert torch.equal(read_image(file), plain) and torch.equal(read_image(untagged, icc=True), plain)
-    assert (read_image(file, icc=True).int() - plain.flip(0)).abs().max() <= 1
+    assert torch.equal(read_image(file, icc=False), plain) and torch.equal(read_image(untagged, icc=False), plain)
+    assert (read_image(file).int() - plain.flip(0)).abs().max() <= 1
     expected = read_image(untagged, background=(0, 0, 255)).flip(0)  # a background is sRGB already
     assert (read_image(file, icc=True, background=(255, 0, 0)).int() - expected).abs().max() <= 1
 
@@ -299,7 +299,6 @@ def test_icc_for_grey():
 
 
 @pytest.mark.parametrize("mode, profile", [("RGB", b"junk" * 40), ("CMYK", SRGB)])
-def test_a_profile_that_cannot_be_used_gets_a_warning(mode, profile):
+def test_a_profile_that_cannot_be_used_is_ignored_as_in_a_viewer(mode, profile):
     file = saved(RGB.convert(mode), "JPEG", icc_profile=profile)
-    with pytest.warns(PipeWarning, match="ICC profile"):
-        assert torch.equal(read_image(file, icc=True), read_image(file))
+    assert torch.equal(read_image(file), read_image(file, icc=False))

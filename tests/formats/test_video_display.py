@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentpipes.errors import PipeWarning, RecipeError, SampleError
+from latentpipes.errors import SampleError
 from latentpipes.formats.pixels import Fit, resize
 from latentpipes.formats.video import read_frames, video_info
 
@@ -49,13 +49,12 @@ def joined(path, *parts):
 def test_pixels_that_are_not_square(tmp_path, width, pixel_aspect, turns, backend):
     file = opened(set_rotation(discs(tmp_path / "a.mp4", 64, width, pixel_aspect), turns))
     stored, shown = ((side, 64) if turns else (64, side) for side in (width, 128))
-    assert video_info(file) == (8, *stored) and video_info(file, square_pixels=True) == (8, *shown)
+    assert video_info(file, square_pixels=False) == (8, *stored) and video_info(file) == (8, *shown)
     assert_discs(read_frames(file, range, fit=COVER, backend=backend), 24)
-    frames = read_frames(file, range, square_pixels=True, backend=backend)
+    frames = read_frames(file, range, backend=backend)
     assert frames.shape[2:] == shown
     assert_discs(frames, 32)
-    with pytest.warns(PipeWarning, match="square_pixels=True"):
-        assert read_frames(file, range, backend=backend).shape[2:] == stored
+    assert read_frames(file, range, square_pixels=False, backend=backend).shape[2:] == stored
     for square_pixels, size in [(False, stored), (True, shown)]:  # the bucket is the one that `probe` picks
         frames = read_frames(file, range, fit=Fit((stored, shown), True), square_pixels=square_pixels, backend=backend)
         assert frames.shape[2:] == size
@@ -151,7 +150,10 @@ def test_ycgco(tmp_path, full):
 def test_a_rare_colour_tag_is_read_as_the_nearest_common_one(tmp_path, tags, nearest):
     rare = flat_clip(tmp_path / "a.mp4", (100, 90, 180), **tags)
     common = flat_clip(tmp_path / "b.mp4", (100, 90, 180), colorspace=nearest)
-    assert torch.equal(read_frames(rare, range), read_frames(common, range))
+    assert torch.equal(read_frames(rare, range, icc=False), read_frames(common, range))
+    if tags["colorspace"] in (10, 11, 14):
+        with pytest.raises(SampleError, match=r"a\.mp4.*icc=False"):
+            read_frames(rare, range)
 
 
 @pytest.mark.parametrize(
@@ -163,9 +165,8 @@ def test_background(tmp_path, name, codec, layout):
     pixels[..., 3] = np.repeat([0, 128, 255], 32)
     frames = [av.VideoFrame.from_ndarray(pixels, "rgba") for _ in range(3)]
     file = opened(encode(tmp_path / name, frames, codec, {}, layout=layout))
-    assert (read_frames(file, range).int() - 100).abs().max() <= 3
+    assert (read_frames(file, range, background=None).int() - 100).abs().max() <= 3
     for fit, columns in [(None, [16, 48, 80]), (Fit(((32, 48),), True), [8, 24, 40])]:
         got = read_frames(file, lambda n: [2], fit=fit, background=(200, 0, 50))[0, :, 16, columns].T
         assert (got - torch.tensor([[200, 0, 50], [150, 50, 75], [100, 100, 100]])).abs().max() <= 3
-    with pytest.raises(RecipeError, match="backend='av'"):
-        read_frames(file, range, background=(0, 0, 0), backend="decord")
+    assert read_frames(file, range)[:, :, 16, 16].unique().tolist() == [255]

@@ -92,7 +92,7 @@ UNIFORM = [[0, 5, 11, 16, 22], [0, 0, 1, 1, 2]]
     [
         ({}, UNIFORM),
         *[({"sample_method": name}, UNIFORM) for name in ("uniform_sequential", "uniform-sequential", "sequential")],
-        ({"sample_method": "stride"}, [[0, 4, 8, 12, 16], [0, 1, 2, 2, 2]]),
+        ({"sample_method": "stride", "short": "repeat"}, [[0, 4, 8, 12, 16], [0, 1, 2, 2, 2]]),
         ({"max_seconds": 1}, [[0, 2, 4, 6, 9], UNIFORM[1]]),
     ],
     ids=str,
@@ -105,7 +105,7 @@ def test_frames(options, expected, backend, ramps):
 
 @pytest.mark.parametrize("method", ["random", "clip"])
 def test_frames_at_random(method, ramps):
-    pipe = lp.recipes.video_caption(ramps, num_frames=5, resolution=8, sample_method=method)
+    pipe = lp.recipes.video_caption(ramps, num_frames=5, resolution=8, sample_method=method, short="repeat")
     loader = lp.Loader(pipe.batch(2))
     epochs = [frames_in(batch) for _ in range(8) for batch in loader]
     for long, short in epochs:
@@ -148,10 +148,12 @@ def test_llava_video(llava):
 
 
 def test_skip_configs_that_do_not_fit(llava):
-    with pytest.warns(lp.PipeWarning, match="names 0_30s, but the configs are 0_30_s, 30_60_s"):
+    with pytest.raises(lp.RecipeError, match="names 0_30s, but the configs are 0_30_s, 30_60_s"):
         lp.recipes.video_caption(llava, skip_configs=["0_30s"])
     with pytest.raises(lp.RecipeError, match="every config"):
         lp.recipes.video_caption(llava, skip_configs=["0_30_s", "30_60_s"])
+    with pytest.raises(lp.RecipeError, match=r"skip_configs.*`manifest`"):
+        lp.recipes.video_caption(llava, manifest="*/*_processed.json", skip_configs=["0_30_s"])
 
 
 def test_a_hub_id_asks_for_a_folder():

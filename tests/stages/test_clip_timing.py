@@ -88,7 +88,7 @@ def test_a_random_start_reaches_every_place_that_fits(clip, pace, step, starts):
 
 
 def test_short_clips(clip):
-    sample = clip.decode_frames("path", 5, stride=15, report={"count": "frames"})[0]
+    sample = clip.decode_frames("path", 5, stride=15, short="repeat", report={"count": "frames"})[0]
     assert (numbers(sample["path"]), sample["count"]) == ([0, 15, 30, 30, 30], 3)
     assert frames(clip, 50, short="keep") == list(range(40)) == frames(clip, 40, short="error")
     batch = lp.Loader(clip.decode_frames("path", 5, stride=15, short="keep").collate({"path": "pad"})).peek()

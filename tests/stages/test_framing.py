@@ -102,7 +102,7 @@ def test_sizes_from_a_column_and_reports_as_fields_pass_a_check(files, quick):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"crop": "random", "size": 8}, "mode='cover'"),
+        ({"crop": "random", "size": 8, "mode": "stretch"}, "mode='cover'"),
         ({"flip": 2}, "probability"),
         ({"to_range": (1, 1)}, "black, white"),
         ({"report": {"at": "ofset"}}, "Did you mean 'offset'"),

@@ -22,6 +22,8 @@ from ..pillow import Image, open_image
 
 MAX_ARRAY_HEADER = 2 + 63 * 8
 
+ToPixels = Callable[[Image.Image], torch.Tensor]
+
 _NUMBERS = {  # the byte that marks the dtype in an array, and the code for `struct`
     "uint8": (8, "B"),
     "int8": (9, "b"),
@@ -38,23 +40,25 @@ _NUMBERS = {  # the byte that marks the dtype in an array, and the code for `str
 _DTYPES = {mark: getattr(torch, name) for name, (mark, _) in _NUMBERS.items()}
 
 
-def _image(data: bytes) -> torch.Tensor:
+def _image(convert: ToPixels, data: bytes) -> torch.Tensor:
     with open_image(io.BytesIO(data)) as image:
-        return from_pillow(image)
+        return convert(image)
 
 
-def _raw_image(data: bytes) -> torch.Tensor:
+def _raw_image(convert: ToPixels, data: bytes) -> torch.Tensor:
     width, height, length = struct.unpack_from("<III", data)
     if max(width, 1) * max(height, 1) > 8 * len(data):  # Pillow allocates before it looks at the data
         raise ValueError(f"an image of {width} x {height} pixels does not fit in {len(data):,} bytes")
-    return from_pillow(Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :]))
+    return convert(Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :]))
 
 
-def _images(decode: Callable[[bytes], torch.Tensor], start: int, data: bytes) -> list[torch.Tensor]:
+def _images(
+    decode: Callable[[ToPixels, bytes], torch.Tensor], start: int, convert: ToPixels, data: bytes
+) -> list[torch.Tensor]:
     """From byte `start` on: a count, the size of each, and the images."""
     (count,) = struct.unpack_from("<I", data, start)
     edges = accumulate(struct.unpack_from(f"<{count}I", data, start + 4), initial=start + 4 + 4 * count)
-    return Group(decode(data[low:high]) for low, high in pairwise(edges)) if count else []
+    return Group(decode(convert, data[low:high]) for low, high in pairwise(edges)) if count else []
 
 
 _PLAIN: dict[str, Callable[[bytes], Any]] = {
@@ -64,6 +68,8 @@ _PLAIN: dict[str, Callable[[bytes], Any]] = {
     "str_decimal": lambda data: Decimal(data.decode()),
     "json": lambda data: json.loads(data.decode()),
     "pkl": pickle.loads,
+}
+_IMAGES: dict[str, Callable[[ToPixels, bytes], Any]] = {
     "pil": _raw_image,
     "list[pil]": partial(_images, _raw_image, 4),
     **dict.fromkeys(["jpeg", "png"], _image),
@@ -84,7 +90,7 @@ class Decoder(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def decoder(encoding: str) -> Decoder:
+def decoder(encoding: str, convert: ToPixels = from_pillow) -> Decoder:
     name, *options = encoding.split(":")
     if encoding == "bytes":
         return Decoder(0, lambda _, file, offset, size: RawBytes(file, offset, torch.uint8, (size,)))
@@ -97,6 +103,8 @@ def decoder(encoding: str) -> Decoder:
     if encoding == "int" or encoding in _NUMBERS:
         unpack = struct.Struct("<" + _NUMBERS["int64" if encoding == "int" else encoding][1]).unpack
         return Decoder(None, lambda data, *_: unpack(data)[0])
+    if encoding in _IMAGES:
+        return Decoder(None, lambda data, *_: _IMAGES[encoding](convert, data))
     decode = _PLAIN.get(encoding) or partial(_through_streaming, encoding)
     return Decoder(None, lambda data, *_: decode(data))
 

@@ -12,7 +12,8 @@ from typing import Any
 from ...errors import PipeError, RecipeError, SampleError
 from ...messages import suggest
 from ...storage import File, Storage
-from .encodings import Decoder, decoder
+from ..image import from_pillow
+from .encodings import Decoder, ToPixels, decoder
 from .index import Shard
 
 Span = tuple[int, int]  # offset and length
@@ -26,9 +27,10 @@ def read_rows(
     columns: Sequence[str],
     *,
     allow_pickle: bool = False,
+    convert: ToPixels = from_pillow,
 ) -> dict[str, list[Any]]:
     """For each of `columns`, its value in each of `rows` of the raw shard. Arrays and bytes stay unread."""
-    decoders = check_columns(file.path, shard, columns, allow_pickle=allow_pickle)
+    decoders = check_columns(file.path, shard, columns, allow_pickle=allow_pickle, convert=convert)
     rows = list(map(int, rows))
     bounds = _bounds(storage, file, shard, rows)
     order = list(shard.columns)
@@ -50,7 +52,9 @@ def read_rows(
     return values
 
 
-def check_columns(path: str, shard: Shard, columns: Sequence[str], *, allow_pickle: bool = False) -> dict[str, Decoder]:
+def check_columns(
+    path: str, shard: Shard, columns: Sequence[str], *, allow_pickle: bool = False, convert: ToPixels = from_pillow
+) -> dict[str, Decoder]:
     """How to decode each of `columns`, or why one cannot be read from the shard at `path`."""
     decoders = {}
     for name in columns:
@@ -64,7 +68,7 @@ def check_columns(path: str, shard: Shard, columns: Sequence[str], *, allow_pick
                 "Set `allow_pickle` if you trust this dataset, or leave the column out."
             )
         try:
-            decoders[name] = decoder(encoding)
+            decoders[name] = decoder(encoding, convert)
         except ValueError:
             cause = f"index.json gives {name!r} the invalid encoding {encoding!r}. Write the index again."
             raise SampleError(cause, file=path, kind="index") from None

@@ -10,7 +10,7 @@ from ...errors import RecipeError
 from ...messages import suggest
 from ...storage import File
 from ..image import image_size
-from ..pixels import Fit, Rgb
+from ..pixels import WHITE, Fit, Rgb
 from .animation import is_animated_webp, read_webp, webp_timing
 from .sampling import METHODS, Pick, frame_indices
 from .timing import Timing, at_rate
@@ -27,8 +27,10 @@ def read_frames(
     fit: Fit | None = None,
     max_seconds: float | None = None,
     backend: str = "av",
-    square_pixels: bool = False,
-    background: Rgb | None = None,
+    square_pixels: bool = True,
+    icc: bool = True,
+    tone_map: bool = True,
+    background: Rgb | None = WHITE,
     fps: float | None = None,
     on_size: Callable[[tuple[int, int]], object] = lambda size: None,
 ) -> torch.Tensor:
@@ -48,33 +50,30 @@ def read_frames(
         raise RecipeError(f"{backend!r} is not a video backend. {suggest(backend, BACKENDS)}")
     if max_seconds is not None and not max_seconds > 0:
         raise RecipeError(f"max_seconds must be above 0, not {max_seconds}.")
-    if background and backend == "decord":
-        raise RecipeError("decord drops transparency, so a background needs the default, backend='av'.")
     if is_animated_webp(file):
         timing = webp_timing(file).before(max_seconds)
         on_size(image_size(file))
-        return read_webp(file, at_rate(pick, fps, lambda _: timing), len(timing.starts), fit, background)
+        return read_webp(file, at_rate(pick, fps, lambda _: timing), len(timing.starts), fit, icc, background)
     read = pyav.read if backend == "av" else decord.read
     with open_clip(file, alpha=background is not None) as clip:
-        timeline, display = scan(clip, max_seconds), Display(clip, fit, square_pixels, background)
+        timeline = scan(clip, max_seconds)
+        display = Display(clip, fit, square_pixels=square_pixels, icc=icc, tone_map=tone_map, background=background)
         frames = read(clip, timeline, at_rate(pick, fps, partial(scanned_timing, clip, timeline)), display)
     on_size(display.upright)
     pixels = np.stack(frames, out=np.empty((len(frames), *frames[0].shape), np.uint8))
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
-def video_info(file: File, *, square_pixels: bool = False) -> tuple[int, int, int]:
+def video_info(file: File, *, square_pixels: bool = True) -> tuple[int, int, int]:
     """(frames, height, width) as `read_frames` sees them."""
     timing, size = video_timing(file, square_pixels=square_pixels)
     return len(timing.starts), *size
 
 
-def video_timing(file: File, *, square_pixels: bool = False) -> tuple[Timing, tuple[int, int]]:
+def video_timing(file: File, *, square_pixels: bool = True) -> tuple[Timing, tuple[int, int]]:
     """The times of the frames, and their (height, width).
 
-    The size counts stored pixels unless `square_pixels` is set. That default cannot change: saved states hold a
-    digest of the buckets that `probe` makes from it. The first frame is decoded, because PyAV tells a clip's
-    rotation nowhere else.
+    The first frame is decoded, because PyAV tells a clip's rotation nowhere else.
     """
     from .container import open_clip
     from .display import Turn, clip_size

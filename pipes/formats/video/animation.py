@@ -30,12 +30,12 @@ def webp_timing(file: File) -> Timing:
     return Timing.of(starts, count, 1000 / durations[0])
 
 
-def read_webp(file: File, pick: Pick, count: int, fit: Fit | None, background: Rgb | None) -> torch.Tensor:
+def read_webp(file: File, pick: Pick, count: int, fit: Fit | None, icc: bool, background: Rgb | None) -> torch.Tensor:
     with opened_image(file, whole=True) as image:
         indices, found = picked(pick, count), {}
         for index in sorted(set(indices)):
             image.seek(index)
-            found[index] = from_pillow(image, fit, background=background)
+            found[index] = from_pillow(image, fit, icc=icc, background=background)
     return torch.stack([found[index] for index in indices])
 
 

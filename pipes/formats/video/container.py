@@ -67,6 +67,7 @@ class Clip:
         self._first_aspect = self.stream.codec_context.sample_aspect_ratio or 1
         self._aspect: Fraction | None = None  # the codec's, since the last keyframe
         self._aspects: dict[int | None, Fraction | None] = {}  # and for each time
+        self.primaries, self.transfer = self.stream.codec_context.color_primaries, self.stream.codec_context.color_trc
         self.rate = float(self.stream.guessed_rate or 0) or None
         self.codec = self.stream.codec_context.name  # the decoder's name
         self.format = self.container.format.name.partition(",")[0]

@@ -30,7 +30,14 @@ def read(clip: Clip, timeline: Timeline, pick: Pick, display: Display) -> list[P
     decord = import_extra("decord", "decord", "backend='decord'")
     if clip.codec in _UNKNOWN:
         raise _refusal(f"it has no {_UNKNOWN[clip.codec]} decoder")
-    count, turn = count_frames(clip, timeline), Turn.of(next(clip.frames()))
+    count, first = count_frames(clip, timeline), next(clip.frames())
+    turn = Turn.of(first)
+    if display.colour_space and display.colour_space.is_hdr:
+        raise _refusal("it is HDR", "tone_map=False")
+    if display.colour_space or display.profile:
+        raise _refusal("its colours are not sRGB", "icc=False")
+    if display.needs_background(first):
+        raise _refusal("it has an alpha channel", "background=None")
     if turn.mirrors:
         raise _refusal("it is stored mirrored")
     if _changes_shape(clip, timeline, display):
@@ -105,5 +112,6 @@ def _array(frames: Any) -> Pixels:
     return np.asarray(frames.asnumpy() if hasattr(frames, "asnumpy") else frames)
 
 
-def _refusal(reason: str) -> SampleError:
-    return SampleError(f"decord cannot read this clip correctly ({reason}). Use the default, backend='av'.")
+def _refusal(reason: str, argument: str | None = None) -> SampleError:
+    otherwise = f", or pass {argument} to take the stored colours" if argument else ""
+    return SampleError(f"decord cannot read this clip correctly ({reason}). Use the default, backend='av'{otherwise}.")

@@ -1,4 +1,4 @@
-"""From a decoded frame to what a player shows: upright, in proportion, and in RGB."""
+"""From a decoded frame to what a player shows: upright, in proportion, and in sRGB."""
 
 import math
 import struct
@@ -10,7 +10,9 @@ from typing import NamedTuple, cast
 import av
 import numpy as np
 
-from ...errors import warn
+from ...errors import SampleError
+from ..colour import ColourSpace
+from ..image import in_srgb, opened_image
 from ..pillow import Image
 from ..pixels import Fit, Pixels, Rgb, check_size, on_background
 from .container import Clip
@@ -25,8 +27,10 @@ _ALIKE = 0.01  # encoders make up for an even width with pixels such as 1280:128
 _RGB, _BT709, _UNTAGGED, _YCGCO, _BT2020 = 0, 1, 2, 8, 9
 _CONVERTED = (_RGB, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)  # by swscale
 _FROM_PRIMARIES = (12, 13)
-_WIDE_GAMUT = (10, 11, 14)  # BT.2020 with constant luminance, SMPTE 2085 and ICtCp
+_WIDE_GAMUT = {10: "BT.2020 with constant luminance", 11: "SMPTE 2085", 14: "ICtCp"}
 _FULL_RANGE = 2
+
+_IMAGE_FORMATS = ("apng", "png_pipe", "jpeg_pipe", "webp_pipe", "tiff_pipe")  # these may hold an ICC profile
 
 
 class Turn(NamedTuple):
@@ -82,17 +86,19 @@ class Display:
     It scales in the stored colour space, so that only the pixels of the result are converted to RGB.
     """
 
-    def __init__(self, clip: Clip, fit: Fit | None, square_pixels: bool, background: Rgb | None) -> None:
-        self._clip, self._fit, self._background = clip, fit, background
+    def __init__(
+        self, clip: Clip, fit: Fit | None, *, square_pixels: bool, icc: bool, tone_map: bool, background: Rgb | None
+    ) -> None:
+        self._clip, self._fit, self._background, self._icc = clip, fit, background, icc
+        self.colour_space = ColourSpace.to_convert(clip.primaries, clip.transfer, icc=icc, tone_map=tone_map)
+        self.profile = None
+        if icc and clip.format in _IMAGE_FORMATS:
+            with opened_image(clip.file, whole=False) as image:
+                self.profile = image.info.get("icc_profile")
         self._size, self._shown = clip_size(clip, square_pixels), clip_size(clip, True)
         self._scaler, self._flattener = Scaler(), Scaler()
         self._layout: tuple[Turn, Fit, Size] | None = None
         self.upright = self._shown  # final once `plan` has run
-        if self._size != self._shown and not (fit and (fit.crop or len(fit.sizes) == 1)):
-            warn(
-                "a clip's pixels are not square, so its frames come out squashed. Give decode_frames "
-                "square_pixels=True, or give a size with mode='cover'."
-            )
 
     def plan(self, turn: Turn) -> tuple[Fit, Size]:
         """The one size of the result, and the upright size that a player shows the clip at."""
@@ -120,7 +126,7 @@ class Display:
         zoom = min(shown[0] / own[0], shown[1] / own[1])
         height, width = (max(round(size[i] * own[i] * zoom / shown[i]), 1) for i in (0, 1))
         top, left = (size[0] - height) // 2, (size[1] - width) // 2
-        window = np.full((*size, 3), self._background or 0, np.uint8)
+        window = np.full((*size, 3), self._background if self.needs_background(frame) else 0, np.uint8)
         window[top : top + height, left : left + width] = turn.apply(self._rgb(frame, *turn.size(height, width)))
         return window
 
@@ -131,13 +137,31 @@ class Display:
             None if math.isclose(width / height, self._shown[1] / self._shown[0], rel_tol=_ALIKE) else (height, width)
         )
 
+    def needs_background(self, frame: av.VideoFrame) -> bool:
+        layout = frame.format
+        return bool(self._background) and (layout.has_palette or any(part.is_alpha for part in layout.components))
+
     def _rgb(self, frame: av.VideoFrame, height: int, width: int) -> Pixels:
-        if self._background and (frame.format.has_palette or any(part.is_alpha for part in frame.format.components)):
-            # Before scaling, or the colours under clear pixels would bleed into the edges.
-            image = Image.fromarray(self._scaled(self._flattener, frame, frame.height, frame.width, "rgba"))
-            flat = on_background(image, image.getchannel("A"), self._background)
-            frame = av.VideoFrame.from_ndarray(np.asarray(flat), "rgb24")
+        if self._icc and frame.colorspace in _WIDE_GAMUT:
+            raise SampleError(
+                f"the clip's colours are stored as {_WIDE_GAMUT[frame.colorspace]}, which cannot be converted. Encode "
+                "it again, or pass icc=False to read it as plain BT.2020, which shifts saturated colours."
+            )
+        if not (self._background and self.needs_background(frame)):
+            return self._in_srgb(self._scaler, frame, height, width)
+        # Before scaling, or the colours under clear pixels would bleed into the edges.
+        image = Image.fromarray(self._scaled(self._flattener, frame, frame.height, frame.width, "rgba"))
+        alpha = image.getchannel("A")
+        if self.colour_space or self.profile:
+            image = Image.fromarray(self._in_srgb(self._flattener, frame, frame.height, frame.width))
+        frame = av.VideoFrame.from_ndarray(np.asarray(on_background(image, alpha, self._background)), "rgb24")
         return self._scaled(self._scaler, frame, height, width, "rgb24")
+
+    def _in_srgb(self, scaler: Scaler, frame: av.VideoFrame, height: int, width: int) -> Pixels:
+        if self.colour_space:  # 8 bits of an HDR signal would show bands
+            return self.colour_space.to_srgb(self._scaled(scaler, frame, height, width, "rgb48le"))
+        pixels = self._scaled(scaler, frame, height, width, "rgb24")
+        return np.asarray(in_srgb(Image.fromarray(pixels), self.profile)) if self.profile else pixels
 
     def _scaled(self, scaler: Scaler, frame: av.VideoFrame, height: int, width: int, layout: str) -> Pixels:
         ycgco = frame.colorspace == _YCGCO and not frame.format.is_rgb and len(frame.format.components) > 2

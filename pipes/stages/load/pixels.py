@@ -30,13 +30,13 @@ from .framing import Crop, Facts, Framed, Framing, Mode, Report, SizeOrColumns, 
 class Resize(Framed):
     """Scale, crop and mirror pixels [..., 3, H, W], by antialiased bicubic (Pillow's, for uint8).
 
-        pipe.resize(["image", "depth"], 512, "cover", crop="random", flip=0.5)
+        pipe.resize(["image", "depth"], 512, crop="random", flip=0.5)
 
     Args:
         fields: those to treat alike
         size: a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken. It may
             also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
-        mode: "stretch" scales each side; "cover" keeps the aspect ratio, and crops
+        mode: "cover" keeps the aspect ratio and crops what sticks out; "stretch" scales each side by itself
         crop: where, "center" or "random"
         flip: the probability of swapping left and right
         to_range: the values of black and white, such as (-1, 1), to turn uint8 into float32
@@ -47,7 +47,7 @@ class Resize(Framed):
 
     fields: Fields
     size: SizeOrColumns
-    mode: Mode = "stretch"
+    mode: Mode = "cover"
     _: KW_ONLY
     crop: Crop = "center"
     flip: float = 0.0
@@ -131,12 +131,14 @@ class _Pixels(Framed):
     _: KW_ONLY
     to: str | None = None
     size: SizeOrColumns | None = None
-    mode: Mode = "stretch"
+    mode: Mode = "cover"
     crop: Crop = "center"
     flip: float = 0.0
     to_range: tuple[float, float] | None = None
     report: Report = None
-    background: str | Sequence[int] | None = None
+    background: str | Sequence[int] | None = "white"
+    icc: bool = True
+    tone_map: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -202,35 +204,33 @@ class _Blank(RowsStage):
 
 @dataclass(frozen=True)
 class LoadImage(_Pixels):
-    """Decode an image, upright, as uint8 [3, H, W], and bring it to a size.
+    """Decode an image as a viewer shows it, as uint8 [3, H, W], and bring it to a size.
 
-        pipe.load_image("path", to="image", size=512, mode="cover", crop="random", to_range=(-1, 1))
+        pipe.load_image("path", to="image", size=512, crop="random", to_range=(-1, 1))
 
     Args:
         field: the field with the image's path or bytes
         to: the field for the pixels; by default `field`
         size, mode, crop, flip, to_range, report: as for `resize`
-        background: a colour to lay a transparent image over: a name, "#rrggbb" or three levels. By default transparency
-            is dropped.
-        icc: convert from the image's colour profile to sRGB
+        background: the colour to lay a transparent image over: a name, "#rrggbb" or three levels. None drops the alpha
+            channel, which shows the colours that are stored under clear pixels.
+        icc: convert to sRGB from the file's ICC profile, or from the wide gamut that it is tagged with
+        tone_map: convert HDR (HLG or PQ) to SDR. False gives the stored signal, which looks washed out.
     """
-
-    _: KW_ONLY
-    icc: bool = False
 
     def decode(self, file: File, fit: Fit | None, wish: Any, blank: bool) -> tuple[Tensorlike, Facts]:
         if blank:
             size = image_size(file)
             return _blank((), size, fit), {"original_size": size}
-        pixels = read_image(file, fit, icc=self.icc, background=to_rgb(self.background))
+        pixels = read_image(file, fit, icc=self.icc, tone_map=self.tone_map, background=to_rgb(self.background))
         return pixels, {"original_size": image_size(file)} if self.report else {}
 
 
 @dataclass(frozen=True)
 class DecodeFrames(_Pixels):
-    """Decode some frames of a clip, upright, as uint8 [F, 3, H, W]. Animated GIF, WebP and PNG files are clips too.
+    """Decode some frames of a clip or an animated image as a player shows them, as uint8 [F, 3, H, W].
 
-        pipe.decode_frames("path", 81, to="video", fps=16, method="clip", size=(480, 832), mode="cover")
+        pipe.decode_frames("path", 81, to="video", fps=16, method="clip", size=(480, 832))
 
     Args:
         field: the field with the clip's path
@@ -238,17 +238,19 @@ class DecodeFrames(_Pixels):
         to: the field for the frames; by default `field`
         size, mode, crop, flip, to_range, report: as for `resize`, and they cost less here. The report also has
             `frames`, the count without repeats.
-        background: as for `load_image`
+        background, icc, tone_map: as for `load_image`
         method: of n frames, "uniform" takes linspace(0, n - 1) rounded down, "random" a sorted choice, "stride" every
             (n // F)-th, and "clip" consecutive ones from a random start
         indices: the frames' numbers, in place of a method
         max_seconds: take frames from the clip's first so many seconds only
         backend: "av" or "decord"
-        square_pixels: give a clip whose pixels are not square the width that a player shows it at
+        square_pixels: give a clip whose pixels are not square the width that a player shows it at. False
+            counts stored pixels.
         fps: take frames at this rate, from the clip's start, or for "clip" from a random one
         stride: likewise, but every so many frames
-        short: for a clip with too few frames, "repeat" to fill up with repeats, "error", or "keep" to give those that
-            it has
+        short: for a clip with too few frames, "repeat" to fill up with repeats, "error" to make it a bad sample, or
+            "keep" to give those that it has. The default is "error" for consecutive frames (`fps`, `stride`, and the
+            methods "clip" and "stride"), where the last frame would freeze, and "repeat" otherwise.
     """
 
     num_frames: int | str = 8
@@ -257,10 +259,10 @@ class DecodeFrames(_Pixels):
     indices: Sequence[int] | None = None
     max_seconds: float | None = None
     backend: Literal["av", "decord"] = "av"
-    square_pixels: bool = False
+    square_pixels: bool = True
     fps: float | None = None
     stride: int | None = None
-    short: Literal["repeat", "error", "keep"] = "repeat"
+    short: Literal["repeat", "error", "keep"] | None = None
 
     reports: ClassVar[Sequence[str]] = *Framed.reports, "frames"
 
@@ -272,12 +274,15 @@ class DecodeFrames(_Pixels):
         some = isinstance(self.num_frames, str) or self.num_frames > 0
         self.require(some and self.indices != [], "ask for at least one frame")
         self.require(self.max_seconds is None or self.max_seconds > 0, "max_seconds must be above 0")
-        self.require(self.background is None or self.backend == "av", "a background needs the default, backend='av'")
         paces = [pace for pace in (self.fps, self.stride) if pace is not None]
         self.require(len(paces) < 2 and all(0 < x < math.inf for x in paces), "give either fps or stride, above 0")
         in_a_row = METHODS[self.method] in ("uniform", "clip")
         self.require(in_a_row or not paces, "fps and stride go with the default method, or with 'clip'")
         self.require(self.indices is None or self.stride is None, "give either indices or stride")
+        if self.indices is not None:
+            self.require(METHODS[self.method] == "uniform", "give either indices or a method")
+            counts = DecodeFrames.num_frames, len(self.indices)
+            self.require(self.num_frames in counts, "num_frames is not the number of indices; leave it out")
 
     def declare(self) -> Declaration:
         declared, counts = super().declare(), [self.num_frames] if isinstance(self.num_frames, str) else []
@@ -308,6 +313,8 @@ class DecodeFrames(_Pixels):
             max_seconds=self.max_seconds,
             backend=self.backend,
             square_pixels=self.square_pixels,
+            icc=self.icc,
+            tone_map=self.tone_map,
             background=to_rgb(self.background),
             fps=self.fps,
             on_size=lambda size: facts.update(original_size=size),
@@ -319,12 +326,12 @@ class DecodeFrames(_Pixels):
         if self.indices:
             return self.indices, len(self.indices)
         found = min(wanted, math.ceil(available / (self.stride or 1)))
-        if found < wanted and self.short == "error":
+        consecutive = self.fps or self.stride or METHODS[self.method] in ("clip", "stride")
+        if found < wanted and (self.short == "error" or (self.short is None and consecutive)):
             pace = f" at {self.fps:g} fps" if self.fps else f" at a stride of {self.stride}" if self.stride else ""
             cause = f"the clip has {found} frames{pace}, and {wanted} are asked for."
-            raise SampleError(
-                f"{cause} Filter such clips out after probe, or set `short`.", file=file.path, kind="shape"
-            )
+            advice = "Filter such clips out after probe, or pass short='repeat' or short='keep'."
+            raise SampleError(f"{cause} {advice}", file=file.path, kind="shape")
         count, draw = found if self.short == "keep" else wanted, copy.copy(rng).integers  # it may be asked twice
         if self.fps is None and self.stride is None:
             return frame_indices(self.method, available, count, draw), found

@@ -21,6 +21,7 @@ from ...core.table import Table
 from ...errors import SampleError
 from ...formats.built_in import Video
 from ...formats.registry import Format, UnknownFormat, as_declared, format_named, in_its_format
+from ...formats.signature import formats_signature
 from ...formats.video import video_timing
 from ...progress import progress
 from ...storage import File, Storage, paths
@@ -69,7 +70,7 @@ class Probe(TableStage):
     encoding: str | None = None
     every: bool = False
     fps: float | None = None
-    square_pixels: bool = False
+    square_pixels: bool = True
 
     adds_columns_only = True
 
@@ -191,9 +192,17 @@ class Probe(TableStage):
                 stale[name] = error
                 return cells
 
-        subject = self.key, is_shard, self.columns, format, self.encoding, self.every and self.to
-        for_clips = [self.fps, self.square_pixels] if self.fps or self.square_pixels else []
-        with context.notes(root, "probe", self.field, *subject, *for_clips) as notes:
+        subject = (
+            self.key,
+            is_shard,
+            self.columns,
+            format,
+            self.encoding,
+            self.every and self.to,
+            self.fps,
+            self.square_pixels,
+        )
+        with context.notes(root, "probe", formats_signature(), self.field, *subject) as notes:
             return _each(storage, probe, names, f"Probing {self.field}"), stale
 
     def _cells(self, file: File, shard: tuple[Storage, str, str] | None, kind: type[Format], first: int = 0) -> Cells:
