@@ -1,21 +1,14 @@
-"""Text files, however they were saved."""
+"""Reads text and JSON files."""
 
 import json
-from pathlib import PurePosixPath
 from typing import Any
 
-import charset_normalizer
+import webencodings
 
-from ..errors import RecipeError, SampleError, warn
+from ..errors import RecipeError, SampleError
 from ..storage import File
 
 MAX_JSON = 2 << 30  # bytes; the index of a million MDS shards is half of this
-
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # UTF-16 and UTF-32 only with their byte order mark
-_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PAR1\x15", b"\xd0\xcf\x11\xe0")
-_FIX = "Save it as UTF-8, or name its encoding with `encoding=`."
-
-_warned: set[tuple[str, str]] = set()  # the groups and endings of files that were not Unicode
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -28,11 +21,10 @@ def check_encoding(encoding: str | None) -> None:
         ) from None
 
 
-def decode_text(file: File, limit: int | None = None, encoding: str | None = None, *, group: str = "") -> str:
-    """The text of a file of at most `limit` bytes, with LF endings.
+def decode_text(file: File, limit: int | None = None, encoding: str | None = None) -> str:
+    """Return the text of a file of at most `limit` bytes, with LF line ends.
 
-    Without `encoding`, a file that is not Unicode is read as Windows-1252. A process warns of the first such
-    file of each `group` and ending.
+    Without `encoding`, the file must be UTF-8, or UTF-16 with a byte order mark.
     """
     if limit is not None and file.size > limit:
         raise file.bad(
@@ -42,19 +34,16 @@ def decode_text(file: File, limit: int | None = None, encoding: str | None = Non
     data = file.read()
     if data.startswith(b"version https://git-lfs"):
         file.check_content("text")
-    if data.startswith(_PACKED):
-        raise file.bad("this is a compressed or binary file, not text. Unpack it, or save it as plain text.")
-    if encoding is None:
-        # With no sample to score, the first encoding that fits every byte wins. Scores take odd but valid
-        # UTF-8, such as "$5 °", for something else.
-        match = charset_normalizer.from_bytes(
-            data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-        ).best()
-        if match is None:
-            raise file.bad(f"line {_first_not_utf8(data)} is neither Unicode nor Windows-1252. {_FIX}")
-        text, is_assumed = str(match), match.encoding == "cp1252"
-    else:
-        text, is_assumed = _decode_as(file, data, encoding), False
+    check_encoding(encoding)
+    try:
+        text: str = data.decode(encoding) if encoding else webencodings.decode(data, "utf-8", errors="strict")[0]
+    except UnicodeError as error:
+        before = getattr(error, "object", data)[: getattr(error, "start", 0)]
+        line = before.count(b"\n") + 1
+        raise file.bad(
+            f"line {line} is not valid {encoding or getattr(error, 'encoding', 'utf-8')}. Save the file as "
+            "uncompressed UTF-8 text, or give its `encoding=`, such as 'cp1252' for Excel's Western European CSV."
+        ) from None
     for ending in ("\r\n", "\r\n", "\r"):  # twice for CR CR LF, which Python's csv module writes on Windows
         if "\r" in text:
             text = text.replace(ending, "\n")
@@ -63,11 +52,9 @@ def decode_text(file: File, limit: int | None = None, encoding: str | None = Non
     if "\0" in text:
         line = line_at(text, text.index("\0"))
         raise file.bad(
-            f"line {line} has a zero byte, so the file is damaged, not text, or UTF-16 without a byte order "
-            "mark. Write it again as UTF-8, or give its `encoding=`, such as 'utf-16-le' or 'utf-16-be'."
+            f"line {line} has a zero byte, so the file is damaged, is not text, or has another encoding. "
+            "Save it as UTF-8, or give its `encoding=`, such as 'utf-16-le' or 'utf-32'."
         )
-    if is_assumed:
-        _report_not_unicode(file, data, group)
     return text.removesuffix("\x1a")  # the end mark of DOS, which `copy a+b` still appends
 
 
@@ -99,33 +86,3 @@ def json_error(file: File, error: ValueError | RecursionError, line: int | None 
 
 def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
-
-
-def _decode_as(file: File, data: bytes, encoding: str) -> str:
-    check_encoding(encoding)
-    try:
-        return data.decode(encoding)
-    except UnicodeError as error:
-        line = data[: getattr(error, "start", 0)].decode(encoding, "replace").count("\n") + 1
-        raise file.bad(f"line {line} cannot be read as {encoding}. Correct the line, or `encoding=`.") from None
-
-
-def _first_not_utf8(data: bytes) -> int:
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        return data.count(b"\n", 0, error.start) + 1
-    return 1
-
-
-def _report_not_unicode(file: File, data: bytes, group: str) -> None:
-    if not data.decode(errors="ignore").isascii():
-        # One bad byte must not garble every other accent of a UTF-8 file.
-        raise file.bad(f"line {_first_not_utf8(data)} is not UTF-8, but other parts of the file are. {_FIX}")
-    key = group, PurePosixPath(file.path).suffix
-    if key not in _warned:
-        _warned.add(key)
-        warn(
-            f"{file.path} is not Unicode and is read as Windows-1252, which garbles text in any other code "
-            f"page. {_FIX} More files like it get no warning."
-        )

@@ -15,20 +15,31 @@ _NOT_FINITE = re.compile("[+-]?(nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _FROM_POINT, _FROM_COMMA = str.maketrans("", "", "," + _GAPS), str.maketrans(",", ".", "." + _GAPS)
 
 
-def plain_numeral(text: str, decimal_comma: bool = False) -> str:
-    """`text` as `float` reads it: "1.234,5" gives "1234.5". A ValueError says what is wrong with it.
+def decimal_marks(text: str) -> str:
+    """Return the decimal marks under which `text` is a number: ".", "," or both."""
+    numeral = text.strip().replace("−", "-")
+    return "." * bool(_WITH_POINT.fullmatch(numeral)) + "," * bool(_WITH_COMMA.fullmatch(numeral))
 
-    "1,234" is refused, unless it is from a file with a `decimal_comma`. "1.234" is always what it is in Python.
+
+def plain_numeral(text: str, decimal: str | None = None) -> str:
+    """Return `text` as `float` reads it: "1.234,5" gives "1234.5". A ValueError says what is wrong with it.
+
+    The `decimal` mark settles "1,234" and "1.234". Without it, the first raises and the second is what it is in Python.
     """
     numeral = text.strip().replace("−", "-")
     if _NOT_FINITE.fullmatch(numeral):
         return numeral
     with_point, with_comma = _WITH_POINT.fullmatch(numeral), _WITH_COMMA.fullmatch(numeral)
-    if with_point and with_comma and "," in numeral:
-        if not decimal_comma:
-            whole, fraction = numeral.translate(_FROM_POINT), numeral.translate(_FROM_COMMA)
-            raise ValueError(f"{text!r} may be {whole} or {fraction}. Write one of these")
-        with_point = None
+    if with_point and with_comma:
+        if decimal is None and "," in numeral:
+            raise ValueError(two_readings(numeral))
+        with_point = None if decimal == "," else with_point
     if not with_point and not with_comma:
         raise ValueError(f"{text!r:.60} is no number. Correct it")
     return numeral.translate(_FROM_POINT if with_point else _FROM_COMMA).removeprefix("+")
+
+
+def two_readings(numeral: str) -> str:
+    """Describe a numeral whose one mark may be a decimal mark or a thousands separator."""
+    whole, fraction = re.sub("[.,]", "", numeral), numeral.replace(",", ".")
+    return f"{numeral!r} may be {whole} or {fraction}. Read the manifest with `decimal='.'` or `decimal=','`"

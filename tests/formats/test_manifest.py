@@ -69,9 +69,8 @@ def test_every_format_gives_the_same_table(format, lines):
 
 
 @pytest.mark.parametrize("format", TEXT_FORMATS)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["", "\n \n\n"])
-@pytest.mark.filterwarnings("ignore:.*is not Unicode")
 def test_as_windows_saves_it(format, encoding, end):
     text = (written(format, ROWS).rstrip("\n") + end).replace("\n", "\r\n")
     assert rows_of(read(f"m.{format}", text.encode(encoding))) == ROWS

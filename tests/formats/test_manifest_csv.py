@@ -2,12 +2,10 @@ import csv
 import io
 import random
 import re
-import warnings
-from contextlib import nullcontext
 
 import pytest
 
-from latentpipes.errors import PipeWarning, SampleError
+from latentpipes.errors import SampleError
 from tests.formats.test_manifest import read, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error::latentpipes.PipeWarning")
@@ -43,9 +41,7 @@ SAVED = {
 @pytest.mark.parametrize("options", [{}, {"columns": ["video", "caption", "id"]}, {"expected": ["id"]}])
 @pytest.mark.parametrize("how", SAVED)
 def test_as_people_save_it(how, options):
-    is_guess = not options and ("title" in how or how == "comment")
-    with pytest.warns(PipeWarning, match="for a title.*`skip_rows=") if is_guess else nullcontext():
-        table = read("m.csv", SAVED[how], **options)
+    table = read("m.csv", SAVED[how], **options)
     assert rows_of(table) == ROWS
     lines = SAVED[how].split("\n")
     assert [lines[line - 1][:5] for line in table["__line__"].to_pylist()] == ["a.mp4", "b.mp4", "c.mp4"]
@@ -69,33 +65,28 @@ def test_one_column():
 def test_a_valid_column_is_not_taken_apart(name, mark):
     prompts = [f"a cat{mark} 4k", f"a dog{mark} film", f"a fox{mark} noir"]
     text = "\n".join(["prompt", *prompts])
-    with pytest.warns(PipeWarning, match="two ways.*skip_rows=1"):
-        assert read(name, text)["prompt"].to_pylist() == prompts
-    for options in ({"columns": ["prompt"]}, {"expected": ["prompt"]}, {"skip_rows": 0}):
+    for options in ({}, {"columns": ["prompt"]}, {"expected": ["prompt"]}, {"skip_rows": 0}):
         assert read(name, text, **options)["prompt"].to_pylist() == prompts
 
 
 @pytest.mark.parametrize(
     ("text", "plain", "other"),
     [
-        ("Clips\nvideo;id\na;1\nb;2\n", ["clips"], ["video", "id"]),
+        ("Clips\nvideo;id\na;x\nb;y\n", ["clips"], ["video", "id"]),
         ("video;width, px\na;1,5\nb;2,5\n", ["video;width", "px"], ["video", "width, px"]),
-        ("Clips,2024\n\nvideo;x,y\na;1,5\nb;2,5\n", ["clips", "2024"], None),
     ],
 )
-def test_the_warning_gives_the_arguments_for_each_reading(text, plain, other):
-    with pytest.warns(PipeWarning, match="two ways") if other else nullcontext() as caught:
-        assert read("m.csv", text).column_names[:-1] == plain
-    if other:
-        offered = [eval(f"dict({code})") for code in re.findall("`(.*?)`", str(caught[0].message))]
-        assert [read("m.csv", text, **options).column_names[:-1] for options in offered] == [plain, other]
-        assert read("m.csv", text, columns=other).num_rows == 2
+def test_the_error_gives_the_arguments_for_each_reading(text, plain, other):
+    with pytest.raises(SampleError, match=r"m\.csv: .*two ways") as caught:
+        read("m.csv", text)
+    offered = [eval(f"dict({code})") for code in re.findall("`(.*?)`", str(caught.value))]
+    assert [read("m.csv", text, **options).column_names[:-1] for options in offered] == [plain, other]
+    assert read("m.csv", text, columns=other).num_rows == 2
 
 
 def test_a_comma_far_down_shows_that_a_file_is_not_one_column():
     text = "Clips\nvideo;seconds\n" + "a;1\n" * 200 + "b;1,5\n"
-    with pytest.warns(PipeWarning, match="skip_rows=1"):
-        assert rows_of(read("m.csv", text))[-1] == {"video": "b", "seconds": "1,5"}
+    assert rows_of(read("m.csv", text))[-1] == {"video": "b", "seconds": "1,5"}
 
 
 @pytest.mark.parametrize(
@@ -107,9 +98,7 @@ def test_a_comma_far_down_shows_that_a_file_is_not_one_column():
 )
 def test_a_sparse_header_is_no_title(text, first):
     assert rows_of(read("m.csv", text, skip_rows=0))[0] == first
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert rows_of(read("m.csv", text))[0] == first
+    assert rows_of(read("m.csv", text))[0] == first
 
 
 def test_delimiter_and_skip_rows_end_all_guessing():

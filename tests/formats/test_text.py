@@ -4,13 +4,11 @@ import random
 
 import pytest
 
-from latentpipes.errors import PipeWarning, RecipeError, SampleError
+from latentpipes.errors import RecipeError, SampleError
 from latentpipes.formats.text import decode_text, read_json
 from latentpipes.storage import MemoryFile
 
-MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
-
-assumes_windows = pytest.mark.filterwarnings("ignore:.*is not Unicode")
+MARKED = ["utf-8", "utf-16-le", "utf-16-be"]
 
 
 def decode(data, **options):
@@ -36,22 +34,19 @@ def test_valid_utf8_is_utf8_whatever_it_says():
     assert [text for text in texts if decode(text.encode()) != text] == []
 
 
-@assumes_windows
-@pytest.mark.parametrize("text", ["“café” – 5 €", "é", "° ...", pytest.param("a" * 11_000_000 + "é", id="huge")])
-def test_windows_1252(text):
-    assert decode(text.encode("cp1252")) == text
-
-
-def test_one_warning_names_the_first_file_that_is_not_unicode(tmp_path):
-    with pytest.warns(PipeWarning, match=r"0/a.txt is not Unicode.*`encoding=`") as caught:
-        for index in range(100):
-            decode_text(MemoryFile(f"{index}/a.txt", "кошка".encode("cp1251")), group=str(tmp_path))
-    assert len(caught) == 1
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "“café” – 5 €"), ("cp1251", "кошка"), ("gbk", "睡觉"), ("utf-32", "a cat"), ("utf-16-le", "a cat")],
+)
+def test_any_other_encoding_must_be_named(encoding, text):
+    with pytest.raises(SampleError, match=r"notes.txt: line 1 .*`encoding=`"):
+        decode(text.encode(encoding))
+    assert decode(text.encode(encoding), encoding=encoding) == text
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", "кошка"), ("Shift-JIS", "ねこ"), ("cp1252", "Ã©")])
-def test_a_named_encoding_is_used_without_a_warning(encoding, text, recwarn, tmp_path):
-    assert decode(text.encode(encoding), encoding=encoding, group=str(tmp_path)) == text
+def test_a_named_encoding_is_used_without_a_warning(encoding, text, recwarn):
+    assert decode(text.encode(encoding), encoding=encoding) == text
     assert not recwarn
     assert read_json(MemoryFile("a.json", f'["{text}"]'.encode(encoding)), encoding) == [text]
 
@@ -64,7 +59,7 @@ def test_an_unknown_encoding_is_the_recipe_s_fault(encoding, data):
 
 
 def test_a_file_that_is_not_in_the_named_encoding():
-    with pytest.raises(SampleError, match=r"notes.txt: line 2 cannot be read as utf-8"):
+    with pytest.raises(SampleError, match=r"notes.txt: line 2 is not valid utf-8"):
         decode(b"a\n\xe9\n", encoding="utf-8")
 
 
@@ -75,11 +70,11 @@ def test_joined_files_lose_their_marks():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("é\nb\n".encode() + "é\n".encode("cp1252"), "line 3 is not UTF-8, but other parts"),
-        (b"a\n\x81\n", "line 2 is neither.*`encoding=`"),
-        (b"\xef\xbb\xbfa\n\xe9\n", "line 2 is not UTF-8"),
-        ("a\nbc".encode("utf-16")[:-1], "damaged"),
-        ("a\nbc".encode("utf-16-le"), "UTF-16 without a byte order mark.*`encoding=`"),
+        ("é\nb\n".encode() + "é\n".encode("cp1252"), "line 3 is not valid utf-8"),
+        (b"a\n\x81\n", "line 2 is not valid.*`encoding=`"),
+        (b"\xef\xbb\xbfa\n\xe9\n", "line 2 is not valid utf-8"),
+        ("a\nbc".encode("utf-16")[:-1], "line 2 is not valid utf-16"),
+        ("a\nbc".encode("utf-16-le"), "zero byte.*`encoding=`"),
         (b"first line\nsecond\n\0third\n", "line 3 has a zero byte"),
         (b"first line\n" + bytes(501), "line 2 has a zero byte"),
         (gzip.compress(b"a"), "compressed"),
@@ -119,7 +114,6 @@ def test_json_errors(text, message):
         read_json(MemoryFile("a.json", text.encode()))
 
 
-@assumes_windows
 def test_damage_gives_text_or_an_error():
     rng, refused = random.Random(0), 0
     for _ in range(2000):

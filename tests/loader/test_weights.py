@@ -40,5 +40,5 @@ def test_weights_hold_within_a_class_and_within_a_source():
 def test_a_weight_that_is_none_is_named(odd):
     with pytest.raises(lp.RecipeError, match=r"weight: 1 .*from 0 up"):
         len(table(w=[1.0, odd]).weight("w"))
-    with pytest.raises(lp.RecipeError, match="must hold numbers"):
+    with pytest.raises(lp.RecipeError, match="'often' is no number"):
         len(table(w=["often"]).weight("w"))

@@ -21,12 +21,11 @@ def values(pipe, name="id"):
     return [sample[name] for sample in pipe]
 
 
-def test_another_code_page_is_warned_of_once_and_can_be_named(write, tmp_path):
+def test_another_code_page_must_be_named(write, tmp_path):
     for name in "abc":
         write(f"id,caption\n{name},кошка спит\n", f"{name}.csv", "cp1251")
-    with pytest.warns(lp.PipeWarning, match=r"a\.csv is not Unicode.*`encoding=`") as caught:
-        assert values(lp.read_manifest(tmp_path / "*.csv")) == ["a", "b", "c"]
-    assert len(caught) == 1
+    with pytest.raises(lp.SampleError, match=r"[abc]\.csv: line 2 .*`encoding=`"):
+        len(lp.read_manifest(tmp_path / "*.csv"))
     assert values(lp.read_manifest(tmp_path / "*.csv", encoding="cp1251"), "caption") == ["кошка спит"] * 3
 
 
@@ -74,7 +73,7 @@ def test_cells_stay_as_they_are_written(write):
     [
         ("id,n\na,1\n\nb,n/a\n", "line 4: in 'n', 'n/a' is no number"),
         ('id,n\na,1\nb,"1,200"\n', r"line 3: .*may be 1200 or 1\.200"),
-        ("id;n\na;1.200\nb;2,5\n", "line 2: .*beside '2,5'. Write 1200 or 1,200"),
+        ("id;n\na;1.200\nb;2,5\n", r"line 2: .*may be 1200 or 1\.200.*`decimal="),
     ],
 )
 def test_a_cell_that_is_no_number_is_named(write, text, message):
@@ -114,9 +113,12 @@ def test_one_file_s_decimal_comma_is_not_taken_for_another_s(write, tmp_path, se
         len(lp.read_manifest(tmp_path / "*.csv").filter({"n": {"ge": 1}}))
 
 
-def test_points_that_may_group_thousands_get_a_warning(write):
-    with pytest.warns(lp.PipeWarning, match=r"line 3: 1\.200 .*thousands"):
-        assert values(lp.read_manifest(write("id;n\na;48\nb;1.200\n")).filter({"n": {"lt": 2}})) == ["b"]
+def test_points_that_may_group_thousands_need_the_decimal_mark(write):
+    path = write("id;n\na;48\nb;1.200\n")
+    with pytest.raises(lp.SampleError, match=r"m\.csv, line 3: .*1\.200.*`decimal="):
+        len(lp.read_manifest(path).filter({"n": {"lt": 2}}))
+    assert values(lp.read_manifest(path, decimal=".").filter({"n": {"lt": 2}})) == ["b"]
+    assert values(lp.read_manifest(path, decimal=",").filter({"n": 1200})) == ["b"]
     assert values(lp.read_manifest(write("id;n\na;2.5\nb;1.200\n")).filter({"n": {"lt": 2}})) == ["b"]
 
 

@@ -17,14 +17,15 @@ def test_numbers_come_back_however_they_are_grouped(point):
 
 @pytest.mark.parametrize(
     ("text", "plain"),
-    [("0,125", "0.125"), ("1,5E-3", "1.5E-3"), ("1.234", "1.234"), ("1,234,567", "1234567"), ("−2", "-2")],
+    [("0,125", "0.125"), ("1,5E-3", "1.5E-3"), ("1.2345", "1.2345"), ("1,234,567", "1234567"), ("−2", "-2")],
 )
 def test_numerals_with_one_meaning(text, plain):
-    assert plain_numeral(text) == plain_numeral(text, decimal_comma=True) == plain
+    assert plain_numeral(text) == plain_numeral(text, ",") == plain_numeral(text, ".") == plain
 
 
-def test_three_digits_after_a_comma_need_a_semicolon_file():
-    assert plain_numeral("23,976", decimal_comma=True) == "23.976"
+def test_three_digits_after_a_comma_need_the_decimal_mark():
+    assert plain_numeral("23,976", ",") == plain_numeral("23.976", ".") == plain_numeral("23.976") == "23.976"
+    assert plain_numeral("23,976", ".") == plain_numeral("23.976", ",") == "23976"
     with pytest.raises(ValueError, match=r"may be 23976 or 23\.976"):
         plain_numeral("23,976")
 

@@ -139,10 +139,13 @@ def as_recipe(pipe):
     return pipe
 
 
-def test_an_optional_partner_that_nobody_has_is_said(tmp_path):
+def test_an_optional_partner_that_nobody_has_raises(tmp_path):
     touch(tmp_path, "a.png")
-    with pytest.warns(lp.PipeWarning, match="no sample has such a file"):
-        assert names(lp.list_files(tmp_path).pair("path", suffix=".txt", to="t", optional=True), "t") == [None]
+    with pytest.raises(lp.RecipeError, match=r"no sample has such a file.*a\.txt.*`suffix`"):
+        len(lp.list_files(tmp_path).pair("path", suffix=".txt", to="t", optional=True))
+    touch(tmp_path, "b.png", "b.txt")
+    subset = lp.list_files(tmp_path, "*.png").filter({"path": "a.png"})
+    assert names(subset.pair("path", suffix=".txt", to="t", optional=True), "t") == [None]
 
 
 def test_optional_pictures_and_scores(tmp_path):

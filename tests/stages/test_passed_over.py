@@ -1,4 +1,4 @@
-"""What looks like data and is left out is said."""
+"""Files that look like data are listed and paired, or an error says why not."""
 
 import unicodedata
 
@@ -20,24 +20,20 @@ def passed_over(pipe, root):
     return [x.file.removeprefix(f"{root}/") for x in lp.check(pipe, num_workers=0).problems if x.kind == "passed_over"]
 
 
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [("b.TXT", "b.TXT"), (".b.txt", ".b.txt"), ("b.txt.gz", "b.txt.gz"), ("x/.cached/y/b.txt", "x/.cached/")],
-)
-def test_a_listing_says_what_nearly_matches(name, said, tmp_path, recwarn):
-    touch(root := tmp_path / "data", "a.txt", *CLUTTER)
+def test_a_match_that_is_only_there_compressed_raises(tmp_path, recwarn):
+    touch(root := tmp_path / "data", "a.txt", "a.txt.gz", ".b.txt", "x/.cached/y/b.txt", *CLUTTER)
     assert keys(lp.list_files(root, "*.txt")) == ["a.txt"] and not recwarn
-    touch(root, name)
-    with pytest.warns(lp.PipeWarning, match=f"{said}: "):
-        assert keys(lp.list_files(root, "*.txt")) == ["a.txt"]
-    assert passed_over(lp.list_files(root, "*.txt"), root) == [said]
+    touch(root, "b.txt.gz")
+    with pytest.raises(lp.SampleError, match=r"b\.txt\.gz: .*compressed.*`pattern`"):
+        len(lp.list_files(root, "*.txt"))
+    assert keys(lp.list_files(root, "*[.]txt")) == ["a.txt"]
+    assert passed_over(lp.list_files(root, "*.txt"), root) == ["b.txt.gz"]
     lp.check(lp.list_files(root, "*.txt"), num_workers=0).write(tmp_path / "report")
     excused = lp.list_files(root, "*.txt").exclude(tmp_path / "report")
     recwarn.clear()
     assert len(excused) == 1 and lp.check(excused, num_workers=0).ok and not recwarn
 
 
-@pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 def test_a_pattern_that_spells_the_dot_lists_what_is_hidden(tmp_path):
     touch(tmp_path, ".pre/a.pt", ".pre/x/b.pt", ".pre/.deep/c.pt", "y/.pre/d.pt", ".e.pt", "f.pt")
     for pattern, expected in {
@@ -52,8 +48,8 @@ def test_a_pattern_that_spells_the_dot_lists_what_is_hidden(tmp_path):
 
 def test_a_tar_says_which_members_it_leaves_out(tmp_path):
     write_tar(tmp_path / "0.tar", dict.fromkeys(["./a.txt", "._a.txt", "README", ".x/b.txt", "../c.txt"], b"text"))
-    with pytest.warns(lp.PipeWarning, match=r"0\.tar: its members \.x/b\.txt, \.\./c\.txt have"):
-        assert len(lp.tar_rows(tmp_path)) == 1
+    with pytest.raises(lp.SampleError, match=r"0\.tar: its members \.x/b\.txt, \.\./c\.txt have"):
+        len(lp.tar_rows(tmp_path))
     assert passed_over(lp.tar_rows(tmp_path), tmp_path) == ["0.tar"]
 
 
@@ -66,12 +62,14 @@ def test_accents_pair_in_either_spelling(listed, stored, tmp_path):
     for pipe in (table.pair("f", to="n").load_numpy("n"), table.load_numpy("f", to="n"), table.join(other, on="f")):
         assert list(map(int, column(pipe, "n"))) == [0, 1]
     for pipe in (table.pair("f", to="n", missing="drop"), table.join(other, on="f", missing="drop")):
-        with pytest.warns(lp.PipeWarning) as warned:
-            assert len(pipe) == 1  # as saved states expect
-        assert "Unicode normalisation" in str(warned[0].message)
+        assert len(pipe) == 2
 
 
-def test_a_strip_that_does_not_match_warns(tmp_path):
-    touch(tmp_path, "a.latent.pt")
-    with pytest.warns(lp.PipeWarning, match=r"such as a\.latent\.pt, do not end in `strip`"):
-        assert len(lp.list_files(tmp_path).pair("path", strip=".pth", to="other")) == 1
+def test_a_strip_that_does_not_match_raises_where_it_loses_the_sidecar(tmp_path):
+    touch(tmp_path, "a.png", "a.txt", "b.jpg", "b.txt")
+    images = lp.list_files(tmp_path, ["*.png", "*.jpg"])
+    for options in ({}, {"suffix": ".txt", "optional": True}, {"suffix": ".txt", "missing": "drop"}):
+        with pytest.raises(lp.RecipeError, match=r"b\.jpg does not end in '\.png'.*`strip`"):
+            len(images.pair("path", strip=".png", to="other", **options))
+    names = lp.from_table({"name": ["a.png", "b"]}).pair("name", root=tmp_path, strip=".png", suffix=".txt", to="text")
+    assert names.table["text"].to_pylist() == [f"{tmp_path}/a.txt", f"{tmp_path}/b.txt"]

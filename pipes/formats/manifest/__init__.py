@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import RecipeError
 from ...messages import suggest
 from ...storage import File
+from ...tensors.numerals import decimal_marks, plain_numeral
 from ..text import check_encoding, decode_text
 from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, Wanted, blocks, filled_lines, make_table
 from .csv import read_csv
@@ -39,6 +41,7 @@ def read_manifest(
     encoding: str | None = None,
     delimiter: str | None = None,
     skip_rows: int | None = None,
+    decimal: str | None = None,
     expected: Sequence[str] = (),
 ) -> pa.Table:
     """A row for each record, with the line where it starts (or its number) in the column `LINE`.
@@ -47,6 +50,7 @@ def read_manifest(
     caller spells them. Without `columns`, all are kept, in lower case. `names` names the values of rows that
     have no names. `records` is the dotted key of the array in a JSON object. Nested values are JSON text.
     `skip_rows` lines are passed over, and then no title is looked for. `expected` names help to find a header.
+    With a `decimal` mark, the numbers among the cells of text are rewritten as Python writes them.
     """
     format = _format_of(file) if format is None else format
     if format not in FORMATS:
@@ -55,6 +59,7 @@ def read_manifest(
     for name, value, meant_for, fits in (
         ("records", records, "JSON", format == "json"),
         ("delimiter", delimiter, "CSV and TSV", format in ("csv", "tsv")),
+        ("decimal", decimal, "text", format != "parquet"),
         ("encoding", encoding, "text", format != "parquet"),
         ("skip_rows", skip_rows, "text", format != "parquet"),
     ):
@@ -66,7 +71,7 @@ def read_manifest(
     wanted = Wanted(columns, optional, names or None, expected)
     if format == "parquet":
         return read_parquet(file, wanted)
-    text = decode_text(file, MAX_BYTES, encoding, group=file.path.rpartition("/")[0])
+    text = decode_text(file, MAX_BYTES, encoding)
     if skip_rows:
         text = _without_top(file, text, skip_rows)
     if not text or text.isspace():
@@ -74,10 +79,14 @@ def read_manifest(
     if text[:64].lstrip().startswith("<"):
         file.check_content("a manifest")
     if format == "lines":
-        return _read_lines(file, text, wanted)
-    if format in ("csv", "tsv"):
-        return read_csv(file, text, wanted, "," if format == "csv" else "\t", delimiter, titles=skip_rows is None)
-    return read_json_records(file, text, wanted, by_line=format == "jsonl", key=records)
+        table = _read_lines(file, text, wanted)
+    elif format in ("csv", "tsv"):
+        table = read_csv(file, text, wanted, "," if format == "csv" else "\t", delimiter, titles=skip_rows is None)
+    else:
+        table = read_json_records(file, text, wanted, by_line=format == "jsonl", key=records)
+    if decimal is None:
+        return table
+    return pa.table({name: _with_plain_numbers(table[name], decimal) for name in table.column_names})
 
 
 def check_options(encoding: str | None, delimiter: str | None, skip_rows: int | None) -> None:
@@ -89,6 +98,14 @@ def check_options(encoding: str | None, delimiter: str | None, skip_rows: int | 
         )
     if skip_rows is not None and skip_rows < 0:
         raise RecipeError(f"`skip_rows` cannot be negative, and is {skip_rows}.")
+
+
+def _with_plain_numbers(column: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
+    if column.type != pa.string():
+        return column
+    texts = pc.unique(column.filter(pc.match_substring_regex(column, r"^[^A-DF-Za-df-z]*[.,][^A-DF-Za-df-z]*$")))
+    plain = [plain_numeral(text, decimal) if decimal in decimal_marks(text) else text for text in texts.to_pylist()]
+    return pc.coalesce(pa.array(plain, pa.string()).take(pc.index_in(column, value_set=texts)), column)
 
 
 def _without_top(file: File, text: str, count: int) -> str:

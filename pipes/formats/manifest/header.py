@@ -1,18 +1,20 @@
 """Finds the delimiter of a CSV file, and its header under any title.
 
-A file that is valid as it stands is read so, unless the names that are asked for stand elsewhere.
+A file that can be read in two ways raises an error, which gives the arguments for each.
 """
 
 import csv
 import io
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
-from ...errors import warn
-from ...messages import some
+from ...core.spelling import looks_like_file
+from ...errors import SampleError
 from ...storage import File
+from ...tensors.numerals import decimal_marks
 from .columns import Wanted, each_line, fold
 
 LOOK_AT = 50  # rows; a header is among the first half
@@ -55,36 +57,61 @@ def find_dialect(file: File, text: str, wanted: Wanted, usual: str, delimiter: s
     if found == plain.dialect:
         rivals = [guess.dialect for guess in guesses[1:] if guess.score == best.score and len(found.header) > 1]
         if rivals and best.score[0] == _EVEN:
-            _warn_of_two(file, found, rivals[0])
+            raise _two_readings(file, found, rivals[0])
         return found
     if wanted.names or (best.score[0] == _NAMED and plain.score[0] != _NAMED):
         return found
     has_title = found.line > plain.dialect.line
     if not has_title and best.score[0] == _EVEN and plain.score[0] != _NAMED and len(plain.dialect.header) == 1:
         return found  # the header splits as the rows do, and no column is called "video;caption"
-    is_padded = len(plain.dialect.header) == 1 and plain.dialect.header[0].endswith(found.delimiter)  # "Title;;"
-    if not is_padded and _is_valid(file, text, plain.dialect):
-        if plain.score[0] != _NAMED or best.score[0] == _NAMED:
-            _warn_of_two(file, plain.dialect, found)
+    is_plain_valid = _is_valid(file, text, plain.dialect)
+    if not has_title:
+        if is_plain_valid:
+            raise _two_readings(file, plain.dialect, found)
+        return found
+    top = [row for row in rows[found.delimiter] if row.start < found.line]
+    sheet = rows[found.delimiter][len(top) :]
+    if _names_its_columns(sheet):
+        return found
+    # "a cat, 4k" under "prompt" is a sentence, and "0,a" under ",caption" is a record.
+    line = text[: start + (1 << 20)].split("\n", found.line)[found.line - 1]
+    is_record = f"{found.delimiter} " in line or any(map(_is_value, found.header))
+    if is_record and is_plain_valid:
         return plain.dialect
-    if has_title and best.score[0] != _NAMED:
-        warn(
-            f"{file.path}: line {found.line} is taken for the header ({some(found.header, 5)}), and the text above "
-            f"it for a title. If so, give `skip_rows={found.line - 1}`. If not, name each column in line "
-            f"{plain.dialect.line}, and put quotes around cells that hold {found.delimiter!r}."
-        )
-    return found
-
-
-def _warn_of_two(file: File, taken: Dialect, other: Dialect) -> None:
-    def arguments(dialect: Dialect) -> str:
-        skip = f", skip_rows={dialect.line - 1}" if taken.line != other.line else ""
-        return f"`delimiter={dialect.delimiter!r}{skip}`"
-
-    warn(
-        f"{file.path} can be read in two ways. It is read as it stands, with the columns {taken.header[:5]}; "
-        f"give {arguments(taken)} to confirm that. For the columns {other.header[:5]}, give {arguments(other)}."
+    is_marked = len(top[0].cells) == len(found.header) or top[0].cells[0].startswith("#")  # as in "Title;;"
+    if not is_record and (is_marked or best.score[0] == _NAMED or _is_apart(rows[found.delimiter], len(top) - 1)):
+        return found
+    if is_plain_valid:
+        raise _two_readings(file, plain.dialect, found)
+    raise file.bad(
+        f"line {found.line} has more cells than line {plain.dialect.line}. If it is the header, give "
+        f"`skip_rows={found.line - 1}`. If it is a record, name every column in line {plain.dialect.line} and put "
+        f"quotes around cells that hold {found.delimiter!r}, or read whole lines with `format='lines', "
+        f"skip_rows={plain.dialect.line}`."
     )
+
+
+def _two_readings(file: File, first: Dialect, second: Dialect) -> SampleError:
+    def reading(dialect: Dialect) -> str:
+        arguments = f"delimiter={dialect.delimiter!r}, skip_rows={dialect.line - 1}"
+        return f"For the columns {dialect.header[:5]}, give `{arguments}`."
+
+    return file.bad(f"the file can be read in two ways. {reading(first)} {reading(second)}")
+
+
+def _is_value(cell: str) -> bool:
+    """Return whether a cell holds a number or a path, which the name of a column hardly does."""
+    return bool(decimal_marks(cell)) or looks_like_file(cell) or "://" in cell
+
+
+def _names_its_columns(rows: list[_Row], is_value: Callable[[str], bool] = _is_value) -> bool:
+    """Return whether the first row has a word above a column of values, and does not start with a path itself."""
+    header, *records = (row.cells for row in rows)
+    for place, name in enumerate(header):
+        cells = [record[place] for record in records if place < len(record) and record[place] not in ("", name)]
+        if name and cells and not _is_value(name) and 10 * sum(map(is_value, cells)) >= 9 * len(cells):
+            return not any(map(looks_like_file, header[:1]))
+    return False
 
 
 def _is_valid(file: File, text: str, dialect: Dialect) -> bool:
@@ -147,17 +174,21 @@ def _guess(rows: list[_Row], delimiter: str, wanted: Wanted, titles: bool, above
 
 
 def _is_title(rows: list[_Row], place: int) -> bool:
-    cells, _, end = rows[place]
+    cells = rows[place].cells
     if len(cells) == 2 and not cells[0]:  # one column beside pandas' index
         return False
     filled = sum(map(bool, cells))
     if filled == 1:
         return True
-    if place + 2 >= len(rows):
+    if place + 2 >= len(rows) or not (_is_apart(rows, place) or cells[0].startswith("#")):
         return False
-    below = rows[place + 1]
-    apart = below.start > end + 1 and rows[place + 2].start == below.end + 1  # and not double-spaced
-    return (apart or cells[0].startswith("#")) and filled < sum(map(bool, below.cells))
+    return filled < sum(map(bool, rows[place + 1].cells)) or _names_its_columns(rows[place + 1 :], looks_like_file)
+
+
+def _is_apart(rows: list[_Row], place: int) -> bool:
+    """Return whether more empty rows follow this row than follow the next one."""
+    gaps = [below.start - row.end for row, below in pairwise(rows[place : place + 3])]
+    return len(gaps) == 2 and gaps[0] > gaps[1]
 
 
 def _agrees(rows: list[_Row], width: int) -> bool:

@@ -5,14 +5,16 @@ and refuses a column of mixed types.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
 from ...core.json_type import JSON
+from ...core.spelling import looks_like_file
 from ...errors import SampleError
 from ...messages import some, suggest
 from ...storage import File
@@ -23,29 +25,42 @@ Load = Callable[[json.JSONDecoder], tuple[list[Any], Sequence[int]]]  # a run of
 
 _TYPED = json.JSONDecoder()
 _SPELLED = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+_BETWEEN = re.compile(r"[\s,]*")  # what may separate records
 
 _ARROW = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
 def read_json_records(file: File, text: str, wanted: Wanted, *, by_line: bool, key: str | None) -> pa.Table:
-    if by_line and not _is_one_array(text):
-        return _Records(file, wanted, "line").table(_runs(file, text))
+    if not by_line or _is_one_array(text):
+
+        def parse(decoder: json.JSONDecoder) -> tuple[list[Any], range]:
+            records = _find(file, decoder.decode(text), key, wanted.names)
+            return records, range(1, len(records) + 1)
+
+        try:
+            return _Records(file, wanted, "record").table(_in_runs(parse))
+        except (ValueError, RecursionError) as error:
+            if key is not None or getattr(error, "msg", "") != "Extra data":  # else JSON Lines that are named .json
+                raise json_error(file, error) from None
     try:
-        found = _find(file, json.loads(text), key)
-    except (ValueError, RecursionError) as error:
-        if key is None and isinstance(error, json.JSONDecodeError) and _ends_first_line(error):
-            return _Records(file, wanted, "line").table(_runs(file, text))
-        raise json_error(file, error) from None
+        return _Records(file, wanted, "line").table(_runs(file, text))
+    except _NotOneALineError:
+        return _Records(file, wanted, "line").table(_in_runs(partial(_load_sequence, file, text)))
 
-    parsed = {_TYPED: found}
 
-    def load(start: int, decoder: json.JSONDecoder) -> tuple[list[Any], range]:
-        if decoder not in parsed:
-            parsed[decoder] = _find(file, decoder.decode(text), key)
-        records = parsed[decoder][start : start + RUN]
-        return records, range(start + 1, start + 1 + len(records))
+class _NotOneALineError(Exception):
+    """A line does not hold exactly one record, so the file cannot be parsed a block of lines at a time."""
 
-    return _Records(file, wanted, "record").table(partial(load, start) for start in range(0, len(found), RUN))
+
+def _in_runs(load_all: Load) -> Iterator[Load]:
+    """Divide the records of a file that is parsed whole into runs."""
+    parsed = cache(load_all)
+
+    def load(start: int, decoder: json.JSONDecoder) -> tuple[list[Any], Sequence[int]]:
+        records, lines = parsed(decoder)
+        return records[start : start + RUN], lines[start : start + RUN]
+
+    return (partial(load, start) for start in range(0, len(parsed(_TYPED)[0]), RUN))
 
 
 def _is_one_array(text: str) -> bool:
@@ -54,12 +69,7 @@ def _is_one_array(text: str) -> bool:
     return head.startswith("[") and (head[1:].lstrip().startswith("{") or head[1:].startswith("\n"))
 
 
-def _ends_first_line(error: json.JSONDecodeError) -> bool:
-    """JSON Lines that were saved as .json."""
-    return error.msg == "Extra data" and error.colno == 1 and "\n" not in error.doc[: error.pos].strip()
-
-
-def _find(file: File, value: Any, key: str | None) -> list[Any]:
+def _find(file: File, value: Any, key: str | None, names: Sequence[str] | None) -> list[Any]:
     parts = [] if key is None else [key] if isinstance(value, dict) and key in value else key.split(".")
     for part in parts:
         if not isinstance(value, dict) or part not in value:
@@ -69,10 +79,40 @@ def _find(file: File, value: Any, key: str | None) -> list[Any]:
         value = value[part]
     if isinstance(value, list) or (value is None and parts):
         return value or []
+    if isinstance(value, dict) and (records := _from_object(file, value, names)):
+        return records
     inside = value.items() if isinstance(value, dict) else ()
-    arrays = [repr(".".join([*parts, name])) for name, item in inside if isinstance(item, list)]
-    fix = f"Set `records` to the key that holds them: {some(arrays)}." if arrays else "Write them as one."
-    raise file.bad(f"{repr(key) if parts else 'the file'} is not an array of records. {fix}")
+    keys = [repr(".".join([*parts, name])) for name, item in inside if isinstance(item, list | dict)]
+    fix = f"Set `records` to the key that holds them: {some(keys)}." if keys else "Write them as one."
+    raise file.bad(
+        f"{repr(key) if parts else 'the file'} is not an array of records. {fix} "
+        "If each key is the name of a sample, give `names=['key']`."
+    )
+
+
+def _from_object(file: File, value: dict[str, Any], names: Sequence[str] | None) -> list[Any] | None:
+    """Return the records of an object that has one under each sample's name, or None if it is something else."""
+    items = list(value.values())
+    are_objects = set(map(type, items)) == {dict}
+    if not names and not all(map(looks_like_file, value)):
+        if not are_objects or not any(all(field in item for item in items) for field in items[0]):
+            return None
+        if all(map(str.isdecimal, items[0])):  # pandas' `to_json` writes columns, with the cells by row number
+            rows = dict.fromkeys(chain.from_iterable(items))
+            return [{name: cells.get(row) for name, cells in value.items()} for row in rows]
+        is_wrapper = len(items) == 1 and set(map(type, items[0].values())) <= {dict, list}
+        if is_wrapper or all(map(looks_like_file, items[0])):
+            return None
+    elif names and not all(map(looks_like_file, value)) and len(names) > 1 and list in map(type, items):
+        return None  # `names` is for the values of arrays that `records` has to find
+    key, field, *_ = *(names or ["key"]), "text"
+    records = []
+    for name, item in value.items():
+        record = item if type(item) is dict else {} if item is None else {field: item}
+        if record.get(key, name) != name:
+            raise file.bad(f"the record {name!r} has a {key!r} already. Name the column of the keys with `names`.")
+        records.append({key: name} | record)
+    return records
 
 
 def _runs(file: File, text: str) -> Iterator[Load]:
@@ -89,11 +129,29 @@ def _load_lines(
         for line in lines:
             record, end = parse(line)
             if end != len(line):
-                raise json.JSONDecodeError("Extra data", line, end)
+                raise _NotOneALineError
             records.append(record)
-    except (ValueError, RecursionError) as error:
-        raise json_error(file, error, numbers[len(records)]) from None
+    except (ValueError, RecursionError):
+        raise _NotOneALineError from None
     return records, numbers
+
+
+def _load_sequence(file: File, text: str, decoder: json.JSONDecoder) -> tuple[list[Any], list[int]]:
+    """Parse records that follow each other with any line breaks, as jq and formatters write them."""
+    records, lines, line, start, end = [], [], 1, 0, 0
+    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            # An unfinished record is only noticed where the next one starts.
+            is_inside = isinstance(error, json.JSONDecodeError) and error.colno > 1
+            raise json_error(file, error, None if is_inside else line) from None
+        if type(record) not in (dict, list) and text[end : end + 80].partition("\n")[0].strip(" \t,"):
+            raise json_error(file, json.JSONDecodeError("Extra data", text, end))
+        records.append(record)
+        lines.append(line)
+    return records, lines
 
 
 class _Records:
@@ -134,6 +192,9 @@ class _Records:
         arrays, spelled = {}, None
         for name, values in self._columns(records, lines).items():
             types = set(map(type, values)) - {type(None)}
+            if float in types:  # NaN is what pandas has in an empty cell
+                values = [value if value == value else None for value in values]
+                types = set(map(type, values)) - {type(None)}
             if not types:
                 continue
             self.types.setdefault(name, set()).update(types)
@@ -148,7 +209,7 @@ class _Records:
             if kind == pa.string() and types != {str}:
                 if float in types:
                     spelled = spelled or self._columns(*load(_SPELLED))
-                    values = spelled[name]
+                    values = [None if v is None else text for v, text in zip(values, spelled[name], strict=True)]
                 values = [v if v is None or type(v) is str else str(v).lower() for v in values]
             arrays[name] = self._array(values, kind, lines)
         return arrays, lines

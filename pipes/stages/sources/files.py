@@ -26,8 +26,9 @@ class ListFiles(Source):
         to: the column for the path
         recursive: whether a pattern without a slash also matches in subfolders
 
-    A hidden file or folder is listed only where the pattern spells its dot. What would match but for being hidden,
-    compressed or in another letter case gets a warning.
+    Extensions match in any letter case, so "*.jpg" also lists `a.JPG`. As in a shell, a hidden file or folder is listed
+    only where the pattern spells its dot. A match that exists only in compressed form, such as `a.jpg.gz`, raises an
+    error. An extension with brackets, as in "*[.]jpg", matches exactly what it says and nothing else is considered.
     """
 
     root: paths.PathLike

@@ -35,6 +35,7 @@ class ManifestOptions:
     encoding: str | None = None
     delimiter: str | None = None
     skip_rows: int | None = None
+    decimal: Literal[".", ","] | None = None
 
     def _read(self, storage: Storage, where: Paths, expected: Sequence[str]) -> Table:
         """`expected` are columns that the stage needs, by which a header is known."""
@@ -113,13 +114,14 @@ class ReadManifest(ManifestOptions, Source):
         format: by default the file's ending tells
         columns: columns that must be there. With neither this nor `optional`, all are kept, in lower case.
         optional: columns that may be there
-        names: names for the columns of a plain list, or of rows without a header
-        records: the key of the array inside a JSON object
-        encoding: such as "cp1251", for a file that is not Unicode
+        names: names for the columns of a plain list, of rows without a header, or of the keys of a JSON object
+        records: the key of the records inside a JSON object
+        encoding: such as "cp1252", for a file that is neither UTF-8 nor UTF-16 with a byte order mark
         delimiter: of a CSV file that does not show it
         skip_rows: the number of lines above the header
+        decimal: the decimal mark, for numbers such as 1.920. Numbers in text cells are then given as Python writes them.
 
-    A warning says when one of the last three is needed.
+    An error says when one of the last four is needed.
     """
 
     path: Paths

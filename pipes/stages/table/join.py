@@ -1,6 +1,7 @@
 """Columns from a second table."""
 
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -8,14 +9,15 @@ import pyarrow.compute as pc
 
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
-from ...core.spelling import FORMS, not_respelled, respelled
+from ...core.spelling import spelled_as
 from ...core.stage import AnyPipe, Declaration, TableStage
-from ...core.table import JOINED, KEY, LINE, MANIFEST, TEXT, Table, forward_slashes
+from ...core.table import JOINED, KEY, LINE, MANIFEST, Table, forward_slashes
 from ...errors import RecipeError, SampleError
 from ...formats.manifest import check_options
 from ...messages import some
 from ...storage import paths as path_text
 from ..sources.manifest import ManifestOptions, Paths
+from .name_columns import NameMatch, best_name_matches
 from .numbers import JOINED_AS, JOINED_FROM
 
 
@@ -28,17 +30,21 @@ class Join(ManifestOptions, TableStage):
     Args:
         path: the manifest, or a pipe. Of a pipe only the table counts, not its sample stages; its paths can be loaded
             here.
-        on: the column to match by. Without it, records match by line, and both sides must have the same number.
+        on: the column to match by. Without it, records match by the column that names the samples' files, if there is
+            one, and otherwise by line.
         other_on: that column's name on the other side, if it differs
         missing: for a sample without a record, "error" or "drop"
+        by_line: match by line, whatever the columns hold. Both sides must have the same number of records.
         columns: the columns to add; by default all
-        format, optional, names, records, encoding, delimiter, skip_rows: as for `read_manifest`
+        format, optional, names, records, encoding, delimiter, skip_rows, decimal: as for `read_manifest`
     """
 
     path: Paths | AnyPipe
     on: str | None = None
     other_on: str | None = None
     missing: Missing = "error"
+    _: KW_ONLY
+    by_line: bool = False
 
     adds_columns_only = True
     is_repeatable = True
@@ -46,7 +52,8 @@ class Join(ManifestOptions, TableStage):
     def __post_init__(self) -> None:
         check_options(self.encoding, self.delimiter, self.skip_rows)
         self.require(self.on is not None or self.other_on is None, "other_on needs on")
-        options = (self.format, self.optional, self.names, self.records, self.encoding, self.delimiter)
+        self.require(self.on is None or not self.by_line, "give either on or by_line")
+        options = (self.format, self.optional, self.names, self.records, self.encoding, self.delimiter, self.decimal)
         for_files = any(options) or self.skip_rows is not None
         self.require(not (for_files and isinstance(self.path, AnyPipe)), "a pipe takes only on, other_on and columns")
 
@@ -67,7 +74,11 @@ class Join(ManifestOptions, TableStage):
                 other.names,
             )
         key = self.other_on or self.on
-        if self.on is None or key is None:
+        match = None if key is not None or self.by_line else self._name_match(table, other, context, shown)
+        if match is not None:
+            table, places = self._by_key(table, other, context, match.ours, match.theirs, shown, match.column)
+            names = [name for name in names if name != match.column or name not in table.names]
+        elif self.on is None or key is None:
             self.require(
                 table.complete and other.complete,
                 "samples were left out before it, so lines no longer pair. Join first",
@@ -89,21 +100,11 @@ class Join(ManifestOptions, TableStage):
             ours, theirs = table.text(self.on), other.text(key)
             if self.on in table.roots:
                 theirs = forward_slashes(theirs)
-            for form in FORMS:
-                unknown = pc.invert(pc.is_in(ours, value_set=theirs))
-                spelled = respelled(ours.filter(unknown), form)
-                spelled = pc.if_else(pc.is_in(spelled, value_set=theirs.drop_null()), spelled, pa.scalar(None, TEXT))
-                if self.missing == "drop":
-                    context.pass_over([not_respelled(f"{shown}: {name}") for name in spelled.drop_null().to_pylist()])
-                elif len(spelled):
-                    ours = pc.coalesce(pc.replace_with_mask(ours, unknown, spelled), ours)
-            context.refuse(self._repeats(other, theirs), "keys stand more than once")
-            if context.problems is not None and table.complete:
-                context.refuse(self._orphans(other, theirs, ours))
-            places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
-            absent = places.is_null().to_numpy(zero_copy_only=False)
-            fix = f"Add it, or `derive` a column whose values are spelled as {key!r} is there"
-            table = context.lacking(table, absent, f"record in {shown}", self.missing, table.where, if_all=fix)
+            unknown = pc.invert(pc.is_in(ours, value_set=theirs))
+            if pc.any(unknown).as_py():
+                respelled = spelled_as(ours.filter(unknown), theirs, are_files=self.on in table.roots)
+                ours = pc.coalesce(pc.replace_with_mask(ours, unknown, respelled), ours)
+            table, places = self._by_key(table, other, context, ours, theirs, shown, key)
         origin = {JOINED_AS: ""}
         if LINE in other.data.column_names:  # kept for errors about a cell
             prefix = f"{JOINED}{sum(name.startswith(JOINED) for name in table.data.column_names)}"
@@ -120,6 +121,46 @@ class Join(ManifestOptions, TableStage):
                 facts = (other.data.field(name).metadata or {}) | origin
                 table = _described(table, name, facts)
         return table
+
+    def _name_match(self, table: Table, other: Table, context: TableContext, shown: str) -> NameMatch | None:
+        """Return the column that names the samples' files, or None if matching by line is right."""
+        if self.columns is not None and not isinstance(self.path, AnyPipe):
+            with suppress(SampleError, RecipeError):  # the columns that were not asked for need not be readable
+                whole = replace(self, columns=None)._read(context.storage, self.path, self.columns)
+                other = whole if len(whole) == len(other) else other
+        matches = best_name_matches(table, other)
+        if not matches or (table.complete and other.complete and any(x.agrees_by_line() for x in matches)):
+            return None
+        match, *rivals = matches
+        places = pc.index_in(match.ours, value_set=match.theirs, skip_nulls=True)
+        if any(not pc.index_in(x.ours, value_set=x.theirs, skip_nulls=True).equals(places) for x in rivals):
+            doubt = "another pair of columns matches them differently"
+        elif match.is_numeric:
+            doubt = "its numbers may mean something else"
+        elif pc.count_distinct(match.theirs).as_py() < len(match.theirs.drop_null()):
+            doubt = "it has some names more than once"
+        elif match.looseness and len(pc.unique(match.ours)) < len(match.ours):
+            doubt = "some of its names fit several files"
+        elif places.null_count and self.missing == "error":
+            doubt = f"it lacks {match.ours.filter(places.is_null())[0].as_py()!r}"
+        else:
+            return match
+        raise RecipeError(
+            f"join: the column {match.column!r} of {shown} seems to name the samples' files in another order, but "
+            f"{path_text.redact(doubt)}. Give `on` and `other_on` to match by name, or `by_line=True` to match by line."
+        )
+
+    def _by_key(
+        self, table: Table, other: Table, context: TableContext, ours: pa.Array, theirs: pa.Array, shown: str, key: str
+    ) -> tuple[Table, pa.Array]:
+        """Return the table with the samples that lack a record marked, and each sample's row in `other`."""
+        context.refuse(self._repeats(other, theirs), "keys stand more than once")
+        if context.problems is not None and table.complete:
+            context.refuse(self._orphans(other, theirs, ours))
+        places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
+        absent = places.is_null().to_numpy(zero_copy_only=False)
+        fix = f"Add it, or `derive` a column whose values are spelled as {key!r} is there"
+        return context.lacking(table, absent, f"record in {shown}", self.missing, table.where, if_all=fix), places
 
     def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:
         errors = []

@@ -5,6 +5,7 @@ once a stage asks for numbers.
 """
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +13,15 @@ import pyarrow.compute as pc
 
 from ...core.context import TableContext
 from ...core.table import LINE, MANIFEST, TEXT, Table
-from ...errors import RecipeError, SampleError, warn
+from ...errors import RecipeError, SampleError
 from ...formats.manifest import DECIMAL_COMMA
 from ...storage import paths
-from ...tensors.numerals import plain_numeral
+from ...tensors.numerals import decimal_marks, plain_numeral, two_readings
 
 # In the metadata of a column that `join` added: how the names of its MANIFEST and LINE start, and their folder.
 JOINED_AS, JOINED_FROM = b"joined as", b"joined from"
 
-_GROUPED = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"  # 1.200, whose point may stand between thousands
+_AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.200 and 1,200, whose mark may separate thousands
 
 
 def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.Array]:
@@ -38,50 +39,41 @@ def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.
             return f"{paths.join(facts[JOINED_FROM].decode(), file)}, line {line}"
         return table.where(row)
 
-    try:
-        column.cast(pa.float64())
-    except pa.ArrowInvalid:
-        plain, causes = _respelled(column, decimal_comma)
-    else:
-        plain, causes = column, {}
+    plain, causes = _respelled(column, decimal_comma)
     if causes and plain.null_count == len(plain) and all("no number" in cause for cause in causes.values()):
         row, cause = next(iter(causes.items()))
         raise RecipeError(f"{context.stage}: {name} cannot be tested or used as numbers. {where(row)}: {cause}.")
     gone = table.gone()
     rows = np.array([row for row in causes if not gone[row]], np.int64)
     errors = [
-        SampleError(f"in {name!r}, {causes[row]}, or leave the cell empty.", file=where(row), kind="dtype", key=key)
+        SampleError(f"in {name!r}, {causes[row]}.", file=where(row), kind="dtype", key=key)
         for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
     ]
     context.refuse(errors, f"cells of {name!r} cannot be read as numbers")
-    if decimal_comma and not causes:
-        grouped = pc.match_substring_regex(column, _GROUPED)
-        if pc.any(grouped).as_py() and grouped.equals(pc.match_substring(column, ".")):
-            row = pc.index(grouped, True).as_py()
-            warn(
-                f"{where(row)}: {column[row].as_py()} in {name!r} is read with a decimal point, though in a semicolon "
-                "file a point may stand between thousands. Write such numbers without it, and fractions with a comma."
-            )
     return table.marked(np.isin(np.arange(len(table)), rows)), plain
 
 
 def _respelled(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[int, str]]:
-    """The plain numerals, and by row why there is none."""
+    """Return the plain numerals, and for each row that has none the reason."""
+    if not (decimal_comma and pc.any(pc.match_substring_regex(column, _AMBIGUOUS)).as_py()):
+        with suppress(pa.ArrowInvalid):
+            column.cast(pa.float64())
+            return column, {}
     coded = column.dictionary_encode()
     texts: list[str] = coded.dictionary.to_pylist()
+    # An ambiguous mark is a decimal mark if the other cells, or else the kind of file, show that it is one.
+    shown = {marks for marks in map(decimal_marks, texts) if len(marks) == 1}
+    decimal = "".join(shown) or ("," if decimal_comma else ".")
     plain: list[str | None] = [None] * len(texts)
     causes: dict[int, str] = {}
     for code, text in enumerate(texts):
-        try:
-            plain[code] = plain_numeral(text, decimal_comma) if text.strip() else None
-        except ValueError as error:
-            causes[code] = str(error)
-    pairs = zip(texts, plain, strict=True)
-    if comma := next((text for text, done in pairs if done and "." in done and text.rfind(",") > text.rfind(".")), ""):
-        for code, text in enumerate(texts):
-            if re.match(_GROUPED, text):
-                whole, fraction = text.replace(".", ""), text.replace(".", ",")
-                plain[code], causes[code] = None, f"{text!r} stands beside {comma!r}. Write {whole} or {fraction}"
+        if re.match(_AMBIGUOUS, text.strip()) and decimal not in text:
+            causes[code] = two_readings(text.strip())
+        elif text.strip():
+            try:
+                plain[code] = plain_numeral(text, decimal)
+            except ValueError as error:
+                causes[code] = f"{error}, or leave the cell empty"
     codes = coded.indices.fill_null(-1).to_numpy()
     by_row = {row: causes[codes[row]] for row in np.flatnonzero(np.isin(codes, list(causes))).tolist()}
     return pa.array(plain, TEXT).take(coded.indices), by_row

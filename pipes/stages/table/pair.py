@@ -6,8 +6,10 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,38 +21,42 @@ from ...core.json_type import is_json
 from ...core.listing import find
 from ...core.names import is_glob
 from ...core.optional import as_optional
-from ...core.spelling import FORMS, not_respelled, respelled
+from ...core.spelling import any_case, spelled_as
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import TEXT, Mask, Table, forward_slashes
-from ...errors import SampleError, warn
+from ...errors import RecipeError, SampleError, StorageError
 from ...messages import some
 from ...storage import paths
 
 Candidates = list[tuple[str, pa.Array]]  # roots to look in, each with a name for each sample
 
+_SPELLINGS: tuple[Literal["NFC", "NFD", "listed"], ...] = ("NFC", "NFD", "listed")
+
 
 @dataclass(frozen=True)
 class Pair(TableStage):
-    """Find each sample's partner file, such as its caption, and make sure at start that all of them exist.
+    """Find each sample's sidecar file, such as its caption, and make sure at start that all of them exist.
 
         lp.list_files("videos", "*.latent.pt").pair("path", root="captions", suffix=".embed.pt", to="caption")
 
-    Here `videos/a.latent.pt` gets `captions/a.embed.pt`. Accents may be spelled either way that Unicode allows.
+    Here `videos/a.latent.pt` gets `captions/a.embed.pt`. Extensions match in any letter case, and accents in either
+    Unicode form.
 
     Args:
-        field: the column with the name or path to start from. With several, the first whose partner exists is taken.
-        to: the column for the partner's path
-        root: where the partners are; by default the root of `field`. With several, the first that has it is taken.
-        suffix: what takes the place of the name's ending
-        strip: that ending. By default it is the end of the pattern that listed the file, or else a path's last
-            extension.
-        missing: for a sample without a partner, "error" or "drop"
+        field: the column with the name or path to start from. With several, the first whose sidecar exists is taken.
+        to: the column for the sidecar's path
+        root: where the sidecars are; by default the root of `field`. With several, the first that has it is taken.
+        suffix: what replaces the end of the name
+        strip: the end of the name to remove. By default it is the end of the pattern that listed the file, or else a
+            path's last extension.
+        missing: for a sample without a sidecar, "error" or "drop"
         pattern: a glob in place of `suffix`, for names with a part that you cannot know: with "_*.npz", `a.png` gets
             `a_0512x0512.npz`. A file that fits several samples belongs to the one with the longest name, so pair before
             you filter.
         every: put all matches in the columns `<to>_0`, `<to>_1` and so on, for `choose`; otherwise several are an
             error. Without a pattern, it does that for a `field` that holds a list of names.
-        optional: let a sample lack its partner. Loading gives None there, which `fill_missing` replaces.
+        optional: let some samples lack the sidecar. Loading gives None there, which `fill_missing` replaces. It is an
+            error if no sample has one.
     """
 
     field: Fields
@@ -87,10 +93,34 @@ class Pair(TableStage):
         for name in columns[0 if self.optional else 1 :]:
             table = as_optional(table, name)
         if self.optional and 0 < len(table) == table.stored(columns[0]).null_count:
-            warn(f"{self.describe()}: no sample has such a file. If some should, correct the root or the ending.")
+            self._require_some(table, context, columns)
         if context.problems is not None and table.complete:
             context.refuse(self._orphans(table, context, columns))
         return table
+
+    def _require_some(self, table: Table, context: TableContext, columns: Sequence[str]) -> None:
+        """Raise because no sample has a sidecar, unless the samples that an earlier stage removed may have them."""
+        if not table.complete and self._orphans(table, context, columns):
+            return
+        root, names = self._candidates(table, as_list(self.field))[0]
+        example = paths.redact(paths.join(root, f"{names[0].as_py()}{self.pattern or ''}"))
+        raise RecipeError(
+            f"{self.describe()}: no sample has such a file; the first would be {example}. Correct `root`, `strip` or "
+            f"`{'pattern' if self.pattern else 'suffix'}`, or remove this stage if the dataset has no such files."
+        )
+
+    def _require_stripped(self, table: Table, suspect: Mask) -> None:
+        """Raise if `strip` does not fit the name of one of the `suspect` samples."""
+        suspect = suspect & ~table.gone()
+        for field in as_list(self.field):
+            fits = pc.ends_with(table.text(field), self.strip, ignore_case=True).fill_null(True)
+            suspect &= ~fits.to_numpy(zero_copy_only=False)
+        for row in np.flatnonzero(suspect)[:1].tolist():
+            name = paths.redact(table.text(as_list(self.field)[0])[row].as_py())
+            raise RecipeError(
+                f"{self.describe()}: {name} does not end in {self.strip!r}, so its {self.to} file is not found. "
+                "Correct `strip`, or `filter` out such names before this stage."
+            )
 
     def _candidates(self, table: Table, fields: Sequence[str]) -> Candidates:
         return [
@@ -104,20 +134,18 @@ class Pair(TableStage):
         root, chosen = candidates[0]
         absent = ~_exist(context, root, chosen)
         tries = [(*candidate, None) for candidate in candidates[1:]]
-        for other_root, names, form in tries + [(*candidate, form) for candidate in candidates for form in FORMS]:
+        respelled = [(*candidate, spelling) for candidate in candidates for spelling in _SPELLINGS]
+        for other_root, names, spelling in tries + respelled:
             rows = np.flatnonzero(absent)
-            own = names.take(rows) if form is None else respelled(names.take(rows), form)
-            exists = _exist(context, other_root, own)
+            wanted = names.take(rows)
+            if spelling is not None:
+                wanted = _as_listed(context, other_root, wanted) if spelling == "listed" else _in_form(wanted, spelling)
+            exists = _exist(context, other_root, wanted)
             found = rows[exists]
-            if form is not None and self.missing == "drop":
-                context.pass_over(
-                    [not_respelled(paths.redact(paths.join(other_root, x))) for x in own.filter(exists).to_pylist()]
-                )
-                continue
             if len(found) == len(table):
-                root, chosen = other_root, own
+                root, chosen = other_root, wanted
             elif len(found):
-                whole = [paths.join(other_root, name) for name in own.filter(exists).to_pylist()]
+                whole = [paths.join(other_root, name) for name in wanted.filter(exists).to_pylist()]
                 chosen = pc.replace_with_mask(
                     chosen, pa.array(np.isin(np.arange(len(table)), found)), pa.array(whole, TEXT)
                 )
@@ -133,10 +161,13 @@ class Pair(TableStage):
             name = names[row].as_py()
             return table.where(row) if name is None else paths.redact(paths.join(root, name))
 
+        if self.strip is not None and not self.every:
+            is_itself = self.root is None and not (self.suffix or self.pattern)
+            self._require_stripped(table, is_itself | (absent & (self.optional or self.missing == "drop")))
         if self.optional:
             return table.with_column(to, pc.if_else(pa.array(absent), pa.scalar(None, TEXT), names), root)
         what = self.to if self.to.endswith("file") else f"{self.to} file"
-        fix = "Add it, or correct the root or the endings (`strip` is the old one, `suffix` the new)"
+        fix = "Add it, or correct the root or the extensions (`strip` is the old one, `suffix` the new)"
         paired = context.lacking(table, absent, what, self.missing, file, fails_later=True, if_all=fix)
         return paired.with_column(to, names, root)
 
@@ -192,9 +223,6 @@ class Pair(TableStage):
             names = forward_slashes(names)
         if self.strip is not None:
             ending = re.escape(self.strip)
-            if len(odd := names.filter(pc.invert(pc.ends_with(names, self.strip)))):
-                which = f"{len(odd):,} names, such as {odd[0].as_py()},"
-                warn(f"{self.describe()}: {which} do not end in `strip`, and keep their ending.")
         elif new_ending is not None and field in table.roots:
             listed = table.endings.get(field, ())
             if new_ending.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
@@ -203,7 +231,7 @@ class Pair(TableStage):
         else:
             ending = ""
         if ending:
-            names = pc.replace_substring_regex(names, f"(?:{ending})$", "", max_replacements=1)
+            names = pc.replace_substring_regex(names, f"(?i:{ending})$", "", max_replacements=1)
         return pc.binary_join_element_wise(names, pa.scalar(self.suffix or "", TEXT), pa.scalar("", TEXT))
 
     def _orphans(self, table: Table, context: TableContext, columns: Sequence[str]) -> list[SampleError]:
@@ -216,13 +244,13 @@ class Pair(TableStage):
         partners = set().union(*(named[name] for name in columns))
         if ending := self.pattern or glob.escape(self.suffix or ""):
             wanted = f"**/*{ending}" if self.pattern else f"*{ending}"
-            there = [paths.join(root, name) for name in find(context.storage, root, [wanted], passed=None)]
+            there = [paths.join(root, name) for name in find(context.storage, root, [wanted])]
         else:
             endings = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in partners}
             there = [
                 paths.join(folder, name)
                 for folder in sorted({paths.parent(path) for path in partners})
-                for name in find(context.storage, folder, sorted(endings), recursive=False, passed=None)
+                for name in find(context.storage, folder, sorted(endings), recursive=False)
             ]
         known = set().union(*named.values())
         cause = f"no sample has this {self.to} file. Add the sample that it belongs to, or remove it."
@@ -238,10 +266,29 @@ def _exist(context: TableContext, root: str, names: pa.Array) -> Mask:
     return exists
 
 
+def _in_form(names: pa.Array, form: Literal["NFC", "NFD"]) -> pa.Array:
+    """Return the names in a Unicode form, as those from macOS need. A name that this does not change becomes null."""
+    pairs = ((name, name and unicodedata.normalize(form, name)) for name in names.to_pylist())
+    return pa.array([None if new == old else new for old, new in pairs], TEXT)
+
+
+def _as_listed(context: TableContext, root: str, names: pa.Array) -> pa.Array:
+    """Return the names as the listings of their folders spell them, or null."""
+
+    def listing(folder: str) -> list[str]:
+        with suppress(StorageError):  # a folder may allow opening its files without allowing a listing
+            files = context.storage.list_folder(paths.join(root, folder).rstrip("/") or "/")[0]
+            return sorted(folder + name for name in files if name.isprintable())
+        return []
+
+    folders = pc.unique(pc.replace_substring_regex(names.drop_null(), "[^/]+$", "")).to_pylist()
+    return spelled_as(names, pa.array([x for files in context.storage.each(listing, folders) for x in files], TEXT))
+
+
 def _matches(context: TableContext, root: str, stems: Sequence[str | None], pattern: str) -> list[list[str]]:
     """For each stem, the files that go on from it with `pattern`, from one listing a folder."""
     inner, slash, tail = pattern.rpartition("/")
-    fits, composed = re.compile(fnmatch.translate(tail)).match, partial(unicodedata.normalize, "NFC")
+    fits, composed = re.compile(fnmatch.translate(any_case(tail))).match, partial(unicodedata.normalize, "NFC")
     found: dict[str, dict[str, list[str]]] = {}  # by folder and by the start of the name
     lists: list[list[str]] = []
     for stem in stems:

@@ -9,6 +9,7 @@ from ...core.context import TableContext
 from ...core.stage import Declaration, TableStage
 from ...core.table import CLASS, WEIGHT, Table
 from ...errors import RecipeError
+from .numbers import numerals
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,20 @@ class Weight(TableStage):
         for hidden, name in {WEIGHT: self.column, CLASS: self.balance}.items():
             if name is not None:
                 self.require(hidden not in table.data.column_names, "an earlier weight stage has said this already")
-                values = self._numbers(table, name) if hidden == WEIGHT else table.text(name).dictionary_encode()
+                if hidden == WEIGHT:
+                    table, values = self._numbers(table, name, context)
+                else:
+                    values = table.text(name).dictionary_encode()
                 table = table.with_column(hidden, values)
         return table
 
-    def _numbers(self, table: Table, name: str) -> pa.Array:
-        try:  # by way of text, so that a float32's 0.1 is a tenth
-            numbers = table.text(name).cast(pa.float64()).to_numpy(zero_copy_only=False)
-        except pa.ArrowException as error:
-            raise RecipeError(f"weight: {name!r} of {table.where_from()} must hold numbers. {error}") from None
-        for row in np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))[:1].tolist():
+    def _numbers(self, table: Table, name: str, context: TableContext) -> tuple[Table, pa.Array]:
+        table, column = numerals(table, name, context)  # by way of text, so that a float32's 0.1 is a tenth
+        numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        is_valid = np.isfinite(numbers) & (numbers >= 0)
+        for row in np.flatnonzero(~is_valid & ~table.gone())[:1].tolist():
             raise RecipeError(
                 f"weight: {table.keys(np.array([row]))[0]} ({table.where(row)}) has the {name!r} "
                 f"{table.column(name)[row].as_py()}. Give it a number from 0 up, or filter it out."
             )
-        return pa.array(numbers)
+        return table, pa.array(np.where(is_valid, numbers, 0))
