@@ -16,6 +16,7 @@ LAYERS = [
     "tensors",
     "order",
     "core",
+    "stored",
     "formats",
     "stages",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ..core.stage import AnyPipe
-from ..core.table import NAME, Table
+from ..core.table import KEY, NAME, Table
 from ..errors import SampleError
 from ..plan import Plan, compile
 from .report import Problem, problem_of
@@ -22,7 +22,7 @@ def checked_plan(pipe: AnyPipe, seed: int) -> tuple[Plan, list[Problem]]:
     for number, built in enumerate(plan.tables):
         table = built.table
         if table.row_numbers() is None:  # else keys are numbered, and cannot repeat
-            names = table.text(NAME)
+            names = table.text(KEY)
             firsts = pc.index_in(names, value_set=names).to_numpy()
             is_first = firsts == np.arange(len(table))
             for row in np.flatnonzero(~is_first).tolist():

@@ -23,8 +23,8 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    split: Literal["train", "val", "validation"] | None = _option(None, "keep this side of a split by key")
-    val_fraction: float | None = _option(None, "the share of the val side; 0.05 if unset")
+    split: Literal["train", "val", "validation", "test"] | None = _option(None, "keep this side of a split")
+    val_fraction: float | None = _option(None, "the share of the val side; if unset, the dataset's own splits")
     limit: int | None = _option(None, "keep only the first so many samples")
     missing: Missing | None = _option(None, "for a sample without its partner file: error (the default) or drop")
     exclude: paths.PathLike | None = _option(None, "leave out the samples in this report of `latentpipes check`")
@@ -36,19 +36,21 @@ class Options:
         None, "more stages for each sample, before the closing cast and nesting"
     )
     device: torch.device | str | int | None = _option(None, "where batches go; auto is this rank's accelerator")
-    dtype: Dtypes = _option(None, "for all floats, or a mapping by field, or null for as stored")
+    dtype: Dtypes = _option(None, "for latents and embeddings, or a mapping by field, or null for as stored")
     pin_memory: bool | None = _option(None, "copy batches to pinned memory; true if unset and a device is given")
     storage_options: Mapping[str, Any] | None = _option(None, "passed to fsspec for URLs")
     cache_dir: paths.PathLike | None = _option(None, "a local folder in which to keep remote bytes")
     cache_limit: int | str | None = _option(None, 'the most that the cache may hold, such as "50GB"')
-    split_by: str | None = _option(None, "split by this column of the table, not by key")
+    split_by: str | None = _option(None, "split by this column of the table, not by group")
+    split_of: Literal["train", "all"] | None = _option(None, "what val_fraction divides, if the data has splits")
+    check_finite: bool | None = _option(None, "treat NaN, Inf and overflow in a cast as a bad sample; true if unset")
     per_rank: bool | None = _option(None, "let ranks take different buckets in one step; false if unset")
 
     def on_samples(self, pipe: Pipe, extra: Sequence[Stage]) -> Pipe:
         """The options that also make sense for one source of a mix."""
-        if (self.val_fraction is not None or self.split_by) and self.split is None:
+        if (self.val_fraction is not None or self.split_by or self.split_of) and self.split is None:
             raise RecipeError(
-                "val_fraction needs split, and so does split_by: say whether this is the train or the val side."
+                "val_fraction needs split, and so do split_by and split_of: say whether this is the train or the val side."
             )
         stages = changed(pipe.stages, lambda stage: _with(stage, missing=self.missing))
         closing = end = first_batch_stage(stages)
@@ -62,8 +64,10 @@ class Options:
                 stages[place] = _with(stage, dtype=self.dtype)
         cast = [] if self.dtype is None or any(map(moves, stages)) else [STAGES["cast"](self.dtype)]
         pipe = Pipe([*stages[:closing], *extra, *cast, *stages[closing:]])
+        if self.check_finite is False:
+            pipe = pipe.check_finite(False)
         if self.split is not None:
-            pipe = pipe.split(self.split, 0.05 if self.val_fraction is None else self.val_fraction, self.split_by)
+            pipe = pipe.split(self.split, self.val_fraction, self.split_by, of=self.split_of)
         if self.limit is not None:
             pipe = pipe.take(self.limit)
         # Last, so that no sample that the check did not see moves up into the limit.
@@ -71,6 +75,8 @@ class Options:
 
     def on_batches(self, pipe: Pipe) -> Pipe:
         """Options win over what the pipe's own stages say."""
+        if self.shuffle is False and self.shuffle_window is not None:
+            raise RecipeError("shuffle_window is a way to shuffle, and shuffle is false. Leave one of them out.")
         told = Chain(pipe.stages).order
         pipe = Pipe(changed(pipe.stages, self._without_order))
         drop_last = told.drop_last if self.drop_last is None else self.drop_last
@@ -103,7 +109,17 @@ class Options:
 PIPE_OPTIONS = tuple(item.name for item in fields(Options))
 LOADER_OPTIONS = tuple(inspect.signature(Loader.__init__).parameters)[2:]
 STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit")
-SOURCE_OPTIONS = ("split", "val_fraction", "split_by", "limit", "missing", "extra_stages", "dtype", *STORAGE_OPTIONS)
+SOURCE_OPTIONS = (
+    "split",
+    "val_fraction",
+    "split_by",
+    "split_of",
+    "limit",
+    "missing",
+    "extra_stages",
+    "dtype",
+    *STORAGE_OPTIONS,
+)
 
 
 def _for_all_floats(dtypes: Dtypes) -> bool:

@@ -15,9 +15,11 @@ from ..errors import RecipeError, SampleError, warn
 from ..messages import counted, some
 from ..storage import Storage, member_path
 from ..storage.paths import PathLike, join, normalize
+from ..storage.signatures import unsigned
 from .arguments import as_list
 from .columns import to_arrow
-from .listing import find_some, warn_of
+from .identity import with_groups, with_keys
+from .listing import find_some
 from .shards import shard_columns
 from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes
 
@@ -38,6 +40,7 @@ class TableContext:
     drops_bad: bool = False  # those files are left out instead, for a loader whose ledger lets it go on without them
     dropped: int = 0  # samples that `missing="drop"` left out
     forgiven: set[str | None] = field(default_factory=set)  # the excused keys that were at fault
+    other_keys: Mapping[str, str] = field(default_factory=dict)  # excused by path or position; see `exclusion.py`
 
     def table(
         self,
@@ -61,7 +64,9 @@ class TableContext:
             table = table.with_column(name, forward_slashes(table.text(name)), folder)
         for name, (offset, size) in (ranges or {}).items():
             table = table.with_column(name, self._members(table, name, offset, size), folder)
-        return table
+        if ranges:  # the samples of one archive are no group
+            return with_keys(table, list(ranges), table.names)
+        return with_keys(with_groups(table, as_list(paths), folder), as_list(paths), table.names)
 
     def _members(self, table: Table, name: str, offset: str, size: str) -> pa.Array:
         """Paths that open a range of bytes as a file of its own."""
@@ -92,7 +97,7 @@ class TableContext:
             ]
             self.refuse(errors, "records have no key")
         table = table.with_column(NAME, forward_slashes(keys)).marked(empty)
-        return replace(table, data=table.data.drop_columns([ROW]), identifying=())
+        return replace(table, data=table.data.drop_columns([ROW]), identifying=(), contents={})
 
     def refuse(self, errors: Sequence[SampleError], summary: str = "files cannot be used") -> None:
         """Raise for all of `errors` together. If this returns, the caller leaves their samples out."""
@@ -116,20 +121,26 @@ class TableContext:
         return {(line["key"], line.get("kind") == "duplicate") for line in self.excused if line["key"]}
 
     def _is_excused(self, error: SampleError) -> bool:
-        return (error.key, False) in self._excused or (error.key, error.kind == "duplicate") in self._excused
+        key = error.key and unsigned(error.key)
+        if (key, False) in self._excused or (key, error.kind == "duplicate") in self._excused:
+            return True
+        ending = self.other_keys.get(key or "")
+        return error.file in self._excused_files or (ending is not None and str(error.file).endswith(ending))
+
+    @cached_property
+    def _excused_files(self) -> set[str]:
+        """The paths that lists give, and the missing files of records that a report knows only by their position."""
+        missing = {x.get("file", "") for x in self.excused if x.get("kind") == "missing" and "#" in (x["key"] or "")}
+        return missing | {path for line in self.excused for path in line.get("paths", ())}
 
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
         """Sorted relative paths of the files that match, as in `list_files`."""
         return find_some(self.storage, root, as_list(patterns), recursive, self.pass_over)
 
     def pass_over(self, errors: Sequence[SampleError]) -> None:
-        """Say that something which looks like data is left out, unless a report that is excluded has said so."""
+        """Raise for data that would be skipped silently, unless an excluded report lists it."""
         known = {line.get("file") for line in self.excused if line["key"] is None}
-        errors = [error for error in errors if error.file not in known]
-        if self.problems is None:
-            warn_of(errors)
-        else:
-            self.refuse(errors)
+        self.refuse([error for error in errors if error.file not in known], "files would be skipped")
 
     def spared(self, errors: Sequence[SampleError]) -> list[bool]:
         """For faults whose rows could stay: which do. Leaving one out would change the order, and void every state."""

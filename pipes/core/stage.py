@@ -160,6 +160,9 @@ class TableStage(Stage):
         """Lines of a check report, for the samples that it leaves out and that earlier stages must not refuse."""
         return []
 
+    def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
+        """Raise if the stage cannot have done what was meant, once the tables of all sources are built."""
+
     def check_follows(self, earlier: Sequence["RowsStage"]) -> None:
         """It runs before any sample stage wherever it is written, so it must not seem to use their work."""
         for stage in earlier:

@@ -14,25 +14,30 @@ from numpy.typing import NDArray
 
 from ..errors import RecipeError
 from ..messages import suggest
-from ..order.hashing import Ints
+from ..order.hashing import Ints, key_of
 from ..storage import paths
 from ..storage.cache.mapped import MappedTable
+from ..storage.signatures import unsigned_column
 from .json_type import is_json
 from .shards import TEXT as TEXT
 from .shards import ShardRows
 
-# A sample's key is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
+# A sample's position is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
 NAME, ROW = "__name__", "__row__"
-KEY = "__key__"  # the two as one text
+POSITION = "__position__"  # the two as one text, which was the sample's key up to release 0.2
+RECORD = "__record__"  # the key, where the position would be a line number or a signed URL
+KEY = "__key__"  # the RECORD if there is one, or else the POSITION
+GROUP = "__group__"  # what a split keeps on one side, where that is not the key
 SOURCE = "__source__"  # which source of a mix
 MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
 GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
 JOINED = "__joined__"  # starts the names of a joined manifest's own MANIFEST and LINE
 WEIGHT, CLASS = "__weight__", "__class__"  # how often an epoch draws the row, and what it is balanced by
-HIDDEN = (NAME, ROW, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
+HIDDEN = (NAME, ROW, POSITION, RECORD, GROUP, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
 
 _PLACE = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, around its last name
+_QUERY = r"^\w+://.*[?@]"  # a URL with a query or a login
 CHUNK = 1 << 16  # rows turned into Python objects at a time
 
 Mask = NDArray[np.bool_]
@@ -49,9 +54,12 @@ class Table:
     cached_bytes: Sequence[int] = ()  # the room that each shard takes in the cache
     complete: bool = True  # no row has been left out yet
     formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
-    identifying: Sequence[str] = ()  # where keys are only the numbers of records: the columns that tell them apart
+    identifying: Sequence[str] = ()  # where positions are only the numbers of records: the columns that tell them apart
     unfetched: Sequence[str] = ()  # columns that table stages and buckets can use, and that samples do not get
     unpacks: bool = False  # reading any row of a shard puts all of it in the cache
+    contents: Mapping[str, int | None] = field(default_factory=dict)  # each shard's content digest, if it is known
+    splits: Sequence[Sequence[Any]] = ()  # each split's side and arguments, and whether 0.2 made the same split
+    matched_reports: Sequence[str] = ()  # the reports of `exclude` stages that have named one of its rows
     file: MappedTable | None = None  # that `data`, or some of it, lies in
 
     def __len__(self) -> int:
@@ -77,7 +85,9 @@ class Table:
 
     def column(self, name: str) -> pa.Array:
         """Plain values; paths are relative to their root, so nothing changes when the data moves."""
-        if name == KEY:
+        if name == KEY and RECORD in self.data.column_names:
+            return self.stored(RECORD)
+        if name in (KEY, POSITION):
             parts = [self.text(part) for part in (NAME, ROW) if part in self.data.column_names]
             return pc.binary_join_element_wise(*parts, pa.scalar("#", TEXT))
         column = self.stored(name)
@@ -97,7 +107,7 @@ class Table:
 
     def codes(self, name: str) -> tuple[NDArray[np.int32], list[Any]]:
         """The distinct texts of a column, and each row's place among them."""
-        column = self.stored(name) if name != KEY else None
+        column = self.stored(name) if name not in (KEY, POSITION) else None
         if column is None or not pa.types.is_dictionary(column.type) or column.null_count:
             column = self.text(name).dictionary_encode(null_encoding="encode")
         return column.indices.to_numpy(), column.dictionary.cast(TEXT).to_pylist()
@@ -112,6 +122,9 @@ class Table:
         endings = {key: value for key, value in self.endings.items() if key != name}
         unfetched = [key for key in self.unfetched if key != name]
         return replace(self, data=data.append_column(name, values), roots=roots, endings=endings, unfetched=unfetched)
+
+    def without(self, name: str) -> "Table":
+        return replace(self, data=self.data.drop_columns([name])) if name in self.data.column_names else self
 
     def with_column_of(self, other: "Table", name: str, values: Any) -> "Table":
         """With `values`, which are taken from that column of `other` and mean here what they mean there."""
@@ -155,9 +168,7 @@ class Table:
         return self.with_column(GONE, pa.array(mask | self.gone())) if mask.any() else self
 
     def settled(self) -> "Table":
-        if GONE not in self.data.column_names:
-            return self
-        return replace(self, data=self.data.drop_columns([GONE])).keep(~self.gone())
+        return self.without(GONE).keep(~self.gone()) if GONE in self.data.column_names else self
 
     def shown(self, count: int | None = None) -> pa.Table:
         """The keys and the visible columns of the first rows, with whole paths and without secrets."""
@@ -180,6 +191,8 @@ class Table:
             yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     def keys(self, rows: Ints) -> list[str]:
+        if RECORD in self._getters:
+            return self._getters[RECORD](rows)
         names = self._getters[NAME](rows)
         if ROW not in self._getters:
             return names
@@ -213,7 +226,7 @@ class Table:
             starts = _run_starts(self.codes(NAME)[0], rows)
             names, firsts = self.stored(NAME).take(starts), rows[starts].astype(np.int64)
         else:
-            names, starts, firsts = self.stored(NAME), np.empty(0, np.int64), np.empty(0, np.int64)
+            names, starts, firsts = self.column(KEY), np.empty(0, np.int64), np.empty(0, np.int64)
         digest.update(np.stack([starts, firsts]).astype("<i8").tobytes())  # consecutive rows of a file are one entry
         for start in range(0, len(names), CHUNK):
             digest.update("\0".join([*names[start : start + CHUNK].cast(TEXT).to_pylist(), ""]).encode())
@@ -226,9 +239,21 @@ class Table:
             is_text = column.type in (pa.string(), TEXT)
             for start in range(0, len(column), CHUNK):
                 part = column[start : start + CHUNK]
+                if is_text and RECORD in self.data.column_names and pc.match_substring_regex(part, _QUERY).true_count:
+                    digest.update(
+                        repr([(url or "").partition("?")[2] for url in unsigned_column(part).to_pylist()]).encode()
+                    )
                 part = pc.replace_substring_regex(part, _PLACE, r"\1").fill_null("") if is_text else part
                 digest.update("\0".join([*(part.to_pylist() if is_text else map(str, part.to_pylist())), ""]).encode())
         return digest.hexdigest()
+
+    def contents_digest(self) -> str | None:
+        """Return a digest of the shards that it has rows of: "" if there are none, and None if one is unknown."""
+        if not self.contents or not len(self):
+            return ""
+        _, codes, names = replace(self, shards=NAME).shard_runs()
+        digests = [self.contents.get(names[code]) for code in np.unique(codes).tolist()]
+        return None if None in digests else f"{key_of(digests):016x}"
 
     @cached_property
     def _getters(self) -> dict[str, Callable[[Ints], list[Any]]]:
@@ -270,11 +295,18 @@ def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
 
 
 def shard_table(
-    root: str, counts: Mapping[str, int], to: str, cached: Sequence[int], complete: bool, format: str | None
+    root: str,
+    counts: Mapping[str, int],
+    contents: Mapping[str, int | None],
+    to: str,
+    cached: Sequence[int],
+    complete: bool,
+    format: str | None,
 ) -> Table:
     """For shards with `counts` rows each, in the columns `to` and `row`."""
     data = ShardRows(list(counts), list(counts.values()), [NAME, to], [ROW, "row"])
-    return Table(data, root, {to: root}, {}, {to: "row"}, to, cached, complete, {to: format} if format else {})
+    formats = {to: format} if format else {}
+    return Table(data, root, {to: root}, {}, {to: "row"}, to, cached, complete, formats, contents=contents)
 
 
 def forward_slashes(column: pa.Array) -> pa.Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import RecipeError, SampleError
 from ..storage import Storage, paths
+from ..storage.signatures import unsigned
 from .text import decode_text
 
 REPORT_VERSION = 1
@@ -24,7 +25,9 @@ def read_report(storage: Storage, path: paths.PathLike) -> list[dict[str, Any]]:
             if entry.get("version", REPORT_VERSION) > REPORT_VERSION:
                 raise ValueError("it was written by a newer latentpipes; upgrade")
             if entry["key"] != "":  # `encode` refuses half of a surrogate pair, which JSON can spell
-                found.append(entry | {"key": None if entry["key"] is None else str(entry["key"]).encode().decode()})
+                found.append(
+                    entry | {"key": None if entry["key"] is None else unsigned(str(entry["key"]).encode().decode())}
+                )
         except (ValueError, KeyError, TypeError) as error:
             raise RecipeError(f"{file.path}, line {number}: not a line of a check report ({error}).") from None
     return found

@@ -1,7 +1,7 @@
 """Going on after the data has changed: what the epoch has delivered, carried over to the new data by key."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Change:
     def __init__(self, ledger: Ledger, saved: Saved, plan: Plan) -> None:
         self._ledger, self._saved, self._plan = ledger, saved, plan
         self._before, self._after = snapshots.of_state(ledger, saved.data), snapshots.of_plan(ledger, plan)
+        shards = set[tuple[int, int]]().union(*(keys.shards() for keys in self._after.keys))
+        self._before = replace(self._before, keys=[keys.apart_from(shards) for keys in self._before.keys])
         self._old = self._history()
         self.delivered = sum(int(source.count.sum()) for source in self._old)
         self._new = [

@@ -1,15 +1,15 @@
 """Samples' keys as 64-bit numbers, by which two versions of the data are compared. Part of the ledger's format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from ..core.identity import hash_texts, portable_text
 from ..core.shards import ShardRows
-from ..core.table import CHUNK, NAME, TEXT, Mask, Table
-from ..errors import RecipeError
+from ..core.table import NAME, RECORD, TEXT, Mask, Table
 from ..order.hashing import Ints, Words, words
+from ..storage.signatures import unsigned_column
 
 _SAMPLE = 2048  # hashes from which an overlap is estimated
 
@@ -21,20 +21,48 @@ class Keys:
     names: Words
     firsts: Ints | None = None  # None where samples are not rows of files
     lengths: Ints | None = None
+    contents: Words | None = None  # the content digest of each entry's shard, or 0 where it is unknown
 
     @classmethod
     def of(cls, table: Table) -> "Keys":
-        if table.identifying:  # its keys only number the records, and shift when one is removed
+        keys = cls._of_keys(table)
+        if not table.contents:
+            return keys
+        shards = hash_texts(pa.array(list(table.contents), TEXT)).tolist()
+        digests = dict(zip(shards, table.contents.values(), strict=True))
+        return replace(keys, contents=np.array([digests.get(name) or 0 for name in keys.names.tolist()], np.uint64))
+
+    def shards(self) -> set[tuple[int, int]]:
+        """Return the hash of each shard's name with its content digest."""
+        contents = np.zeros_like(self.names) if self.contents is None else self.contents
+        return set() if self.lengths is None else set(zip(self.names.tolist(), contents.tolist(), strict=True))
+
+    def apart_from(self, shards: set[tuple[int, int]]) -> "Keys":
+        """Give other hashes to the shards that have been written again, so that they count as removed."""
+        if self.contents is None:
+            return self
+        names = {name for name, _ in shards}
+        is_same = [
+            not content or name not in names or (name, content) in shards or (name, 0) in shards
+            for name, content in zip(self.names.tolist(), self.contents.tolist(), strict=True)
+        ]
+        return replace(self, names=np.where(is_same, self.names, words(self.names, self.contents)))
+
+    @classmethod
+    def _of_keys(cls, table: Table) -> "Keys":
+        has_keys = RECORD in table.data.column_names
+        if table.identifying:  # its positions only number the records, and shift when one is removed
             hashes = np.zeros(len(table), np.uint64)
             for name in table.identifying:
-                hashes = words(hashes, _hashed(_contents(table, name)))
+                texts = portable_text(table, name)
+                hashes = words(hashes, hash_texts(unsigned_column(texts) if has_keys else texts))
             return cls(hashes)
         if isinstance(table.data, ShardRows):
             starts, codes, shards = table.shard_runs()
-            return cls(_hashed(pa.array(shards, TEXT))[codes], 0 * starts, np.diff(starts, append=len(table)))
-        column, rows = table.stored(NAME), table.row_numbers()
+            return cls(hash_texts(pa.array(shards, TEXT))[codes], 0 * starts, np.diff(starts, append=len(table)))
+        column, rows = table.stored(RECORD if has_keys else NAME), table.row_numbers()
         is_coded = pa.types.is_dictionary(column.type)
-        names = _hashed(column.dictionary)[column.indices.to_numpy()] if is_coded else _hashed(column)
+        names = hash_texts(column.dictionary)[column.indices.to_numpy()] if is_coded else hash_texts(column)
         if rows is None or not len(rows):
             return cls(names)
         starts = np.flatnonzero(np.append(True, (names[1:] != names[:-1]) | (rows[1:] != rows[:-1] + 1)))
@@ -95,30 +123,3 @@ def _sorted(hashes: Words) -> tuple[Words, Ints]:
     order = tied[np.argsort(ordered[tied], kind="stable")]
     ordered[tied], rows[tied] = ordered[order], rows[order]
     return ordered, rows
-
-
-def _contents(table: Table, name: str) -> pa.Array:
-    """A column as text that stays the same when a manifest moves with its data."""
-    try:
-        return pc.replace_substring(table.text(name), f"{table.origin}/", "", max_replacements=1)
-    except RecipeError:
-        return pa.array(map(str, table.column(name).to_pylist()), TEXT)
-
-
-def _hashed(column: pa.Array) -> Words:
-    """Each text's length, with eight bytes at a time stirred into it."""
-    found = [np.empty(0, np.uint64)]
-    for first in range(0, len(column), CHUNK):
-        part = column[first : first + CHUNK].cast(TEXT).fill_null("")
-        _, offsets, data = part.buffers()
-        edges = np.frombuffer(offsets, np.int64, len(part) + 1, 8 * part.offset)
-        text = bytes(memoryview(data or b"")[edges[0] : edges[-1]]) + bytes(8)
-        eights: Words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))  # one that starts at each byte
-        lengths = np.diff(edges)
-        hashes, rows, done = words(0, lengths), np.arange(len(part)), 0
-        while len(rows := rows[lengths[rows] > done]):
-            beyond = (8 * np.maximum(done + 8 - lengths[rows], 0)).view(np.uint64)
-            hashes[rows] = words(hashes[rows], eights[edges[rows] - edges[0] + done] << beyond >> beyond)
-            done += 8
-        found.append(hashes)
-    return np.concatenate(found)

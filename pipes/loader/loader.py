@@ -10,6 +10,7 @@ from typing import Any, Literal, cast
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from ..core.table import RECORD
 from ..errors import RecipeError, StateError
 from ..execute.executor import Executor, InlineExecutor
 from ..execute.processes import ProcessExecutor, WorkerOptions, construct
@@ -46,9 +47,9 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     `rank` and `world_size` default to those of `process_group`, of torch.distributed, then of the launcher's
     environment. With `on_error="replace"`, another sample of its bucket stands in for a bad one, up to
-    `max_errors` distinct bad samples. `fixed_epoch` gives every pass that epoch's order and noise, for
-    validation, and with `noise_by="key"` a sample keeps its noise when others come or go.
-    `profile` records each stage's time and bytes in `stats`.
+    `max_errors` distinct bad samples. `fixed_epoch` gives every pass that epoch's order and noise. By default
+    it is 0 for the val or test side of a `split`, and otherwise None. With `noise_by="key"` a sample keeps its noise
+    when others come or go. `profile` records each stage's time and bytes in `stats`.
 
     `on_change` says what a state of other data does: "raise", start the "next_epoch", or "continue" at its step with
     the samples that have not come yet. That needs a `ledger`, a folder or URL in which the loader keeps a small
@@ -67,7 +68,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         process_group: Any = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = 100,
-        fixed_epoch: int | None = None,
+        fixed_epoch: int | Literal["auto"] | None = "auto",
         profile: bool = False,
         prefetch_factor: int | None = None,
         persistent_workers: bool = True,
@@ -86,7 +87,10 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         if on_change == "continue" and ledger is None:
             raise RecipeError("on_change='continue' needs a ledger. Give ledger= a folder beside the checkpoints.")
         self.noise_by, self.on_change = noise_by, on_change
-        if min(num_workers, timeout, max_errors or 0, fixed_epoch or 0) < 0 or prefetch_factor == 0:
+        if (
+            min(num_workers, timeout, max_errors or 0, 0 if fixed_epoch == "auto" else fixed_epoch or 0) < 0
+            or prefetch_factor == 0
+        ):
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
         self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
         spare = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
@@ -175,7 +179,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         try:
             state, plan, segment = self._resuming(saved, self._position.segment)
         except states.Misfit as misfit:
-            if strict and self.on_change != "next_epoch":
+            if strict and (self.on_change != "next_epoch" or isinstance(misfit, states.SplitChanged)):
                 raise
             plan, segment = self._resuming.plan, None
             state, passed = states.next_epoch(saved, plan, misfit)
@@ -229,12 +233,20 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def _decoded(self, saved: Mapping[str, Any]) -> states.State:
         parsed, segment = states.parse(saved), self._position.segment
-        if parsed.rules != self._plan.rules or parsed.segment not in (None, segment and segment.name):
+        plan = self._resuming.plan.under(parsed.rules)
+        has_new_keys = any(RECORD in built.table.data.column_names for built in self._resuming.plan.tables)
+        same_rules = parsed.rules == self._plan.rules or (
+            {parsed.rules, self._plan.rules} == {2, 3} and not has_new_keys
+        )
+        if not (same_rules and plan.fixed_epoch == self._plan.fixed_epoch) or parsed.segment not in (
+            None,
+            segment and segment.name,
+        ):
             raise StateError(
                 "the state's run began under another release's rules, or its data changed within the epoch. "
                 "Call load_state_dict(state) first."
             )
-        return Resuming(self._plan)(parsed, segment).state
+        return Resuming(plan)(parsed, segment).state
 
     def _segment_name(self) -> str | None:
         segment = self._position.segment_of(self._position.cursor)

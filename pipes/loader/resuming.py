@@ -1,5 +1,6 @@
 """From a saved state to where the run goes on, whether or not its data is still the same."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +10,13 @@ from ..plan import Plan
 from .changes import Change, read_segment
 from .ledger import Ledger
 from .position import Segment
-from .state import Misfit, Saved, State, check_fits, differences
+from .state import Misfit, Saved, SplitChanged, State, check_fits, differences
 from .stats import log
+
+_UPGRADE = (
+    " The state is from release 0.2 or earlier, and some defaults have changed since. CHANGELOG.md gives the arguments "
+    "that select the old data."
+)
 
 
 class Resumed(NamedTuple):
@@ -43,11 +49,24 @@ class Resuming:
         check_fits(saved.state.cursor, (segment or plan).order)
         return Resumed(saved.state, plan, segment)
 
+    def _split_has_changed(self, saved: Saved) -> bool:
+        if "splits" not in saved.data:  # an older state does not record them
+            return not all(split[4] for built in self.plan.tables for split in built.table.splits)
+        old, new = Counter(saved.data["splits"]), Counter(self.plan.fingerprint["splits"])
+        return bool(old - new and new - old)  # adding or removing a source changes the counts in only one direction
+
     def _changed(self, saved: Saved, changes: str) -> Resumed:
-        plan, cursor, change = self.plan, saved.state.cursor, None
+        plan, cursor, change = self.plan.under(max(saved.rules, 2)), saved.state.cursor, None
+        upgrade = _UPGRADE * ("splits" not in saved.data)
+        if self._split_has_changed(saved):
+            raise SplitChanged(
+                "the state's data was split in another way, so its validation samples would be trained on. Give the "
+                f"split that the run had, or pass strict=False to start the next epoch on the new one.{upgrade}"
+            )
         misfit = Misfit(
             f"the state does not fit this loader: {changes}. Undo the change, or pass strict=False to start the next "
             "epoch on the data as it is now. With ledger= and on_change='continue', the run goes on at its step."
+            + upgrade
         )
         if self.ledger is None or not (self.continues or self.spare):
             raise misfit

@@ -1,7 +1,7 @@
 """What the ledger keeps of one version of the data: enough to rebuild its order, and its samples' key hashes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,15 @@ class Snapshot:
 
 
 def keep(ledger: Ledger, plan: Plan) -> None:
-    """Write what is lacking of the plan's snapshot, also as a state of the first release would ask for it."""
-    for built, source in zip(plan.tables, _sources(plan), strict=True):
-        if not ledger.has(source["keys"]):  # versions that differ only in weights or buckets share this file
-            keys = Keys.of(built.table)
-            ledger.write(source["keys"], Entry(None, {name: x for name, x in vars(keys).items() if x is not None}))
-    for own in filter(None, [plan, plan.as_first_released]):
-        first = {name: value for name, value in own.fingerprint.items() if name not in _SINCE_FORMAT_2}
-        for name in {_name(own.fingerprint), _name(first)}:
-            if not ledger.has(name):
-                ledger.write(name, _entry(own))
+    """Write what is missing of the plan's snapshot, also under the names that states of older releases ask for."""
+    for variant in [plan, *plan.older_variants()]:
+        for built, source in zip(variant.tables, _sources(variant), strict=True):
+            if not ledger.has(source["keys"]):  # versions that differ only in weights or buckets share this file
+                arrays = {name: x for name, x in vars(Keys.of(built.table)).items() if x is not None}
+                ledger.write(source["keys"], Entry(None, arrays))
+        for unknown in ((), ("contents",), ("contents", *_SINCE_FORMAT_2)):
+            if not ledger.has(name := _name(variant.fingerprint | dict.fromkeys(unknown))):
+                ledger.write(name, _entry(variant))
 
 
 def of_plan(ledger: Ledger, plan: Plan) -> Snapshot:
@@ -77,14 +76,16 @@ def _entry(plan: Plan) -> Entry:
 
 
 def _name(fingerprint: Mapping[str, Any]) -> str:
-    return f"data-{short([fingerprint.get(x) for x in ('samples', 'keys', 'buckets', 'weights', *_SINCE_FORMAT_2)])}"
+    parts = [fingerprint.get(x) for x in ("samples", "keys", "buckets", "weights", *_SINCE_FORMAT_2)]
+    return f"data-{short([*parts, *filter(None, [fingerprint.get('contents')])])}"
 
 
 def _sources(plan: Plan) -> list[dict[str, Any]]:
     return [
-        {"name": name, "origin": x.table.where_from(), "size": size, "keys": f"keys-{short([*x.digests, size])}"}
+        {"name": name, "origin": x.table.where_from(), "size": size, "keys": f"keys-{short(digests)}"}
         for x, name in zip(plan.tables, plan.chain.names(), strict=True)
         for size in [len(x.table)]
+        for digests in [[*x.digests, size, *filter(None, [x.contents])]]
     ]
 
 
@@ -98,4 +99,6 @@ def _keys(ledger: Ledger, sources: Sequence[Mapping[str, Any]]) -> list[Keys]:
         arrays = ledger.read(source["keys"], _CURE).arrays
         runs = [arrays[name].astype(np.int64) for name in ("firsts", "lengths") if name in arrays]
         found.append(Keys(arrays["names"].astype(np.uint64, copy=False), *runs))
+        if "contents" in arrays:
+            found[-1] = replace(found[-1], contents=arrays["contents"].astype(np.uint64))
     return found

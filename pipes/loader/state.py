@@ -1,4 +1,4 @@
-"""The saved state. docs/resuming.md describes the format."""
+"""The saved state. docs/stored.md describes the format."""
 
 import json
 from collections.abc import Mapping
@@ -12,13 +12,15 @@ from ..order.schedule import Cursor
 from ..plan.plan import Plan
 
 KEY = "latentpipes"  # the only one, because torch.distributed.checkpoint drops keys that a fresh state lacks
-VERSION = 2
+VERSION = 3
 MAX_TEXT = 1 << 24
 
 _MEANINGS = {
     "keys": "the samples have other keys (files or rows were renamed or replaced)",
     "buckets": "the samples are in other buckets or sources",
     "weights": "the mix has other weights",
+    "contents": "shards were written again, so their rows are other samples",
+    "splits": "the data is split in another way",
     "records": "a manifest without `key` has other records, or the same in another order",
     "packs": "the samples are packed otherwise",
     "names": "the sources have other names",
@@ -29,6 +31,10 @@ _ALWAYS = {"seed", "samples", "keys", "shuffle", "window", "fixed_epoch", "bucke
 
 class Misfit(StateError):
     """The state is whole, and cannot go on within its epoch. The message's first sentence says why."""
+
+
+class SplitChanged(Misfit):
+    """Going on would train on the run's validation samples, so `on_change` does not apply."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,7 @@ def next_epoch(saved: Saved, plan: Plan, misfit: Misfit) -> tuple[State, int]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Between two fingerprints, in words. What follows from another difference is left out."""
     names = [name for name in new if name in old and old[name] != new[name]]
+    names = [name for name in names if name != "contents" or None not in (old[name], new[name])]  # unknown ones match
     digests = [name for name in names if name in _MEANINGS]
     plain = [f"{name} was {old[name]} and is now {new[name]}" for name in names if name not in _MEANINGS]
     plain = [text.replace("samples was", "the number of samples was") for text in plain]

@@ -9,7 +9,7 @@ import numpy as np
 from .hashing import Ints, key_of, word, words
 from .permutation import permute
 
-RULES = 2  # of new runs. A run that began under the rules of the first release, 1, keeps them.
+RULES = 3  # for new runs. A resumed run keeps the rules that it began with, which docs/stored.md compares.
 
 _BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one source
 _CHUNK = 1 << 16  # positions at a time, which fit the processor's cache

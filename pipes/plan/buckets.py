@@ -12,7 +12,7 @@ import pyarrow as pa
 from ..core.arguments import as_list, conform
 from ..core.settings import OrderSettings, Packing, grid_of
 from ..core.table import Table
-from ..errors import RecipeError, warn
+from ..errors import RecipeError
 from ..messages import some
 from ..order.hashing import Ints
 from ..order.order import Bucket, Part
@@ -142,8 +142,10 @@ def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
     if isinstance(batch.sizes, Mapping):
         given = {label_text((key,) if single else key).replace(", ", ","): size for key, size in batch.sizes.items()}
         labels = [label_text(bucket.label) for bucket in buckets]
-        if unknown := [key for key in given if key not in labels]:
-            warn(f"batch sizes are given for {some(unknown)}, but the buckets are {some(labels)}.")
+        if given and not set(given) & set(labels):  # a split or a limit may well lack some of them
+            raise RecipeError(
+                f"batch: sizes names {some(list(given))}, but the buckets are {some(labels)}. Name those."
+            )
         sizes = [given.get(label, default) for label in labels]
     else:
         sizes = [batch.sizes(bucket.label[0] if single else bucket.label) for bucket in buckets]

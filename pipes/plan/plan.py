@@ -1,13 +1,15 @@
 """`compile`, the one way from a pipe to something that can run."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from ..core.arguments import as_list
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
+from ..core.table import RECORD
 from ..errors import RecipeError, SampleError
 from ..order.dealing import Dealer, PackDealer
 from ..order.hashing import key_of
@@ -25,7 +27,7 @@ from .tables import BuiltTable, built_tables, quotas_of
 def compile(
     pipe: AnyPipe,
     seed: int = 0,
-    fixed_epoch: int | None = None,
+    fixed_epoch: int | Literal["auto"] | None = None,
     problems: list[SampleError] | None = None,
     spare: float = 0,
     drops_bad: bool = False,
@@ -45,8 +47,9 @@ class Plan:
     chain: Chain
     tables: list[BuiltTable]
     seed: int
-    fixed_epoch: int | None
-    rules: int = RULES  # those of the first release, 1, also had no `apart`, and no cap by `take` on a mix
+    given_epoch: int | Literal["auto"] | None
+    rules: int = RULES
+    _older: dict[int, "Plan"] = field(default_factory=dict, init=False)
     _schedules: dict[int, Schedule | Dealer] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -68,20 +71,32 @@ class Plan:
         return [strata_of(built.table) for built in self.tables]
 
     def under(self, rules: int) -> "Plan":
-        """A saved run goes on under the rules that it began with."""
-        return self if rules == self.rules else self._under_first_rules
+        """Return the plan for a saved run, which keeps the rules that it began with."""
+        if rules == self.rules:
+            return self
+        if rules not in self._older:
+            tables = [
+                replace(x, table=x.table.without(RECORD)) if RECORD in x.table.data.column_names else x
+                for x in self.tables
+            ]
+            self._older[rules] = replace(self, rules=rules, tables=tables)
+        return self._older[rules]
 
-    @property
-    def as_first_released(self) -> "Plan | None":
-        """Under the first rules, if they give it other buckets or quotas, and allow it."""
+    def older_variants(self) -> list["Plan"]:
+        """Return the plans under older rules that have other keys, buckets or quotas than this one."""
+        found = [self.under(2)] if any(RECORD in built.table.data.column_names for built in self.tables) else []
         with suppress(RecipeError):
             if (self.chain.order.apart or self.under(1).quotas != self.quotas) and self.under(1).fingerprint:
-                return self.under(1)
-        return None
+                found.append(self.under(1))
+        return found
 
     @cached_property
-    def _under_first_rules(self) -> "Plan":
-        return replace(self, rules=1)
+    def fixed_epoch(self) -> int | None:
+        """The epoch whose order and noise every pass has. By default that is 0 for validation, and otherwise none."""
+        if self.given_epoch != "auto":
+            return self.given_epoch
+        is_held_out = all(any(split[0] != "train" for split in built.table.splits) for built in self.tables)
+        return 0 if is_held_out and self.rules > 2 else None
 
     @property
     def samples(self) -> int:
@@ -131,6 +146,8 @@ class Plan:
         """What decides the order, and nothing else. The names are part of the state format."""
         told, names = self.chain.order, self.chain.names()
         numbered = [built.digests[1] for built in self.tables if built.digests[1]]
+        contents = [built.contents for built in self.tables]
+        splits = [short([split[:4] for split in built.table.splits])[:8] for built in self.tables]
         found = {
             "seed": self.seed,
             "samples": sum(len(built.table) for built in self.tables),
@@ -141,6 +158,8 @@ class Plan:
             "buckets": buckets.digest(self.order.buckets),
             "weights": short([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
             "packs": told.packing and short([told.packing.max_tokens, self.lengths, self._packed_together]),
+            "contents": short(contents) if any(contents) and None not in contents else None,
+            "splits": dict(sorted(Counter(splits).items())),
         }
         return (
             found | ({"records": short(numbered)} if numbered else {}) | ({"names": short(names)} if any(names) else {})

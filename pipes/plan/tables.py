@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import pyarrow as pa
 
 from ..core.context import TableContext
+from ..core.exclusion import other_keys, with_matches
 from ..core.stage import AnyPipe, Combiner, Source, TableStage
 from ..core.table import Table
 from ..errors import RecipeError, SampleError
@@ -26,6 +27,10 @@ class BuiltTable:
     def digests(self) -> tuple[str, str | None]:
         """Of its keys, and of its records if the keys only number them."""
         return self.table.digest(), self.table.records_digest() if self.table.identifying else None
+
+    @cached_property
+    def contents(self) -> str | None:
+        return self.table.contents_digest()
 
 
 def tables_of(pipe: AnyPipe) -> list[Table]:
@@ -54,10 +59,16 @@ def built_tables(
         raise RecipeError(f"building the table raised {error!r}") from error
     for built in found:
         built.table = built.table.settled()
+    for stage in _table_stages(Chain(pipe.stages)):
+        stage.check_result([(built.table, built.context) for built in found])
     pa.default_memory_pool().release_unused()  # of the tables in between
     if problems is None:
         pipe.built_tables[:] = found
     return found
+
+
+def _table_stages(chain: Chain) -> list[TableStage]:
+    return [*(stage for inner in chain.inner for stage in _table_stages(inner)), *chain.table]
 
 
 def _build(
@@ -71,9 +82,9 @@ def _build(
         context.excused = [line for stage in later for line in stage.excused(source.storage, first)]
         arguments = repeatable([source, *chain.table])
         done = max(len(arguments) - 1, 0)
-        found.append(
-            BuiltTable(shared_table(arguments, context, partial(_start, source, chain.table[:done], context)), context)
-        )
+        table = shared_table(arguments, context, partial(_start, source, chain.table[:done], context))
+        context.other_keys = context.other_keys or other_keys(table, context.excused)  # if it came from the cache
+        found.append(BuiltTable(table, context))
     for stage in chain.table[done:]:
         _apply(stage, found[first:])
 
@@ -82,12 +93,15 @@ def _start(source: Source, stages: Sequence[TableStage], context: TableContext) 
     with context.storage:  # so that a `Location` reaches what the source does
         built = BuiltTable(source.table(context), context)
     source.require(isinstance(built.table, Table), "its method `table` must return context.table(rows)")
+    context.other_keys = other_keys(built.table, context.excused)
     for stage in stages:
         _apply(stage, [built])
     return built.table
 
 
 def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
+    for built in () if stage.adds_columns_only else sources:
+        built.table = with_matches(built.table, built.context.excused)
     tables = [built.table if stage.adds_columns_only else built.table.settled() for built in sources]
     for built, own, table in zip(sources, stage.for_sources([len(table) for table in tables]), tables, strict=True):
         built.context.stage = stage.stage_name()

@@ -122,6 +122,9 @@ class _Guarded(RowsStage):
     def stage_label(self) -> str:
         return self.stage.stage_label()
 
+    def declare(self) -> Declaration:
+        return self.stage.declare()
+
     def run(self, rows: Rows) -> None:
         before = dict(rows.columns)
         self.stage.run(rows)

@@ -1,22 +1,16 @@
 """A digest of all that decides a sample's result. It is a stored format: a change makes every user encode again."""
 
-import dataclasses
 import hashlib
 import json
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
-from ..core.stage import Stage
 from ..core.table import CHUNK, SOURCE, TEXT, Table
 from ..errors import SampleError, warn
 from ..formats.mds.index import CODECS
@@ -26,36 +20,6 @@ from ..storage.remote.file import RemoteFile
 from .causes import Causes
 
 _TOGETHER = 64  # files that one thread looks at in turn
-
-
-def settings_of(value: Any) -> Any:
-    """For JSON, and the same in every process. Defaults are left out, so that a later release may add arguments."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        given = {
-            item.name: own
-            for item in dataclasses.fields(value)
-            if item.init and (own := settings_of(getattr(value, item.name))) != settings_of(_default(item))
-        }
-        return [value.stage_name() if isinstance(value, Stage) else type(value).__name__, given]
-    if isinstance(value, Mapping):
-        return {str(key): settings_of(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(settings_of, value))
-    if isinstance(value, set | frozenset):
-        return sorted(map(settings_of, value), key=repr)
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return settings_of(value.tolist())
-    if isinstance(value, partial):
-        return settings_of([value.func, value.args, value.keywords])
-    return getattr(value, "__name__", None) or re.sub(r"<(?:\w+\.)*| at 0x[0-9a-f]+", "", repr(value))
-
-
-def _default(item: "dataclasses.Field[Any]") -> Any:
-    return item.default if item.default_factory is dataclasses.MISSING else item.default_factory()
 
 
 def fingerprints(table: Table, storage: Storage, source: str, causes: Causes, settings: Any) -> pa.ChunkedArray:

@@ -1,7 +1,7 @@
 """A pipe's samples as the list that an output keeps: keys, fingerprints and columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,23 @@ import pyarrow.compute as pc
 from ..checking.report import Problem
 from ..checking.tables import already_excluded, checked_plan
 from ..core.collation import Collation
+from ..core.identity import group_hashes
+from ..core.named_splits import SPLIT, named_splits
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
-from ..core.table import KEY, SOURCE, TEXT, Table
-from ..errors import RecipeError, warn
+from ..core.table import GROUP, KEY, POSITION, RECORD, SOURCE, TEXT, Table
+from ..errors import RecipeError, SampleError
 from ..formats.precomputed import FINGERPRINT
 from ..messages import some
 from ..order.hashing import Ints, key_of
+from ..order.order import RULES
 from ..plan import Plan
 from ..plan.chain import Chain
 from ..plan.sources import PlannedSource, PlannedStage
+from ..storage.signatures import unsigned_column
+from ..stored.settings import changed_defaults, settings_of
+from ..stored.stages import frozen_stage
 from .causes import causes_of
-from .fingerprints import fingerprints, redacted, settings_of
+from .fingerprints import fingerprints, redacted
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,9 @@ class Inputs:
     edges: Ints  # where each source starts among them
     problems: list[Problem]  # that showed in the tables, whose samples are not listed
     excluded: list[Problem]
+    settings: list[Any]  # for each source, its stages and its collation, as they enter the fingerprints
+    changed_defaults: dict[tuple[str, str], Any]  # the default in release 0.2, by the names of stage and argument
+    old_fingerprints: pa.ChunkedArray | None  # by the keys of release 0.2, if they differ
 
     def cells(self, column: str, rows: Ints) -> list[str]:
         found: list[str] = self.samples[column].take(rows).to_pylist()
@@ -47,31 +56,52 @@ class Inputs:
 def read_inputs(pipe: AnyPipe, version: str, seed: int) -> Inputs:
     plan, found = checked_plan(pipe, seed)
     if passed := [f"{problem.file}: {problem.message}" for problem in found if problem.kind == "passed_over"]:
-        warn("Some of what looks like data is left out:\n  " + some(passed, 5, "\n  "))
-    problems = [problem for problem in found if problem.kind not in ("passed_over", "orphan")]
+        raise SampleError("some files would be skipped:\n  " + some(passed, 5, "\n  "), kind="passed_over")
+    problems = [problem for problem in found if problem.kind != "orphan"]
     parts, settings, after, sources = [], [], _batch_stages(plan), list(plan.sources)
     names = _source_names(plan.chain) if plan.chain.inner else ["0"]
     prefixes = [f"{name}/" if plan.chain.inner else "" for name in names]
+    defaults: dict[tuple[str, str], Any] = {}
+    old_parts, collation = [], plan.chain.collation or Collation()
+    collation = replace(collation, pads={name: value for name, value in collation.pads.items() if value})
     for number, source in enumerate(plan.sources):
         if not len(table := source.table):
             continue
         causes = causes_of(source, after)
         sources[number] = causes.source
         stages = [[settings_of(x.stage), [x.noise_key, seed] if x.stage.is_random() else None] for x in causes.stages]
-        settings.append([stages, settings_of(plan.chain.collation or Collation())])
-        keys = pc.binary_join_element_wise(pa.scalar(prefixes[number], TEXT), table.column(KEY), pa.scalar("", TEXT))
-        own = fingerprints(
-            table, source.storage, names[number], causes, [version, settings[-1], number * (SOURCE in causes.columns)]
-        )
-        parts.append({KEY: keys, FINGERPRINT: own} | _columns(table))
+        settings.append([stages, settings_of(collation)])
+        for planned in causes.stages:
+            name = frozen_stage(planned.stage).name
+            defaults |= {(name, argument): value for argument, value in changed_defaults(planned.stage).items()}
+        shared = [version, settings[-1], number * (SOURCE in causes.columns)]
+        old = new = fingerprints(table, source.storage, names[number], causes, shared)
+        if KEY in causes.columns and RECORD in table.data.column_names:
+            old = fingerprints(table.without(RECORD), source.storage, names[number], causes, shared)
+        old_parts += old.chunks
+        parts.append(_identity(table, prefixes[number]) | {FINGERPRINT: new} | _columns(table))
     if not parts:
         faults = "".join(f"\n  {problem.file}: {problem.message}" for problem in problems[:5])
         raise RecipeError(f"the pipe has no samples. Check its filters, split and exclude.{faults}")
     excluded = already_excluded(plan)
     refused = {prefixes[problem.source or 0] + problem.key for problem in (*problems, *excluded) if problem.key}
-    about = {"version": version, "stages": f"{key_of(settings):016x}", "refused": sorted(refused)}
+    about = {"version": version, "stages": f"{key_of(settings):016x}", "refused": sorted(refused), "rules": RULES}
     edges = np.cumsum([0, *(len(source.table) for source in plan.sources)])
-    return Inputs(plan, sources, _joined(parts), about, edges, problems, excluded)
+    samples, old = _joined(parts), pa.chunked_array(old_parts, TEXT)
+    samples = samples.drop_columns([POSITION]) if samples[POSITION].equals(samples[KEY]) else samples
+    old = None if old.equals(samples[FINGERPRINT]) else old
+    return Inputs(plan, sources, samples, about, edges, problems, excluded, settings, defaults, old)
+
+
+def _identity(table: Table, prefix: str) -> dict[str, pa.Array]:
+    """Return the columns by which a reader gives each sample the key and the side of a split that it has here."""
+    texts = {KEY: table.column(KEY), POSITION: unsigned_column(table.column(POSITION))}
+    start, nothing = pa.scalar(prefix, TEXT), pa.scalar("", TEXT)
+    columns = {name: pc.binary_join_element_wise(start, column, nothing) for name, column in texts.items()}
+    splits = named_splits(table)
+    return (
+        columns | {GROUP: pa.array(group_hashes(table))} | ({SPLIT: splits} if splits.null_count < len(table) else {})
+    )
 
 
 def _source_names(chain: Chain) -> list[str]:
@@ -101,17 +131,16 @@ def _columns(table: Table) -> dict[str, pa.Array]:
         column = redacted(table, name) if name in table.roots else table.stored(name)
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         if name != FINGERPRINT and "binary" not in str(column.type):
-            columns[name] = column
+            columns[name] = unsigned_column(column) if column.type in (pa.string(), TEXT) else column
     return columns
 
 
 def _joined(parts: Sequence[dict[str, pa.Array]]) -> pa.Table:
-    tables = [pa.table(part) for part in parts]
     for name in dict.fromkeys(name for part in parts for name in part):
         try:
             schemas = [pa.schema([(name, part[name].type)]) for part in parts if name in part]
             pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException:
-            warn(f"The column {name!r} is not stored, because the sources of the mix give it different types.")
-            tables = [table.drop_columns([name]) if name in table.column_names else table for table in tables]
-    return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+            for part in (part for part in parts if name in part):  # as a manifest's column of mixed types does
+                part[name] = pa.array([None if x is None else str(x) for x in part[name].to_pylist()], TEXT)
+    return pa.concat_tables(map(pa.table, parts), promote_options="permissive").combine_chunks()

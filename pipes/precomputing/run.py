@@ -28,6 +28,7 @@ from .launch import Termination, find_world
 from .prune import prune_folder
 from .shards import Part, ShardWriter
 from .survey import PrecomputeReport, survey
+from .upgrade import refuse_changed_defaults, with_old_results
 
 
 def precompute(
@@ -83,7 +84,8 @@ def precompute(
     folder = PrecomputedFolder(chain.source.storage.changed(storage_options, None, None), output)
     refuse_other_things(folder)
     inputs = read_inputs(pipe, version, operator.index(seed))
-    folder, listed = anew(folder), SampleList(inputs)
+    refuse_changed_defaults(inputs, folder := anew(folder))
+    listed = SampleList(inputs := with_old_results(inputs, folder))
     report, own, fields = survey(inputs, folder, listed.is_current(folder), world)
     if dry_run:
         return report

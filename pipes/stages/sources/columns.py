@@ -11,6 +11,7 @@ import pyarrow as pa
 from ...core.arguments import as_list
 from ...core.content import Keys
 from ...core.context import TableContext
+from ...core.identity import content_digest, with_keys
 from ...core.listing import expand
 from ...core.names import is_glob, matching
 from ...core.shards import shard_columns
@@ -31,6 +32,7 @@ class Facts(NamedTuple):
     stamp: str
     counts: list[int]  # the rows of each part that is decoded as a whole, or else of the file
     rooms: list[int]  # that each of those takes in the cache
+    content: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,17 +61,18 @@ class _ColumnRows(Source):
             storage.check_outside(root)
         counts = {name: sum(facts.counts) for name, facts in found.items()}
         format = self.stage_name().removesuffix("_rows")
-        table = shard_table(root, counts, self.to, rooms, len(found) == len(names), format)
+        contents = {name: facts.content for name, facts in found.items()}
+        table = shard_table(root, counts, contents, self.to, rooms, len(found) == len(names), format)
         table = with_small_columns(table, {name: facts.columns for name, facts in found.items()}, counts)
         if len(rooms) > len(found):
             parts = {f"{name}, part {n}": rows for name, facts in found.items() for n, rows in enumerate(facts.counts)}
             table = replace(table.with_column(SHARD, shard_columns(list(parts), list(parts.values()))[0]), shards=SHARD)
-        return table if self.key is None or not found else context.keyed(table, self.key)
+        return table if self.key is None or not found else with_keys(context.keyed(table, self.key), (), ())
 
     def _facts(self, storage: Storage, root: str, name: str) -> Facts:
         file = storage.open(paths.join(root, name))
-        if (facts := self._noted(storage, root, name)) is None or facts.stamp != file.stamp:
-            facts = self._read(storage, file)
+        if (facts := self._noted(storage, root, name)) is None or facts.stamp != file.stamp or facts.content is None:
+            facts = self._read(storage, file)._replace(content=content_digest(storage, file) if self.key is None else 0)
             if facts.columns.nbytes <= MAX_NOTE:
                 with suppress(RecipeError):
                     storage.check_outside(root)

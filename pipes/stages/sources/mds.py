@@ -4,10 +4,14 @@ from dataclasses import KW_ONLY, dataclass
 
 from ...core.content import Keys
 from ...core.context import TableContext
+from ...core.identity import content_digest
 from ...core.stage import Source
 from ...core.table import Table, shard_table
+from ...errors import SampleError
 from ...formats import mds
-from ...storage import paths
+from ...formats.mds.index import Shard
+from ...order.hashing import key_of
+from ...storage import Storage, paths
 from ..table.probe import Probe
 
 
@@ -38,5 +42,21 @@ class MdsRows(Source):
             storage.check_outside(root)
         storage.require_room(max(cached, default=0), f"one shard of {paths.redact(root)}")
         counts = {name: shards[name].samples for name in good}
-        table = shard_table(root, counts, self.to, cached, len(good) == len(shards), "mds")
+        contents = dict(
+            zip(good, storage.each(lambda name: _content(storage, root, shards[name]), list(good)), strict=True)
+        )
+        table = shard_table(root, counts, contents, self.to, cached, len(good) == len(shards), "mds")
         return table if self.columns is None else Probe(self.to, columns=self.columns).apply(table, context)
+
+
+def _content(storage: Storage, root: str, shard: Shard) -> int | None:
+    """Hash what the index says of a shard. Without a hash or compression, the index is the same for any order of rows
+    of one size, so a writer's first shard is sampled too. Sampling all would cost a request for each.
+    """
+    described = [shard.samples, shard.raw_bytes, shard.zip_bytes, sorted(shard.hashes.items())]
+    if shard.hashes or shard.compression or not shard.name.endswith(".00000.mds"):
+        return key_of(described)
+    try:
+        return key_of(described, content_digest(storage, storage.open(paths.join(root, shard.name))))
+    except SampleError:
+        return None

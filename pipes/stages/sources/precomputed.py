@@ -16,7 +16,7 @@ from ...core.context import Missing, TableContext
 from ...core.names import matching
 from ...core.rows import Rows
 from ...core.stage import Declaration, Fields, RowsStage, Source
-from ...core.table import KEY, NAME, TEXT, Mask, Table
+from ...core.table import KEY, NAME, POSITION, RECORD, TEXT, Mask, Table
 from ...errors import RecipeError, SampleError, warn
 from ...formats import precomputed as layout
 from ...formats.precomputed import FINGERPRINT, SHAPE, PrecomputedFolder, places_in
@@ -104,6 +104,8 @@ class PrecomputedRows(Source):
         for output in outputs:
             own = output.samples.drop_columns([KEY, FINGERPRINT]).take(output.listed[whole])
             columns |= dict(zip(own.column_names, own.columns, strict=True))
+        if POSITION in columns:  # the keys that release 0.2 gave, by which its states resume
+            columns |= {RECORD: columns[NAME], NAME: columns.pop(POSITION)}
         described, alike = {}, []
         for number, (output, own) in enumerate(zip(outputs, fields, strict=True)):
             results, found = output.folder.results, output.found[whole]
@@ -125,7 +127,8 @@ class PrecomputedRows(Source):
         table = Table(pa.table(data.columns, schema=pa.schema(schema)), folders[0].root, roots)
         fetched = {name for number in range(len(folders)) for name in _columns(number)}
         for pattern in as_list(self.columns):
-            fetched.update(names := matching(pattern, table.names))
+            names = matching(pattern, table.names)
+            fetched.update(name for name in names if name == pattern or not any(name in x for x in fields))
             self.require(names, f"there is no column {pattern!r}. {suggest(pattern, table.names)[:-1]}")
         return replace(table, complete=len(whole) == len(keys), unfetched=sorted(set(table.names) - fetched))
 
@@ -148,7 +151,10 @@ class PrecomputedRows(Source):
 
     def _whole(self, table: Table, outputs: Sequence[_Output], context: TableContext) -> Ints:
         """The rows that have a result in every folder. The others are said."""
+        excused = {line["key"] for line in context.excused}
         for output in outputs:
+            left_out = [*table.keys(np.flatnonzero(output.bad)), *layout.about(output.samples)["refused"]]
+            context.forgiven |= excused.intersection(left_out)
             if count := int((output.bad & ~table.gone()).sum()):
                 context.dropped += count
                 warn(f"Left out {counted(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ...core.arguments import as_list
 from ...core.context import TableContext
+from ...core.identity import content_digest
 from ...core.names import is_glob, matching
 from ...core.stage import Fields, Source
 from ...core.table import HIDDEN, KEY, TEXT, Table, shard_table
@@ -24,6 +25,8 @@ class Facts(NamedTuple):
     keys: list[str]
     rows: int
     room: int  # in the cache
+    content: int | None = None
+    stamp: str = ""  # of the version that `content` was read from
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class TensorRows(Source):
     to: str = "shard"
     keys: Fields = "*"
     files: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.files is None or self.pattern == type(self).pattern, "give either pattern or files")
 
     def _format(self) -> str | None:
         raise NotImplementedError
@@ -52,7 +59,10 @@ class TensorRows(Source):
         with context.notes(root, self.stage_name(), self.keys, getattr(self, "length_key", None)) as notes:
 
             def read(name: str) -> Facts:
-                notes[name] = list(facts := self._facts(storage, storage.open(paths.join(root, name))))
+                facts = self._facts(storage, file := storage.open(paths.join(root, name)))
+                noted = Facts(*notes.get(name, facts))
+                content = noted.content if noted.stamp == file.stamp else content_digest(storage, file)
+                notes[name] = list(facts := facts._replace(content=content, stamp=file.stamp))
                 return facts
 
             def recall(name: str) -> Facts | None:
@@ -70,7 +80,8 @@ class TensorRows(Source):
         files = {name: paths.redact(paths.join(root, name)) for name in odd}
         context.refuse([SampleError(cause.format(odd[x], keys), file=files[x], kind="missing_key", key=x) for x in odd])
         counts, cached = {name: facts.rows for name, facts in found.items()}, [facts.room for facts in found.values()]
-        return shard_table(root, counts, self.to, cached, len(found) == len(names), self._format())
+        contents = {name: facts.content for name, facts in found.items()}
+        return shard_table(root, counts, contents, self.to, cached, len(found) == len(names), self._format())
 
     def _facts(self, storage: Storage, file: File) -> Facts:
         content = self._content(file)

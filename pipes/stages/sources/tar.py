@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
@@ -13,7 +14,7 @@ from ...core.listing import is_clutter
 from ...core.optional import as_optional
 from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
-from ...core.table import NAME, SHARD, TEXT, Table
+from ...core.table import GROUP, NAME, SHARD, TEXT, Table
 from ...errors import SampleError
 from ...formats import tar
 from ...messages import some, suggest
@@ -79,6 +80,8 @@ class TarRows(Source):
         data = data.select([NAME, *members]).append_column(SHARD, shards).combine_chunks()
         table = Table(data, root, dict.fromkeys(members, root), complete=len(found) == len(names))
         table = replace(table, shards=SHARD, cached_bytes=[room for _, room in found.values()])
+        stems = pc.replace_substring_regex(table.stored(NAME), "^.*?::", "", max_replacements=1)
+        table = table.with_column(GROUP, stems)  # so that a split survives writing the samples into other tars
         for member in members:
             if member in optional:
                 table = as_optional(table, member)
@@ -137,6 +140,7 @@ def _samples(archive: str, members: Sequence[tar.Member], shown: str, passed: li
             group[ending.lower()] = member_path(archive, name, start, size)
     if left:
         cause = f"its members {some(left, 3)} have a name or a folder that starts with a dot. Write it again without."
+        cause += " To skip them, `exclude` the report of `latentpipes check`."
         passed.append(SampleError(cause, file=shown, kind="passed_over"))
     endings = {ending for group in groups.values() for ending in group}
     columns = {ending: pa.array([group.get(ending) for group in groups.values()], TEXT) for ending in endings}

@@ -13,7 +13,7 @@ from ...core.columns import typed_column
 from ...core.context import TableContext
 from ...core.importing import as_function
 from ...core.stage import Declaration, TableStage
-from ...core.table import CHUNK, HIDDEN, KEY, TEXT, Table
+from ...core.table import CHUNK, GROUP, HIDDEN, KEY, TEXT, Table
 from ...errors import RecipeError, SampleError, add_note
 from ...messages import redact
 from ...storage import paths
@@ -38,7 +38,7 @@ class Derive(TableStage):
         pipe.derive("name", field="caption", hash="sha256")
 
     Args:
-        to: the new column
+        to: the new column. `__group__` sets what `split` keeps on one side.
         field: the column to start from. `__key__` is the sample's key.
         template: or a text to start from, such as "{id:05}_{name}"
         stem: keep only the file's name, less its last extension
@@ -64,7 +64,7 @@ class Derive(TableStage):
     is_repeatable = True
 
     def __post_init__(self) -> None:
-        self.require(self.to not in (*HIDDEN, KEY), "that name is reserved")
+        self.require(self.to == GROUP or self.to not in (*HIDDEN, KEY), "that name is reserved")
         if self.fn is not None:
             object.__setattr__(self, "fn", as_function(self.fn))
             self.require(not (self.template or self.stem or self.pattern or self.hash), "fn goes only with field")

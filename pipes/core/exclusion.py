@@ -1,0 +1,126 @@
+"""Finding the samples that the lines of a check report, or of a list of keys and paths, refer to."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..storage import paths
+from .table import KEY, NAME, POSITION, RECORD, SHARD, TEXT, Mask, Table
+
+Line = Mapping[str, Any]  # as in a report, with the report's path as "report", and a list entry's whole "paths"
+
+_POSITION = re.compile(r".+#\d+")
+
+
+def rows_named(table: Table, lines: Sequence[Line]) -> Mask:
+    """Return the rows that `lines` name, by key or by the path of one of their files."""
+    lines = [line for line in lines if line["key"] and not is_outdated(table, line)]
+    keys = [line["key"] for line in lines]
+    if not keys or not len(table):
+        return np.zeros(len(table), bool)
+    mask = _with_keys(table, keys)
+    if table.identifying and table.roots:  # a path names all records that share it
+        mask |= _is_in(table, next(iter(table.roots)), keys)
+    if listed := [line for line in lines if line.get("paths")]:
+        names = table.stored(RECORD if RECORD in table.data.column_names else NAME)
+        known = set(pc.unique(names.filter(mask)).to_pylist())
+        mask |= _with_paths(table, [path for line in listed if line["key"] not in known for path in line["paths"]])
+    return mask | _by_old_keys(table, lines)
+
+
+def with_matches(table: Table, lines: Sequence[Line]) -> Table:
+    """Record in the table which reports name one of its rows. Call it before a stage removes rows."""
+    for report in {line["report"] for line in lines} - set(table.matched_reports):
+        if rows_named(table, [line for line in lines if line["report"] == report]).any():
+            table = replace(table, matched_reports=[*table.matched_reports, report])
+    return table
+
+
+def other_keys(table: Table, lines: Sequence[Line]) -> dict[str, str]:
+    """Return the keys of rows that `lines` name by path or by position, each with how its bad file's name must end."""
+    listed = [path for line in lines for path in line.get("paths", ())]
+    found = dict.fromkeys(table.keys(np.flatnonzero(_with_paths(table, listed))), "") if listed else {}
+    for line, row in _positions(table, lines):
+        if row is not None:
+            found[table.keys(np.array([row]))[0]] = paths.basename(line.get("file") or "")
+    return found
+
+
+def is_outdated(table: Table, line: Line) -> bool:
+    """Return whether the line's shard has been written again, so that its row is another sample now."""
+    content = table.contents.get(line["key"].rpartition("#")[0] or line["key"])
+    return None not in (content, line.get("content")) and f"{content:016x}" != line["content"]
+
+
+def _is_in(table: Table, name: str, values: Sequence[str]) -> Mask:
+    column, wanted = table.stored(name) if name != KEY else table.column(KEY), pa.array(values, TEXT)
+    is_coded = pa.types.is_dictionary(column.type)
+    found = pc.is_in((column.dictionary if is_coded else column).cast(TEXT), wanted)
+    found = found.take(column.indices).fill_null(False) if is_coded else found
+    return np.array(found.to_numpy(zero_copy_only=False))
+
+
+def _with_keys(table: Table, keys: Sequence[str]) -> Mask:
+    """The key of a shard or a manifest stands for all of its rows."""
+    mask, rows = _is_in(table, NAME, keys), table.row_numbers()
+    if RECORD in table.data.column_names:
+        return _is_in(table, RECORD, keys) | (mask if rows is not None else False)
+    if rows is None:
+        return mask | _is_in(table, SHARD, keys) if table.shards == SHARD else mask
+    codes, names = table.codes(NAME)
+    places = {name: code for code, name in enumerate(names)}
+    parts = [key.rpartition("#") for key in keys]
+    pairs = [places[name] << 40 | int(row) for name, _, row in parts if name in places and row.isdecimal()]
+    return mask | np.isin(codes.astype(np.int64) << 40 | rows, pairs)
+
+
+def _with_paths(table: Table, whole: Sequence[str]) -> Mask:
+    def spellings(root: str) -> list[str]:
+        prefixes = {
+            f"{folder.rstrip('/')}/" for folder in (root, root if paths.is_url(root) else os.path.realpath(root))
+        }
+        return [
+            *whole,
+            *(path.removeprefix(prefix) for prefix in prefixes for path in whole if path.startswith(prefix)),
+        ]
+
+    mask = _with_keys(table, spellings(table.origin))
+    for name, root in table.roots.items():
+        mask |= _is_in(table, name, spellings(root))
+    return mask
+
+
+def _positions(table: Table, lines: Sequence[Line]) -> list[tuple[Line, int | None]]:
+    """Return the lines whose key is a record's position, as up to release 0.2, each with the row that is there now."""
+    lines = (
+        [line for line in lines if _POSITION.fullmatch(line["key"] or "")] if RECORD in table.data.column_names else []
+    )
+    if not lines:
+        return []
+    keys = pa.array([line["key"] for line in lines], TEXT)
+    is_new = pc.is_in(keys, table.column(KEY)).to_pylist()
+    rows = pc.index_in(keys, table.column(POSITION)).to_pylist()
+    return [(line, row) for line, row, new in zip(lines, rows, is_new, strict=True) if not new]
+
+
+def _by_old_keys(table: Table, lines: Sequence[Line]) -> Mask:
+    """Records may have moved since the report was written, so the line's file decides where it names one."""
+    mask, texts = np.zeros(len(table), bool), [x for x in table.names if "string" in str(table.stored(x).type)]
+    for line, row in _positions(table, lines):
+        file = re.sub(r"\?\*\*\*$", "", line.get("file") or "")
+        if not file or not table.identifying or re.search(r", line \d+$", file) or "." not in paths.basename(file):
+            mask[[] if row is None else row] = True
+            continue
+        parts = file.split("/")
+        for ending in ("/".join(parts[start:]) for start in range(len(parts))):  # the data may have moved
+            named = np.any([_is_in(table, name, [ending]) for name in (KEY, *texts)], axis=0)
+            if named.any():
+                mask[row if row is not None and named[row] else named] = True
+                break
+    return mask

@@ -1,0 +1,140 @@
+"""What identifies a sample: its key, the group that a split keeps together, and the content of its shard.
+
+All three end up in stored data, so the hashes here may never change.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import RecipeError
+from ..order.hashing import Ints, Words, key_of, words
+from ..storage import File, Storage
+from ..storage.signatures import unsigned_column
+from .table import CHUNK, GROUP, KEY, NAME, POSITION, RECORD, TEXT, Mask, Table, forward_slashes
+
+_SAMPLE_BYTES = 256  # read at each of three places of a shard
+
+
+def with_groups(table: Table, paths: Sequence[str], root: str) -> Table:
+    """Group records by their first path, as the manifest spells it, so that other manifests make no difference."""
+    if not paths:
+        return table
+    return table.with_column(GROUP, _first_path(table, paths, root))
+
+
+def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Table:
+    """Give keys that do not depend on a record's line, or on the signature of a URL.
+
+    A record without a key is known by its first path. Where several records have that path, or there is none, a hash of
+    the `content` columns is appended, and equal records are numbered after that.
+    """
+    if not table.identifying:
+        names = table.text(NAME)
+        keys = unsigned_column(names)
+        table = table if keys is names else table.with_column(RECORD, keys)
+    else:
+        keys = _first_path(table, paths, table.roots[paths[0]]) if paths else pa.nulls(len(table), TEXT)
+        unclear = _is_repeated(keys) | keys.is_null().to_numpy(zero_copy_only=False)
+        if unclear.any():
+            hashed = _joined(keys.filter(unclear), _content_hashes(table.keep(unclear), content))
+            keys = pc.replace_with_mask(keys, pa.array(unclear), hashed)
+        groups = pc.coalesce(table.text(GROUP), keys) if GROUP in table.data.column_names else keys
+        numbers = _occurrences(keys)
+        numbered = _joined(keys, pa.array(numbers, mask=numbers == 1).cast(TEXT)) if numbers.max() > 1 else keys
+        table = table.with_column(GROUP, groups).with_column(RECORD, numbered)
+    if GROUP in table.data.column_names and table.text(GROUP).equals(table.column(KEY)):
+        return table.without(GROUP)
+    return table
+
+
+def group_hashes(table: Table, by: str | None = None) -> Words:
+    """Hash each sample's group, or its value in the column `by`, for a split."""
+    columns = table.data.column_names
+    if by is None and GROUP in columns and table.stored(GROUP).type == pa.uint64():
+        hashes: Words = table.stored(GROUP).to_numpy()  # as `precompute` stores them
+        return hashes
+    name = by or next((name for name in (GROUP, RECORD) if name in columns), POSITION)
+    if name == GROUP and table.stored(GROUP).null_count:
+        table = table.with_column(GROUP, pc.coalesce(table.text(GROUP), table.column(KEY)))
+    codes, texts = table.codes(NAME if name == POSITION else name)
+    digests = b"".join(hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts)
+    rows = table.row_numbers() if name == POSITION else None
+    counters = np.zeros(len(table), np.int64) if rows is None else rows.astype(np.int64)
+    return words(np.frombuffer(digests, "<u8")[codes] ^ np.uint64(key_of("split")), counters)
+
+
+def content_digest(storage: Storage, file: File) -> int:
+    """Hash a shard's size and a few of its bytes, which differ when its rows are written in another order."""
+    length = min(_SAMPLE_BYTES, file.size)
+    ranges = [(file, (file.size - length) * percent // 100, length) for percent in (38, 71, 100)]
+    with storage.prefetch(ranges):
+        return key_of(file.size, [file.read(offset, length).hex() for _, offset, _ in ranges])
+
+
+def portable_text(table: Table, name: str) -> pa.Array:
+    """Return a column as text that stays the same when a manifest moves with its data."""
+    try:
+        return pc.replace_substring(table.text(name), f"{table.origin}/", "", max_replacements=1)
+    except RecipeError:
+        return pa.array(map(str, table.column(name).to_pylist()), TEXT)
+
+
+def hash_texts(column: pa.Array) -> Words:
+    """Hash each text to 64 bits, starting from its length and mixing in eight bytes at a time."""
+    found = [np.empty(0, np.uint64)]
+    for first in range(0, len(column), CHUNK):
+        part = column[first : first + CHUNK].cast(TEXT).fill_null("")
+        _, offsets, data = part.buffers()
+        edges = np.frombuffer(offsets, np.int64, len(part) + 1, 8 * part.offset)
+        text = bytes(memoryview(data or b"")[edges[0] : edges[-1]]) + bytes(8)
+        eights: Words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))  # one that starts at each byte
+        lengths = np.diff(edges)
+        hashes, rows, done = words(0, lengths), np.arange(len(part)), 0
+        while len(rows := rows[lengths[rows] > done]):
+            beyond = (8 * np.maximum(done + 8 - lengths[rows], 0)).view(np.uint64)
+            hashes[rows] = words(hashes[rows], eights[edges[rows] - edges[0] + done] << beyond >> beyond)
+            done += 8
+        found.append(hashes)
+    return np.concatenate(found)
+
+
+def _first_path(table: Table, paths: Sequence[str], root: str) -> pa.Array:
+    names = unsigned_column(forward_slashes(pc.coalesce(*map(table.text, paths))))
+    prefix = f"{root.rstrip('/')}/"
+    is_below = pc.starts_with(names, prefix)
+    return pc.if_else(is_below, pc.utf8_slice_codeunits(names, len(prefix)), names) if is_below.true_count else names
+
+
+def _content_hashes(table: Table, names: Sequence[str]) -> pa.Array:
+    """Hash each record to 16 hexadecimal digits. The order of the columns and empty cells play no part."""
+    total = np.zeros(len(table), np.uint64)
+    for name in names:
+        hashes = words(key_of(name.lower()), hash_texts(unsigned_column(portable_text(table, name))))
+        total += hashes * table.column(name).is_valid().to_numpy(zero_copy_only=False)
+    return pa.array(np.frombuffer(total.astype(">u8").tobytes().hex().encode(), "S16")).cast(TEXT)
+
+
+def _joined(first: pa.Array, second: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(first, second, pa.scalar("#", TEXT), null_handling="skip")
+
+
+def _codes(texts: pa.Array) -> Ints:
+    return np.asarray(texts.dictionary_encode(null_encoding="encode").indices, np.int64)
+
+
+def _is_repeated(texts: pa.Array) -> Mask:
+    codes = _codes(texts)
+    return np.asarray(np.bincount(codes)[codes] > 1)
+
+
+def _occurrences(texts: pa.Array) -> Ints:
+    """Count, from 1, how often each text has been seen up to its row."""
+    codes = _codes(texts)
+    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
+    numbers = np.empty_like(codes)
+    numbers[order] = np.arange(1, len(codes) + 1) - np.repeat(np.cumsum(counts) - counts, counts)
+    return numbers
