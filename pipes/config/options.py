@@ -42,7 +42,7 @@ class Options:
     cache_dir: paths.PathLike | None = _option(None, "a local folder in which to keep remote bytes")
     cache_limit: int | str | None = _option(None, 'the most that the cache may hold, such as "50GB"')
     split_by: str | None = _option(None, "split by this column of the table, not by group")
-    split_of: Literal["train", "all"] | None = _option(None, "what val_fraction divides, if the data has splits")
+    split_of: Literal["train", "all"] | None = _option(None, "what val_fraction divides, if there are splits")
     check_finite: bool | None = _option(None, "treat NaN, Inf and overflow in a cast as a bad sample; true if unset")
     per_rank: bool | None = _option(None, "let ranks take different buckets in one step; false if unset")
 

@@ -1,7 +1,7 @@
 """What the ledger keeps of one version of the data: enough to rebuild its order, and its samples' key hashes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -97,8 +97,6 @@ def _keys(ledger: Ledger, sources: Sequence[Mapping[str, Any]]) -> list[Keys]:
     found = []
     for source in sources:
         arrays = ledger.read(source["keys"], _CURE).arrays
-        runs = [arrays[name].astype(np.int64) for name in ("firsts", "lengths") if name in arrays]
-        found.append(Keys(arrays["names"].astype(np.uint64, copy=False), *runs))
-        if "contents" in arrays:
-            found[-1] = replace(found[-1], contents=arrays["contents"].astype(np.uint64))
+        kinds = {"names": np.uint64, "firsts": np.int64, "lengths": np.int64, "contents": np.uint64}
+        found.append(Keys(**{name: array.astype(kinds[name], copy=False) for name, array in arrays.items()}))
     return found
