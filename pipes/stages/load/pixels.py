@@ -63,7 +63,7 @@ class Resize(Framed):
 
     def run(self, rows: Rows) -> None:
         framings, facts = self.framings(rows), list[Facts]()
-        for name in rows.names(as_list(self.fields)):
+        for name in rows.require_names(as_list(self.fields)):
             values = []
             for framing, given in zip(framings, rows.loaded(rows.tensors(name)), strict=True):
                 pixels = resize(given, framing.fit)  # type: ignore[arg-type]
@@ -71,7 +71,6 @@ class Resize(Framed):
                 if self.report and len(facts) < len(rows):
                     facts.append(framing.facts(given.shape[-2:], pixels))
             rows[name] = self.in_range(name, values)
-        self.require(facts or not self.report, "no field matches")
         self.write_report(rows, facts)
 
 
@@ -112,8 +111,7 @@ class Flip(RowsStage):
         yield replace(self, p=0)
 
     def run(self, rows: Rows) -> None:
-        hits, names = [rng.uniform() < self.p for rng in rows.rngs()], rows.names(as_list(self.fields))
-        self.require(names, "no field matches")
+        hits, names = [rng.uniform() < self.p for rng in rows.rngs()], rows.require_names(as_list(self.fields))
         for name in names:
             values = rows.tensors(name)
             dims = [channel_dim(value.shape, self.dim) for value in values]
