@@ -25,7 +25,10 @@ Kind = Literal[
 
 
 class PipeError(Exception):
-    """The base of every error that latentpipes raises."""
+    """The base of every error that latentpipes raises. Its message holds no URL's login or query."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class RecipeError(PipeError):
@@ -68,7 +71,7 @@ class SampleError(PipeError):
         stage: str | None = None,
     ) -> None:
         super().__init__(cause)
-        self.cause = cause
+        self.cause = redact(str(cause))
         self.file = file
         self.kind = kind
         self.key = key
@@ -81,7 +84,7 @@ class SampleError(PipeError):
         return self.source
 
     def __str__(self) -> str:
-        text = f"{self.file}: {self.cause}" if self.file else self.cause
+        text = f"{redact(str(self.file))}: {self.cause}" if self.file else self.cause
         key = self.key and redact(str(self.key))  # a manifest's key may be a signed URL
         where = [f"{label} {value}" for label, value in (("sample", key), ("stage", self.stage)) if value]
         return f"{text} [{', '.join(where)}]" if where else text
@@ -89,13 +92,14 @@ class SampleError(PipeError):
 
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note`, which Python 3.10 lacks."""
-    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+    error.__notes__ = [*getattr(error, "__notes__", ()), redact(note)]
 
 
 warnings_said: ContextVar[list[str] | None] = ContextVar("latentpipes_warnings", default=None)  # to repeat later
 
 
 def warn(message: str) -> None:
+    message = redact(message)
     if (said := warnings_said.get()) is not None:
         said.append(message)
     warnings.warn(message, PipeWarning, stacklevel=2)

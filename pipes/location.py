@@ -1,10 +1,12 @@
 """A path for recipes to look around with."""
 
+import copy
 import os
 from typing import Any
 
 from .core.listing import find, find_some
 from .core.names import matching
+from .core.trust import grant_credentials
 from .formats.safetensors import read_header
 from .formats.text import decode_text, read_json
 from .storage import Storage, paths
@@ -16,6 +18,8 @@ class Location(os.PathLike[str]):
     def __init__(self, path: paths.PathLike) -> None:
         self._path = paths.normalize(path)
         self.storage: Storage = path.storage if isinstance(path, Location) else Storage.current()
+        if not isinstance(path, Location):
+            grant_credentials(self.storage, self._path)
 
     def __fspath__(self) -> str:
         return self._path
@@ -27,8 +31,9 @@ class Location(os.PathLike[str]):
         return f"Location({str(self)!r})"
 
     def __truediv__(self, name: paths.PathLike) -> "Location":
-        with self.storage:
-            return Location(paths.join(self._path, os.path.expanduser(name)))
+        child = copy.copy(self)  # `name` may come from the data, so a server that it names gets no credentials
+        child._path = paths.normalize(paths.join(self._path, os.path.expanduser(name)))
+        return child
 
     @property
     def name(self) -> str:

@@ -33,7 +33,8 @@ class Problem:
 
 
 def problem_of(error: SampleError) -> Problem:
-    return Problem(error.kind, error.key, error.source, error.file, error.stage, error.cause)
+    file = error.file and paths.redact(error.file)
+    return Problem(error.kind, error.key, error.source, file, error.stage, paths.redact(error.cause))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import RecipeError
 from ..messages import suggest
+from .trust import check_import
 
 
 def import_object(name: str) -> Any:
@@ -15,6 +16,7 @@ def import_object(name: str) -> Any:
     module, _, attribute = name.partition(":")
     if not module or not attribute or module.startswith(".") or "/" in module:
         raise RecipeError(f"{name!r} must have the form 'package.module:name'.")
+    check_import(name)
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # stays, because spawned workers import by this path too
     try:

@@ -15,6 +15,7 @@ from ..core.stage import Stage
 from ..core.table import Table
 from ..errors import RecipeError, warn, warnings_said
 from ..storage.cache.mapped import MappedTable, first_on_machine, open_table, write_table
+from ..storage.secrets import holds_secret, table_holds_secret
 
 LARGE = 100_000  # rows
 _FACTS = [field.name for field in fields(Table) if field.name not in ("data", "file")]
@@ -84,7 +85,10 @@ def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]
         return table
     about = {"looks": [[*look, found] for look, found in looks.items()], "warnings": said, "dropped": context.dropped}
     about |= {"forgiven": list(context.forgiven), "facts": {fact: getattr(table, fact) for fact in _FACTS}}
-    data = table.data.combine_chunks().replace_schema_metadata({"latentpipes": json.dumps(about)})
+    metadata = json.dumps(about).encode()
+    if holds_secret(metadata) or table_holds_secret(table.data):
+        return table
+    data = table.data.combine_chunks().replace_schema_metadata({"latentpipes": metadata})
     write_table(storage.cache, name, data)
     file = open_table(storage.cache, name)
     is_ours = file is not None and file.data.schema.metadata == data.schema.metadata

@@ -20,6 +20,8 @@ from .pins import Pins
 from .prefetch import PrefetchScope
 from .recent import Recent
 from .remote.catalog import Remote
+from .remote.credentials import Credentials
+from .secrets import holds_secret
 from .threads import parallel_map
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ class Storage:
             None if cache_dir is None else self._cache.root,
             cache_limit,
         )
-        self._remote = Remote(storage_options, self._cache, caches_ranges=cache_dir is not None)
+        self._remote = Remote(Credentials(storage_options), self._cache, caches_ranges=cache_dir is not None)
         self._derived: Recent[tuple[str, str], File] = Recent()
         self._handles: Recent[str, File] = Recent()
         self._pins: tuple[Pins, ...] = ()
@@ -63,7 +65,10 @@ class Storage:
         return outer if all(setting is None for setting in settings) else outer.changed(*settings)
 
     def changed(self, *settings: Any) -> "Storage":
-        return Storage(*(old if new is None else new for old, new in zip(self._settings, settings, strict=True)))
+        storage = Storage(*(old if new is None else new for old, new in zip(self._settings, settings, strict=True)))
+        if settings[0] is None:  # the same credentials stay with the same servers
+            storage._remote.client.credentials = self.credentials
+        return storage
 
     @contextmanager
     def pinning(self) -> Iterator["Storage"]:
@@ -90,10 +95,12 @@ class Storage:
     def __reduce__(self) -> tuple[Any, ...]:
         # With the listings, spawned workers read the versions that their parent saw, and ask nothing again.
         remote = self._remote
-        return type(self), self._settings, (remote.started, remote.listings, remote.client.commits, self._pins)
+        state = remote.started, remote.listings, remote.client.commits, self.credentials, self._pins
+        return type(self), self._settings, state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._remote.started, self._remote.listings, self._remote.client.commits, self._pins = state
+        remote = self._remote
+        remote.started, remote.listings, remote.client.commits, remote.client.credentials, self._pins = state
 
     def open(self, path: str) -> File:
         """A handle on the file as it is now; for a remote one, as this storage first saw it.
@@ -249,13 +256,18 @@ class Storage:
         return read_note(self._cache, name)
 
     def remember(self, name: str, data: bytes) -> None:
-        """Store a note that is costly to work out again. A cache that cannot take it is no error."""
-        write_note(self._cache, name, data)
+        """Store a note that is costly to work out again, unless it holds a secret or the cache cannot take it."""
+        if not holds_secret(data):
+            write_note(self._cache, name, data)
 
     def options_for(self, url: str) -> dict[str, Any]:
         """Those of the `storage_options` that are meant for the fsspec file system of `url`."""
-        options = self._remote.client.options_for(url.partition("://")[0])
+        options = self.credentials.options_for(url)
         return {name: value for name, value in options.items() if name != "compare"}
+
+    @property
+    def credentials(self) -> Credentials:
+        return self._remote.client.credentials
 
     @property
     def cache(self) -> Cache:

@@ -2,9 +2,8 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from ...errors import SampleError, warn
 from ...messages import some
@@ -14,6 +13,7 @@ from ..cache.folder import Cache
 from ..recent import Recent
 from ..threads import keyed_lock, parallel_map
 from .client import Client, Denied
+from .credentials import Credentials
 from .driver import Info
 from .driver_hub import HubPath, is_hub
 from .file import HEAD, Origin, RemoteFile
@@ -21,8 +21,8 @@ from .listing import Listing
 
 
 class Remote(Origin):
-    def __init__(self, options: Mapping[str, Any] | None, cache: Cache, caches_ranges: bool) -> None:
-        super().__init__(Client(options), cache, caches_ranges)
+    def __init__(self, credentials: Credentials, cache: Cache, caches_ranges: bool) -> None:
+        super().__init__(Client(credentials), cache, caches_ranges)
         self.listings: dict[str, Listing] = {}
         self._handles: Recent[str, RemoteFile] = Recent()
 
@@ -113,7 +113,7 @@ class Remote(Origin):
             return False
         except Denied:
             if not self._shown_absent(path) and self._listed(path) is None:
-                _warn_denied([path])
+                self._warn_denied([path])
             return self._listed(path) is not None
 
     def existing(self, folder: str, names: Sequence[str]) -> list[bool]:
@@ -133,7 +133,7 @@ class Remote(Origin):
         for index, answer in zip(unsure, answers, strict=True):
             found[index] = bool(answer)
         if denied := [f"{folder}/{names[i]}" for i, answer in zip(unsure, answers, strict=True) if answer is None]:
-            _warn_denied(denied)
+            self._warn_denied(denied)
         return found
 
     def _exists(self, path: str) -> bool | None:
@@ -149,10 +149,9 @@ class Remote(Origin):
                 answer = None
         return answer
 
-
-def _warn_denied(files: Sequence[str]) -> None:
-    warn(
-        f"taken to be absent: {some([paths.shown(path) for path in files[:3]])}{', ...' * (len(files) > 3)} "
-        f"({len(files):,} in all). The server denies access (403) and gives no listing, and such servers answer so for "
-        "absent files too. If they exist, check the credentials in storage_options and their rights."
-    )
+    def _warn_denied(self, files: Sequence[str]) -> None:
+        warn(
+            f"taken to be absent: {some([paths.shown(path) for path in files[:3]])}{', ...' * (len(files) > 3)} "
+            f"({len(files):,} in all). The server denies access (403) and gives no listing, and such servers answer so "
+            f"for absent files too. Do they exist? {self.client.credentials.advice(files[0])}"
+        )

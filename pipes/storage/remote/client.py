@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from ...errors import PipeError, RecipeError, SampleError, StorageError, warn
@@ -10,6 +11,7 @@ from .. import paths
 from ..counters import IO_COUNTERS
 from ..threads import keyed_lock
 from . import loop
+from .credentials import Credentials
 from .driver import Driver, Info, Page, Refusal, Reply
 from .driver_fsspec import FsspecDriver
 from .driver_gcs import GcsDriver
@@ -23,8 +25,6 @@ PAUSES = (0.1, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
 LONGEST_WAIT = 310  # that a server may ask for: rate limits tend to count five minutes
 NOTICED_WAIT = 30  # a longer one gets a warning
 
-_FAMILIES = ({"http", "https"}, {"s3", "s3a"}, {"gs", "gcs"})
-
 
 class Denied(StorageError):
     """Status 403, which some servers also give for a folder without an index page, or for an absent file."""
@@ -37,11 +37,9 @@ class Changed(SampleError):
 class Client:
     """`url` is what the driver is given, and `shown` what errors say."""
 
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        if not isinstance(options, Mapping | None):
-            raise RecipeError("storage_options must be a mapping, such as {'anon': True}.")
-        self._options = _plain(options or {})
-        self._key = repr(self._options)
+    def __init__(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        self._key = repr(credentials.given)
         self.commits: dict[HubPath, str] = {}  # what each revision on the Hub stood for when it was first used
 
     def connect(self, url: str) -> tuple[Driver, str]:
@@ -57,16 +55,17 @@ class Client:
                     self.commits[root] = loop.current().run(ask)
         return driver, str(at._replace(revision=self.commits[root]))
 
-    def _driver(self, url: str) -> Driver:
+    def _driver(self, url: str, redirected: bool = False) -> Driver:
         scheme, _, rest = url.partition("://")
         host, drivers = rest.partition("/")[0], loop.current().drivers
-        key = scheme if paths.is_web(url) else f"{scheme}://{host}", self._key
+        options = self.credentials.options_for(url, redirected)
+        key = "web" if paths.is_web(url) else f"{scheme}://{host}", f"{self._key} {options}"
         if key in drivers:
             return drivers[key]
         with keyed_lock(key):
             try:
                 if key not in drivers:
-                    drivers[key] = self._new_driver(url, scheme, host)
+                    drivers[key] = self._new_driver(url, scheme, host, options)
                 return drivers[key]
             except (PipeError, MemoryError):
                 raise
@@ -74,40 +73,23 @@ class Client:
                 cause = self._describe(error, url)
         raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
 
-    def _new_driver(self, url: str, scheme: str, host: str) -> Driver:
-        options, by_size = self.options_for(scheme), self._by_size(url)
+    def _new_driver(self, url: str, scheme: str, host: str, options: dict[str, Any]) -> Driver:
+        by_size, elsewhere = _compares_size(options), partial(self._driver, redirected=True)
         options.pop("compare", None)
         if paths.is_web(url):
-            return HttpDriver(options)
+            return HttpDriver(options, elsewhere)
         if scheme in ("s3", "s3a"):
             return S3Driver(host, options)
         if scheme in ("gs", "gcs"):
-            return GcsDriver(options)
-        return HubDriver(options) if is_hub(url) else FsspecDriver(url, options, by_size)
+            return GcsDriver(options, elsewhere)
+        return HubDriver(options, elsewhere) if is_hub(url) else FsspecDriver(url, options, by_size)
 
     def _by_size(self, url: str) -> bool:
-        """Whether versions are to be ignored, as for replicas that each have their own."""
-        compare = self.options_for(url.partition("://")[0]).get("compare", "version")
-        if compare not in ("version", "size"):
-            raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
-        return bool(compare == "size")
-
-    def options_for(self, scheme: str) -> dict[str, Any]:
-        """Like fsspec, take options for all storages, or under each one's name."""
-        import fsspec
-
-        names = next((family for family in _FAMILIES if scheme in family), {scheme})
-        options: dict[str, Any] = {}
-        for name, value in _plain(self._options).items():
-            if not (isinstance(value, dict) and name in fsspec.available_protocols()):
-                options.setdefault(name, value)
-            elif name in names:
-                options |= value
-        return options
+        return _compares_size(self.credentials.options_for(url))
 
     def endpoint(self, url: str) -> str:
         """Tells apart two servers that have a bucket of the same name."""
-        options = self.options_for(url.partition("://")[0])
+        options = self.credentials.options_for(url)
         endpoint = options.get("endpoint_url") or options.get("endpoint") or options.get("account_name")
         return str(endpoint or options.get("client_kwargs", {}).get("endpoint_url", ""))
 
@@ -203,7 +185,7 @@ class Client:
                 status, asked, cause = 0, 0, self._describe(error, url)
                 again = isinstance(error, driver.transient) and not isinstance(error, driver.permanent)
             if not again or (pause is None and status in (401, 403)):
-                raise _final_error(status, cause, shown)
+                raise _final_error(status, cause, shown, self.credentials.advice(url))
             if pause is not None:
                 if asked > NOTICED_WAIT:
                     warn(f"{'/'.join(shown.split('/')[:3])} limits the rate of requests, so reading waits as it asks.")
@@ -215,7 +197,7 @@ class Client:
 
     def _describe(self, error: Exception, url: str) -> str:
         text = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}".rstrip(": ")
-        for secret in sorted({*_texts(self._options), *paths.secrets(url)}, key=len, reverse=True):
+        for secret in sorted({*_texts(self.credentials.given), *paths.secrets(url)}, key=len, reverse=True):
             if len(secret) > 3:
                 text = text.replace(secret, "***")
         return paths.redact(text)
@@ -232,20 +214,23 @@ def _check_version(reply: Reply, info: Info, shown: str) -> None:
         )
 
 
-def _final_error(status: int, cause: str, shown: str) -> PipeError:
+def _final_error(status: int, cause: str, shown: str, advice: str = "") -> PipeError:
     if status in (404, 410):
         return SampleError("no such file. Restore it, or leave the sample out.", file=shown, kind="missing")
     if status in (412, 416):
         return Changed("the file changed while it was being read. Do not write to a dataset in use.", file=shown)
     if status in (401, 403):
-        text = f"{shown}: access is denied ({cause}). Check the credentials in storage_options and their rights."
+        text = f"{shown}: access is denied ({cause}). {advice}"
         return Denied(text) if status == 403 else StorageError(text)
     return StorageError(f"{shown}: the request failed ({cause}). Check the URL and storage_options.")
 
 
-def _plain(value: Any) -> Any:
-    """A copy in which every mapping, such as one from YAML, is a dict."""
-    return {name: _plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
+def _compares_size(options: dict[str, Any]) -> bool:
+    """Whether versions are to be ignored, as for replicas that each have their own."""
+    compare = options.get("compare", "version")
+    if compare not in ("version", "size"):
+        raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
+    return bool(compare == "size")
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -9,17 +9,17 @@ from urllib.parse import quote, urlencode
 
 from ...extras import import_extra
 from .driver import Info, Page, Refusal, Reply
-from .driver_http import HttpDriver
+from .driver_http import Elsewhere, HttpDriver
 
 
 class GcsDriver(HttpDriver):
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], elsewhere: Elsewhere) -> None:
         purpose = "Reading from Google Cloud Storage"
         # The core class: the default one opens a gRPC channel, which crashes a forked worker.
         kind = import_extra("gcsfs", "gcs", purpose).core.GCSFileSystem
         self._system = system = kind(**options | {"asynchronous": True, "skip_instance_cache": True})
         timeout = {"timeout": options["requests_timeout"]} if options.get("requests_timeout") else {}
-        super().__init__({"client_kwargs": system.session_kwargs, **timeout})
+        super().__init__({"client_kwargs": system.session_kwargs, **timeout}, elsewhere)
         self.transient += (import_extra("google.auth.exceptions", "gcs", purpose).TransportError,)
         payer = system.project if system.requester_pays is True else system.requester_pays
         self._billing = f"&{urlencode({'userProject': payer})}" if payer else ""

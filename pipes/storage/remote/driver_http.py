@@ -7,7 +7,7 @@ import html
 import json
 import re
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
@@ -16,6 +16,7 @@ from urllib.request import getproxies, proxy_bypass
 from ...errors import RecipeError, SampleError
 from ...extras import import_extra
 from ...messages import suggest
+from .credentials import is_same_server
 from .driver import (
     CONNECT_SECONDS,
     MAX_REQUESTS,
@@ -32,6 +33,9 @@ from .driver import (
 
 # As in fsspec's HTTP file system: `client_kwargs` go to the session, and the rest with each request.
 OPTIONS = ("client_kwargs", "headers", "cookies", "auth", "params", "proxy", "proxy_auth", "ssl", "timeout")
+MAX_REDIRECTS = 10
+
+Elsewhere = Callable[[str], Any]  # gives the `HttpDriver` for another server that a redirect leads to
 
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""", re.IGNORECASE)
 _RATE_LIMIT = re.compile(r"\br=0\s*;\s*t=(\d+)")  # none remain, for this many seconds
@@ -40,7 +44,8 @@ _RATE_LIMIT = re.compile(r"\br=0\s*;\s*t=(\d+)")  # none remain, for this many s
 class HttpDriver(Driver):
     """Takes URLs as they go on the wire: see `paths.wire_urls`."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], elsewhere: Elsewhere) -> None:
+        self._elsewhere = elsewhere
         self._aiohttp = import_extra("aiohttp", "http", "Reading from a web server")
         self._url = import_extra("yarl", "http", "Reading from a web server").URL
         for name in options.keys() - OPTIONS:
@@ -54,11 +59,7 @@ class HttpDriver(Driver):
         self._session: Any = None
         self._proxies: dict[tuple[str, str], dict[str, str]] = {}
         self.transient = (OSError, self._aiohttp.ClientError, json.JSONDecodeError)
-        self.permanent = (
-            self._aiohttp.ClientSSLError,
-            self._aiohttp.InvalidURL,
-            self._aiohttp.TooManyRedirects,
-        )
+        self.permanent = (self._aiohttp.ClientSSLError, self._aiohttp.InvalidURL)
 
     def _proxy(self, url: str) -> dict[str, str]:
         """From the environment. aiohttp's `trust_env` would also send logins from .netrc, and slows each request."""
@@ -71,28 +72,50 @@ class HttpDriver(Driver):
                 self._proxies[key] = {"proxy": proxy if "://" in proxy else f"http://{proxy}"}
         return self._proxies[key]
 
-    @asynccontextmanager
-    async def _request(self, url: str, headers: dict[str, str], method: str = "GET") -> AsyncIterator[Any]:
-        """A GET follows redirects, and a HEAD gives them."""
+    def send(self, method: str, url: str, headers: dict[str, str], is_first: bool) -> Any:
+        """Start one request with this driver's options. It follows no redirect."""
         if self._session is None:
             timeout = self._aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
             self._session = self._aiohttp.ClientSession(
                 connector=self._aiohttp.TCPConnector(limit=MAX_REQUESTS),
                 **{"timeout": timeout, "auto_decompress": False, **self._client_options},
             )
-        if match := re.match(r"(\w+://)([^/]*)@(.*)", url):
-            url, login = match[1] + match[3], unquote(match[2] if ":" in match[2] else match[2] + ":")
-            headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-        options = {**self._proxy(url), **self._options, "allow_redirects": method == "GET"}
-        address = self._url(url, encoded=True)
-        async with self._session.request(method, address, headers=self._headers | headers, **options) as response:
-            if response.status not in (200, 206) and not (method == "HEAD" and response.status < 400):
+        options = {**self._proxy(url), **self._options, "allow_redirects": False}
+        if not is_first:  # a redirect's link is complete, and may be signed as it is
+            options.pop("params", None)
+        return self._session.request(method, self._url(url, encoded=True), headers=self._headers | headers, **options)
+
+    @asynccontextmanager
+    async def _request(self, url: str, headers: dict[str, str], method: str = "GET") -> AsyncIterator[Any]:
+        """Yield the response, with the `redirects` that led to it. A GET follows redirects, and a HEAD gives them.
+
+        aiohttp would follow them with our headers and cookies, whichever server they lead to.
+        """
+        first, redirects = url, list[Any]()
+        while len(redirects) < MAX_REDIRECTS:
+            is_home = is_same_server(first, url)
+            sent = headers if is_home else {name: x for name, x in headers.items() if name == "Range"}
+            if match := re.match(r"(\w+://)([^/?]*)@(.*)", url):
+                url, login = match[1] + match[3], unquote(match[2] if ":" in match[2] else match[2] + ":")
+                sent["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+            driver = self if is_home else self._elsewhere(url)
+            async with driver.send(method, url, sent, not redirects) as response:
+                if response.status in (200, 206) or (method == "HEAD" and response.status < 400):
+                    response.redirects = redirects
+                    yield response
+                    return
                 if response.content.is_eof():  # a short page: reading it keeps the connection
                     await response.read()
+            if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
                 limit = _RATE_LIMIT.search(response.headers.get("RateLimit", ""))
                 wait = str(int(limit[1]) + 1) if limit else response.headers.get("Retry-After", "")  # t is rounded
-                raise Refusal(response.status, response.reason or "", wait)
-            yield response
+                moved = "" if is_home else f" from {response.url.origin()}, to which it was redirected"
+                raise Refusal(response.status, f"{response.reason or ''}{moved}", wait)
+            redirects.append(response)
+            url = str(response.url.join(self._url(response.headers["Location"])))
+            if not url.startswith(("http://", "https://")):
+                raise Refusal(response.status, "redirects to something other than a web server")
+        raise Refusal(redirects[-1].status, f"redirects more than {MAX_REDIRECTS} times")
 
     def _is_packed(self, response: Any) -> bool:
         """Some servers store a file packed, and send it so whatever was asked for."""
@@ -116,7 +139,7 @@ class HttpDriver(Driver):
     async def _range(self, url: str, login: dict[str, str], start: int, end: int, name: str) -> AsyncIterator[Reply]:
         async with self._request(url, login | {"Range": f"bytes={start}-{end - 1}"}) as response:
             headers, ranged = response.headers, response.status == 206
-            if response.history and response.url.path.endswith("/"):
+            if response.redirects and response.url.path.endswith("/"):
                 raise Refusal(404)  # a folder, sent on to its index page
             # For a .gz file the header only describes the file, whose reader unpacks it.
             if not self._is_packed(response) or name.lower().endswith((".gz", ".tgz")):

@@ -18,7 +18,7 @@ from ...errors import RecipeError, StorageError
 from ...extras import import_extra
 from ..recent import MAX_HANDLES
 from .driver import Info, Page, Refusal, Reply, plain_etag
-from .driver_http import HttpDriver
+from .driver_http import Elsewhere, HttpDriver
 
 TOKEN_SECONDS = 60  # how long a token that was found is used before looking again
 
@@ -52,13 +52,13 @@ class HubDriver(HttpDriver):
 
     immutable = True
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], elsewhere: Elsewhere) -> None:
         purpose = "Reading from the Hugging Face Hub"
         constants = import_extra("huggingface_hub.constants", "hf", purpose)
         if constants.HF_HUB_OFFLINE:
             raise StorageError("hf:// URLs cannot be read while HF_HUB_OFFLINE is set. Unset it, or read a local copy.")
         self._find_token = import_extra("huggingface_hub", "hf", purpose).get_token
-        super().__init__({})
+        super().__init__({}, elsewhere)
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         given = options.get("token")
         self._token = given if isinstance(given, str) else None
@@ -77,7 +77,7 @@ class HubDriver(HttpDriver):
         return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     def _version(self, response: Any) -> str:
-        linked = (step.headers.get("X-Linked-ETag") for step in (*response.history, response))
+        linked = (step.headers.get("X-Linked-ETag") for step in (*response.redirects, response))
         return plain_etag(next(filter(None, linked), response.headers.get("ETag", "")))
 
     async def commit(self, at: HubPath) -> str:

@@ -1,6 +1,7 @@
 """One version of a remote object. Its bytes come from the cache, from memory, or else from the network."""
 
 import copy
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ from ..cache.entry import Entry
 from ..cache.folder import Cache
 from ..cache.range_index import Span
 from ..file import SMALL, WHOLE, File, ReadAhead, Section
+from ..secrets import holds_secret
 from ..threads import keyed_lock
 from .byte_ranges import MAX_KEPT, ByteRanges, KeptRanges
 from .client import Client
@@ -24,6 +26,8 @@ from .network import NetworkFile, download
 T = TypeVar("T")
 
 HEAD = 64 << 10  # the first read brings this much: headers come as a length, then the rest
+
+_TEXT_FILE = re.compile(r"(?i)\.(csv|tsv|txt|jsonl?|ndjson|ya?ml)(\?|$)")
 
 
 @dataclass(eq=False)
@@ -102,11 +106,12 @@ class RemoteFile(File):
 
     def keep(self, start: int, data: memoryview, descriptor: int = -1) -> None:
         """Keep bytes that are about to be read: in the cache, locked or not, or else in memory."""
-        if self._entry and descriptor >= 0:
-            with suppress(OSError):
-                self._entry.add_locked(descriptor, [(start, data)])
-        elif self._entry:
-            self._entry.add([(start, data)])
+        if self._entry and not self._is_secret(data):
+            if descriptor < 0:
+                self._entry.add([(start, data)])
+            else:
+                with suppress(OSError):
+                    self._entry.add_locked(descriptor, [(start, data)])
         if not self.has(start, len(data)):
             self._origin.kept.add(self._key, start, data)
 
@@ -158,8 +163,12 @@ class RemoteFile(File):
         return self._copy
 
     def store(self, pieces: ByteRanges) -> None:
-        if self._entry:
+        if self._entry and not any(map(self._is_secret, pieces.data)):
             self._entry.add(zip(pieces.starts, pieces.data, strict=True))
+
+    def _is_secret(self, data: memoryview) -> bool:
+        """Whether these are bytes of a manifest with signed URLs."""
+        return _TEXT_FILE.search(self.path) is not None and holds_secret(data)
 
 
 def _copy_out(piece: tuple[int, memoryview] | None, offset: int, target: memoryview) -> None:
