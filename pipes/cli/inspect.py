@@ -1,6 +1,5 @@
 """`latentpipes inspect`"""
 
-import json
 import shlex
 import sys
 from argparse import Namespace
@@ -20,7 +19,7 @@ from ..inspecting.suggest import as_yaml
 from ..inspecting.trial import Trial
 from ..messages import counted, some
 from ..storage import paths
-from .source import split
+from .source import as_word, split
 from .text import plain, say, say_json, table
 
 KINDS_SHOWN = 16
@@ -113,7 +112,7 @@ def _kind(kind: Kind) -> dict[str, Any]:
 def _fit(fit: Fit) -> dict[str, Any]:
     folders = fit.params["data_dir"]
     params = fit.params | {"data_dir": shown(folders) if isinstance(folders, str) else list(map(shown, folders))}
-    words = [f"{key}={x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)}" for key, x in params.items()]
+    words = [as_word(key, value) for key, value in params.items()]
     name = fit.sign.recipe
     return {"recipe": name, "params": params, "command": shlex.join(["latentpipes", "run", name, *words])}
 

@@ -30,6 +30,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
         description = f"{summary[0].upper()}{summary[1:]}. {more}"
         own = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         own.add_argument("--json", action="store_true", help="print the same facts as JSON")
+        if data or name == "recipes":
+            text = "let a YAML file from a URL import code, allow pickles and read the environment"
+            own.add_argument("--trust-remote-code", action="store_true", help=text)
         if data:
             text = "a recipe's name, a YAML file or config=FILE, then key=value overrides"
             own.add_argument("words", nargs="*", metavar="RECIPE|YAML key=value", help=text)

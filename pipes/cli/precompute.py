@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..core.arguments import call
+from ..core.trust import distrusting
 from ..errors import RecipeError
 from ..messages import counted
 from ..precomputing import PrecomputeReport, precompute
@@ -29,7 +30,8 @@ def main(args: Namespace) -> int:
     given |= {str(name): value for name, value in section.items()}
     flags = {name: getattr(args, name) for name in ("dry_run", "prune", "num_workers", "seed", "rank", "world_size")}
     given |= {name: value for name, value in flags.items() if value is not None}
-    report = call(precompute, "precompute", [pipe], given)
+    with distrusting(named.untrusted):
+        report = call(precompute, "precompute", [pipe], given)
     if args.json:
         say_json(asdict(report))
     else:

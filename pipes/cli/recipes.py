@@ -1,13 +1,13 @@
 """`latentpipes recipes`"""
 
 import inspect
-import json
 import re
 import textwrap
 from argparse import Namespace
 from dataclasses import fields
 from typing import Any
 
+from ..config import yaml_file
 from ..config.load import is_yaml_path, load_pipe
 from ..config.options import Options
 from ..config.registry import Recipe, all_recipes, find_recipe
@@ -42,7 +42,7 @@ def main(args: Namespace) -> int:
             table(["recipe", "data"], [(facts["name"], facts["summary"]) for facts in listed])
             say("", "`latentpipes recipes NAME` shows one's layout, batch and params.")
     elif is_yaml_path(name):
-        pipe = load_pipe(name, **values)
+        pipe = load_pipe(name, **{"trust_remote_code": args.trust_remote_code} | values)
         if args.json:
             say_json({"name": name, "stages": [stage.describe() for stage in pipe.stages]})
         else:
@@ -90,29 +90,28 @@ def _param(name: str, default: Any, text: str) -> dict[str, Any]:
     return {"name": name, "required": required, "default": None if required else default, "help": text}
 
 
-def _as_yaml(value: Any) -> str:
-    is_word = isinstance(value, str) and re.fullmatch(r"[a-z_][a-z0-9_]*", value)
-    if is_word and value not in ("null", "true", "false"):
-        return str(value)
-    return json.dumps(value, default=str, ensure_ascii=False).replace("${", "\\\\${")
-
-
 def _show(facts: dict[str, Any]) -> None:
     say(f"{facts['name']}: {facts['summary']}")
     for title in ("layout", "batch"):
         if facts[title]:
             say("", title.capitalize(), *textwrap.indent(facts[title], "  ").splitlines())
     say("")
-    rows = [(x["name"], "(required)" if x["required"] else _as_yaml(x["default"]), x["help"]) for x in facts["params"]]
+    rows = [
+        (x["name"], "(required)" if x["required"] else yaml_file.dump(x["default"]), x["help"]) for x in facts["params"]
+    ]
     table(["param", "default", "meaning"], rows)
     say("", f"`latentpipes recipes {facts['name']} --yaml` adds the options that every recipe takes.")
 
 
 def _say_yaml(facts: dict[str, Any], values: dict[str, Any]) -> None:
-    say(f"# {facts['summary']}", f"recipe: {_as_yaml(facts['name'])}")
+    say(f"# {facts['summary']}", f"recipe: {yaml_file.dump(facts['name'])}")
     for heading, params in (([], facts["params"]), (["", "# Options of every recipe"], facts["options"])):
         say(*heading)
         for param in params:
             name = param["name"]
-            value = "???" if param["required"] and name not in values else _as_yaml(values.get(name, param["default"]))
+            value = (
+                "???"
+                if param["required"] and name not in values
+                else yaml_file.dump(values.get(name, param["default"]))
+            )
             say(f"{f'{name}: {value}':34}  # {param['help']}".removesuffix("# ").rstrip())

@@ -3,14 +3,16 @@
 import shlex
 from argparse import Namespace
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import yaml_file
+from ..config import remote, yaml_file
 from ..config.dotted import with_dotted
 from ..config.flows import read_flows
 from ..config.load import build, is_yaml_path, within
 from ..config.registry import all_recipes
+from ..core.trust import UntrustedFile, distrusting
 from ..errors import RecipeError
 from ..pipe import Pipe
 from ..storage import Storage, paths
@@ -26,12 +28,13 @@ class Named:
     config: dict[str, Any]
     where: str | None = None  # in a file
     variables: Collection[str] = ()  # keys that only serve `${...}`
+    untrusted: UntrustedFile | None = None
 
     def parts(self) -> tuple[Pipe, dict[str, Any]]:
         """The pipe, and the Loader's options."""
         if self.where is None:
             return build(self.config)
-        with within(self.where):
+        with within(self.where), distrusting(self.untrusted):
             return build(self.config, variables=self.variables)
 
 
@@ -58,9 +61,19 @@ def _typed(key: str, text: str) -> Any:
     return yaml_file.parse(text, key) if text.replace(".", "").removeprefix("-").isalnum() or not text else text
 
 
+def as_word(key: str, value: Any) -> str:
+    """Return the override that `split` reads as `value`, in characters that a terminal shows as they are."""
+    if isinstance(value, str) and value.isprintable():
+        with suppress(RecipeError):
+            if _typed(key, value) == value:
+                return f"{key}={value}"
+    return f"{key}={yaml_file.one_line(value)}"
+
+
 def all_named(args: Namespace) -> list[Named]:
     source, overrides = split(args.words)
     overrides |= {name: value for name in _FLAGS if (value := getattr(args, name, None)) is not None}
+    consent = overrides.pop(remote.CONSENT, args.trust_remote_code)
     if source is None:
         advice = _to_inspect(str(overrides["data_dir"])) if "data_dir" in overrides else _LISTED
         raise RecipeError(f"name a recipe or a YAML file. {advice}")
@@ -70,13 +83,22 @@ def all_named(args: Namespace) -> list[Named]:
             raise RecipeError("--flows needs a trainer's config. Give config=FILE.")
         return [Named(source, with_dotted({"recipe": source}, overrides))]
     content, shown = yaml_file.read(source), paths.redact(source)
+    is_trusted = remote.is_trusted(source, consent)
+
+    def untrusted(config: dict[str, Any]) -> UntrustedFile | None:
+        return None if is_trusted else remote.untrusted_file(source, config, overrides)
+
     with within(shown):
-        if args.flows is None and content.keys() & {"recipe", "stages"}:
-            dotted = {key: overrides.pop(key) for key in list(overrides) if "." in key}
-            config = with_dotted(yaml_file.resolve(content, overrides), dotted)
-            return [Named(shown, config, shown, yaml_file.variables(content))]
+        is_pipe = args.flows is None and content.keys() & {"recipe", "stages"}
+        if not is_trusted:
+            remote.check_interpolations(content, overrides)
+        if is_pipe:
+            dotted = {key: value for key, value in overrides.items() if "." in key}
+            whole = {key: value for key, value in overrides.items() if key not in dotted}
+            config = with_dotted(yaml_file.resolve(content, whole), dotted)
+            return [Named(shown, config, shown, yaml_file.variables(content), untrusted(config))]
         flows = read_flows(content, [name.strip() for name in (args.flows or "all").split(",")], overrides)
-    return [Named(name, config, f"{shown}, flow {name}") for name, config in flows.items()]
+        return [Named(name, flow, f"{shown}, flow {name}", (), untrusted(flow)) for name, flow in flows.items()]
 
 
 def _refuse_data(source: str, overrides: dict[str, Any]) -> None:

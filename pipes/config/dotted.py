@@ -31,4 +31,4 @@ def value_at(content: Mapping[str, Any], dotted: str, resolved: bool = True) -> 
         value = value.get(part) if isinstance(value, Mapping) else None
     if value is None or not resolved:
         return value
-    return yaml_file.resolve({**content, "_wanted": f"${{{dotted}}}"}, {}, only="_wanted")
+    return yaml_file.resolve(content, {}, only=parts)

@@ -11,42 +11,50 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..core.arguments import call, conform, hints, with_arguments
 from ..core.stage import AnyPipe, Stage
+from ..core.trust import distrusting
 from ..errors import RecipeError
 from ..loader import Loader
 from ..messages import suggest
 from ..pipe import STAGES, Pipe
 from ..storage import Storage, paths
-from . import yaml_file
+from . import remote, yaml_file
 from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options
 from .registry import Recipe, find_recipe, find_stage
 
 Config = paths.PathLike | Recipe | Mapping[str, Any]
 
 
-def load_recipe(source: Config, /, **overrides: Any) -> Loader:
+def load_recipe(source: Config, /, *, trust_remote_code: bool = False, **overrides: Any) -> Loader:
     """A Loader for a recipe (its name, `module:function` or the function) or a YAML file (its path or content).
 
     `overrides` are the recipe's params, the common options and the Loader's options, and win over the file.
+    A file from a URL needs `trust_remote_code=True` to import code, allow pickles or read the environment.
     """
-    pipe, options = load_parts(source, overrides)
+    pipe, options = load_parts(source, overrides | {remote.CONSENT: trust_remote_code})
     return Loader(pipe, **options)
 
 
-def load_pipe(source: Config, /, **overrides: Any) -> Pipe:
+def load_pipe(source: Config, /, *, trust_remote_code: bool = False, **overrides: Any) -> Pipe:
     """The pipe that `load_recipe` would run. It opens no sample."""
-    return load_parts(source, overrides)[0]
+    return load_parts(source, overrides | {remote.CONSENT: trust_remote_code})[0]
 
 
 def load_parts(source: Config, overrides: Mapping[str, Any]) -> tuple[Pipe, dict[str, Any]]:
     """The pipe and the Loader's options."""
+    overrides = dict(overrides)
+    consent = overrides.pop(remote.CONSENT, False)
     if isinstance(source, Mapping):
         content: Any = OmegaConf.to_container(source, resolve=True) if isinstance(source, DictConfig) else source
         return build({**content, **overrides})
     if callable(source) or not is_yaml_path(source):
         return build({**overrides, "recipe": source})
-    content = yaml_file.read(source)
+    content, is_trusted = yaml_file.read(source), remote.is_trusted(source, consent)
     with within(paths.redact(os.fspath(source))):
-        return build(yaml_file.resolve(content, overrides), variables=yaml_file.variables(content))
+        if not is_trusted:
+            remote.check_interpolations(content, overrides)
+        config = yaml_file.resolve(content, overrides)
+        with distrusting(None if is_trusted else remote.untrusted_file(source, config, overrides)):
+            return build(config, variables=yaml_file.variables(content))
 
 
 def pipe_and_options(
@@ -76,6 +84,8 @@ def build(
     config: Mapping[str, Any], is_source: bool = False, variables: Collection[str] = ()
 ) -> tuple[Pipe, dict[str, Any]]:
     config = {str(key): value for key, value in config.items() if key != "precompute"}  # that command's own section
+    if remote.CONSENT in config:
+        raise RecipeError(f"a config cannot set {remote.CONSENT}. Remove it, and pass it when you load the file.")
     forms = {key: config.pop(key) for key in ("recipe", "stages") if key in config}
     if len(forms) != 1:
         for key in () if forms else config:

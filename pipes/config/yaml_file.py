@@ -1,8 +1,12 @@
 """YAML as people type it. A scalar stays text unless it is plainly something else; arguments convert it later."""
 
+import json
+import math
+import operator
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
 from typing import Any, ClassVar
 
 import yaml
@@ -106,24 +110,25 @@ def read(path: paths.PathLike) -> dict[str, Any]:
     return content
 
 
-def resolve(content: Mapping[str, Any], overrides: Mapping[str, Any], only: str | None = None) -> Any:
-    """`content` with `overrides` in place and `${...}` resolved; with `only`, just that key's value.
+def resolve(content: Mapping[str, Any], overrides: Mapping[str, Any], only: Sequence[str] = ()) -> Any:
+    """`content` with `overrides` in place and `${...}` resolved; with `only`, just the value at that path of keys.
 
     An override is taken as it is, so a path with `${` in it or a Python object is safe.
     """
     visible = {key: quoted(value) for key, value in overrides.items()}
     try:
         config = OmegaConf.create({**content, **visible})
-        resolved = {}
-        for key in [only] if only else [key for key in content if key not in overrides]:
-            value = config[key]
-            is_container = OmegaConf.is_config(value)
-            value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_container else value
-            resolved[key] = _typed(value, None if key in overrides else content[key], key)
+        if only:
+            return _resolved(reduce(operator.getitem, only, config))
+        keys = [key for key in content if key not in overrides]
+        return {key: _typed(_resolved(config[key]), content[key], key) for key in keys} | dict(overrides)
     except (OmegaConfBaseException, RecursionError) as error:
         key = getattr(error, "full_key", None) or "a value"
         raise RecipeError(f"{key}: {str(error).splitlines()[0]}") from None
-    return resolved[only] if only else resolved | dict(overrides)
+
+
+def _resolved(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
 
 
 def variables(content: Mapping[str, Any]) -> set[str]:
@@ -146,11 +151,37 @@ def _typed(value: Any, written: Any, key: object) -> Any:
 
 
 def quoted(value: Any) -> Any:
-    """What `${...}` in the file sees of an override."""
+    """Return `value` as plain data whose text OmegaConf reads back unchanged."""
     if isinstance(value, Mapping):
         return {key: quoted(item) for key, item in value.items() if isinstance(key, str | int)}
     if isinstance(value, list | tuple):
         return [quoted(item) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    return str(os.fspath(value) if isinstance(value, os.PathLike) else value).replace("${", "\\${")
+    text = str(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # backslashes escape each other only in front of `${`
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Line breaks and other control characters are written as escapes, so that every value fits on one line."""
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def one_line(data: Any) -> str:
+    """Return one line of YAML that `parse` turns back into `data`, whatever its text holds."""
+    text = json.dumps(data, ensure_ascii=False)
+    keeps_unicode = text.isprintable() and not re.search("[“‘„]", text)
+    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": math.inf}
+    return str(yaml.dump([data], None, _Dumper, allow_unicode=keeps_unicode, **options)).strip()[1:-1]
+
+
+def dump(value: Any) -> str:
+    """Return `value` as one line of a YAML file, in which no text is taken for an interpolation."""
+    return one_line(quoted(value))

@@ -19,7 +19,7 @@ LOADABLE = "tensors", "video", "image", "value"
 class Step(NamedTuple):
     stage: str
     arguments: Any
-    comment: str = ""
+    comment: str = ""  # fixed text; a name from the data has to go through `yaml_file.dump`
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import re
 
+from ..config import yaml_file
 from ..storage import paths
 from .contents import Content
 from .draft import SIDES, Draft, Step, field_names, folder_of, one_or_all, shown
@@ -84,7 +85,7 @@ def from_columns(kind: Kind) -> Draft:
         draft.add(source, root=shown(kind.survey.listing.path(kind.files[0])))
     elif storage.is_file(f"{root}/dataset_dict.json"):
         splits = sorted(storage.list_folder(root)[1], key=lambda name: (name != "train", name))
-        draft.add(source, f"of the splits {', '.join(splits)}", root=shown(f"{root}/{splits[0]}"))
+        draft.add(source, f"of the splits {yaml_file.dump(splits)}", root=shown(f"{root}/{splits[0]}"))
     elif content.format == "arrow" and storage.is_file(f"{root}/state.json"):
         draft.add(source, root=shown(root))
     else:

@@ -1,12 +1,9 @@
 """YAML for data without a recipe. Each draft is run: its samples say how to collate, and a batch proves it."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import yaml
 
 from ..config import yaml_file
 from .access import Access
@@ -137,13 +134,7 @@ def _follows(shapes: Sequence[tuple[int, ...]], lead: Sequence[tuple[int, ...]])
 
 
 def as_yaml(options: Mapping[str, Any], steps: Sequence[Step] = ()) -> str:
-    lines = [f"  - {x.stage}: {_flow(x.arguments)}{x.comment and '  # ' + x.comment}" for x in steps]
-    return "\n".join([*["stages:"] * bool(steps), *lines, *(f"{key}: {_flow(x)}" for key, x in options.items()), ""])
-
-
-def _flow(value: Any) -> str:
-    dumper = type("Dumper", (yaml.SafeDumper,), {"ignore_aliases": lambda *_: True})
-    text = yaml.dump(
-        [value], None, dumper, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
-    )
-    return text.strip()[1:-1].replace("${", "\\${")
+    """Return a YAML file with one line for each stage and option. Whatever comes from the data is dumped as data."""
+    lines = [f"  - {x.stage}: {yaml_file.dump(x.arguments)}{x.comment and '  # ' + x.comment}" for x in steps]
+    lines += [f"{key}: {yaml_file.dump(value)}" for key, value in options.items()]
+    return "\n".join([*["stages:"] * bool(steps), *lines, ""])
