@@ -10,6 +10,9 @@ from .. import Location, RecipeError
 Path = str | os.PathLike[str]
 Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 
+# The name of a clip without the suffix that PySceneDetect or OpenVid gives each scene of a video.
+SOURCE_VIDEO = r"^(.+?)(?:(?:-Scene-\d+|_\d+_\d+to\d+)(?:\.\w+)*)?$"
+
 
 def working_dtype(dtype: Dtypes, field: str) -> str | None:
     """For arithmetic on `field`: float32 if the closing cast will round it, else as stored. It rounds once."""

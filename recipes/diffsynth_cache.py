@@ -33,10 +33,12 @@ def diffsynth_cache(
     if trainer_keys:
         if keys is not None:
             raise RecipeError("trainer_keys gives whole files, so it cannot go with keys.")
-        return pipe.load_torch("cache_file", to="inputs", allow_pickle=allow_pickle).collate("list").map(_only_sample)
+        pipe = pipe.load_torch("cache_file", to="inputs", allow_pickle=allow_pickle)
+        return pipe.check_finite("input*", automatic=True).collate("list").map(_only_sample)
     if bucket_key is not None:
         pipe = pipe.probe("cache_file", f"0.{bucket_key}", allow_pickle=allow_pickle).batch(by="shape")
     pipe = pipe.select("cache_file").load_torch("cache_file", ["0.*", "1.*"], allow_pickle=allow_pickle)
+    pipe = pipe.check_finite(["*latent*", "[y]"], automatic=True)  # globs, as the inputs differ from model to model
     return pipe.drop(["cache_file", "rand_device*"]).select(*keys or ["*"]).collate_as("cat")
 
 

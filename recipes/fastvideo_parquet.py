@@ -31,6 +31,7 @@ def fastvideo_parquet(
             then ends with batches
     """
     pipe = parquet_rows(data_dir).load_columns(columns=tensors).drop(["shard", "row", "*_shape", "*_dtype"])
+    pipe = pipe.check_finite("*latent*", automatic=True)
     if cfg_rate:
         pipe = pipe.dropout("text_embedding", cfg_rate)
     if text_padding_length is not None:

@@ -83,6 +83,7 @@ def kohya_cache(
     pipe = (
         pipe.load_numpy("latent_file", to="arrays")
         .then(FromKohyaCache(kind not in _ONE_SIZE, stride, flip, alpha_mask))
+        .check_finite("latents", automatic=True)
         .select(*FromKohyaCache.fields(alpha_mask), *["text_file"] * text_outputs)
     )
     if text_outputs:

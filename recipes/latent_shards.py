@@ -43,7 +43,7 @@ def latent_shards(
         stats_file: where those are; by default latents_stats.pt
         latent_multiplier: scales the latents, after latent_norm
         as_pair: give (latents, labels), with no list of features
-        dtype: of the floats; null keeps the stored ones
+        dtype: of latents and embeddings; null keeps the stored ones
     """
     root = Location(data_dir)
     index = root / "dataset_index.json"
@@ -72,6 +72,8 @@ def latent_shards(
         pipe = pipe.normalize(
             "latents", stats_file=stats, scale=latent_multiplier, dtype=working_dtype(dtype, "latents")
         )
+    else:
+        pipe = pipe.check_finite("latents", automatic=True)
     if label_dropout:
         if num_classes is None:
             raise RecipeError("label_dropout needs num_classes, which is the label that a dropped sample gets.")

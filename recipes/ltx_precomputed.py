@@ -38,6 +38,7 @@ def ltx_precomputed(data_dir: Path, references: Path | None = None, trainer_keys
         pipe.batch(by=_SIZES + ["ref_shape"] * len(extra))
         .load_torch("latent_file", ["latents", "fps*"])
         .load_torch("text_file", _TEXT)
+        .check_finite(["latents", *extra], automatic=True)
         .fill_missing("fps", 24.0)
     )
     video = ["latents", *_SIZES, "fps"]

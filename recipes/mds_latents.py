@@ -44,7 +44,7 @@ def mds_latents(
         prompt_attention_mask_key: the column's name
         caption_key: a further column to read
         video_key: a further column to read
-        dtype: of the floats; null keeps the stored ones
+        dtype: of latents and embeddings; null keeps the stored ones
     """
     folders = [data_dir] if isinstance(data_dir, str | os.PathLike) else data_dir
     keys = [latents_key, latents_cond_key, prompt_embeds_key, pooled_prompt_embeds_key, prompt_attention_mask_key]
@@ -58,6 +58,7 @@ def mds_latents(
             epoch_size=epoch_size,
         )
         .load_mds(columns=keys)
+        .check_finite([latents_key, latents_cond_key], automatic=True)
         .cast({prompt_attention_mask_key: "bool"})
         .select(*keys)
         .cast(dtype)

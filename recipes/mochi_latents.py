@@ -29,7 +29,7 @@ def mochi_latents(
         caption_extension: what replaces that ending for its caption
         caption_dropout: the chance that a sample's features and mask are zeroed
         conditioning: also give {"cond": {"y_feat": [t], "y_mask": [t]}}, without a copy
-        dtype: of the floats; null keeps the stored ones
+        dtype: of latents and embeddings; null keeps the stored ones
     """
     videos = Location(data_dir)
     if caption_dir is None:

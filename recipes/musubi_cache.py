@@ -39,6 +39,7 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
         .select("latent_file", "text_file")
         .load_safetensors("latent_file")
         .load_safetensors("text_file")
+        .check_finite("latents*", automatic=True)
         .drop(["latent_file", "text_file"])
         .rename(rf"(_\d+(x\d+)+)?{_DTYPE}")
         .collate_as({"varlen_*": "list"})

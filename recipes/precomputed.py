@@ -29,7 +29,7 @@ def precomputed(
         columns: columns of the input to add to the batch, such as caption
         pad: results to pad along their first dimension; null is those given as lists of [L] or [L, D] tensors
         buckets: batch only samples whose shapes agree, apart from what is padded
-        dtype: of the floats; null keeps the stored ones
+        dtype: of latents and embeddings; null keeps the stored ones
     """
-    pipe = precomputed_rows(data_dir, keys=keys, columns=columns, pad=pad).cast(dtype)
+    pipe = precomputed_rows(data_dir, keys=keys, columns=columns, pad=pad).check_finite(automatic=True).cast(dtype)
     return pipe.batch(apart="shapes") if buckets else pipe

@@ -19,7 +19,7 @@ def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None
     Params:
         data_dir: the folder with vae-sd, or that folder itself
         latent_scale: multiplies the sampled latents; REPA trains with 0.18215
-        dtype: of the floats; null keeps the stored ones
+        dtype: of latents and embeddings; null keeps the stored ones
         trainer_batch: give what REPA's trainer unpacks, which samples and scales by itself
     """
     root = Location(data_dir)
@@ -37,7 +37,8 @@ def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None
     if labelled:
         pipe = pipe.join(labels, on="moments", other_on="name", records="labels", names=["name", "labels"])
     if trainer_batch:
-        return pipe.load_file(["image", "moments"]).cast(dtype).select(("image", "moments", "labels"))
+        pipe = pipe.load_file(["image", "moments"]).check_finite("moments", automatic=True)
+        return pipe.cast(dtype).select(("image", "moments", "labels"))
     rounded = working_dtype(dtype, "latents")
     pipe = pipe.load_numpy("moments").sample_latent(moments="moments", std=True, dtype=rounded)
     if latent_scale != 1:

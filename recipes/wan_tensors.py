@@ -22,5 +22,6 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
         .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
         .select("tensors")
         .load_torch("tensors", keys=["latents", "prompt_emb", "*"])  # early files have no image_emb
+        .check_finite(["latents", "image_emb*"], automatic=True)
         .drop("tensors")
     )

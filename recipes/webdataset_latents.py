@@ -30,4 +30,5 @@ def webdataset_latents(
         optional: endings that only some samples have; they come as lists, with None for the others
     """
     pipe = tar_rows(data_dir, pattern, members, optional=optional).load_file("*", allow_pickle, raw=raw)
+    pipe = pipe.check_finite(automatic=True)  # any member may be the latent
     return pipe.collate_as(dict.fromkeys(["*json", "*json.gz", *optional], "list"))

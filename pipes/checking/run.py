@@ -59,7 +59,8 @@ def check(
     dtypes = plan.after_collate[0]  # those of `to_device`, which can overflow too
     if isinstance(dtypes, Mapping):  # the masks of padding do not exist yet
         dtypes = {name: dtype for name, dtype in dtypes.items() if not name.endswith("_mask")}
-    sources = [replace(own, stages=[*own.stages, PlannedStage(STAGES["cast"](dtypes))]) for own in plan.sources]
+    cast = PlannedStage(STAGES["cast"](dtypes).with_batching(plan.chain.batching))
+    sources = [replace(planned, stages=[*planned.stages, cast]) for planned in plan.sources]
     shared = distributed and dist.is_available() and dist.is_initialized()
     tasks = _tasks(sources, plan.chain.order)
     if shared:  # in stretches, so that a shard is mostly fetched by one rank

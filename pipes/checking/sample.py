@@ -9,7 +9,6 @@ from itertools import count, takewhile
 import numpy as np
 
 from ..core.collation import Collation
-from ..core.finite import require_finite
 from ..core.rows import NoSuchField, Picks, Rows, channel_dim
 from ..core.rows import origin as unread_file
 from ..core.stage import RowsStage
@@ -18,6 +17,7 @@ from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..execute.runner import first_rows, run_stages
 from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.computed import Converted, Gaussian
+from ..tensors.finite import finite_checks, require_finite
 from ..tensors.lazy import Lazy, Tensorlike
 from ..tensors.ref import Ref, Unreadable
 from ..tensors.tree import from_numpy, map_tensors, tensors
@@ -48,7 +48,7 @@ class Findings:
 
 def examine(source: PlannedSource, number: int, row: int, settings: Settings) -> Findings:
     own = np.array([row])
-    with ExitStack() as memory:
+    with ExitStack() as memory, finite_checks(False):  # the examination finds the same faults, and their causes
         try:
             rows = first_rows(source, Picks(settings.seed, 0, number, own, np.array([number]), own))
             return _Examination(rows, settings, memory).run(source.stages)
@@ -91,10 +91,11 @@ class _Examination:
                     error.stage = "collate"
                     self._add(error, entry.column)
 
-    def _stage(self, stage: RowsStage) -> None:
+    def _stage(self, stage: RowsStage) -> bool:
+        """Run a stage, and return whether the sample is still whole."""
         if self.settings.quick and stage.declare().needs_values:
             self.whole = False
-            return
+            return False
         self.ways = max(self.ways, stage.ways_for_check(self.rows))
         for step in stage.steps_for_check(self.rows, self.settings.quick, self.way):
             declared = step.declare()
@@ -114,6 +115,7 @@ class _Examination:
                     SampleError(str(self.found.unknown_field), kind="missing_key", stage=step.stage_label()), None
                 )
             self.whole = False
+        return self.whole
 
     def _step(self, stage: RowsStage, rows: Rows, file: str | bytes | None, loads: bool) -> None:
         before = tensors_in(rows)

@@ -49,7 +49,8 @@ def _entries(
     if isinstance(value, TENSORS):
         shape, origin = tuple(value.shape), provenance.of(value)
         padding = collation.padding(path, rows.modes) if mode == "pad" else None
-        free = padding.dim % max(len(shape), 1) if padding else 0 if mode == "cat" else None
+        joins = collation.named_mode(path, rows.modes) == "cat"  # a bare "cat" needs equal lengths
+        free = padding.dim % max(len(shape), 1) if padding else 0 if joins else None
         fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
         yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column, padding)
     elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):

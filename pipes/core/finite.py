@@ -1,17 +1,20 @@
-"""Refusing NaN and Inf."""
+"""The kind of stage that checks for NaN and Inf."""
 
-from typing import Any
+from ..tensors.finite import require_finite
+from .stage import RowsStage, Stage
 
-import torch
-
-from ..errors import SampleError
+__all__ = ["FiniteStage", "is_automatic_check", "require_finite"]
 
 
-def require_finite(tensor: Any, name: str, file: str | None) -> None:
-    if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or not tensor.numel():
-        return
-    tensor = tensor.float() if tensor.itemsize == 1 else tensor
-    if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quicker, but may overflow
-        counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
-        cause = f"{name} holds {counts} among {tensor.numel():,} values. Encode it again, or leave it out."
-        raise SampleError(cause, file=file, kind="not_finite")
+class FiniteStage(RowsStage):
+    """A stage that checks fields for NaN and Inf, or that turns off the pipe's automatic checks."""
+
+    automatic: bool
+
+    def opts_out(self) -> bool:
+        raise NotImplementedError
+
+
+def is_automatic_check(stage: Stage) -> bool:
+    """Tell whether `stage` is a check that a recipe added, which belongs in no fingerprint."""
+    return isinstance(stage, FiniteStage) and stage.automatic

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -14,7 +15,8 @@ from ..core.rows import ABSENT, WHOLE, Rows, origin
 from ..errors import RecipeError, SampleError
 from ..tensors.columns import Nested, RowsOf, ranges_in
 from ..tensors.computed import Constant, Converted, StandIn
-from ..tensors.dtypes import Dtypes, cast_tensors, name_of, rule_for, target
+from ..tensors.dtypes import Dtypes, cast_tensors, is_small, name_of, rule_for
+from ..tensors.finite import naming, to_checked
 from ..tensors.lazy import Tensorlike, fill, narrow
 from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like
 from .shared_memory import Allocate
@@ -46,14 +48,14 @@ def collate(rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes
     for name in dtypes if isinstance(dtypes, Mapping) else ():
         if not (is_glob(name) or has_path(rows, name) or has_path(rows, name.removesuffix("_mask"))):
             rows[name.removesuffix("_mask")]  # refuses an unknown one
-    ways = [*collation.modes.values(), *rows.modes.values()]
-    if collation.pads.keys() & {"to", "multiple"} and not any(x == "pad" or isinstance(x, Padding) for x in ways):
-        rows.warn_once("collate: pad_to and pad_multiple do nothing, as no field has the mode 'pad'. Name one.")
     collator, default = Collator(collation, rows.modes, allocate, dtypes), collation.default(rows.modes)
     with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
         if WHOLE in rows.columns:
-            return collator.column(rows[WHOLE], "", "", default)
-        return collator.fields(rows.columns, "", "", default)
+            batch = collator.column(rows[WHOLE], "", "", default)
+        else:
+            batch = collator.fields(rows.columns, "", "", default)
+    collation.require_used(collator.padded_paths)
+    return batch
 
 
 @dataclass
@@ -71,9 +73,13 @@ class Collator:
     allocate: Allocate
     dtypes: Dtypes
     made: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)
+    padded_paths: list[str] = field(default_factory=list)
 
     def mode(self, path: str, inherited: str) -> str:
         return self.collation.mode(path, self.hints, inherited)
+
+    def small(self, path: str, shape: Sequence[int]) -> bool:
+        return self.collation.is_small(path, self.hints, shape)
 
     def fields(self, columns: Mapping[Any, Sequence[Any]], path: str, top: str, mode: str) -> dict[Any, Any]:
         batch: dict[Any, Any] = {}
@@ -85,13 +91,16 @@ class Collator:
             if isinstance(made, _Padded):
                 if f"{name}_mask" in columns:
                     raise RecipeError(f"padding {name!r} would replace {name}_mask. Rename one of them with select.")
-                batch[name] = made.values
-                batch[f"{name}_mask"] = made.mask.to(
-                    target(self.dtypes, top or f"{inner}_mask", torch.bool, f"{inner}_mask")
-                )
+                self.padded_paths.append(inner)
+                rule = rule_for(self.dtypes, top or f"{inner}_mask", f"{inner}_mask")
+                batch[name], batch[f"{name}_mask"] = made.values, made.mask.to(rule.result(torch.bool))
         return batch
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
+        with naming(path):
+            return self._column(values, path, top, mode, masks)
+
+    def _column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool) -> Any:
         if isinstance(values, RowsOf) and mode == "stack":
             return self.rows(values, path, top)
         if isinstance(values, Nested) and mode != "list":
@@ -103,21 +112,26 @@ class Collator:
         if any(issubclass(kind, _NUMPY) for kind in kinds) or (list in kinds and _starts_with_array(values[0])):
             values = [from_numpy(value) for value in values]
             kinds = set(map(type, values))
+        if mode == "pad" and list in kinds and self.collation.named_mode(path, self.hints):
+            values = _number_lists_as_tensors(values)
+            kinds = set(map(type, values))
         first = values[0]
         if mode == "list":
-            return [None if x is ABSENT else cast_tensors(self.alone, self.dtypes, x, top, path) for x in values]
+            cast = partial(cast_tensors, self.alone, self.small, self.dtypes)
+            return [None if value is ABSENT else cast(value, top, path) for value in values]
         if all(issubclass(kind, TENSORS) for kind in kinds):
             if mode == "pad" and not masks:
                 raise RecipeError(f"the mask of {path or 'the sample'} needs a dict to stand in. Pad, then select.")
             return self.shared(values, path, top, mode)
         if all(issubclass(kind, int | float) for kind in kinds):
-            dtype = torch.bool if kinds == {bool} else torch.int64 if kinds <= {bool, int} else torch.float64
+            dtype = _number_dtype(kinds)
             try:
-                return torch.tensor(values, dtype=dtype, device="cpu").to(target(self.dtypes, top, dtype, path))
+                numbers = torch.tensor(values, dtype=dtype, device="cpu")
             except (ValueError, RuntimeError, OverflowError):
                 raise SampleError(
                     f"{path} does not fit {name_of(dtype)}. Collate it as a list.", kind="dtype"
                 ) from None
+            return to_checked(numbers, rule_for(self.dtypes, top, path).result(dtype, small=True))
         if len({_outline(value) for value in values}) > 1:
             odd = next(place for place, value in enumerate(values) if _outline(value) != _outline(first))
             fix = f"Make them agree, give a default with fill_missing, or collate {path!r} as a list."
@@ -135,7 +149,7 @@ class Collator:
         return [self.column(part, inner, top or inner, self.mode(inner, mode)) for part, inner in parts]
 
     def rows(self, values: RowsOf, path: str, top: str) -> Any:
-        dtype = target(self.dtypes, top, values.dtype, path)
+        dtype = rule_for(self.dtypes, top, path).result(values.dtype, is_small(values.shape))
         if (key := (id(values), dtype)) not in self.made:
             self.made[key] = values, self.allocate((len(values), *values.shape), dtype)
             values.write(self.made[key][1])
@@ -148,12 +162,19 @@ class Collator:
 
     def shared(self, values: Sequence[Tensorlike], path: str, top: str, mode: str) -> Any:
         """Fields that `select` made of one are one tensor in the batch too."""
-        result = rule_for(self.dtypes, top, path).result
+        small = self.dtypes is not None and self.small(path, values[0].shape)
+        result = partial(rule_for(self.dtypes, top, path).result, small=small)
         dtype = result(values[0].dtype)
         if len(set(map(result, {value.dtype for value in values}))) > 1:
             odd = next(place for place, value in enumerate(values) if result(value.dtype) != dtype)
-            raise Mismatch(path, (0, odd), values, "Cast them to one dtype.", "dtype")
+            raise Mismatch(path, (0, odd), values, f"Cast them to one dtype by name: {{{path!r}: 'float32'}}.", "dtype")
         padding = self.collation.padding(path, self.hints) if mode == "pad" else None
+        if mode == "cat" and not self.collation.named_mode(path, self.hints):
+            odd = next((place for place, x in enumerate(values) if x.shape[:1] != values[0].shape[:1]), 0)
+            if odd and not _stands_in(values[0]) and not _stands_in(values[odd]):
+                fix = f"A bare 'cat' would lose where each sample ends. Collate {path!r} with 'pad' or 'list', "
+                raise Mismatch(path, (0, odd), values, f"{fix}or name it to join them: {{{path!r}: 'cat'}}.", "shape")
+            mode = "stack" if odd else mode  # which explains a stand-in of another shape
         key = id(values[0]), mode, dtype, padding
         if key not in self.made or not all(map(is_, values, self.made[key][0])):
             if padding and any(value.shape for value in values):
@@ -210,6 +231,18 @@ def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
             fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
             raise Mismatch(path, (0, place), values, fix, "shape")
     return [value.shape[dim] for value in values]
+
+
+def _number_lists_as_tensors(values: Sequence[Any]) -> Sequence[Any]:
+    """Turn lists of numbers, such as token ids, into tensors of one dtype. Other values stay as they are."""
+    if not all(type(value) is list and all(isinstance(x, int | float) for x in value) for value in values):
+        return values
+    dtype = _number_dtype({type(number) for value in values for number in value})
+    return [torch.tensor(value, dtype=dtype, device="cpu") for value in values]
+
+
+def _number_dtype(kinds: set[type]) -> torch.dtype:
+    return torch.bool if kinds == {bool} else torch.int64 if kinds <= {bool, int} else torch.float64
 
 
 def _stands_in(value: Tensorlike) -> bool:

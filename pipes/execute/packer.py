@@ -13,7 +13,8 @@ from ..core.rows import WHOLE, Rows, origin
 from ..core.settings import Packing, grid_of
 from ..errors import RecipeError, SampleError
 from ..tensors.columns import ranges_in
-from ..tensors.dtypes import Dtypes, target
+from ..tensors.dtypes import Dtypes, rule_for
+from ..tensors.finite import naming
 from ..tensors.lazy import Tensorlike, fill
 from ..tensors.scratch import BLOCK, scratch
 from ..tensors.tree import TENSORS, from_numpy
@@ -44,8 +45,10 @@ class Packer:
                 counts = [math.prod(grid) for grid in grids]
                 if not place and self.packing.fields:
                     self._check_lengths(rows, name, values, counts)
+                with naming(name):
+                    tokens = self._joined(name, values, grids, patch, allocate, dtypes)
                 made = {
-                    name: self._joined(name, values, grids, patch, allocate, dtypes),
+                    name: tokens,
                     f"{name}_cu_seqlens": torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device="cpu"),
                     f"{name}_max_seqlen": max(counts),
                 } | ({} if patch is None else {f"{name}_grid": torch.tensor(grids, device="cpu")})
@@ -73,8 +76,9 @@ class Packer:
         dtypes: Dtypes,
     ) -> torch.Tensor:
         counts = [math.prod(grid) for grid in grids]
+        result = rule_for(dtypes, name).result
         forms = [
-            (x.shape[1:] if patch is None else [math.prod(x.shape) // max(count, 1)], target(dtypes, name, x.dtype))
+            (x.shape[1:] if patch is None else [math.prod(x.shape) // max(count, 1)], result(x.dtype))
             for x, count in zip(values, counts, strict=True)
         ]
         for place, form in enumerate(forms):

@@ -1,15 +1,19 @@
 """The batch stages that run in the trainer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..core.casting import CastStage
 from ..core.rows import Picks, Rows
 from ..core.stage import DeviceStage, RowsStage
 from ..plan import Plan
 from ..plan.sources import PlannedStage, keyed
+from ..tensors.finite import finite_checks
 from ..tensors.tree import map_tensors, materialize
 from . import devices
 from .runner import Made, Task, run_stages, running
@@ -30,6 +34,7 @@ class TrainerStages:
 
     def __init__(self, plan: Plan) -> None:
         self._source, self._seed = plan.sources[0], plan.seed
+        self._batching, self._checks_finite = plan.chain.batching, plan.chain.checks_finite
         stages = plan.after_collate[1]
         planned = iter(keyed([stage for stage in stages if isinstance(stage, RowsStage)], "batch"))
         steps: list[Step] = []
@@ -83,11 +88,20 @@ class TrainerStages:
                 picks = Picks(self._seed, task.epoch, task.step.bucket, first, first, first, segment=task.segment)
                 rows = Rows({}, picks, self._source.storage, self._source.table, self._source.said, collated=True)
                 rows.replace([batch])  # to a stage, a batch is one sample
-                batch = materialize(run_stages([step], rows).samples()[0])
+                if isinstance(step.stage, CastStage):
+                    step = step._replace(stage=step.stage.with_batching(replace(self._batching, size=task.samples)))
+                with finite_checks(self._checks_finite):
+                    batch = materialize(run_stages([step], rows).samples()[0])
                 continue
             with running(step.stage_label()):
                 if not step.moves:
                     batch = devices.pin(batch)
                 elif device is not None and device.type != "cpu":
-                    batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
+                    batch = map_tensors(partial(_moved, device), batch)
         return batch
+
+
+def _moved(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    if device.type == "mps" and tensor.dtype == torch.float64:  # Python's floats are collated so, and MPS lacks it
+        tensor = tensor.float()
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.arguments import as_list
+from ..core.casting import Batching, CastStage
 from ..core.collation import Collation
+from ..core.finite import FiniteStage
 from ..core.settings import OrderSettings
 from ..core.stage import (
     BatchStage,
@@ -38,6 +40,7 @@ class Chain:
         self.sample: list[tuple[RowsStage, int]] = []  # each with the number of table stages before it
         self.collation: Collation | None = None
         self.after: list[RowsStage | DeviceStage] = []
+        self.checks_finite = True
         for source in self.source.sources if isinstance(self.source, Combiner) else ():
             self._include(Chain(source.stages))
         for stage in stages[1:]:
@@ -64,6 +67,10 @@ class Chain:
         packed = dict.fromkeys(() if packing is None else packing.fields or ["*"], "list")
         return replace(collation, modes={**collation.modes, **packed})
 
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.collation or Collation(), self.order.packing)
+
     def names(self) -> list[str | None]:
         """Of each source, where its mix gives one."""
         if not isinstance(self.source, Combiner):
@@ -76,19 +83,27 @@ class Chain:
 
     def sample_stages(self) -> list[list[tuple[RowsStage, Sequence[TableStage]]]]:
         """For each source of a mix: its stages, each with the table stages that are written after it."""
-        own = [(stage, self.table[count:]) for stage, count in self.sample]
+        ours = [(stage, self.table[count:]) for stage, count in self.sample]
         if isinstance(self.source, Source):
-            return [[*((stage, _NONE) for stage in self.source.first_stages()), *own]]
-        inner = [stages for chain in self.inner for stages in chain.sample_stages()]
-        return [
-            [*((x, later if later is _NONE else [*later, *self.table]) for x, later in stages), *own]
-            for stages in inner
-        ]
+            sources = [[*((stage, _NONE) for stage in self.source.first_stages()), *ours]]
+        else:
+            sources = [
+                [*((x, later if later is _NONE else [*later, *self.table]) for x, later in stages), *ours]
+                for chain in self.inner
+                for stages in chain.sample_stages()
+            ]
+        for stages in sources:
+            for place, (stage, later) in enumerate(stages):
+                if isinstance(stage, CastStage):
+                    following = [other for other, _ in stages[place + 1 :]]
+                    stages[place] = stage.with_batching(replace(self.batching, later=following)), later
+        return sources
 
     def _include(self, inner: "Chain") -> None:
         if inner.collation is not None:
             raise RecipeError("a source of a mix must end with samples. Put collate and what follows after mix.")
         self.inner.append(inner)
+        self.checks_finite &= inner.checks_finite
         for name, (value, stage) in inner.told.items():
             self._tell(name, value, stage)
 
@@ -112,6 +127,8 @@ class Chain:
             for name, value in stage.order_settings().items():
                 if value is not None:
                     self._tell(name, value, stage)
+        elif isinstance(stage, FiniteStage) and stage.opts_out():
+            self.checks_finite = False
         elif isinstance(stage, TableStage):
             stage.check_follows([earlier for stages in self.sample_stages() for earlier, _ in stages])
             self.table.append(stage)

@@ -6,6 +6,7 @@ from PIL import Image
 
 from ..config.load import Config, pipe_and_options
 from ..pipe import Pipe
+from ..tensors.finite import finite_checks
 from .cards import cards_of
 from .sheet import draw_sheet
 
@@ -20,5 +21,6 @@ def preview(
     `max_samples` 0 shows the whole batch. With a pipe, `overrides` are those options of `Loader` that pick a batch.
     """
     pipe, options = pipe_and_options(source, overrides, ["seed", "rank", "world_size", "fixed_epoch", "on_error"])
-    cards, shown = cards_of(pipe, options, epoch, step, max_samples)
+    with finite_checks(options.get("on_error") == "replace"):  # show NaN, unless training would replace the sample
+        cards, shown = cards_of(pipe, options, epoch, step, max_samples)
     return draw_sheet(f"Epoch {epoch}, step {step}, {shown}", cards)

@@ -2,18 +2,21 @@
 
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
 
 from ..errors import SampleError
 from ..storage import File
+from .finite import surely_finite
 from .lazy import Lazy, Shape, fill
 from .ref import Ref
-from .scratch import bytes_of
+from .scratch import BLOCK, bytes_of
 from .timing import timed
 from .tree import Group, tensors
 
@@ -78,6 +81,7 @@ class RowsOf(Column):
     shape: Shape
     dtype: torch.dtype
     stage: str | None
+    checked: str | None = None  # as for a `Ref`
 
     @classmethod
     def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, Picked]) -> "RowsOf | None":
@@ -98,12 +102,24 @@ class RowsOf(Column):
         items: list[Any] = [None] * self.length
         for ref, (places, rows) in self.shards:
             for place, row in zip(places, map(ref.row_taker(), rows), strict=True):
-                items[place], row.stage = row, self.stage
+                items[place], row.stage, row.checked = row, self.stage, self.checked
         return items
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
         size = math.prod(self.shape) * self.dtype.itemsize
         return ((ref.file, ref.offset + row * size, size) for ref, (_, rows) in self.shards for row in rows if size)
+
+    def _blocks(self, together: int) -> Mapping[int, Sequence[tuple[Ref, Picked]]]:
+        """Divide the batch into blocks of `together` samples, and return the rows of each by its first place."""
+        if together >= self.length:
+            return {0: self.shards}
+        blocks: dict[int, list[tuple[Ref, Picked]]] = defaultdict(list)
+        for ref, (places, rows) in self.shards:
+            end = 0
+            for number, members in groupby(places, lambda place: place // together):
+                start, end = end, end + len(list(members))
+                blocks[number * together].append((ref, (places[start:end], rows[start:end])))
+        return blocks
 
     def write(self, out: torch.Tensor) -> None:
         """As `fill` does."""
@@ -112,11 +128,15 @@ class RowsOf(Column):
             return
         target, stage = bytes_of(out), self.stage
         size = len(target) // self.length
+        together = self.length if self.checked is None else max(BLOCK * self.length // out.numel(), 1)
         try:
             with timed(stage):
-                for ref, (places, rows) in self.shards:
-                    offsets = [ref.offset + row * size for row in rows]
-                    ref.file.scatter(offsets, size, target, [place * size for place in places])
+                for start, shards in self._blocks(together).items():
+                    for ref, (places, rows) in shards:
+                        offsets = [ref.offset + row * size for row in rows]
+                        ref.file.scatter(offsets, size, target, [place * size for place in places])
+                    if self.checked is not None and not surely_finite(block := out[start : start + together]):
+                        fill(self._items[start : start + together], block)  # which finds the fault and names it
         except SampleError as error:
             error.stage = error.stage or stage
             raise

@@ -8,7 +8,9 @@ from typing import TypeVar
 import torch
 from typing_extensions import Self
 
+from ..errors import SampleError
 from ..storage import File
+from .finite import copy_checked, require_finite, surely_finite, to_checked
 from .lazy import Lazy, Shape, Tensorlike, fill, narrow
 from .ref import Ref
 from .scratch import BLOCK, scratch
@@ -28,7 +30,7 @@ class Constant(Lazy):
 
     @classmethod
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
-        out.copy_(values[0].scalar())
+        out.copy_(to_checked(values[0].scalar(), out.dtype))
 
     def scalar(self) -> torch.Tensor:
         return torch.tensor(self.value, dtype=torch.float64, device="cpu").to(self.dtype)
@@ -57,7 +59,7 @@ class Converted(Lazy):
         for group, place in _groups(sources, out):
             with scratch(place.shape, values[0].dtype) as block:
                 fill(group, block)
-                place.copy_(block)
+                copy_checked(block, place)
 
 
 class StandIn(Converted):
@@ -65,6 +67,30 @@ class StandIn(Converted):
 
     __slots__ = ()
     stage = "dropout"
+
+
+class Checked(Converted):
+    """A value that is tested for NaN and Inf as it is written. A `Ref` needs none, as it can test itself."""
+
+    __slots__ = ("name", "stage")
+
+    def __init__(self, source: Lazy, name: str, stage: str) -> None:
+        super().__init__(source, source.dtype)
+        self.name, self.stage = name, stage
+
+    def family(self) -> Hashable:
+        return Checked, self.dtype, self.name
+
+    @classmethod
+    def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        for group, place in _groups(values, out):
+            fill([value.source for value in group], place)
+            try:
+                for value in () if surely_finite(place) else group:  # a cast may have added or hidden an Inf
+                    require_finite(Converted(value.source, value.dtype).tensor(), value.name)
+            except SampleError as error:
+                error.stage = values[0].stage
+                raise
 
 
 class Affine(Lazy):
@@ -159,7 +185,7 @@ def _ranges(value: Tensorlike) -> Iterator[tuple[File, int, int]]:
 
 
 def _round(block: torch.Tensor, dtype: torch.dtype, out: torch.Tensor) -> None:
-    out.copy_(block if dtype in (out.dtype, block.dtype) else block.to(dtype))
+    copy_checked(block if dtype == out.dtype else to_checked(block, dtype), out)
 
 
 def _groups(values: Sequence[T], out: torch.Tensor) -> Iterator[tuple[Sequence[T], torch.Tensor]]:
@@ -183,7 +209,7 @@ def _joined(first: Tensorlike, second: Tensorlike) -> Ref | None:
     """Both as one reference [2, ...], so that chunks of one channels-last tensor are read once."""
     if not isinstance(first, Ref) or not isinstance(second, Ref):
         return None
-    if (first.file, first.dtype, first.strides) != (second.file, second.dtype, second.strides):
+    if (first.file, first.family(), first.strides) != (second.file, second.family(), second.strides):
         return None
     skip, unaligned = divmod(second.offset - first.offset, first.dtype.itemsize)
     return None if skip < 0 or unaligned else first.restrided(0, (2, *first.shape), (skip, *first.steps()))

@@ -1,7 +1,7 @@
 """Dtypes by name, and which of them a field gets."""
 
 import fnmatch
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +9,13 @@ import torch
 from ..errors import RecipeError
 from ..messages import suggest
 from .lazy import Tensorlike
-from .tree import as_tensors, is_structure, like, map_tensors
+from .tree import TENSORS, as_tensors, is_structure, like, map_tensors, tensors
 
 Dtype = torch.dtype | str
 Dtypes = Dtype | Mapping[str, Dtype | None] | None
-"""One dtype for all floats, None for as stored, or either by name, dotted path or glob, with "*" for other floats."""
+"""One dtype for latents and embeddings, None for as stored, or either by name, dotted path or glob, or "*"."""
+
+SMALL = 8  # values in the longest vector that one dtype for all fields leaves alone, such as a size or a crop box
 
 _BY_NAME = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _BY_NAME |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
@@ -41,41 +43,47 @@ def check_dtypes(dtypes: Dtypes) -> None:
             )
 
 
+def is_small(shape: Sequence[int], varies: bool = False) -> bool:
+    """Tell whether a sample's tensor is a scalar or a short vector. If its length `varies`, it is never short."""
+    return not shape or (not varies and len(shape) == 1 and shape[0] <= SMALL)
+
+
 class Rule(NamedTuple):
     dtype: Dtype | None
-    floats_only: bool = False
+    is_default: bool = False  # it does not name the field, so it applies only to floats that are not small
     takes_numbers: bool = False  # this very place is named, so numerals and lists of numbers become tensors too
 
-    def result(self, stored: torch.dtype) -> torch.dtype:
-        stays = self.dtype is None or (self.floats_only and not stored.is_floating_point)
-        return stored if stays else to_dtype(self.dtype)  # type: ignore[arg-type]
+    def result(self, stored: torch.dtype, small: bool = False) -> torch.dtype:
+        if self.dtype is None or (self.is_default and (small or not stored.is_floating_point)):
+            return stored
+        return to_dtype(self.dtype)
 
 
 def rule_for(dtypes: Dtypes, field: str, path: str | None = None) -> Rule:
-    """For a dotted `path` that starts with `field`. The longest name wins; then a glob that matches the field."""
+    """Find the rule for a dotted `path` that starts with `field`. The longest name wins, and then the first glob."""
     if not isinstance(dtypes, Mapping):
         return Rule(dtypes, True)
-    place = path = path or field
-    while place not in dtypes and len(place) > len(field):
-        place = place.rpartition(".")[0]
-    name = place if place in dtypes else next((x for x in dtypes if x != "*" and fnmatch.fnmatchcase(field, x)), "*")
-    return Rule(dtypes.get(name), name == "*", name != "*" and place == path and dtypes[name] is not None)
-
-
-def target(dtypes: Dtypes, field: str, stored: torch.dtype, path: str | None = None) -> torch.dtype:
-    """The dtype that a tensor in `field`, or at a `path` into it, gets."""
-    return rule_for(dtypes, field, path).result(stored)
+    places = [path or field]
+    while len(places[-1]) > len(field):
+        places.append(places[-1].rpartition(".")[0])
+    globs = ((name, x) for name in dtypes if name != "*" for x in reversed(places) if fnmatch.fnmatchcase(x, name))
+    name, place = next(((x, x) for x in places if x in dtypes), None) or next(globs, ("*", None))
+    return Rule(dtypes.get(name), name == "*", place == places[0] and dtypes[name] is not None)
 
 
 def cast_tensors(
     convert: Callable[[Tensorlike, torch.dtype], Any],
+    small: Callable[[str, Sequence[int]], bool],
     dtypes: Dtypes,
     value: Any,
     field: str,
     path: str,
-    seen: dict[object, dict[int, Any]] | None = None,
+    seen: dict[object, tuple[Tensorlike, Any]] | None = None,
 ) -> Any:
-    """`value`, which lies at `path`, with `convert` of each tensor and its target. `seen` keeps shared ones shared."""
+    """Return `value`, which lies at `path`, with each tensor converted to the dtype that its rule gives.
+
+    `small` judges a tensor by its path and shape. `seen` keeps shared tensors shared.
+    """
     seen = {} if seen is None else seen
     goes_in = isinstance(dtypes, Mapping) and (not path or any(name.startswith(f"{path}.") for name in dtypes))
     if goes_in and (isinstance(value, Mapping) or is_structure(value)):
@@ -83,7 +91,20 @@ def cast_tensors(
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             inner = f"{path}.{key}" if path else str(key)
             item = as_tensors(item, inner) if rule_for(dtypes, field or inner, inner).takes_numbers else item
-            items[key] = cast_tensors(convert, dtypes, item, field or inner, inner, seen)
+            items[key] = cast_tensors(convert, small, dtypes, item, field or inner, inner, seen)
         return items if isinstance(value, Mapping) else like(value, items.values())
-    rule = rule_for(dtypes, field, path)
-    return map_tensors(lambda x: convert(x, rule.result(x.dtype)), value, seen.setdefault(rule[:2], {}))
+
+    def cast(tensor: Tensorlike) -> Any:
+        inner = path if tensor is value else paths[id(tensor)]
+        rule = rule_for(dtypes, field, inner)
+        dtype = rule.result(tensor.dtype)
+        if dtype != tensor.dtype and rule.is_default and small(inner, tensor.shape):
+            dtype = tensor.dtype
+        if (key := (id(tensor), dtype)) not in seen:
+            seen[key] = tensor, convert(tensor, dtype)  # holding the tensor keeps its id taken
+        return seen[key][1]
+
+    if isinstance(value, TENSORS):
+        return cast(value)
+    paths = {id(tensor): inner for inner, tensor in tensors(value, path)}
+    return map_tensors(cast, value)

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import Self
 
+from ..errors import SampleError
 from ..storage import File
+from .finite import copy_checked
 from .timing import timed
 
 Shape = tuple[int, ...]
@@ -57,10 +59,15 @@ def fill(values: Sequence[Tensorlike], out: torch.Tensor) -> None:
         group: list[Any] = list(members)
         if family is None:
             for place, value in enumerate(group, start):
-                out[place].copy_(value.detach())
+                copy_checked(value.detach(), out[place])
         else:
-            with timed(group[0].stage):
-                type(group[0]).write(group, out[start : start + len(group)])
+            try:
+                with timed(group[0].stage):
+                    type(group[0]).write(group, out[start : start + len(group)])
+            except SampleError as error:
+                if error.kind == "not_finite" and len(group) == 1:  # the runner retries each sample alone
+                    error.file = error.file or next((file.path for file, _, _ in group[0].ranges()), None)
+                raise
         start += len(group)
 
 

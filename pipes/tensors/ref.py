@@ -1,7 +1,7 @@
 """A tensor that lies in a file."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from ..errors import SampleError
 from ..storage import File
+from .finite import copy_checked, require_finite
 from .lazy import Lazy, Shape
 from .scratch import BLOCK, bytes_of, scratch
 
@@ -53,10 +54,11 @@ def _runs(shape: Shape, steps: Shape, size: int) -> tuple[list[int], int, Shape]
 class Ref(Lazy):
     """Little-endian elements from byte `offset` on. `strides` count elements; None means row-major.
 
-    Whoever makes one has checked that it lies inside the file.
+    Whoever makes one has checked that it lies inside the file. If `checked` holds a field's name, reading raises for
+    NaN and Inf, and so does reading any part.
     """
 
-    __slots__ = ("file", "offset", "stage", "strides")
+    __slots__ = ("checked", "file", "offset", "stage", "strides")
 
     def __init__(
         self,
@@ -66,6 +68,7 @@ class Ref(Lazy):
         shape: Shape,
         strides: Shape | None = None,
         stage: str | None = None,
+        checked: str | None = None,
     ) -> None:
         self.file = file
         self.offset = offset
@@ -73,11 +76,19 @@ class Ref(Lazy):
         self.shape = shape
         self.strides = strides
         self.stage = stage
+        self.checked = checked
+
+    def with_check(self, name: str | None) -> "Ref":
+        return Ref(self.file, self.offset, self.dtype, self.shape, self.strides, self.stage, name)
+
+    def family(self) -> Hashable:
+        return type(self), self.dtype, self.checked
 
     def restrided(self, skip: int, shape: Shape, strides: Shape) -> "Ref":
         """Another view of the same elements, starting `skip` elements on."""
         offset = self.offset + skip * self.dtype.itemsize
-        return Ref(self.file, offset, self.dtype, shape, None if _is_dense(shape, strides) else strides, self.stage)
+        steps = None if _is_dense(shape, strides) else strides
+        return Ref(self.file, offset, self.dtype, shape, steps, self.stage, self.checked)
 
     def steps(self) -> Shape:
         return self.strides or row_major(self.shape)
@@ -90,7 +101,7 @@ class Ref(Lazy):
 
     def row_taker(self) -> Callable[[Any], "Ref"]:
         """A function from a row's number to that row. It runs once a sample, so it does little."""
-        file, offset, dtype, stage = self.file, self.offset, self.dtype, self.stage
+        file, offset, dtype, stage, checked = self.file, self.offset, self.dtype, self.stage, self.checked
         count, shape = self.shape[0] if self.shape else 0, self.shape[1:]
         step = self.steps()[0] * dtype.itemsize if count else 0
         strides = self.strides and self.strides[1:]
@@ -101,7 +112,7 @@ class Ref(Lazy):
             if type(row) is not int or not 0 <= row < count:
                 cause = f"row {row!r} is out of range for a tensor of shape {list(self.shape)}. Correct the table."
                 raise SampleError(cause, file=file.path, kind="index")
-            return Ref(file, offset + row * step, dtype, shape, strides, stage)
+            return Ref(file, offset + row * step, dtype, shape, strides, stage, checked)
 
         return take
 
@@ -118,12 +129,17 @@ class Ref(Lazy):
             if any(value.strides for value in values):
                 for value, place in zip(values, out, strict=True):
                     value.write_strided(place)
-            elif first.dtype == out.dtype:
+            elif first.dtype == out.dtype and first.checked is None:
                 _read_dense(values, out)
             else:
-                _read_and_cast(values, out.view(len(values), -1))
+                _read_in_blocks(values, out.view(len(values), -1))
         except SampleError as error:
             error.stage = error.stage or first.stage
+            if error.kind == "not_finite" and first.checked is not None and len(values) == 1:
+                try:  # the message should count all of the tensor, and not one block
+                    require_finite(first.with_check(None).tensor(), first.checked)
+                except SampleError as whole:
+                    error.cause = whole.cause
             raise
 
     def _runs(self) -> tuple[list[int], int, Shape]:
@@ -136,10 +152,12 @@ class Ref(Lazy):
         places = range(0, len(offsets) * length, length)
         if self.dtype == out.dtype and _is_dense(self.shape, strides):
             self.file.scatter(offsets, length, bytes_of(out), places)
+            if self.checked is not None:
+                require_finite(out, self.checked)
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:
             self.file.scatter(offsets, length, bytes_of(packed), places)
-            out.copy_(packed.as_strided(self.shape, strides))
+            copy_checked(packed.as_strided(self.shape, strides), out, self.checked)
 
 
 class Unreadable(Ref):
@@ -175,20 +193,23 @@ def _read_dense(values: Sequence[Ref], out: torch.Tensor) -> None:
         file.scatter(offsets, length, target, places)
 
 
-def _read_and_cast(values: Sequence[Ref], out: torch.Tensor) -> None:
-    """Through a block that stays in the cache: several small values at once, or a large one in pieces."""
-    dtype, count = values[0].dtype, out.shape[1]
+def _read_in_blocks(values: Sequence[Ref], out: torch.Tensor) -> None:
+    """Cast and check each block while it is in the cache: several small values at once, or a large one in pieces."""
+    dtype, checked, count = values[0].dtype, values[0].checked, out.shape[1]
     together, piece = max(BLOCK // count, 1), min(BLOCK, count)
-    with scratch((together, piece), dtype) as block:
+    in_place = dtype == out.dtype  # copying a tensor to itself costs nothing
+    with scratch((together, piece), dtype) as buffer:
         if piece == count:
             for start in range(0, len(values), together):
-                group = values[start : start + together]
-                _read_dense(group, block[: len(group)])
-                out[start : start + together].copy_(block[: len(group)])
+                group, part = values[start : start + together], out[start : start + together]
+                block = part if in_place else buffer[: len(group)]
+                _read_dense(group, block)
+                copy_checked(block, part, checked)
             return
-        whole, memory = block[0], bytes_of(block)
+        whole, memory = buffer[0], bytes_of(buffer)
         for value, row in zip(values, out, strict=True):
             for start, part in zip(range(0, count, piece), row.split(piece), strict=True):
                 length = min(piece, count - start)
-                value.file.read_into(value.offset + start * dtype.itemsize, memory[: length * dtype.itemsize])
-                part.copy_(whole if length == piece else whole[:length])
+                target = bytes_of(part) if in_place else memory[: length * dtype.itemsize]
+                value.file.read_into(value.offset + start * dtype.itemsize, target)
+                copy_checked(part if in_place else whole if length == piece else whole[:length], part, checked)

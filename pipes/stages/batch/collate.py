@@ -1,13 +1,14 @@
 """The stages that say how samples become a batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from ...core.collation import Collation
 from ...core.names import is_glob
 from ...core.rows import Rows
 from ...core.stage import CollateStage, Declaration, RowsStage, Stage
+from ...errors import RecipeError
 
 Mode = Literal["stack", "cat", "pad", "list"]
 Modes = Mode | Mapping[str, Mode]
@@ -15,11 +16,11 @@ Modes = Mode | Mapping[str, Mode]
 
 @dataclass(frozen=True, kw_only=True)
 class _Pads(Stage):
-    pad_dim: int | Mapping[str, int] = 0
-    pad_value: float | Mapping[str, float] = 0
+    pad_dim: int | Mapping[str, int] | None = 0
+    pad_value: float | Mapping[str, float] | None = 0
     pad_to: int | Mapping[str, int] | None = None
     pad_multiple: int | Mapping[str, int] | None = None
-    truncate: bool = False
+    truncate: bool | None = False
 
     def __post_init__(self) -> None:
         for given in (self.pad_to, self.pad_multiple):
@@ -32,7 +33,7 @@ class _Pads(Stage):
         sized = [path for given in (self.pad_to, self.pad_multiple) if isinstance(given, Mapping) for path in given]
         modes = {**modes, **{path: "pad" for path in sized if path not in modes}}
         pads = {"dim": self.pad_dim, "value": self.pad_value, "to": self.pad_to, "multiple": self.pad_multiple}
-        return Collation(modes, {name: x for name, x in (pads | {"truncate": self.truncate}).items() if x})
+        return Collation(modes, {name: x for name, x in (pads | {"truncate": self.truncate}).items() if x is not None})
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,15 @@ class CollateAs(_Pads, RowsStage):
 
     mode: Modes
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        told = self._collation(self.mode)
+        paths = [*told.modes, *told.padded_paths()]
+        try:
+            told.require_used([path for path in paths if (told.named_mode(path, {}) or told.default({})) == "pad"])
+        except RecipeError as error:
+            raise RecipeError(f"{self.describe()}: {error}") from None
+
     def declare(self) -> Declaration:
         return Declaration((), closes=True)
 
@@ -57,7 +67,9 @@ class CollateAs(_Pads, RowsStage):
         for pattern, mode in told.modes.items():
             rows.require_paths([] if is_glob(pattern) else [pattern])
             hints |= dict.fromkeys(["*"] if pattern == "*" else rows.names([pattern]), mode)
-        hints = {path: "pad" for path in told.padded_paths() if told.mode(path, {}) == "pad"} | hints
+        hints = {
+            path: "pad" for path in told.padded_paths() if (told.named_mode(path, {}) or told.default({})) == "pad"
+        } | hints
         rows.modes |= {path: told.padding(path) if mode == "pad" else mode for path, mode in hints.items()}
 
 
@@ -71,16 +83,21 @@ class Collate(_Pads, CollateStage):
 
     Args:
         mode: "stack" (the default), "cat" on the first dimension, "list", or "pad"; or a mapping from names, dotted
-            paths and globs to those. "pad" fills up to the batch's longest sample, and adds `<field>_mask`, true where
-            there is data.
-        pad_dim: the dimension to pad. Each `pad_` argument may be a mapping by field.
-        pad_value: what to fill with
+            paths and globs to those. "cat" joins samples of uneven length only for a field that is named. "pad" fills
+            up to the batch's longest sample, and adds `<field>_mask`, true where there is data.
+        pad_dim: the dimension to pad; by default the first. Each `pad_` argument may be a mapping by field, wins over
+            `collate_as`, and is an error where nothing is padded.
+        pad_value: what to fill with; by default 0
         pad_to: always pad to this length; with `pad_multiple`, at most
         pad_multiple: round the length up to a multiple of this
         truncate: keep the start of a sample that is longer than `pad_to`. Otherwise it is an error.
     """
 
     mode: Modes | None = None
+    _: KW_ONLY
+    pad_dim: int | Mapping[str, int] | None = None
+    pad_value: float | Mapping[str, float] | None = None
+    truncate: bool | None = None
 
     def collation(self) -> Collation:
         return self._collation(self.mode)

@@ -27,13 +27,13 @@ class Pin(DeviceStage):
 class ToDevice(DeviceStage):
     """Move the batch to the GPU, and cast it on the way.
 
-        pipe.batch(8).to_device("auto", dtype="bfloat16", keep=["timestep", "size"])
+        pipe.batch(8).to_device("auto", dtype="bfloat16")
 
     Args:
         device: "auto" is this rank's accelerator if there is one, and null stays put
-        dtype: for floating-point tensors, or a mapping as in `cast`. Bools and integers keep theirs.
-        keep: floats not to cast, as names, dotted paths or globs: bfloat16 would turn 0.9987 into 1.0, and 1023 into
-            1024
+        dtype: for latents and embeddings, or a mapping as in `cast`. Bools, integers, scalars and unpadded vectors of
+            at most 8 values keep theirs, because bfloat16 would turn a timestep of 0.9987 into 1.0.
+        keep: more fields not to cast, as names, dotted paths or globs
 
     With workers, a thread starts the copy before the trainer asks for the batch; on CUDA it runs on a side stream.
     """
@@ -47,6 +47,8 @@ class ToDevice(DeviceStage):
 
     def __post_init__(self) -> None:
         check_dtypes(self.dtype)
+        for name in as_list(self.keep) if isinstance(self.dtype, Mapping) else ():
+            self.require(self.dtype.get(name) is None, f"{name!r} is in keep and has a dtype. Remove one of them")  # type: ignore[union-attr]
         if isinstance(self.device, str | int) and self.device != "auto":
             try:
                 torch.device(self.device if isinstance(self.device, str) else f"cuda:{self.device}")
@@ -54,7 +56,7 @@ class ToDevice(DeviceStage):
                 raise RecipeError(f"{self.device!r} is not a device. Try 'cuda', 'cuda:1', 'cpu' or 'auto'.") from None
 
     def declare(self) -> Declaration:
-        if not self.keep or self.dtype is None:
+        if not self.keep:
             return Declaration(casts_to=self.dtype)
         dtypes = self.dtype if isinstance(self.dtype, Mapping) else {"*": self.dtype}
         kept = dict.fromkeys(as_list(self.keep))

@@ -1,5 +1,6 @@
 """Arithmetic on latents."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
@@ -12,9 +13,10 @@ from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
 from ...formats.registry import read_any
 from ...storage import Storage, paths
-from ...tensors.computed import Affine, Converted, Gaussian
+from ...tensors.computed import Affine, Checked, Converted, Gaussian
 from ...tensors.dtypes import Dtype, to_dtype
-from ...tensors.lazy import Shape, Tensorlike, narrow
+from ...tensors.finite import automatic_checks
+from ...tensors.lazy import Lazy, Shape, Tensorlike, narrow
 from ...tensors.tree import materialize
 
 Numbers = float | torch.Tensor | Sequence[float] | None
@@ -26,12 +28,19 @@ def _result_dtype(dtype: Dtype | None, value: Tensorlike) -> torch.dtype:
     return value.dtype if value.dtype.is_floating_point else torch.float32
 
 
+def _checked(values: Sequence[Lazy], name: str, stage: str) -> Sequence[Lazy]:
+    """Have NaN or Inf in a stage's results make a bad sample, unless the pipe has opted out."""
+    return [Checked(value, f"after {stage}, {name}", stage) for value in values] if automatic_checks.get() else values
+
+
 @dataclass(frozen=True)
 class SampleLatent(RowsStage):
     """Draw a latent from a VAE's stored moments: mean + std × noise, with new noise each epoch.
 
         pipe.sample_latent("mean", "logvar", to="latents")
         pipe.sample_latent(moments="npy", std=True)
+
+    NaN or Inf in the result makes a bad sample.
 
     Args:
         mean: the field with the mean
@@ -59,6 +68,10 @@ class SampleLatent(RowsStage):
 
     def __post_init__(self) -> None:
         self.require(self.clamp is None or self.clamp[0] <= self.clamp[1], "clamp is (lowest, highest)")
+        names_fields = (self.mean, self.logvar) != ("mean", "logvar") or isinstance(self.std, str)
+        self.require(self.moments is None or not names_fields, "give either moments, or the fields of the two halves")
+        self.require(self.moments is not None or self.dim is None, "dim is for moments")
+        self.require(not self.std or self.logvar == "logvar", "give either logvar or std")
         self.require(self.dtype is None or to_dtype(self.dtype).is_floating_point, "dtype must be a float")
 
     def is_random(self) -> bool:
@@ -85,13 +98,15 @@ class SampleLatent(RowsStage):
                 raise SampleError(cause, file=origin(mean), kind="shape")
         for name in (self.mean, spread) if self.moments is None else (self.moments,):
             rows.columns.pop(name, None)
+        latents: list[Lazy]
         if self.mode:
-            rows[self.to] = [Converted(mean, _result_dtype(self.dtype, mean)) for mean, _ in pairs]
+            latents = [Converted(mean, _result_dtype(self.dtype, mean)) for mean, _ in pairs]
         else:
-            rows[self.to] = [
+            latents = [
                 Gaussian(mean, other, (not self.std, self.clamp), rng.seed, _result_dtype(self.dtype, mean))
                 for (mean, other), rng in zip(pairs, rows.rngs(), strict=True)
             ]
+        rows[self.to] = _checked(latents, self.to, "sample_latent")
 
     def _halves(self, value: Tensorlike) -> tuple[Tensorlike, Tensorlike]:
         dim = channel_dim(value.shape, self.dim)
@@ -108,6 +123,8 @@ class Normalize(RowsStage):
 
         pipe.normalize("latents", scale=0.18215)
         pipe.normalize("latents", stats_file="stats.pt")
+
+    NaN or Inf in the result makes a bad sample.
 
     Args:
         fields: those to normalize
@@ -137,6 +154,7 @@ class Normalize(RowsStage):
             for term in (self.mean, self.std)
         ]
         self.require(all(t is None or t.isfinite().all() for t in terms), "mean and std must be finite")
+        self.require(math.isfinite(self.scale), "scale must be finite")
         self.require(all(t is None or t.dim() <= 1 for t in terms), "mean and std take one value a channel")
         self.require(terms[1] is None or terms[1].all(), "std cannot be 0")
         object.__setattr__(self, "_terms", terms)
@@ -164,7 +182,9 @@ class Normalize(RowsStage):
                 if value.shape not in terms:
                     mean, std = (self._aligned(term, name, value) for term in self._terms)
                     terms[tuple(value.shape)] = mean, std, self.scale
-            rows[name] = [Affine(value, terms[value.shape], _result_dtype(self.dtype, value)) for value in values]
+            results = [Affine(value, terms[value.shape], _result_dtype(self.dtype, value)) for value in values]
+            has_floats = any(value.dtype.is_floating_point for value in values)  # pixels cannot give NaN
+            rows[name] = _checked(results, name, "normalize") if has_floats else results
 
     def _aligned(self, term: torch.Tensor | None, name: str, value: Tensorlike) -> torch.Tensor | None:
         if term is None or not term.dim():

@@ -1,36 +1,42 @@
 """Stages that convert or test a sample's values."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...core.arguments import as_list
+from ...core.casting import CastStage
 from ...core.collation import has_path
-from ...core.finite import require_finite
+from ...core.finite import FiniteStage
 from ...core.names import is_glob
-from ...core.rows import WHOLE, Rows, origin
+from ...core.rows import WHOLE, Rows
 from ...core.stage import Declaration, Fields, RowsStage
 from ...tensors import computed
 from ...tensors.columns import RowsOf
-from ...tensors.dtypes import Dtypes, cast_tensors, check_dtypes, rule_for
+from ...tensors.dtypes import Dtypes, cast_tensors, check_dtypes, is_small, rule_for
+from ...tensors.finite import automatic_checks, require_finite, to_checked
 from ...tensors.lazy import Lazy, Tensorlike
-from ...tensors.tree import as_tensors, from_numpy, leaves
+from ...tensors.ref import Ref
+from ...tensors.tree import TENSORS, as_tensors, from_numpy, leaves, map_tensors
 
 
 @dataclass(frozen=True)
-class Cast(RowsStage):
+class Cast(CastStage):
     """Change the dtype of tensors.
 
         pipe.cast("bfloat16")
-        pipe.cast({"*": "bfloat16", "sigma": None})
+        pipe.cast({"*": "bfloat16", "pose": None, "sigma": "float32"})
+
+    A sample with a value that overflows the new dtype, as 1e5 does float16, is a bad sample.
 
     Args:
-        dtype: one for every floating-point tensor, or a mapping from names, dotted paths and globs. There "*" is all
-            other floats, and null is no cast. A named field may also hold a number, a list of numbers, or a CSV's
-            numeral.
+        dtype: one dtype for latents and embeddings, or a mapping from names, dotted paths and globs. One dtype, or "*"
+            in a mapping, casts all floating-point tensors except scalars and unpadded vectors of at most 8 values, such
+            as timesteps and sizes. A named field is always cast, unless its dtype is null, and may also hold a number,
+            a list of numbers, or a CSV's numeral.
     """
 
     dtype: Dtypes
@@ -49,7 +55,8 @@ class Cast(RowsStage):
         for name in self.dtype if isinstance(self.dtype, Mapping) else ():
             if not (is_glob(name) or has_path(rows, name)):
                 rows[name] = rows[name]  # such as `__source__`; refuses an unknown one
-        seen: dict[object, dict[int, Any]] = {}
+        seen: dict[object, tuple[Tensorlike, Any]] = {}
+        small = self.batching.in_batch(rows.samples()[0]) if rows.collated else self.batching.in_samples(rows)
         for name, column in rows.columns.items():
             field = "" if name == WHOLE else name
             rule = rule_for(self.dtype, field)
@@ -58,42 +65,77 @@ class Cast(RowsStage):
             if isinstance(self.dtype, Mapping) and rule == (None, True, False) and not _reaches(self.dtype, field):
                 continue
             values = (as_tensors(value, name) if rule.takes_numbers else from_numpy(value) for value in column)
-            rows[name] = [cast_tensors(_converted, self.dtype, value, field, field, seen) for value in values]
+            rows[name] = [cast_tensors(_converted, small, self.dtype, value, field, field, seen) for value in values]
 
 
 def _reaches(dtypes: Mapping[str, Any], field: str) -> bool:
-    return not field or any(name.startswith(f"{field}.") for name in dtypes)
+    return not field or any(name.startswith(f"{field}.") or (name != "*" and is_glob(name)) for name in dtypes)
 
 
 def _converted(value: Tensorlike, dtype: torch.dtype) -> Tensorlike:
     if dtype == value.dtype:
         return value
-    return computed.Converted(value, dtype) if isinstance(value, Lazy) or value.is_cpu else value.to(dtype)
+    return computed.Converted(value, dtype) if isinstance(value, Lazy) or value.is_cpu else to_checked(value, dtype)
 
 
 @dataclass(frozen=True)
-class CheckFinite(RowsStage):
-    """Treat a sample as bad if it holds NaN or Inf.
+class CheckFinite(FiniteStage):
+    """Treat a sample as bad if it holds NaN or Inf. Values are tested as they are read, so unread ones cost nothing.
 
-        pipe.check_finite("latents")
+        pipe.check_finite("text")
+        pipe.check_finite(False)
 
     Args:
-        fields: the tensors to look at, as names or globs
+        fields: the tensors to look at, as names or globs. False turns off the automatic checks of the whole pipe:
+            those of a recipe, of `sample_latent` and `normalize`, and for overflow in a cast.
+        automatic: for recipes. The check is one that `check_finite(False)` turns off, and no part of `precompute`'s
+            fingerprints. A glob may match nothing, and skips scalars, short vectors, masks and biases.
     """
 
-    fields: Fields = "*"
+    fields: Fields | bool = "*"
+    _: KW_ONLY
+    automatic: bool = False
+
+    def opts_out(self) -> bool:
+        return self.fields is False
 
     def declare(self) -> Declaration:
+        if isinstance(self.fields, bool):
+            return Declaration(["*"] * self.fields, closes=not self.fields)
         return Declaration(as_list(self.fields))
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
         return iter(())  # a check tests every value anyway
 
     def run(self, rows: Rows) -> None:
-        for name in rows.names(as_list(self.fields)):
-            loaded = rows.loaded(rows[name])
-            for unread, value in zip(rows[name], loaded, strict=True):
-                for (path, item), (_, source) in zip(leaves(value, name), leaves(unread), strict=True):
-                    tensor = from_numpy(np.float64(item) if isinstance(item, float) else item)
-                    require_finite(tensor, path, origin(source))
-            rows[name] = loaded
+        if self.automatic and not automatic_checks.get():
+            return
+        patterns = self.declare().reads or ()
+        for name in rows.names(patterns):
+            column, guessed = rows[name], self.automatic and name not in patterns
+            if not isinstance(column, RowsOf):
+                rows[name] = [self._checked(value, name, guessed) for value in column]
+            elif column.dtype.is_floating_point and not (guessed and _may_hold_inf(name, column.shape)):
+                rows[name] = replace(column, checked=name)
+
+    def _checked(self, value: Any, name: str, guessed: bool) -> Any:
+        """Return `value` with its unread tensors marked for the test. The others are tested now."""
+        marked: dict[int, Lazy] = {}
+        for path, item in [(name, value)] if isinstance(value, TENSORS) else leaves(value, name):
+            if guessed and _may_hold_inf(path, getattr(item, "shape", ())):
+                continue
+            if isinstance(item, Lazy):
+                if item.dtype.is_floating_point:
+                    marked[id(item)] = (
+                        item.with_check(path) if isinstance(item, Ref) else computed.Checked(item, path, "check_finite")
+                    )
+            elif isinstance(tensor := from_numpy(np.float64(item) if isinstance(item, float) else item), torch.Tensor):
+                require_finite(tensor, path)
+        if not marked or isinstance(value, Lazy):
+            return marked.get(id(value), value)
+        return map_tensors(lambda item: marked.get(id(item), item), value)
+
+
+def _may_hold_inf(path: str, shape: Sequence[int]) -> bool:
+    """Tell whether NaN or Inf can be meant, as for a missing score or in an attention bias."""
+    return is_small(shape) or "mask" in path or "bias" in path

@@ -1,0 +1,116 @@
+"""Tests for NaN, Inf and overflow that are cheap enough to run on each block on its way into the batch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+import torch
+
+from ..errors import SampleError
+
+automatic_checks = ContextVar("latentpipes_automatic_checks", default=True)
+
+_UNNAMED = "a tensor"
+_OPT_OUT = "To allow it, add check_finite(False) to the pipe, or give a recipe check_finite=False."
+# For each dtype: the integer dtype of its size, and the bits of Inf. Only a NaN has a larger magnitude.
+_INF_BITS = {
+    torch.float16: (torch.int16, 0x7C00),
+    torch.bfloat16: (torch.int16, 0x7F80),
+    torch.float32: (torch.int32, 0x7F80_0000),
+    torch.float64: (torch.int64, 0x7FF0 << 48),
+}
+
+
+@contextmanager
+def finite_checks(enabled: bool) -> Iterator[None]:
+    """Unless `enabled`, turn off every check inside the block but those of a `check_finite` that the user wrote."""
+    token = automatic_checks.set(enabled and automatic_checks.get())
+    try:
+        yield
+    finally:
+        automatic_checks.reset(token)
+
+
+def surely_finite(tensor: torch.Tensor) -> bool:
+    """Return True if a quick test rules out NaN and Inf. Two integer maxima cost less than any float reduction."""
+    if tensor.dtype not in _INF_BITS or not tensor.is_cpu or not tensor.numel():
+        return False
+    integer, inf = _INF_BITS[tensor.dtype]
+    bits = tensor.detach().view(integer).numpy()
+    return int(bits.max()) < inf and int(bits.view(f"u{bits.itemsize}").max()) < inf + (1 << 8 * bits.itemsize - 1)
+
+
+def require_finite(tensor: torch.Tensor, name: str, file: str | None = None) -> None:
+    """Raise a `SampleError` that counts the NaN and Inf in `tensor`, if it has any."""
+    if not tensor.is_floating_point() or surely_finite(tensor):
+        return
+    tensor = tensor.float() if tensor.itemsize == 1 else tensor
+    if not tensor.isfinite().all():
+        counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
+        cause = f"{name} holds {counts} among {tensor.numel():,} values. Encode it again, or leave it out."
+        raise SampleError(cause, file=file, kind="not_finite")
+
+
+def copy_checked(block: torch.Tensor, out: torch.Tensor, name: str | None = None) -> None:
+    """Copy `block` to `out`, and raise if a value overflows. With a field's `name`, also raise for NaN and Inf."""
+    out.copy_(block)
+    may_overflow = block.dtype != out.dtype and _narrows(block.dtype, out.dtype) and automatic_checks.get()
+    if (name is not None or may_overflow) and not surely_finite(out):
+        if name is not None:
+            require_finite(block, name)
+        if may_overflow:
+            _require_in_range(block.detach(), out.dtype)
+
+
+def to_checked(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return `tensor.to(dtype)`, or raise if a value overflows."""
+    if tensor.dtype == dtype:
+        return tensor
+    out = torch.empty_like(tensor, dtype=dtype)
+    copy_checked(tensor, out)
+    return out
+
+
+@contextmanager
+def naming(field: str) -> Iterator[None]:
+    """Put the name of `field` in the message of an overflow inside the block."""
+    try:
+        yield
+    except SampleError as error:
+        if field and error.kind == "not_finite" and error.cause.startswith(_UNNAMED):
+            error.cause = field + error.cause.removeprefix(_UNNAMED)
+        raise
+
+
+@cache
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    """Return the nearest numbers below and above the range of `dtype` that are not rounded into it."""
+    if not dtype.is_floating_point:
+        return torch.iinfo(dtype).min - 1, torch.iinfo(dtype).max + 1
+    info = torch.finfo(dtype)
+    limit = info.max + math.ldexp(info.eps, math.frexp(info.max)[1] - 2)
+    return -limit, limit
+
+
+@cache
+def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
+    """Tell whether `target` has the smaller range. That of bfloat16 counts as equal to that of float32."""
+    if any(dtype == torch.bool or dtype.is_complex for dtype in (source, target)):
+        return False
+    return any(abs(new) * 1.01 < abs(old) for old, new in zip(_limits(source), _limits(target), strict=True))
+
+
+def _require_in_range(block: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raise if `dtype` cannot hold a finite value of `block`. An Inf that was stored is no overflow."""
+    if not block.numel():
+        return
+    if block.dtype != torch.uint8 and (block.itemsize == 1 or not block.dtype.is_signed):
+        block = block.float()  # torch has no reductions for float8 and the wider unsigned integers
+    low, high = _limits(dtype)
+    for extreme in torch.aminmax(block.nan_to_num(0, 0, 0)):
+        if not low < (value := extreme.item()) < high:
+            name = str(dtype).removeprefix("torch.")
+            cause = f"{_UNNAMED} holds {value:g}, which overflows {name}. Cast this field to a wider dtype. {_OPT_OUT}"
+            raise SampleError(cause, kind="not_finite", stage="cast")
