@@ -65,7 +65,7 @@ def as_word(key: str, value: Any) -> str:
     """Return the override that `split` reads as `value`, in characters that a terminal shows as they are."""
     if isinstance(value, str) and value.isprintable():
         with suppress(RecipeError):
-            if _typed(key, value) == value:
+            if str(_typed(key, value)) == value:  # the argument's type turns a number into text again
                 return f"{key}={value}"
     return f"{key}={yaml_file.one_line(value)}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import warn
+from ..errors import RecipeError
 from .dotted import value_at
 
 SECTION = "dataset.params.video_speech_dataset"
@@ -21,17 +21,24 @@ KEYS = {
     "skip_configs": [f"{SECTION}.llavavid_skip_configs"],
     "sample_method": [f"{SECTION}.sample_method", f"{SECTION}.v2t_sample_method"],
 }
+# How that trainer's own loader treats pictures and short clips.
+LOADER_CHOICES = {"short": "repeat", "background": None, "icc": False, "tone_map": False, "square_pixels": False}
+WITHOUT_EFFECT = "llavavid_local_files_only", "llavavid_dataset_name"  # nothing is ever downloaded by name
 
 
 def flow_of(content: Mapping[str, Any]) -> dict[str, Any]:
-    flow: dict[str, Any] = {"recipe": "video_caption"}
+    flow: dict[str, Any] = {"recipe": "video_caption", **LOADER_CHOICES}
     for param, keys in KEYS.items():
         if (value := next((x for key in keys if (x := value_at(content, key)) is not None), None)) is not None:
             flow[param] = value
     if isinstance(flow.get("skip_configs"), str):
         flow["skip_configs"] = [name.strip() for name in flow["skip_configs"].split(",")]
-    honoured, section = {key for keys in KEYS.values() for key in keys}, value_at(content, SECTION, False)
-    given = section if isinstance(section, Mapping) else {}
-    if others := [key for key in map(str, given) if key.startswith("llavavid_") and f"{SECTION}.{key}" not in honoured]:
-        warn(f"The flow v2t does not honour {', '.join(others)}.")
+    known = {key.rpartition(".")[2] for keys in KEYS.values() for key in keys} | set(WITHOUT_EFFECT)
+    section = value_at(content, SECTION, False)
+    for key, value in section.items() if isinstance(section, Mapping) else ():
+        if str(key).startswith("llavavid_") and key not in known and value not in (None, [], ""):
+            raise RecipeError(
+                f"the flow v2t cannot apply {key}, so its samples would differ from the trainer's. "
+                f"To run without it, add the override {SECTION}.{key}=null."
+            )
     return flow

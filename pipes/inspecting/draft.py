@@ -53,7 +53,7 @@ class Draft:
     def load_pixels(self, name: str, form: str, shapes: Sequence[Sequence[int]]) -> None:
         side = min([SIDES[form], *(size for shape in shapes for size in shape[-2:])])
         frames = {"num_frames": FRAMES} if form == "video" else {}
-        arguments = {"field": name, **frames, "size": side, "mode": "cover"}
+        arguments = {"field": name, **frames, "size": side}
         self.loads.append(Step("decode_frames" if frames else "load_image", arguments, "choose the size"))
         self.fields.append(name)
 
