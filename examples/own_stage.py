@@ -16,7 +16,7 @@ class AddNoise(lp.SampleStage):
     shift: float = 1.0
 
     def __call__(self, sample: lp.Sample, rng: lp.Rng) -> lp.Sample:
-        clean, drawn = sample[self.field], rng.uniform()  # draw from rng, never from a global generator
+        clean, drawn = sample[self.field], rng.uniform()
         time = self.shift * drawn / (1 + (self.shift - 1) * drawn)
         noise = rng.normal(clean.shape)
         return sample | {"noisy": torch.lerp(clean, noise, time), "time": torch.tensor(time), "target": noise - clean}

@@ -3,17 +3,19 @@
 import dataclasses
 import inspect
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import pyarrow as pa
-from torch.utils.data import MapDataPipe, get_worker_info
+import torch
+from torch.utils.data import MapDataPipe
 
 from .core.arguments import call
 from .core.stage import AnyPipe, BatchStage, CollateStage, Combiner, DeviceStage, OrderStage, Stage, TableStage
-from .errors import RecipeError, warn
+from .errors import RecipeError
 from .execute.runner import Runner, Task
 from .messages import suggest
 from .order.schedule import Step
@@ -34,7 +36,7 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import derive, exclude, expect, filter, join, pair, probe, subsets, weight
+from .stages.table import derive, exclude, expect, filter, join, pair, probe, split, subsets, weight
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -84,7 +86,7 @@ class Pipe(_Base, AnyPipe):
         self._stages = tuple(stages)
         Chain(self._stages)  # refuses what cannot work
         self.built_tables = []
-        self._warns_in: Literal["trainer", "worker", "nowhere"] | None = None  # None until a stock loader may have it
+        self._fresh_noise = False  # whether each sample takes its seed from torch's global generator
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -107,12 +109,16 @@ class Pipe(_Base, AnyPipe):
         """Chain any stage, such as your own `SampleStage`."""
         pipe = Pipe((*self._stages, stage))
         pipe.built_tables = [] if isinstance(stage, TableStage) else self.built_tables
+        pipe._fresh_noise = self._fresh_noise
         return pipe
 
     def samples(self) -> "Pipe":
-        """Without the order and batch stages, for a stock `DataLoader` or `StatefulDataLoader`."""
+        """Return the pipe without its order and batch stages, for a stock `DataLoader` or `StatefulDataLoader`.
+
+        Like any `Dataset`, it takes its random numbers from torch's global generator, so epochs differ.
+        """
         pipe = Pipe(_without_batching(self._stages))
-        pipe.built_tables, pipe._warns_in = self.built_tables, "trainer"
+        pipe.built_tables, pipe._fresh_noise = self.built_tables, True
         return pipe
 
     pair = _method(pair.Pair)
@@ -121,7 +127,7 @@ class Pipe(_Base, AnyPipe):
     probe = _method(probe.Probe)
     filter = _method(filter.Filter)
     take = _method(subsets.Take)
-    split = _method(subsets.Split)
+    split = _method(split.Split)
     exclude = _method(exclude.Exclude)
     expect = _method(expect.Expect)
     weight = _method(weight.Weight)
@@ -160,20 +166,27 @@ class Pipe(_Base, AnyPipe):
     to_device = _method(devices.ToDevice)
 
     def __len__(self) -> int:
-        self._warn_once()  # a stock loader asks for the length in the trainer, and for samples in each worker
         return self._plan.samples
 
     def __getitem__(self, index: int) -> Any:
         count = len(self)
         if not -count <= operator.index(index) < count:
             raise IndexError(f"there is no sample {index} in a pipe of {count:,}")
-        return self._runner.samples(self._runner.pick(Task(0, Step(0, operator.index(index) % count, 1))))[0]
+        picks = self._runner.pick(Task(0, Step(0, operator.index(index) % count, 1)))
+        # A DataLoader, Subset or ConcatDataset of torch gets what `samples()` would give it.
+        caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
+        if self._fresh_noise or caller.startswith("torch.utils.data."):
+            picks.seed = int(torch.randint(1 << 62, (), device="cpu"))
+        return self._runner.samples(picks)[0]
 
     def __iter__(self) -> Iterator[Any]:
         """Without this, an IndexError in a user's stage would end a loop in silence."""
         chain = Chain(self._stages)
-        if chain.order.size or chain.order.sizes or chain.order.shuffle or chain.collation:
-            warn("A loop over a pipe gives single samples, unshuffled. For its batches, loop over lp.Loader(pipe).")
+        if chain.order.size or chain.order.sizes or chain.order.packing or chain.order.shuffle or chain.collation:
+            raise RecipeError(
+                "a loop over this pipe would ignore its shuffle, batch and collate stages. "
+                "Loop over lp.Loader(pipe) for batches, or over pipe.samples() for single samples in order."
+            )
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
@@ -202,21 +215,7 @@ class Pipe(_Base, AnyPipe):
                 "a stock DataLoader would ignore this pipe's shuffle, batch and collate stages. "
                 "Use lp.Loader(pipe), or give it pipe.samples()."
             )
-        self._warns_in = self._warns_in or ("worker" if get_worker_info() else "trainer")
         return {}
-
-    def _warn_once(self) -> None:
-        if self._warns_in in (None, "nowhere"):
-            return
-        worker = get_worker_info()
-        is_mine = worker is None or (self._warns_in == "worker" and worker.id == 0)
-        self._warns_in = "nowhere"
-        random = {x.stage.stage_name() for source in self._plan.sources for x in source.stages if x.stage.is_random()}
-        if random and is_mine:
-            warn(
-                f"Under a stock DataLoader, {', '.join(sorted(random))} repeats the same noise each epoch. "
-                "Use lp.Loader for fresh noise and exact resuming."
-            )
 
     def _repr_html_(self) -> str:
         return display.as_html(self, str(self))

@@ -5,11 +5,10 @@ import inspect
 import os
 import pickle
 import re
-import warnings
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader, MapDataPipe, TensorDataset
+from torch.utils.data import ChainDataset, DataLoader, MapDataPipe, Subset, TensorDataset
 from torch.utils.data.datapipes.map import SequenceWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -123,7 +122,7 @@ def test_indexing_and_copying():
         with pytest.raises(IndexError):
             pipe[index]
     for other in (pickle.loads(pickle.dumps(pipe)), copy.deepcopy(pipe)):
-        assert_same(list(other), list(pipe))
+        assert_same([other[index] for index in range(4)], list(numbers(4)))
 
 
 def test_a_user_s_index_error_does_not_end_a_loop():
@@ -149,26 +148,29 @@ def test_inherited_methods_give_a_pipe_or_raise():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("stock", [DataLoader, StatefulDataLoader])
-def test_a_stock_loader_takes_lambdas_and_warns_once(stock, workers, tmp_path):
-    def log(message, *_):  # workers inherit it
-        with open(tmp_path / "warnings", "a") as file:
-            print(message, file=file)
-
+def test_a_stock_loader_takes_lambdas_and_follows_the_global_seed(stock, workers):
     pipe = numbers(6).map(lambda sample: sample).batch(2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", lp.PipeWarning)
-        warnings.showwarning = log
+
+    def two_epochs():
+        torch.manual_seed(3)
         loader = stock(pipe.samples(), 2, num_workers=workers, multiprocessing_context="fork" if workers else None)
-        epochs = [list(loader), list(loader)]
-        assert ids(stock(lp.from_dataset(range(3), to="id").map(lambda sample: sample))) == [0, 1, 2]
-    assert_same(epochs, [list(lp.Loader(pipe))] * 2)
-    assert (tmp_path / "warnings").read_text().count("lp.Loader") == 1
+        return [*loader, *loader]
+
+    batches = two_epochs()
+    assert ids(batches) == list(range(6)) * 2
+    assert len(torch.cat([batch["noise"] for batch in batches]).unique()) == 36
+    assert_same(two_epochs(), batches)
+    assert_same(list(lp.Loader(pipe.samples().batch(2))), list(lp.Loader(pipe)))
 
 
 @pytest.mark.parametrize("stock", [DataLoader, StatefulDataLoader])
 def test_a_stock_loader_with_the_pipe_itself(stock):
-    with pytest.warns(lp.PipeWarning, match="map repeats the same noise"):
-        assert ids(stock(numbers(3))) == [0, 1, 2]
+    pipe = numbers(3)
+    first = pipe[0]
+    for loader in (stock(pipe, 3), stock(Subset(pipe, range(3)), 3)):
+        batches = [*loader, *loader]
+        assert ids(batches) == [0, 1, 2] * 2 and not torch.equal(batches[0]["noise"], batches[1]["noise"])
+    assert_same(pipe[0], first)
     with pytest.raises(lp.RecipeError, match=r"pipe\.samples\(\)"):
         list(stock(lp.mix([numbers(3).shuffle()])))
 

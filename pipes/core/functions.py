@@ -1,6 +1,7 @@
 """Calling a user's function on samples, with its own randomness."""
 
 import inspect
+import os
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +12,19 @@ import numpy as np
 import torch
 
 from ..errors import RecipeError
+from .rng import Rng
 from .rows import Rows
 
 _seeding = threading.RLock()  # the global generators are every thread's
+
+
+def _renew_lock() -> None:
+    """Replace the lock in a forked child, because the thread that held it may not exist there."""
+    global _seeding
+    _seeding = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def wants_rng(function: Callable[..., Any]) -> bool:
@@ -27,46 +38,47 @@ def apply_function(
     function: Callable[..., Any], label: str, values: Sequence[Any], rows: Rows, seeded: bool = False
 ) -> list[Any]:
     """`function` of each value, which must give something."""
-    results = call_each(function, label, rows.loaded(values), rows, seeded)
+    results = call_each(function, rows.loaded(values), rows, seeded)
     if any(result is None for result in results):
         raise RecipeError(f"{label} returned None. Return the sample; to leave samples out, use filter.")
     return results
 
 
-def call_each(function: Callable[..., Any], label: str, values: Sequence[Any], rows: Rows, seeded: bool) -> list[Any]:
-    """If `seeded`, the global generators are each sample's own. If not, drawing from them gets a warning."""
+def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, seeded: bool) -> list[Any]:
+    """Call `function` on each value, with the global generators seeded for that sample.
+
+    A stage that is not `seeded` does not count as random, so it may share its noise key with others. Its occurrence
+    tells it apart from them.
+    """
     extras = [{"rng": rng} for rng in rows.rngs()] if wants_rng(function) else [{}] * len(rows)
-    if seeded:
-        results = []
-        with _seeding, _generators_restored():
-            for value, extra, rng in zip(values, extras, rows.rngs("global"), strict=True):
-                torch.default_generator.manual_seed(rng.integers(1 << 32))
-                np.random.seed(rng.integers(1 << 32))
-                random.seed(rng.integers(1 << 62))
-                results.append(function(value, **extra))
-        return results
-    before = _generator_states()
-    results = [function(value, **extra) for value, extra in zip(values, extras, strict=True)]
-    if _generator_states() != before:
-        rows.warn_once(
-            f"{label} draws from a global generator of torch, NumPy or Python, so a resumed run gets other values. "
-            "Pass seeded=True to `map` or `from_dataset`, or draw from the parameter `rng`."
-        )
+    rngs = rows.rngs("global") if seeded else rows.rngs("global", str(rows.occurrence))
+    results = []
+    with borrowed_generators() as seed:
+        for value, extra, rng in zip(values, extras, rngs, strict=True):
+            seed(rng)
+            results.append(function(value, **extra))
     return results
 
 
-def _generator_states() -> tuple[object, ...]:
-    numpy_state: Any = np.random.get_state(legacy=False)
-    parts = [part.tobytes() if isinstance(part, np.ndarray) else part for part in numpy_state["state"].values()]
-    return torch.get_rng_state().numpy().tobytes(), parts, random.getstate()
-
-
 @contextmanager
-def _generators_restored() -> Iterator[None]:
-    states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+def borrowed_generators() -> Iterator[Callable[[Rng], None]]:
+    """Yield a function that seeds the global generators of torch, NumPy and Python, and restore them afterwards."""
+    generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+    def seed(rng: Rng) -> None:
+        torch_seed = rng.integers(1 << 32)
+        for generator in generators:
+            generator.manual_seed(torch_seed)
+        np.random.seed(rng.integers(1 << 32))
+        random.seed(rng.integers(1 << 62))
+
+    with _seeding:
+        torch_states = [generator.get_state() for generator in generators]
+        numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+        try:
+            yield seed
+        finally:
+            for generator, state in zip(generators, torch_states, strict=True):
+                generator.set_state(state)
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

@@ -1,7 +1,6 @@
 """Running the sample stages and `collate` for given positions. Timing, seeding and error context live here."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from ..core.collation import Collation
 from ..core.rows import ABSENT, Picks, Rows, origin
-from ..core.stage import RowsStage, TableStage
+from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
 from ..order.order import Order
@@ -17,9 +16,10 @@ from ..order.schedule import Cursor, Step
 from ..plan import Plan
 from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.dtypes import Dtypes
+from ..tensors.finite import finite_checks
 from ..tensors.timing import timed
-from ..tensors.tree import TENSORS, materialize
 from .collator import Mismatch, collate, summary
+from .overwrites import Columns, protect_fields, protect_table_inputs
 from .packer import Packer
 from .shared_memory import Allocate, fresh
 
@@ -82,44 +82,27 @@ class running:
             add_note(error, f"Raised in the stage {label}.")
 
 
-def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsStage], None] | None = None) -> Rows:
-    """The one loop over stages. A check gives its own way to `run` each."""
-    for stage, noise_key, later, *_ in stages:
-        rows.noise_key, before = noise_key, dict(rows.columns) if later else {}
+def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsStage], Any] | None = None) -> Rows:
+    """Run `stages` on `rows`.
+
+    A check passes its own function to `run` each stage. That returns False once it has skipped a stage, because the
+    sample may then hold fields that a real run would have removed.
+    """
+    history: list[tuple[RowsStage, Columns]] = []
+    for planned in stages:
+        stage, rows.noise_key, rows.occurrence = planned.stage, planned.noise_key, planned.occurrence
+        history.append((stage, dict(rows.columns)))
         with running(stage.stage_label()):
             if run is None:
                 stage.run(rows)
-            else:
-                run(stage)
-            if later and stage.declare().writes_more:
-                _check_not_overwritten(before, rows, stage, later)
+            elif run(stage) is False:
+                continue
+            declared = stage.declare()
+            if declared.loads:
+                protect_fields(history, rows)
+            if declared.writes_more and planned.later:
+                protect_table_inputs(history, rows, planned.later)
     return rows
-
-
-def _check_not_overwritten(
-    before: Mapping[str, Any], rows: Rows, stage: RowsStage, later: Sequence[TableStage]
-) -> None:
-    """A stage that could not say what it writes may turn out to write what a later table stage seems to read."""
-    for reader in later:
-        for name in reader.declare().reads or ():
-            old, new = before.get(name), rows.columns.get(name)
-            if (
-                name in rows.table.names
-                and old is not None
-                and new is not None
-                and new is not old
-                and _texts(old) != _texts(new)
-            ):
-                error = RecipeError(f"it overwrites the column {name!r}, but {reader.cannot_see(stage)}")
-                if reader.tests_values:
-                    raise error
-                rows.warn_once(f"{stage.stage_label()}: {error}")
-
-
-def _texts(values: Sequence[Any]) -> list[str]:
-    """Equal for 1, "1" and a tensor that holds 1."""
-    plain = [materialize(x).item() if isinstance(x, TENSORS) and math.prod(x.shape) == 1 else x for x in values]
-    return [str(int(x) if isinstance(x, float) and x.is_integer() else x) for x in plain]
 
 
 def first_rows(source: PlannedSource, picks: Picks) -> Rows:
@@ -140,12 +123,14 @@ class Runner:
     by_key: bool = False  # a sample's key decides its noise
     rest: Order | None = None  # of the epoch in which the data changed
     packer: Packer | None = None
+    checks_finite: bool = True
 
     @classmethod
     def of(cls, plan: Plan, replaces: bool = False, by_key: bool = False, rest: Order | None = None) -> "Runner":
         collation, packing = plan.chain.collation or Collation(), plan.chain.order.packing
         packer = None if packing is None else Packer(packing, plan.lengths)
-        return cls(plan.sources, plan.order, collation, plan.after_collate[0], replaces, by_key, rest, packer)
+        dtypes, checks_finite = plan.after_collate[0], plan.chain.checks_finite
+        return cls(plan.sources, plan.order, collation, dtypes, replaces, by_key, rest, packer, checks_finite)
 
     def __call__(self, task: Task, allocate: Allocate = fresh) -> Made:
         picks, bad = self.pick(task), list[SampleError]()
@@ -178,14 +163,16 @@ class Runner:
             rows = self.rows(picks)
             return rows.loaded(rows.samples())
 
-        return self._guarded(make, picks, make, None)
+        with finite_checks(self.checks_finite):
+            return self._guarded(make, picks, make, None)
 
     def batch(self, picks: Picks, allocate: Allocate = fresh, bad: list[SampleError] | None = None) -> Any:
         """If it `replaces`, bad samples are put in `bad`, and others take their place, also in `picks`."""
         replaced = ([] if bad is None else bad) if self.replaces else None
-        return self._guarded(
-            lambda own: self._batch(own, allocate), picks, lambda one: self._batch(one, fresh), replaced
-        )
+        with finite_checks(self.checks_finite):
+            return self._guarded(
+                lambda chosen: self._batch(chosen, allocate), picks, lambda one: self._batch(one, fresh), replaced
+            )
 
     def rows(self, picks: Picks) -> Rows:
         """The samples after their stages, with tensors still unread."""

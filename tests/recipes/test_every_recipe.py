@@ -111,11 +111,20 @@ def test_a_recipe_chains_on_and_runs_under_a_stock_loader(name, dataset):
     pipe = getattr(lp.recipes, name)(dataset(name), **SMALL.get(name, {})).take(3)
     ours = lp.Loader(pipe.map(lambda sample: sample).batch(3).collate().map(lambda batch: [batch])).peek()
     assert_same(ours, [lp.Loader(pipe.batch(3)).peek()])
-    stock = list(DataLoader(pipe.samples(), batch_size=None, num_workers=1, collate_fn=lambda sample: sample))
-    assert_same(stock, [pipe[row] for row in range(3)])
+
+    def stock(pipe, **options):
+        torch.manual_seed(0)
+        return list(DataLoader(pipe.samples(), **options))
+
+    samples = stock(pipe, batch_size=None, collate_fn=lambda sample: sample)
+    in_worker = stock(pipe, batch_size=None, num_workers=1, collate_fn=lambda sample: sample)
+    if name in ("mochi_latents", "repa_moments"):  # they draw their latents, from each process's own seed
+        assert [main(name, x).shape for x in in_worker] == [main(name, pipe[row]).shape for row in range(3)]
+    else:
+        assert_same(in_worker, [pipe[row] for row in range(3)])
     pipe = pipe.select("vae_latent") if name == "fastvideo_parquet" else pipe  # only our collate pads its text
-    (batch,) = DataLoader(pipe.take(2).samples(), batch_size=2)
-    assert_same(main(name, tuple(batch) if isinstance(batch, list) else batch)[1], main(name, stock[1]))
+    (batch,) = stock(pipe.take(2), batch_size=2)
+    assert_same(main(name, tuple(batch) if isinstance(batch, list) else batch)[1], main(name, samples[1]))
 
 
 def test_all_recipes_mix(dataset):

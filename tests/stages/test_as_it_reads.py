@@ -26,12 +26,12 @@ def test_a_filter_after_a_load_that_overwrites_its_column(tmp_path):
         lp.mix([other.load_safetensors("f")]),
         other.rename("^f$", "g").load_safetensors("g"),
     ):
-        with pytest.raises(lp.RecipeError, match="overwrites the column 'label', but filter runs on the table"):
+        with pytest.raises(lp.RecipeError, match="overwrite the field 'label'"):
             whole(pipe.filter({"label": 1}))
     assert whole(same.load_safetensors("f").filter({"label": 1}))["label"].tolist() == [1, 1]
-    assert whole(other.filter({"label": 1}).load_safetensors("f"))["label"].tolist() == [0, 0]
-    with pytest.warns(lp.PipeWarning, match="overwrites the column 'label', but derive"):
-        whole(other.load_safetensors("f").derive("name", field="label"))
+    assert whole(other.filter({"label": 1}).drop("label").load_safetensors("f"))["label"].tolist() == [0, 0]
+    with pytest.raises(lp.RecipeError, match="overwrites the column 'label', but derive"):
+        whole(other.map(lambda sample: sample | {"label": 7}).derive("name", field="label"))
 
 
 @pytest.mark.parametrize("weights", [{"epoch_size": 200}, {"choose": [50, 50]}, {"repeat": [2, 2]}, {}])
@@ -54,16 +54,19 @@ def test_a_run_from_before_that_cap_goes_on_without_it():
     assert as_format_1(new.state_dict()) == as_format_1(old.state_dict())
 
 
-def test_a_loop_over_a_batched_pipe_warns(recwarn):
-    assert len(list(numbers(4).batch(by="index"))) == 4 and not recwarn
-    with pytest.warns(lp.PipeWarning, match=r"single samples.*lp\.Loader"):
-        list(numbers(4).batch(2))
+def test_a_loop_over_a_batched_pipe_raises():
+    pipe = numbers(4)
+    assert len(list(pipe.batch(by="index"))) == 4
+    for batched in (pipe.batch(2), pipe.shuffle(), pipe.collate(), pipe.pack(8, "index"), lp.mix([pipe.shuffle()])):
+        with pytest.raises(lp.RecipeError, match=r"lp\.Loader"):
+            iter(batched)
+        assert len(list(batched.samples())) == 4
 
 
 @pytest.mark.parametrize("kind", [UserDict, MappingProxyType])
 def test_any_mapping_is_collated_cast_and_moved(kind):
-    pipe = numbers(2).map(lambda n: kind({"ids": torch.full([3], 1.0 * n), "array": np.ones(2)}), "id")
-    expected = {"ids": torch.tensor([[0.0] * 3, [1.0] * 3]).half(), "array": torch.ones(2, 2).half()}
+    pipe = numbers(2).map(lambda n: kind({"ids": torch.full([9], 1.0 * n), "array": np.ones(9)}), "id")
+    expected = {"ids": torch.tensor([[0.0] * 9, [1.0] * 9]).half(), "array": torch.ones(2, 9).half()}
     assert_same(whole(pipe.cast("float16"))["id"], expected)
     late = numbers(2).collate().map(lambda noise: kind({"x": noise}), "noise").to_device("meta")
     assert whole(late)["noise"]["x"].is_meta
@@ -83,21 +86,11 @@ class Drawing:
         return self.draw()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_a_global_generator_gets_one_warning(draw, workers):
-    with pytest.warns(lp.PipeWarning) as warned:
-        list(lp.Loader(lp.from_dataset(Drawing(draw), to="x").map(lambda x: draw(), "x"), num_workers=workers))
-    said = [
-        str(x.message).partition(" draws from a global generator")[0] for x in warned if x.category is lp.PipeWarning
-    ]
-    assert said == ["The dataset", "map(<lambda>)"]
-
-
 @pytest.mark.filterwarnings("error::latentpipes.PipeWarning")
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_seeded_draws_are_the_sample_s_own_and_leave_no_trace(draw):
-    pipe = lp.from_dataset(Drawing(draw), to="x", seeded=True).map(lambda x: x | {"y": draw()}, seeded=True)
+@pytest.mark.parametrize("seeded", [False, True])
+def test_global_draws_are_the_sample_s_own_and_leave_no_trace(draw, seeded):
+    pipe = lp.from_dataset(Drawing(draw), to="x", seeded=seeded).map(lambda x: x | {"y": draw()}, seeded=seeded)
 
     def run(size, workers=0):
         loader = lp.Loader(pipe.batch(size), num_workers=workers)

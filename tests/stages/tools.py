@@ -40,7 +40,7 @@ def manifest(root, text, name="table.csv", **arguments):
 
 
 def column(pipe, name):
-    return [sample[name] for sample in pipe]
+    return [pipe[index][name] for index in range(len(pipe))]
 
 
 def whole(pipe):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from ...core.arguments import as_list, call
 from ...core.content import Keys, pick
-from ...core.names import matching
+from ...core.names import is_glob, matching
 from ...core.optional import passes_absent
 from ...core.rows import ABSENT, Rows, spread
 from ...core.stage import Declaration, Fields, RowsStage
@@ -73,11 +73,10 @@ class _Load(RowsStage):
         if not self.is_random() or rows.columns.get(self.field, [""])[0] is None:
             yield self
             return
-        before = dict(rows.columns)
+        before = {id(x): x for _, x in tensors(rows.samples()[0])}
         yield self._unsliced  # so that the values outside the window are seen too
-        yield self._narrow(
-            [name for name, new in rows.columns.items() if new is not before.get(name) and any(tensors(new))]
-        )
+        [sample] = rows.samples()
+        yield self._narrow([name for name in sample if any(id(x) not in before for _, x in tensors(sample[name]))])
 
     @cached_property
     def _unsliced(self) -> "_Load":
@@ -213,7 +212,7 @@ class LoadFile(RowsStage):
             of your own. By default the file's ending tells, or else its first bytes.
         encoding: of all the text files, if they are not Unicode
         raw: fields to give as bytes. If it is given, even as [], so is a file whose ending has no format with a value,
-            such as .mp4.
+            such as .mp4, unless `format` is given.
     """
 
     fields: Fields
@@ -228,8 +227,12 @@ class LoadFile(RowsStage):
     def __post_init__(self) -> None:
         self.require(self.keys is None or isinstance(self.fields, str), "keys are for one field")
         self.require(self.keys is not None or self.slice is None, "slice needs keys")
+        self.require(self.keys is None or not self.raw, "give either keys or raw")
         if self.format is not None:
             format_named(self.format)
+        for name in as_list(self.raw):
+            is_loaded = any(matching(x, [name]) for x in as_list(self.fields))
+            self.require(is_loaded or is_glob(name), f"raw names {name!r}, which is not among the fields")
         self._by_keys()
 
     def _by_keys(self) -> "_LoadKeys | None":
@@ -244,14 +247,19 @@ class LoadFile(RowsStage):
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
         """One at a time, so that a bad file does not hide the next."""
-        return (replace(self, fields=name) for name in rows.names(as_list(self.fields)))
+        return (self._for_field(name) for name in rows.names(as_list(self.fields)))
 
     def read(self, file: File, format: str | None = None) -> Any:
         return read_any(file, self.format or format, self.allow_pickle, self.encoding)
 
     def run(self, rows: Rows) -> None:
-        for name in rows.names(as_list(self.fields)):
-            (self if self.fields == name else replace(self, fields=name)).load(rows)
+        for name in rows.require_names(as_list(self.fields)):
+            self._for_field(name).load(rows)
+
+    def _for_field(self, name: str) -> "LoadFile":
+        if self.fields == name:
+            return self
+        return replace(self, fields=name, raw=self.raw and [x for x in as_list(self.raw) if matching(x, [name])])
 
     @passes_absent
     def load(self, rows: Rows) -> None:
@@ -261,7 +269,7 @@ class LoadFile(RowsStage):
 
     def _content(self, name: str, file: File) -> Any:
         is_raw = self.raw is not None and (
-            any(matching(x, [name]) for x in as_list(self.raw)) or not has_value(file.path)
+            any(matching(x, [name]) for x in as_list(self.raw)) or not (self.format or has_value(file.path))
         )
         return file.read() if is_raw else claim(self.read(file), self)
 

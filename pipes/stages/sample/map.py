@@ -23,9 +23,12 @@ class Map(RowsStage):
         fn: a function or its `module:name`. It returns the new sample. If it has a parameter `rng`, it gets the
             sample's own `Rng`.
         field: give it only this field, and replace only that. The others stay on the fast path.
-        seeded: for a function that draws from a global generator, as torchvision's random transforms do. Those of
-            torch, NumPy and Python are seeded for each sample and put back afterwards, so it resumes exactly.
+        seeded: declare the function random, so that `precompute` encodes samples with equal inputs separately, each
+            with its own draws
         name: the draws depend on the function's name. This stands in for it, so that you can rename the function.
+
+    The global generators of torch, NumPy and Python are seeded for each sample and restored afterwards. A function that
+    draws from them, as torchvision's random transforms do, resumes exactly.
     """
 
     fn: Callable[..., Any] | str

@@ -25,9 +25,10 @@ class FromDataset(Source):
     Args:
         dataset: in YAML, the `module:name` of a dataset or of a function that returns one
         to: makes each sample `{to: item}`, not the item itself
-        seeded: as for `map`, for a dataset that draws from a global generator
+        seeded: as for `map`
 
-    Resuming is exact as long as the dataset gives the same item for the same index.
+    The global generators are seeded for each item, so random transforms resume exactly. A generator or other state
+    that the dataset keeps for itself does not.
     """
 
     dataset: Any = field(repr=False)
@@ -69,9 +70,7 @@ class GetItem(RowsStage):
         return Declaration(["index"], writes_more=True, needs_values=True, loads=True)
 
     def run(self, rows: Rows) -> None:
-        items = call_each(
-            lambda index: self.dataset[index], "The dataset", rows.columns.pop("index"), rows, self.seeded
-        )
+        items = call_each(lambda index: self.dataset[index], rows.columns.pop("index"), rows, self.seeded)
         if self.to is not None:
             rows[self.to] = items
         elif all(isinstance(item, Mapping) for item in items):
