@@ -72,7 +72,7 @@ def test_dropout_follows_nesting_and_gives_each_field_its_value():
     [
         ({"value": randn(5, 3)}, r"text is \[6, 4\], and its value is \[5, 3\]"),
         ({"value": randn(2, 6, 4)}, "Only their lengths"),
-        ({"value": {"txet": EMPTY}}, "no value for 'text'"),
+        ({"value": {"txet": EMPTY}}, "value for 'txet'"),
         ({"value": EMPTY, "file": "a.pt"}, "either value or file"),
         ({"keys": {"text": "a"}}, "keys are for a file"),
         ({"mask": "mask"}, "mask needs a tensor"),

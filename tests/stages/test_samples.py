@@ -196,7 +196,7 @@ def test_check_finite():
 
 def test_dropout_takes_fields_together_at_its_rate():
     sample = {"x": [torch.ones(2)], "mask": torch.ones(2, dtype=bool), "text": "cat", "n": 3}
-    batch = whole(lp.from_dataset([sample] * 1000).dropout(["x", "m*", "text", "n"], 0.3))
+    batch = whole(lp.from_dataset([sample] * 1000).dropout(["x", "m*", "text", "n"], 0.3, value=0))
     kept = batch["mask"][:, 0]
     assert 650 < kept.sum() < 750
     assert_same([batch["x"][0][:, 1], batch["n"]], [kept.float(), kept * 3])

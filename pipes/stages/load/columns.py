@@ -63,6 +63,8 @@ class LoadColumns(RowsStage):
         files, numbers = [opened[path] for path in rows[self.field]], rows[rows.table.row_columns[self.field]]
         wanted = {file: self._wanted(file) for file in opened.values()}
         columns = {name: column for own in wanted.values() for name, column in own.items()}
+        for name in as_list(self.raw):
+            self.require(is_glob(name) or name in columns, f"raw names {name!r}, but it loads {list(columns)}")
 
         def read(name: str) -> Sequence[Any]:
             if all(name in own for own in wanted.values()):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
 from PIL import Image
 
 from ...core.arguments import as_list
@@ -13,6 +14,7 @@ from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, RowsStage
 from ...formats import mds
 from ...formats.image import from_pillow
+from ...formats.pixels import to_rgb
 from ...tensors.dtypes import Dtype, to_dtype
 from ...tensors.ref import Ref
 from ...tensors.tree import Group
@@ -32,6 +34,7 @@ class LoadMds(RowsStage):
         shape: for such a field, its shape: a list in which one size may be -1, or the name of a loaded field
         verify: a hash in the index, to check each shard against
         allow_pickle: read pickled columns, which can run code
+        icc, background: for images, as for `load_image`
     """
 
     field: str = "shard"
@@ -41,8 +44,11 @@ class LoadMds(RowsStage):
     shape: Mapping[str, Sequence[int] | str] | None = None
     verify: str | None = None
     allow_pickle: bool = False
+    icc: bool = True
+    background: str | Sequence[int] | None = "white"
 
     def __post_init__(self) -> None:
+        to_rgb(self.background)
         for dtype in (self.view or {}).values():
             to_dtype(dtype)
         self.require(set(self.shape or ()) <= set(self.view or ()), "shape is for fields that have a view")
@@ -63,7 +69,9 @@ class LoadMds(RowsStage):
             file = mds.open_shard(rows.storage, root, shard, verify=self.verify)
             wanted, own = self._wanted(shard), [numbers[place] for place in places[path]]
             columns = list(dict.fromkeys(wanted.values()))
-            values = mds.read_rows(rows.storage, file, shard, own, columns, allow_pickle=self.allow_pickle)
+            values = mds.read_rows(
+                rows.storage, file, shard, own, columns, allow_pickle=self.allow_pickle, convert=self._to_pixels
+            )
             return {name: values[column] for name, column in wanted.items()}
 
         loaded: dict[str, list[Any]] = {}
@@ -82,7 +90,11 @@ class LoadMds(RowsStage):
         if isinstance(self.columns, Mapping):
             return self.columns
         patterns = as_list(self.columns or "*")
-        return {x: x for name in patterns for x in (matching(name, shard.columns) if is_glob(name) else [name])}
+        found = {x: x for name in patterns for x in (matching(name, shard.columns) if is_glob(name) else [name])}
+        return found or dict(zip(patterns, patterns, strict=True))  # some column must match
+
+    def _to_pixels(self, image: Image.Image) -> torch.Tensor:
+        return from_pillow(image, icc=self.icc, background=to_rgb(self.background))
 
     def _plain(self, value: Any, name: str) -> Any:
         if isinstance(value, Ref):
@@ -90,7 +102,7 @@ class LoadMds(RowsStage):
                 return value.file.read(value.offset, value.shape[0])
             value.stage = self.stage_label()
         elif isinstance(value, Image.Image):
-            return from_pillow(value)
+            return self._to_pixels(value)
         elif isinstance(value, list) and value and all(isinstance(item, Image.Image) for item in value):
-            return Group(map(from_pillow, value))
+            return Group(map(self._to_pixels, value))
         return value

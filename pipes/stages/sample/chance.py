@@ -25,10 +25,11 @@ class Choose(RowsStage):
         pipe.choose(["embeds_*", "mask_*"], to=["embeds", "mask"])
 
     Args:
-        fields: a list of names, a glob, or one field that holds a list or a tensor with a row for each option. With a
-            glob or a list, samples may have any number of options, and those that a sample lacks are not drawn.
+        fields: a list of names, a glob, or one field that holds a list or a tensor with a row for each option. An
+            option that is None is never drawn. With a glob or a list, samples may have any number of options.
         to: the field for what was taken. With several names, `fields` has one entry for each, and one draw serves all.
-        weights: one number for each option; by default they are equal
+        weights: one number for each option; by default they are equal.
+            Options that are None leave their share to the rest.
         report: a field for the position of what was taken, from 0; with a glob, for its name
     """
 
@@ -60,7 +61,7 @@ class Choose(RowsStage):
 
     def declare(self) -> Declaration:
         reads, count = [name for group in self._groups() for name in as_list(group)], self._count()
-        ways = 2 if count is None else len(self._possible(count))
+        ways = 2 if count is None else sum(map(bool, self.weights or [1] * count))
         return Declaration(reads, [*as_list(self.to), *as_list(self.report)], ways=ways)
 
     def noise_key(self) -> Sequence[str]:
@@ -68,32 +69,39 @@ class Choose(RowsStage):
 
     def ways_for_check(self, rows: Rows) -> int:
         try:
-            return len(self._possible(len(_options(rows, self._groups()[0])[0])))
+            return sum(map(bool, self._weights([_options(rows, group)[0] for group in self._groups()])))
         except PipeError:  # which running it reports
             return 1
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
         yield _Take(self, way)
 
-    def _possible(self, count: int) -> list[int]:
-        return [place for place, weight in enumerate(self.weights or [1] * count) if weight]
+    def _weights(self, options: Sequence[Sequence[tuple[int | str, Any]]]) -> list[float]:
+        """Return the weight of each of a sample's options, which is 0 where the first group holds None."""
+        count = self._agreed([len(found) for found in options])
+        for group, found in zip(self._groups(), options, strict=True):
+            for label, value in found:
+                if value is ABSENT:
+                    cause = f"it has no {group[label]!r}, unlike other samples. Choose with a glob, which allows that."
+                    raise SampleError(cause, kind="missing_key")
+        pairs = zip(self.weights or [1.0] * count, options[0], strict=True)
+        weights = [0.0 if value is None else weight for weight, (_, value) in pairs]
+        self._agreed([count if any(weights) else 0])
+        return weights
 
     def run(self, rows: Rows, way: int | None = None) -> None:
         """With a `way`, it takes the possible options in turn instead of drawing."""
         groups = [_options(rows, group) for group in self._groups()]
         taken = []
         for options, rng in zip(zip(*groups, strict=True), rows.rngs(), strict=True):
-            count = self._agreed([len(own) for own in options])
+            weights = self._weights(options)
+            possible = [place for place, weight in enumerate(weights) if weight]
             if way is None:
-                edges = list(itertools.accumulate(self.weights or [1.0] * count))
-                place = bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))
+                edges = list(itertools.accumulate(weights[place] for place in possible))
+                place = possible[bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))]
             else:
-                place = self._possible(count)[way % len(self._possible(count))]
-            taken.append([own[place] for own in options])
-            for group, (label, value) in zip(self._groups(), taken[-1], strict=True):
-                if value is ABSENT:
-                    name = label if isinstance(label, str) else group[label]
-                    raise SampleError(f"it has no {name!r}, unlike other samples.", kind="missing_key")
+                place = possible[way % len(possible)]
+            taken.append([found[place] for found in options])
         for name in rows.names(self.declare().reads or ()):
             rows.columns.pop(name, None)
         for number, name in enumerate(as_list(self.to)):
@@ -195,8 +203,7 @@ class Narrow(RowsStage):
         return [self.stage_name(), *as_list(self.fields)]
 
     def run(self, rows: Rows) -> None:
-        columns = {name: rows.tensors(name) for name in rows.names(as_list(self.fields))}
-        self.require(columns, "no field matches")
+        columns = {name: rows.tensors(name) for name in rows.require_names(as_list(self.fields))}
         span = (self.length - 1) * self.step + 1
         starts = []
         for values, rng in zip(zip(*columns.values(), strict=True), rows.rngs(), strict=True):

@@ -59,7 +59,8 @@ class Select(RowsStage):
 
     def run(self, rows: Rows) -> None:
         if all(isinstance(name, str) for name in self.fields):
-            layout = {name: name for name in rows.names(self.fields)} | dict(self.named)
+            names = rows.names(self.fields) if self.named else rows.require_names(self.fields)
+            layout = {name: name for name in names} | dict(self.named)
         else:
             layout = {WHOLE: self.fields[0]}
         _arrange(rows, layout, self)

@@ -1,6 +1,7 @@
 """Stages that put a given value in a sample's fields: by chance, or where it has none."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from typing_extensions import Self
 
 from ...core.arguments import as_list, conform
 from ...core.content import pick
-from ...core.names import is_glob
+from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
@@ -26,6 +27,13 @@ from ...tensors.tree import TENSORS, from_numpy, is_structure, like, map_tensors
 Value = float | str | bool | torch.Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]  # type: ignore[type-arg, unused-ignore]
 
 
+class _NotGiven(int):
+    """The default of `value`. It equals 0, also in stored fingerprints, but a stage can tell it from an explicit 0."""
+
+
+NOT_GIVEN = _NotGiven(0)
+
+
 class _Puts(RowsStage):
     """What the two stages share: a `value`, or a `file` that holds it."""
 
@@ -37,8 +45,11 @@ class _Puts(RowsStage):
     def __post_init__(self) -> None:
         value = map_tensors(lambda tensor: tensor.detach().cpu(), from_numpy(self.value))
         object.__setattr__(self, "value", value)
-        self.require(self.file is None or (type(value) is int and not value), "give either value or file")
+        self.require(self.file is None or isinstance(value, _NotGiven), "give either value or file")
         self.require(self.file is not None or self.keys is None, "keys are for a file")
+        for name in self.keys or (value if isinstance(value, Mapping) else ()):
+            is_used = any(matching(pattern, [str(name)]) for pattern in as_list(self.fields))
+            self.require(is_used, f"there is a value for {name!r}, which is not among the fields. Add it to them")
 
     def prepared(self, storage: Storage) -> Self:
         if self.file is None:
@@ -84,6 +95,14 @@ def _number(value: Any) -> float:
     return number
 
 
+def _is_label(name: str, value: Any) -> bool:
+    """Return whether `value` is one whole number. The mask of a single token is one too, but is known by its name."""
+    if isinstance(value, TENSORS):
+        is_integer = not (value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.bool)
+        return is_integer and math.prod(value.shape) == 1 and "mask" not in name.lower()
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
 @dataclass(frozen=True)
 class Dropout(_Puts):
     """Replace a sample's conditioning at random, as classifier-free guidance needs.
@@ -94,7 +113,8 @@ class Dropout(_Puts):
         fields: those to replace together
         p: the probability
         value: a number for every element, a tensor, text, or a mapping with one of those for each field. Text becomes
-            empty unless its value is text. A tensor takes the field's dtype and leading dimensions of size 1.
+            empty unless its value is text. A tensor takes the field's dtype and leading dimensions of size 1. A
+            whole-number label has no default, because 0 is a real class.
         file: holds the value instead: one tensor, or an entry for each field
         keys: a mapping from field to entry, where the file has other names
         mask: for a value that has no padding and no mask of its own. It is padded with zeros to the sample's length,
@@ -104,7 +124,7 @@ class Dropout(_Puts):
 
     fields: Fields
     p: float
-    value: Value = 0
+    value: Value = NOT_GIVEN
     _: KW_ONLY
     file: paths.PathLike | None = None
     keys: Mapping[str, str] | None = None
@@ -128,12 +148,24 @@ class Dropout(_Puts):
         return [self.stage_name(), *as_list(self.fields)]
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        self._require_label_value(rows)
         if self.report is not None or any(tensors(self.value)):
             yield replace(self, p=0)
 
+    def _require_label_value(self, rows: Rows) -> None:
+        """Look at each field's first value, so that the error does not wait for a sample to be hit."""
+        for name in rows.names(as_list(self.fields)) if self.p and isinstance(self.value, _NotGiven) else ():
+            first = next((x for x in rows.columns.get(name, ()) if x is not None and x is not ABSENT), None)
+            self.require(
+                not _is_label(name, from_numpy(first)),
+                f"{name!r} is a whole number, and 0 may be a real class. Give the label that means 'no class', "
+                f"as in value={{{name!r}: num_classes}}, or value=0 if that is 0",
+            )
+
     def run(self, rows: Rows) -> None:
+        self._require_label_value(rows)
         hits = [rng.uniform() < self.p for rng in rows.rngs()] if self.p else [False] * len(rows)
-        for name in rows.names(as_list(self.fields)):
+        for name in rows.require_names(as_list(self.fields)):
             value, columns = self._value_of(name), {key: list(rows[key]) for key in (name, *as_list(self.mask))}
             # A tensor is tried on the first sample too, so that one which cannot fit is refused before its turn.
             tries = self.mask is not None or any(tensors(value))
@@ -171,6 +203,10 @@ class Dropout(_Puts):
             return type(old)(number)
         if isinstance(value, str | list | dict):
             return copy.deepcopy(value)
+        is_for_this_field = isinstance(self.value, Mapping) or as_list(self.fields) == [name]
+        if isinstance(old, str) and old.isdecimal() and is_for_this_field and not isinstance(value, _NotGiven):
+            return str(value)  # a label from a CSV file, which holds numbers as text
+        self.require(not (is_for_this_field and value), f"{name} is a {type(old).__name__}, and its value a number")
         self.require(isinstance(old, str | bytes | list | dict), f"a {type(old).__name__} cannot be blanked")
         return type(old)()
 
@@ -211,7 +247,7 @@ class FillMissing(_Puts):
     """
 
     fields: Fields
-    value: Value = 0
+    value: Value = NOT_GIVEN
     _: KW_ONLY
     like: str | None = None
     shape: Sequence[int] | None = None
@@ -227,6 +263,15 @@ class FillMissing(_Puts):
         self.require(min(self.shape or [0]) >= lowest, "the sizes of shape start at 0, and -1 needs `like`")
         if self.dtype is not None:
             to_dtype(self.dtype)
+        if self.file is None:
+            values = list(self.value.values()) if isinstance(self.value, Mapping) else [self.value]
+            has_number, has_tensor = any(isinstance(x, int | float) for x in values), any(tensors(self.value))
+            self.require(self.shape is None or has_number, "shape needs a number as the value")
+            self.require(self.like is None or has_number or has_tensor, "like needs a number or a tensor as the value")
+            makes_tensor = has_tensor or self.like is not None or self.shape is not None
+            self.require(
+                self.dtype is None or makes_tensor, "dtype is for a tensor. Give `like` or `shape`, such as []"
+            )
 
     def declare(self) -> Declaration:
         names = as_list(self.fields)
