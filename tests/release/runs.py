@@ -134,9 +134,18 @@ def plain(value):
     return (list if isinstance(value, list) else tuple)(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
+def fingerprints(name, pipe):
+    """Return those that `precompute` gives a recipe's samples. Release 0.1 has none."""
+    if name not in RECIPES or lp.__version__.startswith("0.1"):
+        return None
+    from latentpipes.precomputing.inputs import read_inputs
+
+    return read_inputs(pipe, "1", 0).samples["__fingerprint__"].to_pylist()
+
+
 def record(name, data):
     loader = loader_for(name, data)
-    return plain({"steps": run(loader), "sample": loader.pipe[-1]})
+    return plain({"steps": run(loader), "sample": loader.pipe[-1], "fingerprints": fingerprints(name, loader.pipe)})
 
 
 if __name__ == "__main__":

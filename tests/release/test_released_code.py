@@ -1,4 +1,7 @@
-"""Today's code against the first release, taken from git and run on this machine, because noise depends on the CPU."""
+"""Today's code against each release, run on this machine, because noise depends on the CPU.
+
+code/ has the source of each release, from `git archive COMMIT pipes recipes | xz`, so that no test needs the history.
+"""
 
 import json
 import os
@@ -13,13 +16,7 @@ import torch
 from tests.helpers import assert_same
 from tests.release import runs
 
-RELEASE = "fec3743674160b7c336182cc81d029a41a9de841"
-ROOT = Path(__file__).parents[2]
-
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning"),
-    pytest.mark.skipif(sys.version_info < (3, 11), reason="the first release needs Python 3.11"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 every_run = pytest.mark.parametrize("name", [*runs.RECIPES, *runs.PIPES])
 
 
@@ -28,13 +25,17 @@ def data(dataset):
     return {name: str(dataset(name, 7)) for name in runs.RECIPES}
 
 
+@pytest.fixture(scope="module", params=["0.1", "0.2"])
+def release(request):
+    if request.param == "0.1" and sys.version_info < (3, 11):
+        pytest.skip("release 0.1 needs Python 3.11")
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def released(data, tmp_path_factory):
+def released(release, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE, "pipes", "recipes"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the release's commit")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    subprocess.run(["tar", "-xf", Path(__file__).with_name("code") / f"{release}.tar.xz"], cwd=folder, check=True)
     (folder / "recipes").rename((folder / "pipes").rename(folder / "latentpipes") / "recipes")
     (folder / "data.json").write_text(json.dumps(data))
     environment = os.environ | {"PYTHONPATH": str(folder), "LATENTPIPES_CACHE_DIR": str(folder / "cache")}
@@ -45,14 +46,15 @@ def released(data, tmp_path_factory):
 
 
 @every_run
-def test_a_new_run_has_the_released_batches_but_for_two_faults_of_the_order(name, data, released):
+def test_a_new_run_has_the_released_batches_but_for_two_faults_of_the_order(name, data, release, released):
     now, then = runs.record(name, data), released[name]
     assert_same(now["sample"], then["sample"])
+    assert then["fingerprints"] == (now["fingerprints"] if release != "0.1" else None)
     for (_, new), (_, old) in zip(now["steps"], then["steps"], strict=True):
         new, old = json.loads(new["latentpipes"]), json.loads(old["latentpipes"])
         assert all(new[key] == old[key] for key in ("epoch", "step", "done", "batch", "since"))
         assert new["data"].items() >= old["data"].items()
-    with pytest.raises(AssertionError) if name in runs.CORRECTED else nullcontext():
+    with pytest.raises(AssertionError) if name in runs.CORRECTED and release == "0.1" else nullcontext():
         assert_same([batch for batch, _ in now["steps"]], [batch for batch, _ in then["steps"]])
 
 
