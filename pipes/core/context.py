@@ -22,6 +22,7 @@ from .identity import with_groups, with_keys
 from .listing import find_some
 from .shards import shard_columns
 from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes
+from .trust import expect_servers
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ class TableContext:
             if not pa.types.is_integer(column.type) or column.null_count or pc.min(column).as_py() < 0:
                 raise RecipeError(f"{self.stage}: {offset!r} and {size!r} must hold whole numbers from 0 up.")
         archives = [join(table.origin, path) for path in table.codes(name)[1] if path]
+        expect_servers(self.storage, table)
         self.storage.each(self._hold, archives)
         cells = zip(*(table.column(column).to_pylist() for column in (name, offset, size)), strict=True)
         return pa.array([path and member_path(path, "bytes", start, length) for path, start, length in cells], TEXT)

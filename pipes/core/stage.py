@@ -22,6 +22,7 @@ from .functions import apply_function, wants_rng
 from .names import matching
 from .rows import Rows
 from .table import Table
+from .trust import grant_credentials
 
 Sample = dict[str, Any]
 Fields = str | Sequence[str]
@@ -111,6 +112,7 @@ class Source(Stage):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "storage", Storage.current(self.storage_options, self.cache_dir, self.cache_limit))
+        grant_credentials(self.storage, [getattr(self, x.name, None) for x in dataclasses.fields(self) if x.repr])
 
     def table(self, context: TableContext) -> Table:
         raise NotImplementedError

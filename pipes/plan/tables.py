@@ -12,6 +12,7 @@ from ..core.context import TableContext
 from ..core.exclusion import other_keys, with_matches
 from ..core.stage import AnyPipe, Combiner, Source, TableStage
 from ..core.table import Table
+from ..core.trust import expect_servers
 from ..errors import RecipeError, SampleError
 from ..order.quotas import apportion
 from .chain import Chain
@@ -59,6 +60,7 @@ def built_tables(
         raise RecipeError(f"building the table raised {error!r}") from error
     for built in found:
         built.table = built.table.settled()
+        expect_servers(built.context.storage, built.table)
     for stage in _table_stages(Chain(pipe.stages)):
         stage.check_result([(built.table, built.context) for built in found])
     pa.default_memory_pool().release_unused()  # of the tables in between
@@ -105,6 +107,7 @@ def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
     tables = [built.table if stage.adds_columns_only else built.table.settled() for built in sources]
     for built, own, table in zip(sources, stage.for_sources([len(table) for table in tables]), tables, strict=True):
         built.context.stage = stage.stage_name()
+        expect_servers(built.context.storage, table)
         built.table = own.apply(table, built.context)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..core.finite import is_automatic_check
 from ..core.names import is_glob, matching
 from ..core.rows import Picks, Rows
 from ..core.stage import Declaration, RowsStage
@@ -39,6 +40,8 @@ def causes_of(source: PlannedSource, batch_stages: Sequence[PlannedStage]) -> Ca
     files, spared = set(table.roots), dict[int, dict[str, Trace]]()
     for number, (stage, *_) in enumerate(stages):
         declared = stage.declare()
+        if is_automatic_check(stage):
+            continue
         if declared.arranges and (arranged := _arranged(source, stage, fields)) is not None:
             fields = arranged
             common.add(number)

@@ -36,12 +36,10 @@ def refuse_changed_defaults(inputs: Inputs, folder: PrecomputedFolder) -> None:
     for reset in chain.from_iterable(combinations(names, count) for count in range(1, len(names) + 1)):
         settings = [[[[_without(x, reset), noise] for x, noise in stages], rest] for stages, rest in inputs.settings]
         if f"{key_of(settings):016x}" == stored["stages"]:
-            arguments = ", ".join(
-                f"{name}={inputs.changed_defaults[stage, name]!r} to {stage}" for stage, name in reset
-            )
+            arguments = ", ".join(f"{stage}({name}={inputs.changed_defaults[stage, name]!r})" for stage, name in reset)
             raise RecipeError(
                 f"{folder} was written by release 0.2, and defaults have changed since, so every sample would be "
-                f"encoded again. To keep its results, give {arguments} (or to the recipe). To encode with the new "
+                f"encoded again. To keep its results, give {arguments}, or the same to the recipe. To encode with the new "
                 "defaults, give a new `version`. CHANGELOG.md says what they correct."
             )
 

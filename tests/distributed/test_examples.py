@@ -210,6 +210,7 @@ def train_on_ray(data, runs):
 
 
 @needs("ray")
+@pytest.mark.release
 def test_ray_train_goes_on_with_another_number_of_workers(launch, data, expected):
     import toy
 

@@ -249,6 +249,7 @@ def s3():
         yield server
 
 
+@pytest.mark.release
 def test_every_step_resumes_from_s3(case, s3, tmp_path):
     url, options = s3.upload(case.root)
     loader = case.loader(url, storage_options=options, cache_dir=tmp_path, num_workers=2)
@@ -256,6 +257,7 @@ def test_every_step_resumes_from_s3(case, s3, tmp_path):
     loader.close()
 
 
+@pytest.mark.release
 def test_a_run_moves_between_s3_the_web_and_a_local_copy(case, s3, caplog):
     batches, states, steps = case.run
     url, options = s3.upload(case.root)

@@ -1,6 +1,7 @@
 """Runs that any release can make, with every kind of chance turned on. `python runs.py DATA.json OUT` saves them."""
 
 import functools
+import inspect
 import json
 import sys
 import warnings
@@ -89,7 +90,8 @@ def chance_stages(data):
 
 
 def clips(data):
-    pipe = lp.list_files(data["video_caption"], "*.mp4").decode_frames("path", 2, to="video", method="clip", size=8)
+    pipe = lp.list_files(data["video_caption"], "*.mp4")
+    pipe = pipe.decode_frames("path", 2, to="video", method="clip", size=8, mode="stretch")
     return pipe.select("video").batch(4)
 
 
@@ -134,18 +136,26 @@ def plain(value):
     return (list if isinstance(value, list) else tuple)(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
-def fingerprints(name, pipe):
+def fingerprints(name, pipe, data):
     """Return those that `precompute` gives a recipe's samples. Release 0.1 has none."""
     if name not in RECIPES or lp.__version__.startswith("0.1"):
         return None
     from latentpipes.precomputing.inputs import read_inputs
 
+    if name == "video_caption":  # its defaults have changed
+        old = {"background": None, "icc": False, "tone_map": False, "square_pixels": False, "short": "repeat"}
+        old = {
+            key: value for key, value in old.items() if key in inspect.signature(lp.recipes.video_caption).parameters
+        }
+        pipe = lp.load_pipe(name, data_dir=data[name], **RECIPES[name], **old)
     return read_inputs(pipe, "1", 0).samples["__fingerprint__"].to_pylist()
 
 
 def record(name, data):
     loader = loader_for(name, data)
-    return plain({"steps": run(loader), "sample": loader.pipe[-1], "fingerprints": fingerprints(name, loader.pipe)})
+    return plain(
+        {"steps": run(loader), "sample": loader.pipe[-1], "fingerprints": fingerprints(name, loader.pipe, data)}
+    )
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from PIL import Image
 
 import latentpipes as lp
 from tests.helpers import assert_same
+from tests.release.golden import OLD_PIXELS
 
 STORED = Path(__file__).with_name("precomputed_1")
 CAPTIONS = {"a": "an otter", "b": "a red kite", "c": "an otter", "d": "a bad one", "é": "rye"}
@@ -31,7 +32,8 @@ def pipes(folder, first_value=0):
             os.utime(folder / f"{name}.{ending}", (1_700_000_000 + (name == "a") * first_value,) * 2)
     rows = [{"id": name, "clip": f"{name}.npy", "caption": text, "score": 0.5} for name, text in CAPTIONS.items()]
     table = lp.from_table(rows, key="id", paths="clip", root=folder).pair("clip", suffix=".bmp", to="image")
-    clips = table.load_numpy("clip").load_image("image", size=(2, 2), mode="cover").dropout("image", 0.5)
+    clips = table.load_numpy("clip").load_image("image", size=(2, 2), **OLD_PIXELS | {"mode": "cover"})
+    clips = clips.dropout("image", 0.5)
     return {
         "video": (clips.select("clip", "image").cast("float16"), lambda x: {"mean": x["clip"], "image": x["image"]}),
         "text": (table.select("caption", "score").batch(2).collate({"score": "list"}), embed),

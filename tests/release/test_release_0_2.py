@@ -72,7 +72,9 @@ def test_precompute_stops_for_changed_defaults_and_names_what_keeps_the_results(
     before = sorted(output.rglob("*"))
 
     def run(version="1", **arguments):
-        return lp.precompute(cases.caches(data, **arguments)["pixels"], cases.encode, output, version=version, num_workers=0)
+        return lp.precompute(
+            cases.caches(data, **arguments)["pixels"], cases.encode, output, version=version, num_workers=0
+        )
 
     with pytest.raises(lp.RecipeError) as raised:
         run()
@@ -86,7 +88,9 @@ def test_precompute_stops_for_changed_defaults_and_names_what_keeps_the_results(
 
 
 def test_the_old_arguments_give_the_stored_pixels(data, tmp_path):
-    lp.precompute(cases.caches(data, **OLD_PIXELS)["pixels"], cases.encode, tmp_path / "out", version="1", num_workers=0)
+    lp.precompute(
+        cases.caches(data, **OLD_PIXELS)["pixels"], cases.encode, tmp_path / "out", version="1", num_workers=0
+    )
     assert_same(list(lp.precomputed_rows(tmp_path / "out")), list(lp.precomputed_rows(STORED / "pixels")))
 
 

@@ -17,6 +17,7 @@ from ...core.table import HIDDEN, KEY, TEXT, Table, shard_table
 from ...errors import RecipeError, SampleError
 from ...formats.registry import UnknownFormat, as_declared, read_any
 from ...formats.safetensors import read_header
+from ...formats.signature import formats_signature
 from ...messages import some, suggest
 from ...storage import File, Storage, paths
 
@@ -56,7 +57,8 @@ class TensorRows(Source):
     def table(self, context: TableContext) -> Table:
         root, storage = paths.normalize(self.root), context.storage
         names = context.find(root, self.pattern) if self.files is None else self.files
-        with context.notes(root, self.stage_name(), self.keys, getattr(self, "length_key", None)) as notes:
+        code = formats_signature() if isinstance(self, FileRows) else None
+        with context.notes(root, self.stage_name(), self.keys, getattr(self, "length_key", None), code) as notes:
 
             def read(name: str) -> Facts:
                 facts = self._facts(storage, file := storage.open(paths.join(root, name)))
