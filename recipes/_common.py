@@ -1,7 +1,8 @@
 """Types and small decisions that several recipes share."""
 
+import fnmatch
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -17,6 +18,16 @@ SOURCE_VIDEO = r"^(.+?)(?:(?:-Scene-\d+|_\d+_\d+to\d+)(?:\.\w+)*)?$"
 def working_dtype(dtype: Dtypes, field: str) -> str | None:
     """For arithmetic on `field`: float32 if the closing cast will round it, else as stored. It rounds once."""
     return None if (dtype.get(field, dtype.get("*")) if isinstance(dtype, Mapping) else dtype) is None else "float32"
+
+
+def not_ignored(names: Iterable[str], ignore: str | Sequence[str]) -> list[str]:
+    """Return the relative paths that match no pattern of `ignore`, and lie in no folder that matches one."""
+    patterns = [pattern.rstrip("/") for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
+    return [
+        name
+        for name in names
+        if not any(f"{name}/".startswith(f"{x}/") or fnmatch.fnmatchcase(f"{name}/", f"{x}/*") for x in patterns)
+    ]
 
 
 def first_file(root: Location, *names: Path) -> Location:

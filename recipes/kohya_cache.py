@@ -1,6 +1,7 @@
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -8,13 +9,13 @@ from typing import Any, Literal
 import torch
 
 from .. import Location, Pipe, PipeWarning, RecipeError, SampleError, extend, from_table
-from ._common import Path
+from ._common import Path, not_ignored
 from .image_caption import IMAGES
 
 Model = Literal["sd", "sdxl", "flux", "sd3", "lumina", "hi", "anima"]
 
-_CACHE = re.compile(r"(.+)_\d{4,}x\d{4,}_(sd|sdxl|flux|sd3|lumina|hi|anima)\.npz")
-_TEXT_OUTPUTS = re.compile(r".+_(te_outputs|(flux|sd3|lumina|hi|anima)_te)\.npz")
+_CACHE = re.compile(r"(.+)_\d{4,}x\d{4,}_(sd|sdxl|flux|sd3|lumina|hi|anima)\.(?i:npz)")
+_TEXT_OUTPUTS = re.compile(r".+_(te_outputs|(flux|sd3|lumina|hi|anima)_te)\.(?i:npz)")
 _FOLDER = re.compile(r"(\d+)(?:_(.*))?")
 _ONE_SIZE = "sd", "sdxl"  # the others keep several resolutions in a file
 
@@ -28,6 +29,8 @@ def kohya_cache(
     text_outputs: bool | None = None,
     caption_extension: str | None = None,
     repeats: bool = True,
+    ignore: str | Sequence[str] = (),
+    encoding: str | None = None,
 ) -> Pipe:
     """The latents and text-encoder outputs that kohya's sd-scripts cache beside the images, in buckets by shape.
 
@@ -50,28 +53,32 @@ def kohya_cache(
         text_outputs: load the text-encoder outputs; by default if there are any
         caption_extension: by default .txt, or .caption if only those are there
         repeats: an epoch has each sample as often as its folder's number says
+        ignore: names or globs of folders and files to leave out, such as a folder without a number
+        encoding: of the captions, if they are not UTF-8
     """
     root = Location(data_dir)
-    names = _files(root, caption_extension)
+    names = _files(root, caption_extension, ignore)
+    lowered = {name.lower() for name in names}
     found = sorted({match[2] for name in names if (match := _CACHE.fullmatch(name))})
     if model is None and len(found) > 1:
         raise RecipeError(f"{root} has caches for {' and '.join(found)}. Say which with `model`.")
-    sdxl = any(name.endswith("_te_outputs.npz") for name in names)
+    sdxl = any(name.endswith("_te_outputs.npz") for name in lowered)
     kind = model or (found[0] if found else "sdxl" if sdxl else "sd")
     text_ending = "_te_outputs.npz" if kind == "sdxl" else f"_{kind}_te.npz"
     if text_outputs is None:
-        text_outputs = any(name.endswith(text_ending) for name in names)
-    endings = (ending for ending in (".txt", ".caption") if any(name.endswith(ending) for name in names))
-    caption_extension = caption_extension or next(endings, None)
+        text_outputs = any(name.endswith(text_ending) for name in lowered)
     rows, ending = _samples(root, names, kind), f"_{kind}.npz"
-    pipe = from_table(rows, key="stem")
+    extensions = (x for x in (".txt", ".caption") if any(f"{row['stem']}{x}".lower() in lowered for row in rows))
+    caption_extension = caption_extension or next(extensions, None)
+    # The group leaves out the folder's number, so that a change of repeats does not change a split.
+    pipe = from_table(rows, key="stem").derive("__group__", field="stem", pattern=r"^(?:\d+_?(?=[^/]*/))?(.*)$")
     if caption_extension:
         pipe = pipe.pair("stem", root=root, suffix=caption_extension, to="caption", optional=True)
     if text_outputs:
         pipe = pipe.pair("stem", root=root, suffix=text_ending, to="text_file")
     # With its ending named, a check does not take other models' caches for strays.
-    own = ending if all(row["cache"].endswith(ending) for row in rows) else None
-    pipe = pipe.pair("cache", root=root, strip=own, suffix=own, to="latent_file")
+    suffix = ending if all(row["cache"].endswith(ending) for row in rows) else None
+    pipe = pipe.pair("cache", root=root, strip=suffix, suffix=suffix, to="latent_file")
     stride = 32 if kind == "hi" else 8
     pipe = (
         pipe.probe("latent_file", "latents" if kind in _ONE_SIZE else "latents_[0-9]*", to="shapes", every=True)
@@ -79,7 +86,7 @@ def kohya_cache(
         .batch(by="shape")
     )
     pipe = pipe.weight("repeats") if repeats else pipe
-    pipe = pipe.load_file("caption", format="text") if caption_extension else pipe
+    pipe = pipe.load_file("caption", format="text", encoding=encoding) if caption_extension else pipe
     pipe = (
         pipe.load_numpy("latent_file", to="arrays")
         .then(FromKohyaCache(kind not in _ONE_SIZE, stride, flip, alpha_mask))
@@ -91,19 +98,23 @@ def kohya_cache(
     return pipe.collate_as({"captions": "list", "vlm_*": "pad"})  # only those outputs differ in length
 
 
-def _files(root: Location, caption_extension: str | None) -> list[str]:
-    """Of the numbered folders, or else of `root` itself."""
+def _files(root: Location, caption_extension: str | None, ignore: str | Sequence[str]) -> list[str]:
+    """Return the files of the numbered folders, or else those of `root` itself."""
     root.find("*.npz", "*/*.npz", required=True)
     patterns = [*IMAGES, "*.[jJ][xX][lL]", "*.npz", *["*.txt", "*.caption"] * (caption_extension is None)]
     folders = defaultdict(list)
-    for name in root.find(*patterns, *(f"*/{pattern}" for pattern in patterns)):
+    for name in not_ignored(root.find(*patterns, *(f"*/{pattern}" for pattern in patterns)), ignore):
         folders[name.rpartition("/")[0]].append(name)
-    taken = [folder for folder in folders if (match := _FOLDER.fullmatch(folder)) and int(match[1])] or [""]
-    if left := [x or "." for x in folders if x not in taken and not all(y.endswith(".txt") for y in folders[x])]:
-        cause = f"{root}: {', '.join(left)} has no repeats in its name, as 10_cat has, and is left out."
-        if not any(name.endswith(".npz") for folder in taken for name in folders[folder]):
-            raise RecipeError(f"{cause} Rename it, or give it as data_dir.")
-        warnings.warn(cause, PipeWarning, stacklevel=3)
+    numbered = {folder: int(match[1]) for folder in folders if (match := _FOLDER.fullmatch(folder))}
+    taken = [folder for folder, count in numbered.items() if count] or [""]
+    others = [name for folder in folders if folder not in (*numbered, *taken) for name in folders[folder]]
+    if left := [name for name in others if not name.lower().endswith((".txt", ".caption"))]:
+        places = list(dict.fromkeys(name.partition("/")[0] for name in left))
+        raise RecipeError(
+            f"{root}: only folders with their repeats in the name, such as 10_cat, are read, which leaves out "
+            f"{', '.join(places[:8])}{', ...' * (len(places) > 8)}. Rename or move these, give one as data_dir, or "
+            "list them in ignore=[...]."
+        )
     return [name for folder in taken for name in folders[folder]]
 
 
@@ -113,9 +124,9 @@ def _samples(root: Location, names: list[str], model: str) -> list[dict[str, Any
         stem, _, ending = name.rpartition(".")
         if match := _CACHE.fullmatch(name):
             caches[match[1]] += [name] * (match[2] == model)
-        elif ending == "npz":
+        elif ending.lower() == "npz":
             old |= {stem: [name]} if model in _ONE_SIZE and not _TEXT_OUTPUTS.fullmatch(name) else {}
-        elif ending not in ("txt", "caption"):
+        elif ending.lower() not in ("txt", "caption"):
             images.append(stem)
     caches |= old
     if not any(caches.values()):

@@ -1,8 +1,8 @@
 import re
-import warnings
+from collections.abc import Sequence
 
-from .. import Location, Pipe, PipeWarning, RecipeError, safetensors_rows
-from ._common import Dtypes, Path, working_dtype
+from .. import Location, Pipe, RecipeError, safetensors_rows
+from ._common import Dtypes, Path, not_ignored, working_dtype
 
 _FEATURES = "encoder_*_features"
 _NUMBERED = re.compile(r"(.*_shard)(\d+)(_of_(\d+).*)")
@@ -20,6 +20,7 @@ def latent_shards(
     latent_multiplier: float = 1.0,
     as_pair: bool = False,
     dtype: Dtypes = None,
+    ignore: str | Sequence[str] = (),
 ) -> Pipe:
     """Class-labelled image latents in safetensors shards, as ERW and LightningDiT write them.
 
@@ -44,11 +45,12 @@ def latent_shards(
         latent_multiplier: scales the latents, after latent_norm
         as_pair: give (latents, labels), with no list of features
         dtype: of latents and embeddings; null keeps the stored ones
+        ignore: names or globs of shards to do without, such as leftovers or those that were not downloaded
     """
     root = Location(data_dir)
     index = root / "dataset_index.json"
     stated = index.read_json() if use_all_shards and index.is_file() else None
-    files = _shards(root, use_all_shards, stated is not None)
+    files = _shards(root, use_all_shards, stated is not None, ignore)
     features = [_FEATURES] if use_encoder_features and not as_pair else []
     keys = ["latents", "labels", *(["latents_flip"] if flip else []), *features]
     pipe = safetensors_rows(root, files=files, keys=keys, length_key="total_size")
@@ -81,25 +83,31 @@ def latent_shards(
     return pipe.cast(dtype).select(("latents", "labels") if as_pair else ("latents", "labels", features))
 
 
-def _shards(root: Location, use_all: bool, indexed: bool) -> list[str]:
-    every = root.find("*.safetensors", required=True)
+def _shards(root: Location, use_all: bool, indexed: bool, ignore: str | Sequence[str]) -> list[str]:
+    every = not_ignored(root.find("*.safetensors", required=True), ignore)
     names = [name for name in every if "latents" in name and "latents_flip" not in name]
     if not names:
         raise RecipeError(f"{root}: no shard has `latents` in its name, among {', '.join(every[:8])}.")
     by_rank = [name for name in names if "_rank" in name]  # these have _shard in their names too
     names = [name for name in names if "_shard" in name and "_rank" not in name] or by_rank or names
-    if passed_over := sorted(set(every) - set(names)):
-        warnings.warn(f"{root}: passed over {', '.join(passed_over)}.", PipeWarning, stacklevel=2)
+    if others := [name for name in sorted(set(every) - set(names)) if (root / name).tensor_names("latents")]:
+        raise RecipeError(
+            f"{root}: {', '.join(others)} also hold latents, but are not named like {names[0]}. "
+            "Rename them, or list the files to leave out in ignore=[...]."
+        )
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
     if len(runs := {int(match[4]): match for match in numbered}) > 1:
         sets = " and ".join(f"_of_{match[4]} (such as {match[0]})" for match in runs.values())
-        raise RecipeError(f"{root}: it holds shards of different runs: {sets}. Remove the leftovers.")
+        raise RecipeError(f"{root}: it holds shards of different runs: {sets}. List the leftovers in ignore=[...].")
     if not use_all:
         return [name for name in names if "shard00_" in name] or names[:1]
     absent: set[str] = set()
     for start, width, end, count in {(m[1], len(m[2]), m[3], int(m[4])) for m in numbered}:
         first = int(f"{start}{count:0{width}}{end}" in names)  # some writers count from 1
         absent |= {f"{start}{number + first:0{width}}{end}" for number in range(count)} - set(names)
-    if absent and not indexed:
-        warnings.warn(f"{root}: going on without {', '.join(sorted(absent))}.", PipeWarning, stacklevel=2)
-    return sorted([*names, *absent]) if indexed else names  # an absent one is refused by name
+    missing = not_ignored(sorted(absent), ignore)
+    if missing and not indexed:
+        raise RecipeError(
+            f"{root}: the shards {', '.join(missing)} are missing. Add them, or list them in ignore=[...]."
+        )
+    return sorted([*names, *missing])  # with an index, a missing one is refused by name

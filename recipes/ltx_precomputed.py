@@ -1,5 +1,5 @@
 from .. import Location, Pipe, list_files
-from ._common import Path
+from ._common import SOURCE_VIDEO, Path
 
 _SIZES = ["num_frames", "height", "width"]
 _TEXT = ["prompt_embeds", "prompt_attention_mask"]
@@ -25,6 +25,7 @@ def ltx_precomputed(data_dir: Path, references: Path | None = None, trainer_keys
     root = root / ".precomputed" if (root / ".precomputed").is_dir() else root
     pipe = (
         list_files(root / "latents", "*.pt", to="latent_file")
+        .derive("__group__", field="latent_file", pattern=SOURCE_VIDEO)
         .derive("number", field="latent_file", pattern=r"(?:^|/)latent_([^/]*)$|$")
         .derive("old_name", template="condition_{number}")
         .pair(["latent_file", "old_name"], root=root / "conditions", to="text_file")

@@ -2,7 +2,7 @@ from .. import Pipe, Sample, list_files
 from ._common import Path
 
 _FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
-_ENDING = r"_\d{4,}x\d{4,}_([^_/]+)\.safetensors$"
+_ENDING = r"_\d{4,}x\d{4,}_([^_/]+)\.(?i:safetensors)$"
 _DTYPE = r"_(?:b?float\d+(?:_e\dm\d[a-z]*)?|u?int\d+|bool)$"
 
 
@@ -28,6 +28,7 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
         list_files(data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file")
         .filter({"latent_file": {"matches": _ENDING}})
         .derive("clip", field="latent_file", pattern=f"^(.+?){_FRAMES}{_ENDING}")
+        .derive("__group__", field="clip")  # all chunks and resolutions of one video stay on one side of a split
         .derive("picture", field="latent_file", pattern=f"^(.+){_ENDING}")  # its stem may end like a clip's frames
         .derive("arch", field="latent_file", pattern=_ENDING)
         .derive("clip_text", template="{clip}" + arch)

@@ -2,7 +2,7 @@ from .. import Location, Pipe, read_manifest
 from ._common import Path, first_file
 
 
-def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
+def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv", encoding: str | None = None) -> Pipe:
     """The tensors that DiffSynth-Studio precomputes for Wan.
 
     Layout:
@@ -15,10 +15,11 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv") -> Pipe:
     Params:
         data_dir: the folder with train/
         manifest: in data_dir, or absolute
+        encoding: of the manifest, if it is not UTF-8
     """
     root = Location(data_dir)
     return (
-        read_manifest(first_file(root, manifest), columns=["file_name"], key="file_name")
+        read_manifest(first_file(root, manifest), columns=["file_name"], key="file_name", encoding=encoding)
         .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
         .select("tensors")
         .load_torch("tensors", keys=["latents", "prompt_emb", "*"])  # early files have no image_emb

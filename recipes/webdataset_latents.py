@@ -11,6 +11,7 @@ def webdataset_latents(
     allow_pickle: bool = False,
     raw: Sequence[str] = (),
     optional: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> Pipe:
     """Samples in uncompressed WebDataset tars, read by range in any order.
 
@@ -28,7 +29,10 @@ def webdataset_latents(
         allow_pickle: read .pyd and .pickle, and let .pth hold any object; that can run code
         raw: more endings to give as bytes
         optional: endings that only some samples have; they come as lists, with None for the others
+        encoding: of the text members, if they are not UTF-8
     """
-    pipe = tar_rows(data_dir, pattern, members, optional=optional).load_file("*", allow_pickle, raw=raw)
+    pipe = tar_rows(data_dir, pattern, members, optional=optional).load_file(
+        "*", allow_pickle, raw=raw, encoding=encoding
+    )
     pipe = pipe.check_finite(automatic=True)  # any member may be the latent
     return pipe.collate_as(dict.fromkeys(["*json", "*json.gz", *optional], "list"))

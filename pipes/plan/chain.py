@@ -1,6 +1,6 @@
 """A chain of stages, sorted by where each runs, and refused if it cannot work."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..core.stage import (
     TableStage,
 )
 from ..errors import RecipeError
+from ..tensors.dtypes import rule_for
 
 _NONE: Sequence[TableStage] = ()  # for a stage that comes with its source, and so hides nothing
 
@@ -118,6 +119,18 @@ class Chain:
             raise RecipeError(f"{stage.describe()} contradicts the earlier {earlier.describe()}. Give {name} once.")
         self.told[name] = value, stage
 
+    def _check_keep(self, stage: Stage) -> None:
+        """Raise if `stage` casts nothing and only keeps fields, which cannot undo the cast that comes before it."""
+        dtypes = stage.declare().casts_to
+        if not isinstance(dtypes, Mapping) or any(dtypes.values()):
+            return
+        for earlier in [*(other for stages in self.sample_stages() for other, _ in stages), *self.after]:
+            for name in (name for name in dtypes if name != "*" and _casts(earlier, name)):
+                raise RecipeError(
+                    f"{stage.describe()}: keep cannot undo the earlier {earlier.describe()}. Give that stage, or the "
+                    f"recipe, a mapping such as {{'*': 'bfloat16', {name!r}: None}}, and remove keep."
+                )
+
     def _add(self, stage: Stage) -> None:
         if isinstance(stage, type) or not isinstance(stage, Stage):
             raise RecipeError(f"{stage!r} is not a stage. Pass an instance of a SampleStage, or use map.")
@@ -139,6 +152,7 @@ class Chain:
         elif isinstance(stage, DeviceStage | BatchStage):
             if isinstance(stage, DeviceStage) and any(map(moves, self.after)):
                 raise RecipeError(f"{stage.stage_name()} cannot follow to_device. Write pin, then to_device once.")
+            self._check_keep(stage)
             self.collation = self.collation or Collation()
             self.after.append(stage)
         elif not isinstance(stage, RowsStage):
@@ -152,6 +166,10 @@ class Chain:
                 f"{stage.stage_name()} works on samples, and here they are a batch already. "
                 "Move it before collate, pin and to_device."
             )
+
+
+def _casts(stage: Stage, path: str) -> bool:
+    return rule_for(stage.declare().casts_to, path.partition(".")[0], path).dtype is not None
 
 
 def moves(stage: Stage) -> bool:

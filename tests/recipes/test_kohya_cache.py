@@ -37,9 +37,10 @@ def test_folders_give_repeats_and_captions(tmp_path):
     for stem in ("3_red_kite/a", "3_red_kite/b", "1/c", "0_off/d", "spare/e"):
         cache(tmp_path / f"{stem}_0070x0080_sdxl")
     (tmp_path / "3_red_kite/a.txt").write_text("first line \nsecond line\n")
-    with pytest.warns(lp.PipeWarning, match="0_off, spare"):
-        loader = lp.load_recipe("kohya_cache", data_dir=tmp_path, batch_size=2)
-        assert len(kohya_cache(tmp_path, repeats=False)) == 3
+    with pytest.raises(lp.RecipeError, match=r"leaves out spare\..*ignore="):
+        kohya_cache(tmp_path)
+    loader = lp.load_recipe("kohya_cache", data_dir=tmp_path, batch_size=2, ignore=["spare"])
+    assert len(kohya_cache(tmp_path, repeats=False, ignore="sp*/")) == 3
     assert Counter(all_keys(loader)) == {"3_red_kite/a": 3, "3_red_kite/b": 3, "1/c": 1}
     assert Counter(x for batch in loader for x in batch["captions"]) == {"first line": 3, "red_kite": 3, "": 1}
     (tmp_path / "spare/e.caption").write_text("older ending")

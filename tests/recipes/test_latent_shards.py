@@ -35,9 +35,11 @@ def index(folder, shards, samples):
 )
 def test_one_family_of_names_is_read_and_the_rest_are_named(names, read, tmp_path):
     write(tmp_path, *names)
-    with pytest.warns(lp.PipeWarning, match="passed over") as caught:
-        assert shards_read(tmp_path) == read
-    assert all(f"{name}.safetensors" in str(caught[0].message) for name in names[len(read) :])
+    others = [f"{name}.safetensors" for name in names[len(read) :]]
+    with pytest.raises(lp.RecipeError, match="ignore=") as caught:
+        shards_read(tmp_path)
+    assert all(name in str(caught.value) for name in others)
+    assert shards_read(tmp_path, ignore=others) == read
 
 
 def test_use_all_shards_false_keeps_the_first(tmp_path):
@@ -61,10 +63,11 @@ def test_total_size_limits_the_rows_and_cannot_exceed_them(tmp_path):
         whole(NAME, tmp_path)
 
 
-def test_a_missing_shard_is_an_error_with_an_index_and_a_warning_without(tmp_path):
+def test_a_missing_shard_is_an_error_unless_it_is_ignored(tmp_path):
     write(tmp_path / "a", "latents_shard00_of_03", "latents_shard02_of_03")
-    with pytest.warns(lp.PipeWarning, match="latents_shard01_of_03"):
-        assert shards_read(tmp_path / "a") == [0, 1]
+    with pytest.raises(lp.RecipeError, match=r"latents_shard01_of_03.*ignore="):
+        shards_read(tmp_path / "a")
+    assert shards_read(tmp_path / "a", ignore="*shard01_*") == [0, 1]
     write(tmp_path / "b", "latents_rank00_shard000", "latents_rank02_shard000")
     for folder, cause in (("a", "latents_shard01_of_03"), ("b", r"dataset_index\.json.*3 shards")):
         index(tmp_path / folder, 3, 4)

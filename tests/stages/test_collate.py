@@ -43,7 +43,7 @@ def test_other_values_become_lists():
 def test_modes(pipe_of):
     pipe = pipe_of([{"x": x, "t": x.T, "n": torch.tensor(len(x))} for x in RAGGED])
     lengths = torch.tensor([2, 0, 5, 1])
-    assert_same(whole(pipe.drop("t").collate("cat")), {"x": torch.cat(RAGGED), "n": lengths})
+    assert_same(whole(pipe.drop("t").collate({"x": "cat"})), {"x": torch.cat(RAGGED), "n": lengths})
     assert_same(whole(pipe.collate("list"))["x"], RAGGED)
     batch = whole(pipe.collate("pad", pad_dim={"t": -1}, pad_value=-1).to_device(None, "bf16"))
     padded, mask = pad_sequence(RAGGED, True, -1).bfloat16(), torch.arange(5) < lengths[:, None]
@@ -57,7 +57,7 @@ def test_modes_by_path_and_glob(pipe_of):
     pipe = pipe_of([{"a": {"x": x, "y": x}, "b1": [x], "c": randn(1)} for x in RAGGED])
     batch = whole(pipe.collate({"a": "list", "b*": "cat"}))
     assert_same([batch["a"][2]["y"], batch["b1"], batch["c"].shape], [RAGGED[2], [torch.cat(RAGGED)], (4, 1)])
-    batch = whole(pipe.collate({"a.x": "pad", "*": "cat"}))
+    batch = whole(pipe.collate({"a.x": "pad", "a": "cat", "*": "list"}))
     assert_same([batch["a"]["x"], batch["a"]["y"]], [pad_sequence(RAGGED, True), torch.cat(RAGGED)])
 
 
@@ -104,9 +104,9 @@ def test_samples_that_do_not_fit_are_both_named(tmp_path, other, mode, kind):
 
 
 def test_a_dtype_reconciles_stored_ones(pipe_of):
-    pipe = pipe_of([{"a": {"x": torch.ones(2)}}, {"a": {"x": torch.ones(2).half()}}])
+    pipe = pipe_of([{"a": {"x": torch.ones(9)}}, {"a": {"x": torch.ones(9).half()}}])
     for dtype in ("bf16", {"a": "bf16"}):
-        assert_same(whole(pipe.to_device(None, dtype)), {"a": {"x": torch.ones(2, 2).bfloat16()}})
+        assert_same(whole(pipe.to_device(None, dtype)), {"a": {"x": torch.ones(2, 9).bfloat16()}})
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,9 @@ def test_what_cannot_be_collated(chain, message):
 
 
 def test_the_meta_device_gets_floats_in_the_dtype():
-    batch = whole(numbers(2).pin().to_device("meta", "bfloat16").select(("id", "noise")))
+    batch = whole(
+        lp.from_dataset([{"id": 0, "noise": randn(9)}]).pin().to_device("meta", "bfloat16").select(("id", "noise"))
+    )
     assert [(x.device.type, x.dtype) for x in batch] == [("meta", torch.int64), ("meta", torch.bfloat16)]
 
 

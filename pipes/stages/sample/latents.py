@@ -175,7 +175,7 @@ class Normalize(RowsStage):
         return Declaration(as_list(self.fields), as_list(self.fields))
 
     def run(self, rows: Rows) -> None:
-        for name in rows.names(as_list(self.fields)):
+        for name in rows.require_names(as_list(self.fields)):
             values = rows.tensors(name)
             terms: dict[Shape, Affine.Terms] = {}
             for value in values:

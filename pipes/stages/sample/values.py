@@ -111,7 +111,7 @@ class CheckFinite(FiniteStage):
         if self.automatic and not automatic_checks.get():
             return
         patterns = self.declare().reads or ()
-        for name in rows.names(patterns):
+        for name in rows.names(patterns) if self.automatic else rows.require_names(patterns):
             column, guessed = rows[name], self.automatic and name not in patterns
             if not isinstance(column, RowsOf):
                 rows[name] = [self._checked(value, name, guessed) for value in column]
