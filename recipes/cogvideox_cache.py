@@ -16,6 +16,7 @@ def cogvideox_cache(
     caption_column: Path | None = None,
     video_column: Path = "videos.txt",
     image_column: Path | None = None,
+    encoding: str | None = None,
 ) -> Pipe:
     """The latent cache of CogVideoX's fine-tuning scripts.
 
@@ -37,6 +38,7 @@ def cogvideox_cache(
         caption_column: the list of prompts; by default prompts.txt, else prompt.txt
         video_column: the list of videos
         image_column: a list of images, such as images.txt, to take in place of the first frames
+        encoding: of the lists, if they are not UTF-8
     """
     root = Location(data_dir)
     cache = root / "cache/video_latent"
@@ -46,12 +48,13 @@ def cogvideox_cache(
             raise RecipeError(f"{cache} has {', '.join(folders)}. Say which with model and resolution.")
         model, resolution = folders[0].split("/")
     prompts = first_file(root, *[caption_column] if caption_column else ["prompts.txt", "prompt.txt"])
-    pipe = read_manifest(first_file(root, video_column), names=["video"], key="video").join(prompts, names=["prompt"])
+    pipe = read_manifest(first_file(root, video_column), names=["video"], key="video", encoding=encoding)
+    pipe = pipe.join(prompts, names=["prompt"], by_line=True, encoding=encoding)
     hashes = ["hash"]
     if prompts.read_bytes().startswith(codecs.BOM_UTF8):  # the scripts hash it as part of the first prompt
         pipe, hashes = pipe.derive("marked", template="\ufeff{prompt}", hash="sha256"), ["hash", "marked"]
     if image_column is not None:
-        pipe = pipe.join(first_file(root, image_column), names=["image"])
+        pipe = pipe.join(first_file(root, image_column), names=["image"], by_line=True, encoding=encoding)
     pipe = (
         pipe.derive("stem", field="video", stem=True)
         .derive("hash", field="prompt", hash="sha256")
@@ -71,5 +74,6 @@ def cogvideox_cache(
     return (
         pipe.load_safetensors("latent", keys={"encoded_videos": "encoded_video"})
         .load_safetensors("embedding", keys=["prompt_embedding"])
+        .check_finite("encoded_videos", automatic=True)
         .select("encoded_videos", "prompt_embedding", *["images"] * images)
     )

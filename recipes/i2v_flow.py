@@ -10,6 +10,7 @@ def i2v_flow(
     width: int = 720,
     prompt_dir: Path | None = None,
     trainer_keys: bool = False,
+    encoding: str | None = None,
 ) -> Pipe:
     """First frames with video, flow and prompt latents, as FloVD keeps them for CogVideoX.
 
@@ -31,6 +32,7 @@ def i2v_flow(
         width: of the image
         prompt_dir: a folder in data_dir, or an absolute path; by default the one that exists
         trainer_keys: call two fields images and encoded_videos, as FloVD's trainers do
+        encoding: of the metadata, if it is not UTF-8
     """
     root = Location(data_dir)
     manifest = first_file(root, "metadata_revised.jsonl", "metadata.jsonl")
@@ -42,7 +44,7 @@ def i2v_flow(
     latents = root / f"video_latent/{max_num_frames}x{height}x{width}"
     image, video = ("images", "encoded_videos") if trainer_keys else ("image", "encoded_video")
     return (
-        read_manifest(manifest, columns=["hash_code"], key="hash_code")
+        read_manifest(manifest, columns=["hash_code"], key="hash_code", encoding=encoding)
         .pair("hash_code", root=root / prompt_dir, suffix=".safetensors", to="prompt")
         .pair("hash_code", root=latents, suffix=".safetensors", to="video")
         .pair("hash_code", root=root / "flow_direct_f_latent", suffix=".safetensors", to="flow")
@@ -50,6 +52,7 @@ def i2v_flow(
         .load_safetensors("prompt", keys=["prompt_embedding"])
         .load_safetensors("video", keys={video: "encoded_video"})
         .load_safetensors("flow", keys={"encoded_flow": "encoded_flow_f"})
+        .check_finite([video, "encoded_flow"], automatic=True)
         .load_image("frame", to=image, size=(height, width), **AS_OPENCV)
         .normalize(image, mean=127.5, std=127.5)
         .shape_of(video, to="video_metadata", dims={"num_frames": -3, "height": -2, "width": -1})

@@ -8,10 +8,7 @@ import torch
 from .. import Location, Pipe, RecipeError, Sample, from_table, list_files, read_manifest
 from ._common import Path
 
-IMAGES = [  # in any letter case
-    "*." + "".join(f"[{letter}{letter.upper()}]" for letter in ending)
-    for ending in ("png", "jpg", "jpeg", "webp", "bmp", "avif", "tif", "tiff", "gif")
-]
+IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.bmp", "*.avif", "*.tif", "*.tiff", "*.gif"]
 _MANIFESTS = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
 
@@ -34,6 +31,7 @@ def image_caption(
     trainer_batch: bool = False,
     icc: bool = True,
     tone_map: bool = True,
+    encoding: str | None = None,
 ) -> Pipe:
     """Images with captions, in aspect buckets, for fine-tuning and DreamBooth.
 
@@ -59,13 +57,14 @@ def image_caption(
         caption_column: holds its caption
         background: the colour to lay transparent images over; null drops the alpha channel
         class_dir: DreamBooth's class images, in data_dir or absolute. Each sample gets one, cropped to its bucket.
-            The smaller set is gone through repeatedly, so that an epoch has all of the larger. To split such
-            pairs, give split_by=instance.
+            The smaller set is gone through repeatedly, so that an epoch has all of the larger. A split keeps the
+            pairs of one instance image together.
         class_prompt: their caption
         trainer_batch: give what the DreamBooth scripts of diffusers take: prompts in place of captions, and the
             class images after the others, [2B, ...]; the pipe then ends with batches
         icc: convert colour profiles to sRGB
         tone_map: convert HDR images to SDR
+        encoding: of the manifest or the caption files, if they are not UTF-8
     """
     if (class_dir is None) != (class_prompt is None):
         raise RecipeError("image_caption: give class_dir and class_prompt together.")
@@ -77,13 +76,18 @@ def image_caption(
         needed, optional = ([caption_column], []) if prompt is None else ([], [caption_column])
         files = [root / name for name in manifests]
         pipe = read_manifest(
-            files, columns=[image_column, *needed], optional=optional, paths=image_column, key=image_column
+            files,
+            columns=[image_column, *needed],
+            optional=optional,
+            paths=image_column,
+            key=image_column,
+            encoding=encoding,
         )
     else:
         pipe, image_column, caption_column = list_files(root, IMAGES, to="file"), "file", "caption"
         if classes is not None and str(classes).startswith(f"{root}/"):
             pipe = pipe.filter({"file": {"matches": f"^(?!{re.escape(str(classes).removeprefix(f'{root}/'))}/)"}})
-    has_texts = not manifests and (prompt is None or bool(root.find(f"*{caption_extension}", recursive=True)))
+    has_texts = not manifests and (prompt is None or _has_caption_files(root, caption_extension))
     pipe = pipe if classes is None else _with_classes(pipe, classes)
     if manifests:
         pipe = pipe.pair(image_column, to="picture")
@@ -100,7 +104,7 @@ def image_caption(
         "tone_map": tone_map,
     }
     pipe = pipe.probe(picture, to="bucket", size=_sizes(buckets, resolution, bucket_step)).batch(by="bucket")
-    pipe = pipe.load_file("caption", format="text") if has_texts else pipe
+    pipe = pipe.load_file("caption", format="text", encoding=encoding) if has_texts else pipe
     pipe = pipe.load_image(picture, to="pixel_values", report=_REPORT, **framing)
     if classes is not None:
         report = {f"class_{field}": item for field, item in _REPORT.items()}
@@ -114,6 +118,13 @@ def image_caption(
         .collate_as({"*captions": "list"})
     )
     return pipe.collate().map(_for_trainer) if trainer_batch else pipe
+
+
+def _has_caption_files(root: Location, extension: str) -> bool:
+    """Return whether any image has a caption file. A stray notes.txt is none."""
+    stems = {name[: -len(extension)].lower() for name in root.find(f"*{extension}", recursive=True)}
+    images = [name.lower() for name in root.find(*IMAGES, recursive=True)] if stems else []
+    return any(name in stems or name.rpartition(".")[0] in stems for name in images)
 
 
 def _sizes(buckets: bool | Sequence[tuple[int, int]], resolution: int, step: int) -> Sequence[tuple[int, int]]:
@@ -134,7 +145,7 @@ def _with_classes(instances: Pipe, classes: Location) -> Pipe:
         raise RecipeError(f"image_caption: all images are in class_dir, {classes}. Give the others as data_dir.")
     pairs = [(keys[n % len(keys)], files[n % len(files)]) for n in range(max(len(keys), len(files)))]
     rows = [{"pair": f"{key} + {file}", "instance": key, "class_file": file} for key, file in pairs]
-    table = from_table(rows, key="pair", paths="class_file", root=classes)
+    table = from_table(rows, key="pair", paths="class_file", root=classes).derive("__group__", field="instance")
     return table.join(instances, on="instance", other_on="__key__")
 
 

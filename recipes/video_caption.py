@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from .. import Location, Pipe, RecipeError, read_manifest
-from ._common import Path
+from ._common import SOURCE_VIDEO, Path
 
 _MANIFESTS = ("*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json")
 
@@ -25,6 +25,7 @@ def video_caption(
     icc: bool = True,
     tone_map: bool = True,
     square_pixels: bool = True,
+    encoding: str | None = None,
 ) -> Pipe:
     """Frames of video files with their captions, as in OpenVid and LLaVA-Video.
 
@@ -54,6 +55,7 @@ def video_caption(
         icc: convert wide-gamut clips to sRGB
         tone_map: convert HDR clips to SDR
         square_pixels: as for `decode_frames`; the centre crop is in proportion either way
+        encoding: of the manifests, if they are not UTF-8
     """
     root = Location(data_dir)
     if not root.is_dir() and manifest is None:
@@ -63,11 +65,10 @@ def video_caption(
     given = [manifest] if isinstance(manifest, str | os.PathLike) else manifest
     names = _find(root, skip_configs, conversations) if given is None else given
     is_llava = all(str(name).endswith("_processed.json") for name in names)
-    if (skip_configs or conversations != "all") and (given is not None or not is_llava):
-        raise RecipeError(
-            f"{root}: skip_configs and conversations choose among the *_processed.json files that are found in "
-            "data_dir, so they have no effect with `manifest` or on another layout. Remove them."
-        )
+    if given is not None and (skip_configs or conversations != "all"):
+        raise RecipeError("video_caption: give either manifest, or skip_configs and conversations to choose manifests.")
+    if conversations != "all" and not is_llava:
+        raise RecipeError(f"{root}: conversations is for LLaVA-Video, and there is no *_processed.json. Remove it.")
     caption = caption_column or ("conversations" if is_llava else "caption")
     # LLaVA-Video has several conversations for one clip, so the clip is no key there.
     key = None if is_llava else video_column
@@ -75,7 +76,14 @@ def video_caption(
     places = ["nearby", video_column] if is_llava else [video_column, "nearby"]
     roots = [root / "video", root] if (root / "video").is_dir() else [root]
     return (
-        read_manifest([root / name for name in names], columns=[video_column, caption], key=key, folder_to="folder")
+        read_manifest(
+            [root / name for name in names],
+            columns=[video_column, caption],
+            key=key,
+            folder_to="folder",
+            encoding=encoding,
+        )
+        .derive("__group__", field=video_column, pattern=SOURCE_VIDEO)
         .derive("listed", field=video_column)  # a template cannot spell every column's name
         .derive("nearby", template="{folder}/{listed}")
         .pair(places, root=roots, to="clip")

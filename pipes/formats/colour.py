@@ -82,7 +82,8 @@ def _weighted(weights: Floats, light: Floats) -> Floats:
 
 def _look_up(table: NDArray[Any], light: Floats) -> NDArray[Any]:
     """Read a table that is indexed by the square root of light in [0, 1], which keeps the shadows precise."""
-    return table.take((np.sqrt(light.clip(0, 1)) * _STEPS + 0.5).astype(np.intp))
+    values: NDArray[Any] = table.take((np.sqrt(light.clip(0, 1)) * _STEPS + 0.5).astype(np.intp))
+    return values
 
 
 @cache

@@ -60,7 +60,7 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.__bases__, vars(value))
     elif isinstance(value, Namespace | SimpleNamespace) or not _installed_version(type(value).__module__):
         yield from (type(value), getattr(value, "__dict__", None))
-    elif type(value).__repr__ is not object.__repr__ and " at 0x" not in (text := repr(value)):
+    elif " at 0x" not in (text := repr(value)):
         yield text  # such as a dtype, an array or a pattern
     else:
         yield getattr(value, "__wrapped__", None)  # such as a function under lru_cache

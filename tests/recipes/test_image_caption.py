@@ -106,3 +106,25 @@ def test_dreambooth_pairs(tmp_path, manifest, count):
     assert lp.check("image_caption", data_dir=tmp_path, num_workers=0, **params).problems == []
     (tmp_path / "class/0.png").write_bytes(b"")
     assert not lp.check("image_caption", data_dir=tmp_path, num_workers=0, quick=True, **params).ok
+
+
+def test_a_stray_text_file_and_another_encoding(tmp_path):
+    picture(tmp_path / "a.png")
+    (tmp_path / "notes.txt").write_text("about these photos")
+    assert [sample["captions"] for sample in samples(tmp_path, prompt="a dog")] == ["a dog"]
+    (tmp_path / "a.txt").write_text("un été", "cp1252")
+    assert [sample["captions"] for sample in samples(tmp_path, prompt="a dog", encoding="cp1252")] == ["un été"]
+
+
+def test_transparency_lies_over_white_unless_it_is_dropped(tmp_path):
+    Image.new("LA", (40, 40), (7, 0)).save(tmp_path / "a.png")
+    assert levels(samples(tmp_path, prompt="a")[0]["pixel_values"]) == 255
+    assert levels(samples(tmp_path, prompt="a", background=None)[0]["pixel_values"]) == 7
+
+
+def test_a_split_keeps_the_pairs_of_an_instance_image_together(tmp_path):
+    for level in range(40):
+        picture(tmp_path / ("dog" if level < 8 else "class") / f"{level}.png", level)
+    pipe = image_caption(tmp_path / "dog", prompt="a", class_dir=tmp_path / "class", class_prompt="b", **SMALL)
+    train, val = (set(pipe.split(side, 0.5).table["instance"].to_pylist()) for side in ("train", "val"))
+    assert train and val and not train & val

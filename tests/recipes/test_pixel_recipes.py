@@ -159,3 +159,13 @@ def test_skip_configs_that_do_not_fit(llava):
 def test_a_hub_id_asks_for_a_folder():
     with pytest.raises(lp.RecipeError, match=r"Hub.*folder"):
         lp.load_recipe("video_caption", data_dir="lmms-lab/LLaVA-Video-178K")
+
+
+def test_a_split_keeps_the_scenes_of_a_video_together(tmp_path):
+    names = [f"{video}-Scene-00{scene}.mp4" for video in "abcdefgh" for scene in range(4)]
+    (tmp_path / "clips.csv").write_text("video,caption\n" + "".join(f"{name},{name[0]}\n" for name in names))
+    for name in names:
+        (tmp_path / name).touch()
+    pipe = lp.recipes.video_caption(tmp_path)
+    train, val = (set(pipe.split(side, 0.5).table["caption"].to_pylist()) for side in ("train", "val"))
+    assert train and val and not train & val
