@@ -152,7 +152,7 @@ def test_skip_configs_that_do_not_fit(llava):
         lp.recipes.video_caption(llava, skip_configs=["0_30s"])
     with pytest.raises(lp.RecipeError, match="every config"):
         lp.recipes.video_caption(llava, skip_configs=["0_30_s", "30_60_s"])
-    with pytest.raises(lp.RecipeError, match=r"skip_configs.*`manifest`"):
+    with pytest.raises(lp.RecipeError, match=r"manifest.*skip_configs"):
         lp.recipes.video_caption(llava, manifest="*/*_processed.json", skip_configs=["0_30_s"])
 
 

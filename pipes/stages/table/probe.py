@@ -41,7 +41,8 @@ class Probe(TableStage):
         pipe.probe("path", "latents").batch(4, by="shape")
         pipe.probe("path", columns=["frames", "seconds"], fps=16).filter({"seconds": {"ge": 2}})
 
-    A shape is that of a tensor, an image's (height, width), or a clip's (frames, height, width).
+    A shape is that of a tensor, an image's (height, width), or a clip's (frames, height, width). A file is read
+    again when it changes, when this library is upgraded, and when the code of a registered format is edited.
 
     Args:
         field: the column with the file's path
