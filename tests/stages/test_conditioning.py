@@ -195,7 +195,7 @@ def test_a_recipe_s_padding_follows_its_field_and_yields_to_collate():
     pipe = one(x=randn(2, 3)).collate_as({"x": "pad"}, pad_dim=1, pad_to=4).select(y={"z": "x"})
     assert whole(pipe)["y"]["z"].shape == (1, 2, 4) and whole(pipe.collate(pad_to=9))["y"]["z_mask"].shape == (1, 9)
     assert whole(one(x=randn(2)).collate(pad_to={"x": 3}))["x_mask"].tolist() == [[True, True, False]]
-    with pytest.warns(lp.PipeWarning, match="no field has the mode 'pad'"):
+    with pytest.raises(lp.RecipeError, match=r"pad_to.*no field is padded"):
         whole(one(x=randn(2)).collate(pad_to=3))
 
 
@@ -216,7 +216,7 @@ def test_a_sample_that_is_too_long_is_named(tmp_path):
     ],
 )
 def test_kept_fields_are_not_rounded(chain, mode):
-    t, n = torch.tensor([0.9987]), torch.tensor([1023])
+    t, n = torch.full((9,), 0.9987), torch.tensor([1023])
     pipe = one(z=t, t=t, size_a=t, n=n, info={"fps": t, "z": t})
     expected = {"z": t.bfloat16(), "t": t, "size_a": t, "n": n, "info": {"fps": t, "z": t.bfloat16()}}
     assert_same(whole(chain(pipe.collate(mode), ["t", "size_*", "info.fps"])), whole(one(**expected).collate(mode)))

@@ -222,10 +222,10 @@ def test_choose():
 
 
 def test_cast():
-    pipe = one(x=randn(2), n=torch.arange(2), nested={"y": [randn(2)]}, text="a")
-    half = randn(2).half()
+    pipe = one(x=randn(9), n=torch.arange(2), nested={"y": [randn(9)]}, text="a")
+    half = randn(9).half()
     assert_same(pipe.cast("torch.float16")[0], {"x": half, "n": torch.arange(2), "nested": {"y": [half]}, "text": "a"})
-    assert_same(pipe.cast({"n": torch.bool, "x": None}).select(("x", "n"))[0], (randn(2), torch.tensor([False, True])))
+    assert_same(pipe.cast({"n": torch.bool, "x": None}).select(("x", "n"))[0], (randn(9), torch.tensor([False, True])))
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_a_named_dtype_makes_tensors_of_numerals_and_lists(cast):
 
 
 def test_nested_arrays_are_tensors_to_every_stage():
-    pipe, ones = lp.from_dataset([({"y": np.ones(2)}, [np.ones(2)])]), torch.ones(1, 2, dtype=torch.float64)
+    pipe, ones = lp.from_dataset([({"y": np.ones(9)}, [np.ones(9)])]), torch.ones(1, 9, dtype=torch.float64)
     assert_same(whole(pipe), ({"y": ones}, [ones]))
     assert_same(whole(pipe.cast("float16")), ({"y": ones.half()}, [ones.half()]))
 
