@@ -39,8 +39,8 @@ def refuse_changed_defaults(inputs: Inputs, folder: PrecomputedFolder) -> None:
             arguments = ", ".join(f"{stage}({name}={inputs.changed_defaults[stage, name]!r})" for stage, name in reset)
             raise RecipeError(
                 f"{folder} was written by release 0.2, and defaults have changed since, so every sample would be "
-                f"encoded again. To keep its results, give {arguments}, or the same to the recipe. To encode with the new "
-                "defaults, give a new `version`. CHANGELOG.md says what they correct."
+                f"encoded again. To keep its results, give {arguments}, or the same to the recipe. To encode with the "
+                "new defaults, give a new `version`. CHANGELOG.md says what they correct."
             )
 
 

@@ -92,7 +92,7 @@ def test_a_group_stays_on_one_side_also_through_mix_and_precompute(tmp_path):
     rows = [{"id": f"{n}-{part}", "video": f"{n}.mp4", "x": n} for n in range(40) for part in range(3)]
     by_path = lp.from_table(rows, key="id", paths="video")
     derived = lp.from_table(rows).derive("__group__", field="video")
-    lp.precompute(lp.mix([by_path.select("x")]), dict, tmp_path, version="1", num_workers=0)
+    lp.precompute(lp.mix([by_path.select("x")]), lambda batch: batch, tmp_path, version="1", num_workers=0)
     val = column(by_path.split("val", 0.3), "x")
     assert 0 < len(val) == 3 * len(set(val)) < len(rows)
     for pipe in (derived, lp.mix([by_path]), lp.precomputed_rows(tmp_path)):
@@ -134,7 +134,7 @@ def named(request, tmp_path):
     manifests = lp.read_manifest(tmp_path / "*.csv", key="file")
     if request.param == "precomputed":
         lp.precompute(
-            manifests.select("caption").cast({"caption": "float32"}), dict, tmp_path / "out", version="1", num_workers=0
+            manifests.select("caption").cast({"caption": "float32"}), lambda batch: batch, tmp_path / "out", version="1", num_workers=0
         )
         return lp.precomputed_rows(tmp_path / "out")
     return {"manifests": manifests, "tars": lp.tar_rows(tmp_path), "shards": lp.safetensors_rows(tmp_path)}[
