@@ -49,9 +49,7 @@ class Options:
     def on_samples(self, pipe: Pipe, extra: Sequence[Stage]) -> Pipe:
         """The options that also make sense for one source of a mix."""
         if (self.val_fraction is not None or self.split_by or self.split_of) and self.split is None:
-            raise RecipeError(
-                "val_fraction needs split, and so do split_by and split_of. Set it to train or val."
-            )
+            raise RecipeError("val_fraction needs split, and so do split_by and split_of. Set it to train or val.")
         stages = changed(pipe.stages, lambda stage: _with(stage, missing=self.missing))
         closing = end = first_batch_stage(stages)
         for place in reversed(range(end)):

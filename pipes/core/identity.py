@@ -14,6 +14,7 @@ from ..errors import RecipeError
 from ..order.hashing import Ints, Words, key_of, words
 from ..storage import File, Storage
 from ..storage.signatures import unsigned_column
+from .spelling import looks_like_file
 from .table import CHUNK, GROUP, KEY, NAME, POSITION, RECORD, TEXT, Mask, Table, forward_slashes
 
 _SAMPLE_BYTES = 256  # read at each of three places of a shard
@@ -29,15 +30,19 @@ def with_groups(table: Table, paths: Sequence[str], root: str) -> Table:
 def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Table:
     """Give keys that do not depend on a record's line, or on the signature of a URL.
 
-    A record without a key is known by its first path. Where several records have that path, or there is none, a hash of
-    the `content` columns is appended, and equal records are numbered after that.
+    A record without a key is known by its first path, or else by its first column of file names. Where several records
+    have that file, or there is none, a hash of the `content` columns is appended, and equal records are numbered.
     """
     if not table.identifying:
         names = table.text(NAME)
         keys = unsigned_column(names)
         table = table if keys is names else table.with_column(RECORD, keys)
     else:
-        keys = _first_path(table, paths, table.roots[paths[0]]) if paths else pa.nulls(len(table), TEXT)
+        files = paths or [name for name in content if _names_files(table, name)][:1]
+        keys = (
+            _first_path(table, files, table.roots.get(files[0], table.origin)) if files else pa.nulls(len(table), TEXT)
+        )
+        table = table.with_column(GROUP, keys) if files and not paths else table
         unclear = _is_repeated(keys) | keys.is_null().to_numpy(zero_copy_only=False)
         if unclear.any():
             hashed = _joined(keys.filter(unclear), _content_hashes(table.keep(unclear), content))
@@ -107,6 +112,13 @@ def _first_path(table: Table, paths: Sequence[str], root: str) -> pa.Array:
     prefix = f"{root.rstrip('/')}/"
     is_below = pc.starts_with(names, prefix)
     return pc.if_else(is_below, pc.utf8_slice_codeunits(names, len(prefix)), names) if is_below.true_count else names
+
+
+def _names_files(table: Table, name: str) -> bool:
+    if "string" not in str(table.stored(name).type):
+        return False
+    values = table.stored(name).drop_null()[:100].to_pylist()
+    return 2 * sum(isinstance(x, str) and looks_like_file(x.partition("?")[0]) for x in values) > len(values)
 
 
 def _content_hashes(table: Table, names: Sequence[str]) -> pa.Array:

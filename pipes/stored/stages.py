@@ -59,7 +59,9 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "LoadFile": _stage("load_file", "fields", "keys slice format encoding raw", allow_pickle=False),
     "_LoadKeys": _stage("load_file", "field stage", "keys to slice"),
     "LoadImage": _stage("load_image", "field", "to size background", **_FRAMING, icc=False, tone_map=False),
-    "LoadMds": _stage("load_mds", "", "columns view shape verify", field="shard", allow_pickle=False),
+    "LoadMds": _stage(
+        "load_mds", "", "columns view shape verify background", field="shard", allow_pickle=False, icc=False
+    ),
     "LoadNumpy": _stage("load_numpy", "field", "keys to slice"),
     "LoadResults": _stage("load_results", "number"),
     "LoadSafetensors": _stage("load_safetensors", "field", "keys to slice row"),

@@ -51,6 +51,14 @@ def test_keys_come_from_paths_then_content_then_occurrence(tmp_path):
     assert column(lp.read_manifest(write_csv(tmp_path / "m.csv", records[2:0:-1]), paths="file")) == keys[2:0:-1]
 
 
+def test_a_column_of_file_names_identifies_records_without_being_declared():
+    def val(caption):
+        rows = [{"caption": f"{caption} {n}", "video": f"{n // 2}.mp4"} for n in range(60)]
+        return column(lp.from_table(rows).split("val", 0.3), "video")
+
+    assert val("a kite") == val("corrected") and len(val("a kite")) == 2 * len(set(val("a kite"))) > 0
+
+
 def test_a_key_from_content_ignores_the_order_of_columns_and_fields_of_other_records():
     (key,) = column(lp.from_table([{"a": 1, "b": "x"}]))
     assert column(lp.from_table([{"c": 3, "b": "y", "a": 1.5}, {"b": "x", "a": 1}]))[1] == key
@@ -134,7 +142,11 @@ def named(request, tmp_path):
     manifests = lp.read_manifest(tmp_path / "*.csv", key="file")
     if request.param == "precomputed":
         lp.precompute(
-            manifests.select("caption").cast({"caption": "float32"}), lambda batch: batch, tmp_path / "out", version="1", num_workers=0
+            manifests.select("caption").cast({"caption": "float32"}),
+            lambda batch: batch,
+            tmp_path / "out",
+            version="1",
+            num_workers=0,
         )
         return lp.precomputed_rows(tmp_path / "out")
     return {"manifests": manifests, "tars": lp.tar_rows(tmp_path), "shards": lp.safetensors_rows(tmp_path)}[
