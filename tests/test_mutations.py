@@ -184,7 +184,7 @@ def texts(place):
         use(lp.read_manifest(path))
         use(lp.read_manifest(path, paths="file", key="n"))
 
-    for name, encoding, delimiter in [("a.csv", "utf-8", ","), ("excel.csv", "cp1252", ";"), ("a.tsv", "utf-16", "\t")]:
+    for name, encoding, delimiter in [("a.csv", "utf-8", ","), ("b.csv", "utf-8-sig", ";"), ("a.tsv", "utf-16", "\t")]:
         with open(path := place(name), "w", encoding=encoding, newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter)
             writer.writeheader()

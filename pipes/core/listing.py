@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from ..errors import RecipeError, SampleError, warn
+from ..errors import RecipeError, SampleError
 from ..messages import some
 from ..storage import Storage, paths
 from .names import is_glob
@@ -23,12 +23,6 @@ _CLUTTER = re.compile(  # what tools and file systems leave in a folder
 
 def is_clutter(name: str) -> bool:
     return _CLUTTER.fullmatch(name) is not None
-
-
-def warn_of(passed: Sequence[SampleError]) -> None:
-    if passed:
-        listing = some([f"{error.file}: {error.cause}" for error in passed], 5, "\n  ")
-        warn(f"Some of what looks like data is left out:\n  {listing}")
 
 
 def find(

@@ -39,6 +39,19 @@ def test_a_title_above_the_header(write, title, delimiter):
     assert list(lp.read_manifest(write(title + sheet))) == RECORDS
 
 
+def test_group_names_above_and_totals_below_a_sheet(write):
+    path = write("Clip,,Size\nfile,caption,n\na.png,a kite,1\nb.png,a boat,2\nTotal,,3\n")
+    assert list(lp.read_manifest(path).select("file", "caption")) == RECORDS
+    assert values(lp.read_manifest(write("word,n\nkite,1\ntotal,1\n")), "word") == ["kite", "total"]
+
+
+def test_decimal_commas_in_one_column_make_points_in_another_unclear(write):
+    path = write("id\twidth\tseconds\na\t1.920\t2,5\nb\t854\t3\n", "m.tsv")
+    with pytest.raises(lp.SampleError, match=r"m\.tsv, line 2: .*`decimal="):
+        len(lp.read_manifest(path).filter({"width": {"ge": 720}}))
+    assert len(lp.read_manifest(path, decimal=",").filter({"width": {"ge": 720}})) == 2
+
+
 @pytest.mark.parametrize("gap", ["", "\n"])
 def test_prompts_with_bare_commas_are_not_taken_for_a_sheet(write, gap):
     prompts = ["a cat, 4k", "a dog, film", "a fox, noir"]
@@ -113,6 +126,8 @@ def test_extensions_match_in_any_letter_case(tmp_path, write):
     photos = lp.list_files(tmp_path, "*.jpg")
     assert base_names(photos, "path") == ["a.JPG", "b.jpg", "c.Jpg"]
     assert base_names(lp.list_files(tmp_path, "*[.]jpg"), "path") == ["b.jpg"]
+    assert base_names(lp.list_files(tmp_path, "*[.]jpg").pair("path", suffix="_1.npz", to="z"), "z") == ["b_1.npz"]
+    assert base_names(photos.pair("path", pattern="[.]txt", to="t", optional=True), "t") == [None, None, "c.txt"]
     for options in ({}, {"strip": ".jpg"}, {"optional": True}, {"missing": "drop"}):
         paired = photos.pair("path", suffix=".txt", to="text", **options)
         assert base_names(paired, "text") == ["a.TXT", "b.Txt", "c.txt"]

@@ -16,7 +16,7 @@ from ...messages import suggest
 from ...storage import File
 
 LINE = "__line__"
-DECIMAL_COMMA = {b"decimal": b","}  # the metadata of a semicolon file's columns
+DECIMAL_COMMA = {b"decimal": b","}  # marks the columns of a file with semicolons or decimal commas
 
 MAX_BYTES = 16 << 30  # of one file, and of a Parquet file's wanted columns once unpacked
 MAX_LINE = 16 << 20  # characters in a line, and in a quoted cell

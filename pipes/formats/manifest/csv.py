@@ -6,17 +6,21 @@ The standard library parses them, because Arrow's reader counts no lines and let
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, compress, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...core.spelling import looks_like_file
 from ...errors import SampleError
 from ...storage import File
+from ...tensors.numerals import decimal_marks
 from .columns import DECIMAL_COMMA, MAX_LINE, RUN, Wanted, each_line, fold, make_table
-from .header import Dialect, find_dialect
+from .header import LOOK_AT, Dialect, find_dialect
 
 Cells = list[list[str]]
+
+_TOTALS = {spelling(x) for x in ("total", "totals", "grand total", "sum") for spelling in (str, str.title, str.upper)}
 
 
 class _BadQuoteError(SampleError):
@@ -42,10 +46,15 @@ def _read(file: File, text: str, wanted: Wanted, dialect: Dialect, *, quoted: bo
     needed = max((at + 1 for name in required if dialect.header[at := places[name] or 0]), default=0)
     pieces: dict[str, list[pa.Array]] = {name: [] for name in places}
     numbers = []
+    top: Cells = []
     for rows, lines in _runs(file, text, dialect, quoted):
         firsts = [row[0].strip() for row in rows] if set(map(len, rows)) == {len(header)} else [""]
         if not all(firsts) or dialect.header[0] in firsts:
             rows, lines = _tidy(file, rows, lines, dialect, needed)
+        top = top or rows[:LOOK_AT]
+        if not _TOTALS.isdisjoint(row[0] for row in rows) and looks_like_file(top[0][0].strip()):
+            kept = [row[0] not in _TOTALS for row in rows]  # below a column of files, "Total" is no sample
+            rows, lines = list(compress(rows, kept)), list(compress(lines, kept))
         numbers.append(lines)
         for name, place in places.items():
             if place is not None:
@@ -65,9 +74,14 @@ def _read(file: File, text: str, wanted: Wanted, dialect: Dialect, *, quoted: bo
                     "`columns` which ones to read. If the header is further down, give `skip_rows`."
                 )
     table = make_table(pieces, numbers)
-    if dialect.delimiter != ";":
+    if dialect.delimiter != ";" and not any(map(_has_decimal_commas, zip(*top, strict=False))):
         return table
     return table.cast(pa.schema([field.with_metadata(DECIMAL_COMMA) for field in table.schema]))
+
+
+def _has_decimal_commas(cells: Sequence[str]) -> bool:
+    marks = {decimal_marks(cell) for cell in cells if cell.strip()}
+    return "," in marks and marks <= {",", ".,"}
 
 
 def _runs(file: File, text: str, dialect: Dialect, quoted: bool) -> Iterator[tuple[Cells, Sequence[int]]]:

@@ -180,9 +180,13 @@ def _is_title(rows: list[_Row], place: int) -> bool:
     filled = sum(map(bool, cells))
     if filled == 1:
         return True
-    if place + 2 >= len(rows) or not (_is_apart(rows, place) or cells[0].startswith("#")):
+    if place + 2 >= len(rows):
         return False
-    return filled < sum(map(bool, rows[place + 1].cells)) or _names_its_columns(rows[place + 1 :], looks_like_file)
+    is_marked = _is_apart(rows, place) or cells[0].startswith("#")
+    if is_marked and filled < sum(map(bool, rows[place + 1].cells)):
+        return True
+    has_groups = bool(cells[0]) and "" in cells  # merged cells above the names, as in "Clip,,Scores,,"
+    return (is_marked or has_groups) and _names_its_columns(rows[place + 1 :], looks_like_file)
 
 
 def _is_apart(rows: list[_Row], place: int) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from ...core.arguments import as_list
 from ...core.context import TableContext
+from ...core.identity import with_groups, with_keys
 from ...core.json_type import JSON, is_json
 from ...core.listing import expand
 from ...core.shards import shard_columns
@@ -37,8 +38,8 @@ class ManifestOptions:
     skip_rows: int | None = None
     decimal: Literal[".", ","] | None = None
 
-    def _read(self, storage: Storage, where: Paths, expected: Sequence[str]) -> Table:
-        """`expected` are columns that the stage needs, by which a header is known."""
+    def _read(self, storage: Storage, where: Paths, expected: Sequence[str], **overrides: Any) -> Table:
+        """Read the manifests at `where`. The `expected` columns, which the stage needs, identify the header."""
         found = [expand(storage, path_text.normalize(path)) for path in as_list(where)]
         files = list(dict.fromkeys(path_text.join(root, name) for root, names in found for name in names))
         if not files:
@@ -49,7 +50,7 @@ class ManifestOptions:
 
         def read(path: str) -> pa.Table:
             options = {name: getattr(self, name) for name in ManifestOptions.__dataclass_fields__}
-            return read_manifest(storage.open(path), expected=expected, **options)
+            return read_manifest(storage.open(path), expected=expected, **(options | overrides))
 
         parts = storage.each(read, files)
         names = [file.removeprefix(root).lstrip("/") for file in files]
@@ -107,8 +108,8 @@ class ReadManifest(ManifestOptions, Source):
 
     Args:
         path: one file, a glob, or a list of either
-        key: the column that identifies a sample; by default its file and record number
-        paths: the columns that hold paths
+        key: the column that identifies a sample; by default its first path, or else its content
+        paths: the columns that hold paths. `split` keeps the records with the same first path on one side.
         root: what those are relative to; by default each manifest's folder
         folder_to: a column to add, with the folder of each record's manifest
         format: by default the file's ending tells
@@ -119,7 +120,7 @@ class ReadManifest(ManifestOptions, Source):
         encoding: such as "cp1252", for a file that is neither UTF-8 nor UTF-16 with a byte order mark
         delimiter: of a CSV file that does not show it
         skip_rows: the number of lines above the header
-        decimal: the decimal mark, for numbers such as 1.920. Numbers in text cells are then given as Python writes them.
+        decimal: the decimal mark, for numbers such as 1.920. Numbers in cells are then spelled as in Python.
 
     An error says when one of the last four is needed.
     """
@@ -140,8 +141,10 @@ class ReadManifest(ManifestOptions, Source):
         table = self._read(context.storage, self.path, [*as_list(self.key), *as_list(self.paths)])
         if not len(table):
             raise RecipeError(f"{self.describe()}: the manifest has no records.")
-        table = replace(table, identifying=as_list(self.paths) or table.names)
-        for name in as_list(self.paths):
+        path_columns, content = as_list(self.paths), table.names
+        table = replace(table, identifying=path_columns or content)
+        table = with_groups(table, path_columns, table.origin if self.root is None else path_text.normalize(self.root))
+        for name in path_columns:
             names = forward_slashes(table.text(name))
             if self.root is None:
                 table = table.with_column(name, _beside_manifest(table, names), table.origin)
@@ -151,7 +154,7 @@ class ReadManifest(ManifestOptions, Source):
             manifests = table.stored(MANIFEST)
             folders = [path_text.parent(path_text.join(table.origin, name)) for name in table.codes(MANIFEST)[1]]
             table = table.with_column(self.folder_to, pa.DictionaryArray.from_arrays(manifests.indices, folders))
-        return table if self.key is None else context.keyed(table, self.key)
+        return with_keys(table if self.key is None else context.keyed(table, self.key), path_columns, content)
 
     def with_captions(self, names: Sequence[str]) -> Self | None:
         unread = self.columns is not None and not set(names) & set(self.columns)

@@ -81,7 +81,7 @@ class Join(ManifestOptions, TableStage):
         elif self.on is None or key is None:
             self.require(
                 table.complete and other.complete,
-                "samples were left out before it, so lines no longer pair. Join first",
+                "samples were left out before it, so lines no longer pair. Join first, or give `on`",
             )
             if len(other) != len(table):
                 cause = (
@@ -126,7 +126,7 @@ class Join(ManifestOptions, TableStage):
         """Return the column that names the samples' files, or None if matching by line is right."""
         if self.columns is not None and not isinstance(self.path, AnyPipe):
             with suppress(SampleError, RecipeError):  # the columns that were not asked for need not be readable
-                whole = replace(self, columns=None)._read(context.storage, self.path, self.columns)
+                whole = self._read(context.storage, self.path, self.columns, columns=None)
                 other = whole if len(whole) == len(other) else other
         matches = best_name_matches(table, other)
         if not matches or (table.complete and other.complete and any(x.agrees_by_line() for x in matches)):
@@ -145,6 +145,8 @@ class Join(ManifestOptions, TableStage):
             doubt = f"it lacks {match.ours.filter(places.is_null())[0].as_py()!r}"
         else:
             return match
+        if not (table.complete and other.complete):
+            return None  # `by_line` would not help, as the error of a join by line says
         raise RecipeError(
             f"join: the column {match.column!r} of {shown} seems to name the samples' files in another order, but "
             f"{path_text.redact(doubt)}. Give `on` and `other_on` to match by name, or `by_line=True` to match by line."

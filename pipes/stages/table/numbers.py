@@ -5,7 +5,9 @@ once a stage asks for numbers.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -32,13 +34,7 @@ def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.
     column = table.text(name)
     facts = (name in table.names and table.data.field(name).metadata) or {}
     decimal_comma = DECIMAL_COMMA.items() <= facts.items()
-
-    def where(row: int) -> str:
-        if prefix := facts.get(JOINED_AS, b"").decode():
-            file, line = (table.stored(prefix + part)[row].as_py() for part in (MANIFEST, LINE))
-            return f"{paths.join(facts[JOINED_FROM].decode(), file)}, line {line}"
-        return table.where(row)
-
+    where = partial(_where, table, name)
     plain, causes = _respelled(column, decimal_comma)
     if causes and plain.null_count == len(plain) and all("no number" in cause for cause in causes.values()):
         row, cause = next(iter(causes.items()))
@@ -51,6 +47,28 @@ def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.
     ]
     context.refuse(errors, f"cells of {name!r} cannot be read as numbers")
     return table.marked(np.isin(np.arange(len(table)), rows)), plain
+
+
+def require_clear_numbers(table: Table, names: Iterable[str]) -> None:
+    """Raise if one of these columns has a point that may separate thousands.
+
+    A stage that converts one cell at a time cannot tell, since that depends on the other cells and on the file.
+    """
+    for name in sorted(set(names).intersection(table.names)):
+        if DECIMAL_COMMA.items() <= (table.data.field(name).metadata or {}).items():
+            column = table.text(name)
+            for row, cause in _respelled(column, decimal_comma=True)[1].items():
+                if re.match(_AMBIGUOUS, column[row].as_py()):
+                    raise SampleError(f"in {name!r}, {cause}.", file=_where(table, name, row), kind="dtype")
+
+
+def _where(table: Table, name: str, row: int) -> str:
+    """Return the file and line of a cell, also in a column that `join` added."""
+    facts = (name in table.names and table.data.field(name).metadata) or {}
+    if prefix := facts.get(JOINED_AS, b"").decode():
+        file, line = (table.stored(prefix + part)[row].as_py() for part in (MANIFEST, LINE))
+        return f"{paths.join(facts[JOINED_FROM].decode(), file)}, line {line}"
+    return table.where(row)
 
 
 def _respelled(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[int, str]]:
