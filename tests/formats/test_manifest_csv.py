@@ -48,8 +48,8 @@ def test_as_people_save_it(how, options):
 
 
 def test_columns_find_a_header_that_nothing_else_marks():
-    text = "Source,,Text\n" + PLAIN
-    assert rows_of(read("m.csv", text, columns=list(ROWS[0]))) == ROWS
+    text = "Source,,Text\n" + PLAIN.replace(".mp4", "")
+    assert rows_of(read("m.csv", text, columns=["caption"])) == [{"caption": row["caption"]} for row in ROWS]
     with pytest.raises(SampleError, match=r"column 2 has values but no name in line 1.*`columns`"):
         read("m.csv", text)
 

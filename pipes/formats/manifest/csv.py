@@ -16,11 +16,9 @@ from ...errors import SampleError
 from ...storage import File
 from ...tensors.numerals import decimal_marks
 from .columns import DECIMAL_COMMA, MAX_LINE, RUN, Wanted, each_line, fold, make_table
-from .header import LOOK_AT, Dialect, find_dialect
+from .header import LOOK_AT, TOTALS, Dialect, find_dialect
 
 Cells = list[list[str]]
-
-_TOTALS = {spelling(x) for x in ("total", "totals", "grand total", "sum") for spelling in (str, str.title, str.upper)}
 
 
 class _BadQuoteError(SampleError):
@@ -52,8 +50,8 @@ def _read(file: File, text: str, wanted: Wanted, dialect: Dialect, *, quoted: bo
         if not all(firsts) or dialect.header[0] in firsts:
             rows, lines = _tidy(file, rows, lines, dialect, needed)
         top = top or rows[:LOOK_AT]
-        if not _TOTALS.isdisjoint(row[0] for row in rows) and looks_like_file(top[0][0].strip()):
-            kept = [row[0] not in _TOTALS for row in rows]  # below a column of files, "Total" is no sample
+        if not TOTALS.isdisjoint(row[0] for row in rows) and looks_like_file(top[0][0].strip()):
+            kept = [row[0] not in TOTALS for row in rows]  # below a column of files, "Total" is no sample
             rows, lines = list(compress(rows, kept)), list(compress(lines, kept))
         numbers.append(lines)
         for name, place in places.items():

@@ -18,6 +18,7 @@ from ...tensors.numerals import decimal_marks
 from .columns import Wanted, each_line, fold
 
 LOOK_AT = 50  # rows; a header is among the first half
+TOTALS = {spell(x) for x in ("total", "totals", "grand total", "sum") for spell in (str, str.title, str.upper)}
 
 # Grades of a header: none is found, the rows are not as wide, they are, it has the names that are asked for.
 _NO_FIT, _UNEVEN, _EVEN, _NAMED = range(4)
@@ -71,12 +72,12 @@ def find_dialect(file: File, text: str, wanted: Wanted, usual: str, delimiter: s
         return found
     top = [row for row in rows[found.delimiter] if row.start < found.line]
     sheet = rows[found.delimiter][len(top) :]
-    if _names_its_columns(sheet):
-        return found
-    # "a cat, 4k" under "prompt" is a sentence, and "0,a" under ",caption" is a record.
     line = text[: start + (1 << 20)].split("\n", found.line)[found.line - 1]
-    is_record = f"{found.delimiter} " in line or any(map(_is_value, found.header))
-    if is_record and is_plain_valid:
+    is_sentence = f"{found.delimiter} " in line  # as "a cat, 4k" is, also above "a dog, 1990"
+    if _names_its_columns(sheet, looks_like_file if is_sentence else _is_value):
+        return found
+    is_record = is_sentence or any(map(_is_value, found.header))
+    if is_record and is_plain_valid and not _names_its_columns(sheet, _is_value):
         return plain.dialect
     is_marked = len(top[0].cells) == len(found.header) or top[0].cells[0].startswith("#")  # as in "Title;;"
     if not is_record and (is_marked or best.score[0] == _NAMED or _is_apart(rows[found.delimiter], len(top) - 1)):
@@ -104,9 +105,9 @@ def _is_value(cell: str) -> bool:
     return bool(decimal_marks(cell)) or looks_like_file(cell) or "://" in cell
 
 
-def _names_its_columns(rows: list[_Row], is_value: Callable[[str], bool] = _is_value) -> bool:
+def _names_its_columns(rows: list[_Row], is_value: Callable[[str], bool]) -> bool:
     """Return whether the first row has a word above a column of values, and does not start with a path itself."""
-    header, *records = (row.cells for row in rows)
+    header, records = rows[0].cells, [row.cells for row in rows[1:] if row.cells[0] not in TOTALS]
     for place, name in enumerate(header):
         cells = [record[place] for record in records if place < len(record) and record[place] not in ("", name)]
         if name and cells and not _is_value(name) and 10 * sum(map(is_value, cells)) >= 9 * len(cells):

@@ -43,7 +43,6 @@ class Filter(TableStage):
 
     where: Callable[[dict[str, Any]], object] | str | Mapping[str, Any]
 
-    tests_values = True
     is_repeatable = True
 
     def __post_init__(self) -> None:

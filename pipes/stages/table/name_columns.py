@@ -38,7 +38,7 @@ class NameMatch(NamedTuple):
 def best_name_matches(table: Table, other: Table) -> list[NameMatch]:
     """Return the columns of `other` that name the files of `table` best. Several are returned if they tie."""
     files = [x for x in _plain_columns(table) if x in table.roots or looks_like_file(str(table.stored(x)[0].as_py()))]
-    matches = []
+    matches: list[NameMatch] = []
     for name in files or [KEY] * (table.row_numbers() is None):
         ours = _parts(table.text(name))
         for column in _plain_columns(other):
