@@ -32,7 +32,9 @@ def main(args: Namespace) -> int:
     options = with_dotted({}, overrides)
     if other is not None or options.keys() - {"storage_options"}:
         raise RecipeError("inspect takes one path, and after it only storage_options.KEY=VALUE.")
-    found = inspect(args.path, options.get("storage_options"), args.allow_pickle, args.max_files, not args.no_recipe)
+    found = inspect(
+        args.path, options.get("storage_options"), args.allow_pickle, args.max_files, not args.no_recipe, args.encoding
+    )
     facts = _facts(found, args.path)
     if options or (paths.is_url(args.path) and paths.redact(args.path) != args.path):
         facts["notes"].append("Add your storage_options, or the URL's password or signature: they are not printed.")
@@ -61,10 +63,12 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
     errors = [content.error for kind in survey.kinds for content in kind.sampled if content.error]
     if any("allow_pickle" in error for error in errors):
         notes.append("If you trust the pickled files, add --allow-pickle.")
+    elif any("encoding=" in error for error in errors):
+        notes.append("For text that is not Unicode, add --encoding NAME, such as cp1252.")
     elif errors and text:
         notes.append("Some files cannot be read. `latentpipes check` lists those that are samples, for exclude=FILE.")
-    if text and suggestion and len(suggestion.splits) > 1:
-        notes.append(f"It takes {' and '.join(suggestion.splits)} together. Narrow it if they must stay apart.")
+    if text and len(trial.splits) > 1:
+        notes.append(f"It takes {' and '.join(trial.splits)} together. Narrow it if they must stay apart.")
     unread = [x.name for x in survey.kinds if suggestion and x not in suggestion.kinds and x.is_data]
     if text and unread:
         notes.append(f"It does not read {some(unread, 5)}. See pair, join and mix, if it should.")

@@ -47,6 +47,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     inspect.add_argument("--yaml", action="store_true", help="print only a YAML file that loads the data")
     inspect.add_argument("--no-recipe", action="store_true", help="write stages even where a recipe fits")
     inspect.add_argument("--allow-pickle", action="store_true", help="unpickle any object; that can run code")
+    inspect.add_argument("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1252")
     text = "stop listing after so many; 0 is all; default: 5,000,000"
     inspect.add_argument("--max-files", type=count, default=5_000_000, metavar="N", help=text)
 

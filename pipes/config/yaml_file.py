@@ -104,6 +104,7 @@ def read(path: paths.PathLike) -> dict[str, Any]:
         content = parse(_as_pasted(decode_text(file, MAX_BYTES), file.path), file.path)
     except SampleError as error:
         cause = "no such file. Correct the path." if error.kind == "missing" else error.cause
+        cause = re.sub(", or give its `encoding=`.*", ".", cause)  # a YAML file has no such argument
         raise RecipeError(f"{error.file}: {cause}") from None
     if not isinstance(content, dict):
         raise RecipeError(f"{file.path}: it must be a mapping with `recipe:` or `stages:`.")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..formats.text import check_encoding
 from ..storage import paths
 from .access import Access
 from .kinds import Survey
@@ -26,9 +27,11 @@ def inspect(
     allow_pickle: bool = False,
     max_files: int = 0,
     recipes: bool = True,
+    encoding: str | None = None,
 ) -> Findings:
+    check_encoding(encoding)
     access = Access(paths.normalize(path), storage_options)
-    survey = Survey(access, list_all(access, access.path, max_files), allow_pickle)
+    survey = Survey(access, list_all(access, access.path, max_files), allow_pickle, encoding)
     fits, misses = find_fits(survey, access) if recipes else ([], [])
     has_latents = any(kind.form in ("tensors", "mds", "tar", "columns") for kind in by_weight(survey)[:1])
     if any(not (fit.sign.pixels and has_latents) for fit in fits):

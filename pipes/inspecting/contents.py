@@ -13,6 +13,7 @@ from PIL import Image
 from ..errors import MissingPackageError, RecipeError, SampleError
 from ..formats import manifest, mds, tar
 from ..formats.built_in import Columnar
+from ..formats.manifest.columns import fold
 from ..formats.registry import FORMATS, Format, UnknownFormat, in_its_format
 from ..storage import File, MemoryFile, Section, Storage, paths
 from ..tensors.dtypes import name_of
@@ -57,23 +58,23 @@ class Content:
         return frozenset(ranks.items())
 
 
-def read_content(storage: Storage, path: str, allow_pickle: bool) -> Content:
+def read_content(storage: Storage, path: str, allow_pickle: bool, encoding: str | None) -> Content:
     try:
         file, extension = storage.open(path), extension_of(path).lower()
         if re.search(r"\.mds(\.\w+)?$", path):
             return _mds(storage, path, allow_pickle)
         if re.search(r"\.(tar|tgz|tar\.\w+)$", path):
-            return _tar(storage, file, allow_pickle)
-        if extension in _MANIFESTS and (found := _manifest(file, _MANIFESTS[extension])):
+            return _tar(storage, file, allow_pickle, encoding)
+        if extension in _MANIFESTS and (found := _manifest(file, _MANIFESTS[extension], encoding)):
             return found
-        return _single(storage, file, allow_pickle)
+        return _single(storage, file, allow_pickle, encoding)
     except UnknownFormat:
         return Content()
     except (SampleError, RecipeError, MissingPackageError) as error:
         return Content(error=str(error))
 
 
-def _single(storage: Storage, file: File, allow_pickle: bool) -> Content:
+def _single(storage: Storage, file: File, allow_pickle: bool, encoding: str | None) -> Content:
     def read(format: type[Format]) -> Content:
         name = next(name for name, known in FORMATS.items() if known is format)
         if issubclass(format, Columnar):
@@ -83,7 +84,7 @@ def _single(storage: Storage, file: File, allow_pickle: bool) -> Content:
             return Content(form, name, {"": Item("pixels" if form != "tensors" else "", tuple(shape))})
         if file.size > MAX_WHOLE and name in ("gzip", "json", "text", "pickle"):
             return Content(format=name)
-        value = from_numpy(format(allow_pickle).read(file))
+        value = from_numpy(format(allow_pickle, encoding).read(file))
         items = items_of(value)
         form = "tensors" if any(item.shape is not None for item in items.values()) else "value"
         return Content(form, name, items, list(map(str, value)) if isinstance(value, Mapping) else [])
@@ -102,8 +103,8 @@ def _columns(storage: Storage, file: File, format: Columnar, name: str) -> Conte
     if name != "parquet" or any(items[x].shape is None or math.prod(items[x].shape or ()) > MAX_SMALL for x in large):
         return Content("columns", name, items, list(items), large=large)
     rows = next(parsed.checked(0, parsed.small, RECORDS)).slice(0, RECORDS).to_pylist() if parsed.edges[-1] else []
-    records = [{key.strip().lower(): value for key, value in row.items()} for row in rows]
-    return Content("manifest", name, items, [key.strip().lower() for key in items], records=records)
+    records = [{fold(key): value for key, value in row.items()} for row in rows]
+    return Content("manifest", name, items, [fold(key) for key in items], records=records)
 
 
 def items_of(value: Any) -> dict[str, Item]:
@@ -120,7 +121,7 @@ def _item(value: Any) -> Item:
     return Item("text" if isinstance(value, str) else "null" if value is None else type(value).__name__)
 
 
-def _manifest(file: File, format: str) -> Content | None:
+def _manifest(file: File, format: str, encoding: str | None) -> Content | None:
     """None for a caption, and for JSON that is no list of records."""
     head = file.read(0, min(file.size, HEAD))
     if format == "lines" and not re.match(rb"(\S[^\n]*\.\w{2,12}\r?\n){2}", head):  # a list of files
@@ -131,7 +132,7 @@ def _manifest(file: File, format: str) -> Content | None:
         file = _first_objects(file, head)
     elif file.size > HEAD:
         file = _first_lines(file, head)
-    table = manifest.read_manifest(file, format=format).drop_columns([manifest.LINE])
+    table = manifest.read_manifest(file, format=format, encoding=encoding).drop_columns([manifest.LINE])
     items = {column.name: Item(_plain_type(str(column.type))) for column in table.schema}
     return Content("manifest", format, items, table.column_names, records=table.slice(0, RECORDS).to_pylist())
 
@@ -160,7 +161,7 @@ def _plain_type(name: str) -> str:
     return "text" if "string" in name else {"double": "float64", "float": "float32"}.get(name, name)
 
 
-def _tar(storage: Storage, file: File, allow_pickle: bool) -> Content:
+def _tar(storage: Storage, file: File, allow_pickle: bool, encoding: str | None) -> Content:
     """The members of its first samples. The `keys` are the endings that nearly all samples have."""
     samples: dict[str, dict[str, tar.Member]] = {}
     for member in tar.read_members(storage, file):
@@ -170,7 +171,7 @@ def _tar(storage: Storage, file: File, allow_pickle: bool) -> Content:
     members = {ending: member for sample in reversed(samples.values()) for ending, member in sample.items()}
     for ending, member in sorted(members.items())[:64]:
         try:
-            inner = _single(storage, Section(file, *member), allow_pickle).items
+            inner = _single(storage, Section(file, *member), allow_pickle, encoding).items
         except (SampleError, UnknownFormat):
             inner = {}
         items |= {f"{ending}:{key}" if key else ending: x for key, x in (inner or {"": Item("bytes")}).items()}

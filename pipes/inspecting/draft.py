@@ -46,7 +46,8 @@ class Draft:
             self.fields += keys
             self.probes |= {own: {"field": name, "key": key, **pickled} for own, key in keys.items()}
         else:
-            self.loads.append(Step("load_file", {"fields": name, **pickled} if pickled else name))
+            options = pickled | (kind.survey.text_options if kind.form == "value" else {})
+            self.loads.append(Step("load_file", {"fields": name, **options} if options else name))
             self.fields.append(name)
             self.probes[name] = {"field": name, **pickled}
 

@@ -39,7 +39,8 @@ def from_manifest(manifest: Kind) -> Draft:
     where = [f"{folder_of(manifest)}/{pattern}" for pattern in manifest.patterns]
     if len(manifest.files) <= 4:
         where = [shown(manifest.survey.listing.path(name)) for name in manifest.files]
-    draft.add("read_manifest", path=one_or_all(where))
+    encoding = None if manifest.contents[0].format == "parquet" else manifest.survey.encoding
+    draft.add("read_manifest", path=one_or_all(where), encoding=encoding)
     draft.fields += [key for key in manifest.keys if key not in {link.column for link in links}][: 2 * MAX_KEYS]
     names = field_names([link.kind for link in links], manifest.keys)
     used = [link.column for link in links]
@@ -69,7 +70,7 @@ def _join_lists(draft: Draft, manifest: Kind) -> None:
     others = [x for x in survey.kinds if x.folder == manifest.folder and x.form == "value"]
     others = [x for x in others if lines(x) == lines(manifest) > 0]
     for name, kind in zip(field_names(others, manifest.keys), others, strict=True):
-        draft.add("join", path=shown(survey.listing.path(kind.files[0])), names=[name])
+        draft.add("join", path=shown(survey.listing.path(kind.files[0])), names=[name], encoding=survey.encoding)
         draft.fields.append(name)
 
 

@@ -133,7 +133,8 @@ def from_tars(kind: Kind) -> Draft:
     if plain:
         raw = [member for member in plain if member in content.items and content.items[member].dtype == "bytes"]
         pickled = {"allow_pickle": True} if kind.survey.allow_pickle else {}
-        draft.loads.append(Step("load_file", {"fields": plain, **({"raw": raw} if raw else {}), **pickled}))
+        options = ({"raw": raw} if raw else {}) | pickled | kind.survey.text_options
+        draft.loads.append(Step("load_file", {"fields": plain, **options}))
     draft.fields += plain
     return draft
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import filterfalse, permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import SampleError
 from ..formats.registry import FORMATS
@@ -121,7 +121,9 @@ class Pair(NamedTuple):
 
 
 class Survey:
-    def __init__(self, storage: Storage, listing: Listing, allow_pickle: bool) -> None:
+    def __init__(self, storage: Storage, listing: Listing, allow_pickle: bool, encoding: str | None) -> None:
+        self.encoding = encoding
+        self.text_options: dict[str, Any] = {"encoding": encoding} if encoding else {}  # for stages that read text
         self.storage, self.listing, self.allow_pickle = storage, listing, allow_pickle
         self._contents: dict[str, Content] = {}
         groups = sorted(self._by_extension(), key=lambda kind: -len(kind.files))[:MAX_KINDS]
@@ -130,7 +132,7 @@ class Survey:
 
     def content(self, name: str) -> Content:
         if name not in self._contents:
-            self._contents[name] = read_content(self.storage, self.listing.path(name), self.allow_pickle)
+            self._contents[name] = read_content(self.storage, self.listing.path(name), self.allow_pickle, self.encoding)
         return self._contents[name]
 
     def size(self, name: str) -> int:

@@ -98,7 +98,7 @@ def find_fits(survey: Survey, access: Access) -> tuple[list[Fit], list[Fit]]:
             tried.add(key)
             named = next((own for folder, own in found.items() if _nested(folder, folders[0])), {})
             access.reached = False
-            fit = _try(sign, data_dir, named, access, survey.allow_pickle)
+            fit = _try(sign, data_dir, named, access, survey)
             if fit.trial.error is None and (access.reached or not sign.above):  # else it is a neighbour's
                 fits.append(fit)
                 done[sign.recipe] += folders
@@ -166,13 +166,13 @@ def _nested(one: str, other: str) -> bool:
     return _within(one, other) or _within(other, one)
 
 
-def _try(sign: Sign, data_dir: str | list[str], named: dict[str, Any], access: Access, allow_pickle: bool) -> Fit:
+def _try(sign: Sign, data_dir: str | list[str], named: dict[str, Any], access: Access, survey: Survey) -> Fit:
     """With as few params as will do. If none do, the first failure."""
 
     def attempt(extra: dict[str, Any]) -> Fit:
         params = {"data_dir": data_dir, **extra}
-        if allow_pickle and "allow_pickle" in hints(built_in_recipes()[sign.recipe]):
-            params["allow_pickle"] = True
+        given = {"allow_pickle": survey.allow_pickle, "encoding": survey.encoding}
+        params |= {key: x for key, x in given.items() if x and key in hints(built_in_recipes()[sign.recipe])}
         return Fit(sign, params, run_trial({"recipe": sign.recipe, **params}, access))
 
     first = fit = attempt({})
@@ -182,6 +182,8 @@ def _try(sign: Sign, data_dir: str | list[str], named: dict[str, Any], access: A
         fit = attempt(named | {"missing": "drop"})
     if fit.trial.error:
         return first
+    if len(fit.trial.splits) > 1 and not (train := attempt(fit.params | {"split": "train"})).trial.error:
+        fit = train
     if isinstance(first.trial.error, RecipeError):
         fit.notes.append(f"Without those params: {first.trial.error}")
     if fit.trial.is_uneven:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config import yaml_file
+from ..errors import RecipeError
 from .access import Access
 from .contents import Item, items_of
 from .draft import Draft, Step
@@ -18,7 +19,6 @@ from .trial import BATCH_SIZE, Trial, run_trial
 MAX_DRAFTS = 6
 _SHARDS = {"mds": from_mds, "tar": from_tars, "columns": from_columns}
 _PREFERRED = "mds", "tar", "columns", "tensors", "video", "image", "manifest", "value"
-_SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 _PRESUMED = 1000  # samples in a shard
 
 
@@ -26,7 +26,6 @@ _PRESUMED = 1000  # samples in a shard
 class Suggestion:
     yaml: str
     trial: Trial
-    splits: list[str]  # such as train and val, among its samples
     kinds: list[Kind]  # that it reads
 
 
@@ -35,9 +34,23 @@ def suggest(survey: Survey, access: Access) -> Suggestion | None:
     failed = None
     for _, draft in zip(range(MAX_DRAFTS), _drafts(survey), strict=False):
         if (found := _finished(draft, access)).trial.error is None:
+            found.trial.error = _undecoded(survey, draft)
             return found
         failed = failed or found
     return failed
+
+
+def _undecoded(survey: Survey, draft: Draft) -> RecipeError | None:
+    """Return an error if `draft` lacks captions or a manifest only because their encoding is unknown."""
+    partners = [
+        x for pair in survey.pairs for x in (pair.first, pair.second) if {pair.first, pair.second} & {*draft.kinds}
+    ]
+    for kind in survey.kinds:
+        is_needed = kind in partners or kind.files[0].lower().endswith((".csv", ".tsv", ".jsonl"))
+        for content in kind.sampled if is_needed and kind not in draft.kinds else ():
+            if "encoding=" in (content.error or ""):
+                return RecipeError(content.error)
+    return None
 
 
 def by_weight(survey: Survey) -> list[Kind]:
@@ -79,15 +92,19 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
         text = as_yaml(options | {"batch_size": BATCH_SIZE}, steps)
         config = yaml_file.resolve(yaml_file.parse(text, "the draft"), {})
         trial = run_trial(access.with_secrets(config), access, samples)
-        if trial.lacks_partners and not options:
+        if trial.lacks_partners and "missing" not in options:
             options["missing"] = "drop"
             return attempt(steps, samples)
-        return Suggestion(text, trial, sorted({x for key in trial.keys for x in _SPLIT.findall(key)}), draft.kinds)
+        return Suggestion(text, trial, draft.kinds)
 
     as_lists = [*draft.table, *draft.loads, *select, Step("collate", "list")]
     plain = attempt(as_lists, samples=True)
     if plain.trial.error is not None:
         return plain
+    if len(plain.trial.splits) > 1:
+        options["split"] = "train"
+        if attempt(as_lists).trial.error:
+            del options["split"]
     probe, batching = _batching(draft, plain.trial.samples)
     better = attempt([*draft.table, *probe, *draft.loads, *select, *batching])
     return attempt(as_lists) if better.trial.error else better

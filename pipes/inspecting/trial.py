@@ -1,5 +1,6 @@
 """Really running a recipe or a list of stages, but opening only a few of the files."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -24,6 +25,7 @@ BATCH_SIZE = 4
 FEW = 16  # samples
 LARGE = 10_000  # rows
 _MOSTLY_ALONE = "most samples lack a partner."
+_SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 
 
 @dataclass
@@ -42,6 +44,11 @@ class Trial:
     @property
     def lacks_partners(self) -> bool:
         return isinstance(self.error, SampleError) and self.error.kind == "missing"
+
+    @property
+    def splits(self) -> list[str]:
+        """Names such as train and val in the keys of its samples."""
+        return sorted({name for key in self.keys for name in _SPLIT.findall(key)})
 
     def count_dropped(self, dropped: int, kept: int) -> None:
         self.dropped += dropped

@@ -7,6 +7,7 @@ every path made from it and out of every message: `https://;query=sig%3D1@host/a
 
 import os
 import re
+import unicodedata
 from urllib.parse import quote, unquote
 
 from ..errors import RecipeError
@@ -49,7 +50,11 @@ def normalize(path: PathLike) -> str:
         text = f"{scheme}{login and login + '@'}{host}{rest}"
     if is_url(text):
         return text.rstrip("/")
-    return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+    text = os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+    if text.isascii():
+        return text
+    spellings = text, *(unicodedata.normalize(form, text) for form in ("NFC", "NFD"))  # macOS separates accents
+    return next(filter(os.path.exists, spellings), text)
 
 
 def is_absolute(path: str) -> bool:

@@ -34,7 +34,7 @@ def samples_of(cli, command):
 
 def epoch_of(text):
     Path("mine.yaml").write_text(text)
-    return list(lp.load_recipe("mine.yaml"))
+    return list(lp.load_recipe("mine.yaml", split=None))
 
 
 def numbers_in(batch):
@@ -119,10 +119,11 @@ def test_what_it_prints(cli, tmp_path):
     assert "missing: drop" in lines and "It leaves out 1 sample without a partner file." in lines
 
 
-def test_it_warns_of_splits_that_it_takes_together(inspect, tmp_path):
+def test_it_keeps_the_splits_of_a_dataset_apart(inspect, tmp_path):
     LAYOUTS["roles_below_splits"](tmp_path / "data")
-    assert "train and val together" in inspect("data")["notes"][0]
-    assert not inspect("data/train")["notes"]
+    both, train = inspect("data"), inspect("data/train")
+    assert "split: train" in both["yaml"] and both["samples"] == train["samples"] < COUNT
+    assert not both["notes"] and not train["notes"]
 
 
 @pytest.mark.parametrize("stray", ["empty_prompt.pt", "text/empty_prompt.pt"])

@@ -2,6 +2,7 @@
 
 import shlex
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -56,14 +57,33 @@ def test_what_inspect_prints_for_a_recipe_names_the_folder(cli, tmp_path, name):
 
 
 def test_names_of_columns_and_splits_stay_text(cli, tmp_path):
-    table = pa.table({name: [1, 2, 3, 4] for name in NAMES[:-1]})
+    table = pa.table({name: [b"1", b"2", b"3", b"4"] for name in NAMES[:-1]})
     for split in ("train", NAMES[2]):
         (tmp_path / "data" / split).mkdir(parents=True)
         pq.write_table(table, tmp_path / "data" / split / "part.parquet")
     (tmp_path / "data/dataset_dict.json").write_text("{}")
     (tmp_path / "pipe.yaml").write_text(cli("inspect", "data", "--yaml").out)
-    batch = lp.load_recipe("pipe.yaml", shuffle=False).peek()
-    assert {name: list(map(int, values)) for name, values in batch.items()} == table.to_pydict()
+    assert lp.load_pipe("pipe.yaml")[0] == table.to_pylist()[0]
+
+
+@pytest.mark.parametrize("manifest", [False, True])
+def test_inspect_takes_the_encoding_of_text(cli, tmp_path, manifest):
+    (root := tmp_path / "data").mkdir()
+    for number in range(5):
+        np.save(root / f"s{number}.npy", np.ones(3))
+        if not manifest:
+            (root / f"s{number}.txt").write_text("un café", "cp1252")
+    if manifest:
+        (root / "m.csv").write_text("file,caption\n" + "".join(f"s{n}.npy,un café\n" for n in range(5)), "cp1252")
+    ran = cli("inspect", "data", "--yaml")
+    assert ran.status == 1 and "--encoding" in ran.err
+    (tmp_path / "pipe.yaml").write_text(cli("inspect", "data", "--yaml", "--encoding", "cp1252").out)
+    assert "un café" in [value for value in lp.load_pipe("pipe.yaml")[0].values() if isinstance(value, str)]
+
+
+def test_a_folder_is_found_however_its_accents_are_encoded(tmp_path):
+    lp.synthesize("wan_tensors", tmp_path / "caf\xe9", samples=2)
+    assert len(lp.load_pipe("wan_tensors", data_dir=tmp_path / "cafe\u0301")) == 2
 
 
 @pytest.mark.parametrize("text", NEED_CONSENT)
