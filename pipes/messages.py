@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
     text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
-    return re.sub(r"(https?://[^\n?]*)\?[^\s'\"]+", r"\1?***", text)  # a path may hold spaces and quotes
+    return re.sub(r"(https?://[^\n?]*)\?(?!\*\*\*)[^\s'\"]+", r"\1?***", text)  # a path may hold spaces and quotes
 
 
 def some(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:

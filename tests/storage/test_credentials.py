@@ -80,6 +80,14 @@ def test_a_second_server_has_options_under_its_name(data, web, other):
     assert got_secret(web) and not got_secret(other)
 
 
+def test_a_file_is_not_taken_for_absent_because_credentials_were_withheld(data, web, other):
+    write_manifest(data / "m.csv", f"{other.url}/a.png")
+    other.allow = lambda query, headers: False
+    pipe = lp.read_manifest(f"{web.url}/m.csv", paths="file", storage_options=FORMS[0])
+    with pytest.raises(lp.StorageError, match=f"storage_options=.*{other.url}"):
+        len(pipe.pair("file", suffix=".npy", to="latent", missing="drop"))
+
+
 def test_a_local_manifest_on_one_server_uses_the_credentials(tmp_path, web, other):
     assert values(write_manifest(tmp_path / "m.csv", f"{web.url}/a.npy"), FORMS[0]) == [[1, 1]]
     assert got_secret(web)
@@ -112,7 +120,7 @@ def test_an_endpoint_is_not_dropped_in_silence(web):
     storage = lp.Storage({"endpoint_url": web.url, "anon": True})
     with storage:
         lp.Location("memory://data")
-    with pytest.raises(lp.RecipeError, match="storage_options={'s3'"):
+    with pytest.raises(lp.RecipeError, match=r"storage_options=\{'s3'"):
         storage.options_for("s3://bucket/a")
 
 

@@ -150,8 +150,11 @@ class Remote(Origin):
         return answer
 
     def _warn_denied(self, files: Sequence[str]) -> None:
+        credentials = self.client.credentials
+        if credentials.withheld_for(files[0]):
+            raise Denied(f"{paths.shown(files[0])}: access is denied (status 403). {credentials.advice(files[0])}")
         warn(
             f"taken to be absent: {some([paths.shown(path) for path in files[:3]])}{', ...' * (len(files) > 3)} "
             f"({len(files):,} in all). The server denies access (403) and gives no listing, and such servers answer so "
-            f"for absent files too. Do they exist? {self.client.credentials.advice(files[0])}"
+            "for absent files too. If they exist, check the credentials in storage_options and their rights."
         )

@@ -146,10 +146,14 @@ class Credentials:
             )
         return False
 
+    def withheld_for(self, url: str) -> set[str]:
+        """Return the origins whose credentials the server of `url` does not get, if it has none of its own."""
+        levels = set() if address_of(url) in self._levels else self._owners.keys() & {_TOP, _kind_of(url)}
+        return {x for level in levels if origin_of(url) not in self._owners[level] for x in self._owners[level]}
+
     def advice(self, url: str) -> str:
         """Return what to do when the server of `url` denies access."""
-        levels = self._owners.keys() & {_TOP, _kind_of(url)}
-        if others := {x for level in levels if origin_of(url) not in self._owners[level] for x in self._owners[level]}:
+        if others := self.withheld_for(url):
             return (
                 f"The credentials in storage_options go only to {some(sorted(others))}. Give this server's under its "
                 f"name: storage_options={{{origin_of(url).removesuffix('://')!r}: {{...}}}}."
