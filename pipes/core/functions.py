@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import RecipeError
+from ..order.hashing import key_of
 from .rng import Rng
 from .rows import Rows
 
@@ -58,6 +59,14 @@ def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, s
             seed(rng)
             results.append(function(value, **extra))
     return results
+
+
+@contextmanager
+def seeded_for_table(*subject: object) -> Iterator[None]:
+    """Seed the global generators for a table stage's function, so that every rank and restart builds one table."""
+    with borrowed_generators() as seed:
+        seed(Rng(key_of("table", *subject)))
+        yield
 
 
 @contextmanager

@@ -149,7 +149,6 @@ class TableStage(Stage):
     """Runs once, at start, on the table."""
 
     adds_columns_only: ClassVar[bool] = False
-    tests_values: ClassVar[bool] = False  # its result is plainly wrong if the column that it read is overwritten
 
     def apply(self, table: Table, context: TableContext) -> Table:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core.stage import RowsStage, TableStage
 from ..core.table import Table
 from ..storage import Storage
-from ..stored.stages import noise_key
+from ..stored.names import noise_key
 
 
 class PlannedStage(NamedTuple):

@@ -24,8 +24,8 @@ from ..plan import Plan
 from ..plan.chain import Chain
 from ..plan.sources import PlannedSource, PlannedStage
 from ..storage.signatures import unsigned_column
+from ..stored.names import frozen_stage
 from ..stored.settings import changed_defaults, settings_of
-from ..stored.stages import frozen_stage
 from .causes import causes_of
 from .fingerprints import fingerprints, redacted
 

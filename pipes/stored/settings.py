@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .stages import REQUIRED, frozen_stage
+from .names import REQUIRED, frozen_stage
 
 
 def settings_of(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from latentpipes.core.stage import RowsStage
 from latentpipes.pipe import STAGES
 from latentpipes.stages.load.pixels import Flip
-from latentpipes.stored import stages as frozen
+from latentpipes.stored import names as frozen
 from tests.release import golden
 
 GOLDEN = json.loads(Path(golden.__file__).with_suffix(".json").read_text())

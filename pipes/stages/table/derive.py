@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.columns import typed_column
 from ...core.context import TableContext
+from ...core.functions import seeded_for_table
 from ...core.importing import as_function
 from ...core.stage import Declaration, TableStage
 from ...core.table import CHUNK, GROUP, HIDDEN, KEY, TEXT, Table
@@ -48,7 +49,7 @@ class Derive(TableStage):
             value of `field`. It returns a number, text, None, or a list or dict of those, of one kind for all rows.
 
     Without `fn` the column is text, and paths count from their root. `fn` runs at every start, on every rank, and must
-    always give the same result.
+    always give the same result. The global generators are seeded for it.
     """
 
     to: str
@@ -104,7 +105,8 @@ class Derive(TableStage):
                     )
                     raise
 
-        column = typed_column(self.to, results())
+        with seeded_for_table("derive", self.to):
+            column = typed_column(self.to, results())
         context.refuse(list(errors.values()), f"samples give no {self.to}")
         column = column if self.fn else column.cast(TEXT)
         return table.with_column(self.to, column.combine_chunks()).marked(np.isin(np.arange(len(table)), list(errors)))

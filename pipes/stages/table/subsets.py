@@ -37,6 +37,3 @@ class Take(TableStage):
 
     def apply(self, table: Table, context: TableContext) -> Table:
         return table.head(self.count)
-
-
-from .split import Split as Split  # noqa: E402
