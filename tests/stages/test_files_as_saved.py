@@ -39,6 +39,10 @@ def test_a_title_above_the_header(write, title, delimiter):
     assert list(lp.read_manifest(write(title + sheet))) == RECORDS
 
 
+def test_a_title_above_one_column_of_files(write):
+    assert values(lp.read_manifest(write("My clips\n\nfile\na.png\nb.png\n")), "file") == ["a.png", "b.png"]
+
+
 def test_group_names_above_and_totals_below_a_sheet(write):
     path = write("Clip,,Size\nfile,caption,n\na.png,a kite,1\nb.png,a boat,2\nTotal,,3\n")
     assert list(lp.read_manifest(path).select("file", "caption")) == RECORDS
@@ -164,3 +168,9 @@ def test_a_join_raises_where_it_is_unclear_whether_a_column_names_the_files(numb
 def test_labels_and_captions_join_by_line(numbered, write):
     sheet = write("label,caption\n" + "".join(f"{n % 10},take {n}\n" for n in range(12)))
     assert values(numbered.join(sheet), "caption") == [f"take {n}" for n in range(12)]
+
+
+@pytest.mark.parametrize("order", [sorted, list])
+def test_the_column_that_names_the_files_may_have_the_same_name_on_both_sides(numbered, write, order):
+    sheet = write("path,caption\n" + "".join(order(f"{n}.npy,{n}.npy\n" for n in range(12))))
+    assert values(numbered.join(sheet), "caption") == base_names(numbered, "path")

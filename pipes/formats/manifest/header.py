@@ -171,7 +171,9 @@ def _guess(rows: list[_Row], delimiter: str, wanted: Wanted, titles: bool, above
             if place == 0:
                 return at(0, _UNEVEN)
             break
-    return at(0, _NO_FIT)
+    is_list = all(len(row.cells) == 1 for row in rows)  # each of its rows looks like a title
+    has_title = titles and is_list and _is_apart(rows, 0) and _names_its_columns(rows[1:], looks_like_file)
+    return at(int(has_title), _NO_FIT)
 
 
 def _is_title(rows: list[_Row], place: int) -> bool:

@@ -129,10 +129,11 @@ class Join(ManifestOptions, TableStage):
                 whole = self._read(context.storage, self.path, self.columns, columns=None)
                 other = whole if len(whole) == len(other) else other
         matches = best_name_matches(table, other)
-        if not matches or (table.complete and other.complete and any(x.agrees_by_line() for x in matches)):
+        if not matches:
             return None
         match, *rivals = matches
         places = pc.index_in(match.ours, value_set=match.theirs, skip_nulls=True)
+        is_aligned = any(x.agrees_by_line() for x in matches)
         if any(not pc.index_in(x.ours, value_set=x.theirs, skip_nulls=True).equals(places) for x in rivals):
             doubt = "another pair of columns matches them differently"
         elif match.is_numeric:
@@ -141,12 +142,12 @@ class Join(ManifestOptions, TableStage):
             doubt = "it has some names more than once"
         elif match.looseness and len(pc.unique(match.ours)) < len(match.ours):
             doubt = "some of its names fit several files"
-        elif places.null_count and self.missing == "error":
+        elif places.null_count and (is_aligned or self.missing == "error"):
             doubt = f"it lacks {match.ours.filter(places.is_null())[0].as_py()!r}"
         else:
             return match
-        if not (table.complete and other.complete):
-            return None  # `by_line` would not help, as the error of a join by line says
+        if is_aligned or not (table.complete and other.complete):  # the caller raises for an incomplete table
+            return None
         raise RecipeError(
             f"join: the column {match.column!r} of {shown} seems to name the samples' files in another order, but "
             f"{path_text.redact(doubt)}. Give `on` and `other_on` to match by name, or `by_line=True` to match by line."
