@@ -234,7 +234,7 @@ def test_join_by_line(tmp_path):
     with pytest.raises(lp.RecipeError, match="Join first"):
         len(pipe.take(1).join(tmp_path / "p1.txt", names=["prompt"]))
     with pytest.raises(lp.RecipeError, match="both tables have a column 'video'"):
-        len(pipe.join(tmp_path / "videos.txt", names=["video"]))
+        len(pipe.join(tmp_path / "p?.txt", names=["video"]))
 
 
 def test_join_by_key(tmp_path):
