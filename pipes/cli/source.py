@@ -95,7 +95,7 @@ def all_named(args: Namespace) -> list[Named]:
         if is_pipe:
             dotted = {key: value for key, value in overrides.items() if "." in key}
             whole = {key: value for key, value in overrides.items() if key not in dotted}
-            config = with_dotted(yaml_file.resolve(content, whole), dotted)
+            config = with_dotted(yaml_file.resolve(content, whole), whole | dotted)
             return [Named(shown, config, shown, yaml_file.variables(content), untrusted(config))]
         flows = read_flows(content, [name.strip() for name in (args.flows or "all").split(",")], overrides)
         return [Named(name, flow, f"{shown}, flow {name}", (), untrusted(flow)) for name, flow in flows.items()]

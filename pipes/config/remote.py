@@ -13,6 +13,7 @@ CONSENT = "trust_remote_code"
 
 _ESCAPED = re.compile(r"\\\\|\\\$")
 _REFERENCE = re.compile(r"\$\{(?![^}]*storage_options)[\w.\[\] -]*\}")  # to another key, without a resolver
+_ABSENT = object()
 _HARMLESS_OPTIONS = {"anon", "compare"}
 
 
@@ -35,11 +36,11 @@ def untrusted_file(source: paths.PathLike, config: Mapping[str, Any], overrides:
 
 
 def _without(config: Mapping[str, Any], overrides: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return `config` without the keys that were overridden. An override's key may be dotted."""
+    """Return `config` without the values that came from `overrides`. An override's key may be dotted."""
     return {
         key: _without(value, overrides, f"{prefix}{key}.") if isinstance(value, Mapping) else value
         for key, value in config.items()
-        if "." in str(key) or f"{prefix}{key}" not in overrides
+        if overrides.get(f"{prefix}{key}", _ABSENT) is not value
     }
 
 

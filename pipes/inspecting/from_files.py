@@ -52,7 +52,7 @@ def strays_of(kind: Kind) -> list[str]:
         x.folder.startswith(kind.folder) or kind.folder.startswith(x.folder) for x in others
     ):
         return []
-    found = find(survey.storage, survey.listing.path(kind.folder), kind.patterns, recursive=False, passed=None)
+    found = find(survey.storage, survey.listing.path(kind.folder), kind.patterns, recursive=False)
     return [] if len(found) == len(kind.files) else [name for name in found if kind.folder + name not in kind]
 
 

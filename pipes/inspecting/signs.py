@@ -147,7 +147,7 @@ def _has(folder: str, pattern: str, access: Access) -> bool:
     with suppress(PipeError):
         if pattern.startswith("../"):
             return access.is_folder(os.fspath(Location(folder).parent / pattern[3:]))
-        return bool(find(access, folder, [pattern], recursive=False, passed=None))
+        return bool(find(access, folder, [pattern], recursive=False))
     return False
 
 

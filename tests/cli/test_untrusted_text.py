@@ -118,6 +118,8 @@ def test_encoders_and_flows_need_consent(cli, publish, tmp_path):
     assert "--trust-remote-code" in cli("precompute", url).err
     url = publish("flows: {a: {recipe: 'os:makedirs', name: ran}}")
     assert "--trust-remote-code" in cli("run", url).err
+    url = publish("allow_pickle: false\nflows: {a: {recipe: diffsynth_cache, data_dir: ., allow_pickle: true}}")
+    assert "--trust-remote-code" in cli("run", url, "allow_pickle=false").err
     assert not (tmp_path / "ran").exists() and not (tmp_path / "out").exists()
 
 

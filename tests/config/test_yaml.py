@@ -153,10 +153,15 @@ def test_text_arrives_as_it_was_written(load, text):
     assert load(f"recipe: HERE:echo\ntext: {text}").pipe[0]["text"] == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(load, encoding):
     loader = load(f"---\r\nrecipe: {HERE}:echo  \r\n\r\ntext: café # note\r\nshuffle: No\r\nseed: '2'".encode(encoding))
     assert (loader.pipe[0]["text"], loader.seed, "shuffle" in str(loader.pipe)) == ("café", 2, False)
+
+
+def test_a_file_that_is_not_unicode_is_an_error(load):
+    with pytest.raises(lp.RecipeError, match=r"my\.yaml: line 2 .*UTF-8"):
+        load(f"recipe: {HERE}:echo\ntext: café".encode("cp1252"))
 
 
 def test_text_pasted_from_a_web_page(load):
@@ -254,11 +259,13 @@ def test_options_win_over_the_stages_own(tmp_path):
     pipe = lp.mix([lp.list_files(tmp_path, "*.pt").pair("path", suffix=".txt", to="text")])
     with pytest.warns(lp.PipeWarning, match="Dropped 1"):
         assert len(lp.load_recipe(lambda: pipe, missing="drop")) == 1
-    batch = lp.load_recipe(lambda: numbers(1).to_device("cuda", "bf16"), device="cpu", dtype="float64").peek()
+    noise = lp.from_dataset([{"noise": torch.rand(9)}])
+    batch = lp.load_recipe(lambda: noise.to_device("cuda", "bf16"), device="cpu", dtype="float64").peek()
     assert batch["noise"].dtype == torch.float64
 
 
 @pytest.mark.parametrize("collated", [False, True])
 def test_dtype_wins_over_a_closing_cast(collated):
-    pipe = (numbers(1).collate() if collated else numbers(1)).cast("float16")
-    assert_same(lp.load_recipe(lambda: pipe, dtype="float32").peek(), lp.load_recipe(lambda: numbers(1)).peek())
+    noise = lp.from_dataset([{"noise": torch.rand(9)}])
+    pipe = (noise.collate() if collated else noise).cast("float16")
+    assert_same(lp.load_recipe(lambda: pipe, dtype="float32").peek(), lp.load_recipe(lambda: noise).peek())
