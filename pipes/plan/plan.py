@@ -11,6 +11,7 @@ from ..core.arguments import as_list
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
 from ..core.table import RECORD
 from ..errors import RecipeError, SampleError
+from ..formats.manifest.numbers import require_clear_numbers
 from ..order.dealing import Dealer, PackDealer
 from ..order.hashing import key_of
 from ..order.order import RULES, Order
@@ -56,6 +57,8 @@ class Plan:
     def sources(self) -> list[PlannedSource]:
         found = []
         for built, stages in zip(self.tables, self.chain.sample_stages(), strict=True):
+            casts = [stage.declare().casts_to for stage in (*(stage for stage, _ in stages), *self.chain.after)]
+            require_clear_numbers(built.table, [name for cast in casts if isinstance(cast, Mapping) for name in cast])
             planned = keyed([stage.prepared(built.context.storage) for stage, _ in stages], "sample")
             guarded = [own._replace(later=later) for own, (_, later) in zip(planned, stages, strict=True)]
             found.append(PlannedSource(built.table, built.context.storage, guarded))

@@ -174,3 +174,10 @@ def test_labels_and_captions_join_by_line(numbered, write):
 def test_the_column_that_names_the_files_may_have_the_same_name_on_both_sides(numbered, write, order):
     sheet = write("path,caption\n" + "".join(order(f"{n}.npy,{n}.npy\n" for n in range(12))))
     assert values(numbered.join(sheet), "caption") == base_names(numbered, "path")
+
+
+@pytest.mark.parametrize("use", [lambda x: x.cast({"n": "float32"}), lambda x: x.derive("m", template="{n:.0f}")])
+def test_a_point_that_may_separate_thousands_is_refused_by_cast_and_derive_too(use, tmp_path):
+    (tmp_path / "m.csv").write_text("id;n\na;1.920\nb;854\n")
+    with pytest.raises(lp.SampleError, match="decimal="):
+        use(lp.read_manifest(tmp_path / "m.csv"))[0]

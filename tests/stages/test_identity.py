@@ -308,3 +308,11 @@ def test_mds_rows_in_another_order_do_not_resume(options, tmp_path):
     loaders[1].load_state_dict(loaders[0].state_dict())
     with pytest.raises(lp.StateError, match="written again"):
         loaders[2].load_state_dict(loaders[0].state_dict())
+
+
+def test_table_functions_that_draw_give_every_rank_the_same_table():
+    def table():
+        pipe = lp.from_table({"n": range(50)}).filter(lambda row: random.random() < 0.5)
+        return pipe.derive("a", fn=lambda row: random.random()).derive("b", fn=lambda row: random.random()).table
+
+    assert table() == table() and table()["a"] != table()["b"] and 10 < len(table()) < 40

@@ -16,16 +16,19 @@ from ...core.importing import as_function
 from ...core.stage import Declaration, TableStage
 from ...core.table import CHUNK, GROUP, HIDDEN, KEY, TEXT, Table
 from ...errors import RecipeError, SampleError, add_note
+from ...formats.manifest.numbers import require_clear_numbers
 from ...messages import redact
 from ...storage import paths
 from ...tensors.numerals import plain_numeral
+
+_NUMBER_SPEC = re.compile(r"0\d+|.*[dfx]")
 
 
 class _Formatter(string.Formatter):
     """A CSV holds numbers as text, and Python pads the text 7 to 70000."""
 
     def format_field(self, value: Any, format_spec: str) -> Any:
-        if isinstance(value, str) and re.fullmatch(r"0\d+|.*[dfx]", format_spec):
+        if isinstance(value, str) and _NUMBER_SPEC.fullmatch(format_spec):
             value = plain_numeral(value) if "," in value else value
             value = float(value) if format_spec.endswith("f") else int(value)
         return format(value, format_spec)
@@ -89,6 +92,10 @@ class Derive(TableStage):
         return list(dict.fromkeys(re.split(r"[.\[]", name)[0] for name in names))
 
     def apply(self, table: Table, context: TableContext) -> Table:
+        specs = string.Formatter().parse(self.template or "")
+        require_clear_numbers(
+            table, [name for _, name, spec, _ in specs if name and _NUMBER_SPEC.fullmatch(spec or "")]
+        )
         derive, errors, gone = as_function(self.fn or self._derive), {}, table.gone()
 
         def results() -> Iterator[Any]:

@@ -14,13 +14,14 @@ import pyarrow.compute as pc
 
 from ...core.arguments import as_list, conform
 from ...core.context import TableContext
+from ...core.functions import seeded_for_table
 from ...core.importing import as_function
 from ...core.stage import Declaration, RowsStage, TableStage
 from ...core.table import TEXT, Mask, Table
 from ...errors import RecipeError
+from ...formats.manifest.numbers import numerals
 from ...messages import suggest
 from ..sources.dataset import GetItem
-from .numbers import numerals
 
 _ORDERINGS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 _TESTS = ("eq", "ne", "in", "not_in", *_ORDERINGS, "glob", "matches", "present")
@@ -72,7 +73,8 @@ class Filter(TableStage):
 
     def apply(self, table: Table, context: TableContext) -> Table:
         if callable(self.where):
-            return table.keep(np.fromiter((bool(self.where(row)) for row in table.records()), bool, len(table)))
+            with seeded_for_table("filter", len(table)):
+                return table.keep(np.fromiter((bool(self.where(row)) for row in table.records()), bool, len(table)))
 
         @cache
         def numbers(name: str) -> pa.Array:

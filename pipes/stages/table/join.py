@@ -14,11 +14,11 @@ from ...core.stage import AnyPipe, Declaration, TableStage
 from ...core.table import JOINED, KEY, LINE, MANIFEST, Table, forward_slashes
 from ...errors import RecipeError, SampleError
 from ...formats.manifest import check_options
+from ...formats.manifest.numbers import JOINED_AS, JOINED_FROM
 from ...messages import some
 from ...storage import paths as path_text
 from ..sources.manifest import ManifestOptions, Paths
 from .name_columns import NameMatch, best_name_matches
-from .numbers import JOINED_AS, JOINED_FROM
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ...core.context import TableContext
 from ...core.stage import Declaration, TableStage
 from ...core.table import CLASS, WEIGHT, Table
 from ...errors import RecipeError
-from .numbers import numerals
+from ...formats.manifest.numbers import numerals
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from ...core.context import TableContext
 from ...core.table import LINE, MANIFEST, TEXT, Table
 from ...errors import RecipeError, SampleError
-from ...formats.manifest import DECIMAL_COMMA
 from ...storage import paths
 from ...tensors.numerals import decimal_marks, plain_numeral, two_readings
+from . import DECIMAL_COMMA
 
 # In the metadata of a column that `join` added: how the names of its MANIFEST and LINE start, and their folder.
 JOINED_AS, JOINED_FROM = b"joined as", b"joined from"
