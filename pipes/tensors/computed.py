@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from ..errors import SampleError
 from ..storage import File
-from .finite import copy_checked, require_finite, surely_finite, to_checked
+from .finite import check_field, copy_checked, surely_finite, to_checked
 from .lazy import Lazy, Shape, Tensorlike, fill, narrow
 from .ref import Ref
 from .scratch import BLOCK, scratch
@@ -87,7 +87,7 @@ class Checked(Converted):
             fill([value.source for value in group], place)
             try:
                 for value in () if surely_finite(place) else group:  # a cast may have added or hidden an Inf
-                    require_finite(Converted(value.source, value.dtype).tensor(), value.name)
+                    check_field(Converted(value.source, value.dtype).tensor(), value.name)
             except SampleError as error:
                 error.stage = values[0].stage
                 raise

@@ -13,7 +13,7 @@ from ..errors import SampleError
 automatic_checks = ContextVar("latentpipes_automatic_checks", default=True)
 
 _UNNAMED = "a tensor"
-_OPT_OUT = "To allow it, add check_finite(False) to the pipe, or give a recipe check_finite=False."
+_ADVICE = "on_error='replace' replaces such samples, and check_finite(False) turns the automatic checks off."
 # For each dtype: the integer dtype of its size, and the bits of Inf. Only a NaN has a larger magnitude.
 _INF_BITS = {
     torch.float16: (torch.int16, 0x7C00),
@@ -42,7 +42,7 @@ def surely_finite(tensor: torch.Tensor) -> bool:
     return int(bits.max()) < inf and int(bits.view(f"u{bits.itemsize}").max()) < inf + (1 << 8 * bits.itemsize - 1)
 
 
-def require_finite(tensor: torch.Tensor, name: str, file: str | None = None) -> None:
+def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: str = "") -> None:
     """Raise a `SampleError` that counts the NaN and Inf in `tensor`, if it has any."""
     if not tensor.is_floating_point() or surely_finite(tensor):
         return
@@ -50,7 +50,12 @@ def require_finite(tensor: torch.Tensor, name: str, file: str | None = None) -> 
     if not tensor.isfinite().all():
         counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
         cause = f"{name} holds {counts} among {tensor.numel():,} values. Encode it again, or leave it out."
-        raise SampleError(cause, file=file, kind="not_finite")
+        raise SampleError(cause + advice, file=file, kind="not_finite")
+
+
+def check_field(tensor: torch.Tensor, name: str) -> None:
+    """Do as `require_finite` for a field that is being loaded, with advice on the arguments that settle it."""
+    require_finite(tensor, name, None, f" {_ADVICE}")
 
 
 def copy_checked(block: torch.Tensor, out: torch.Tensor, name: str | None = None) -> None:
@@ -59,7 +64,7 @@ def copy_checked(block: torch.Tensor, out: torch.Tensor, name: str | None = None
     may_overflow = block.dtype != out.dtype and _narrows(block.dtype, out.dtype) and automatic_checks.get()
     if (name is not None or may_overflow) and not surely_finite(out):
         if name is not None:
-            require_finite(block, name)
+            check_field(block, name)
         if may_overflow:
             _require_in_range(block.detach(), out.dtype)
 
@@ -112,5 +117,5 @@ def _require_in_range(block: torch.Tensor, dtype: torch.dtype) -> None:
     for extreme in torch.aminmax(block.nan_to_num(0, 0, 0)):
         if not low < (value := extreme.item()) < high:
             name = str(dtype).removeprefix("torch.")
-            cause = f"{_UNNAMED} holds {value:g}, which overflows {name}. Cast this field to a wider dtype. {_OPT_OUT}"
+            cause = f"{_UNNAMED} holds {value:g}, which overflows {name}. Cast this field to a wider dtype. {_ADVICE}"
             raise SampleError(cause, kind="not_finite", stage="cast")

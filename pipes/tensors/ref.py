@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from ..errors import SampleError
 from ..storage import File
-from .finite import copy_checked, require_finite
+from .finite import check_field, copy_checked
 from .lazy import Lazy, Shape
 from .scratch import BLOCK, bytes_of, scratch
 
@@ -137,7 +137,7 @@ class Ref(Lazy):
             error.stage = error.stage or first.stage
             if error.kind == "not_finite" and first.checked is not None and len(values) == 1:
                 try:  # the message should count all of the tensor, and not one block
-                    require_finite(first.with_check(None).tensor(), first.checked)
+                    check_field(first.with_check(None).tensor(), first.checked)
                 except SampleError as whole:
                     error.cause = whole.cause
             raise
@@ -153,7 +153,7 @@ class Ref(Lazy):
         if self.dtype == out.dtype and _is_dense(self.shape, strides):
             self.file.scatter(offsets, length, bytes_of(out), places)
             if self.checked is not None:
-                require_finite(out, self.checked)
+                check_field(out, self.checked)
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:
             self.file.scatter(offsets, length, bytes_of(packed), places)

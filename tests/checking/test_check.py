@@ -119,16 +119,20 @@ def test_overflow_is_found_once_and_large_values_are_no_fault(tmp_path):
     assert kinds(pipe.check_finite()) == both[1:]
 
 
-@pytest.mark.parametrize(("mode", "odd"), [("stack", "12"), ("cat", "2"), ("pad", "1"), ("list", "")])
+@pytest.mark.parametrize(
+    ("mode", "odd"), [("stack", "12"), ("cat", "12"), ({"x": "cat"}, "2"), ("pad", "1"), ("list", "")]
+)
 def test_shapes_may_differ_where_collating_allows(tmp_path, mode, odd):
     shapes = (3, 4), (5, 4), (3, 6), (3, 4), (3, 4)
-    pipe = files(tmp_path, *map(torch.ones, shapes)).load_torch("path", to="x").select("x").collate(mode, pad_dim=1)
-    assert kinds(pipe) == [("shape", f"{number}.pt") for number in odd]
+    pipe = files(tmp_path, *map(torch.ones, shapes)).load_torch("path", to="x").select("x")
+    assert kinds(pipe.collate(mode, pad_dim=1 if mode == "pad" else None)) == [
+        ("shape", f"{number}.pt") for number in odd
+    ]
 
 
 def test_a_mix_is_checked_whole_and_compared_within_buckets(tmp_path):
-    first = files(tmp_path / "a", *[torch.ones(2)] * 3)
-    second = files(tmp_path / "b", torch.ones(3).half(), poisoned(torch.ones(3).half()))
+    first = files(tmp_path / "a", *[torch.ones(9)] * 3)
+    second = files(tmp_path / "b", torch.ones(10).half(), poisoned(torch.ones(10).half()))
     pipe = lp.mix([first, second], repeat=[5, 0]).load_torch("path", to="x").cast("float32")
     report = lp.check(pipe.batch(by="stream"), num_workers=0)
     assert (report.samples, [(x.kind, x.key, x.source) for x in report.problems]) == (5, [("not_finite", "1.pt", 1)])

@@ -17,7 +17,7 @@ from ...core.stage import Declaration, Fields, RowsStage
 from ...tensors import computed
 from ...tensors.columns import RowsOf
 from ...tensors.dtypes import Dtypes, cast_tensors, check_dtypes, is_small, rule_for
-from ...tensors.finite import automatic_checks, require_finite, to_checked
+from ...tensors.finite import automatic_checks, check_field, to_checked
 from ...tensors.lazy import Lazy, Tensorlike
 from ...tensors.ref import Ref
 from ...tensors.tree import TENSORS, as_tensors, from_numpy, leaves, map_tensors
@@ -130,7 +130,7 @@ class CheckFinite(FiniteStage):
                         item.with_check(path) if isinstance(item, Ref) else computed.Checked(item, path, "check_finite")
                     )
             elif isinstance(tensor := from_numpy(np.float64(item) if isinstance(item, float) else item), torch.Tensor):
-                require_finite(tensor, path)
+                check_field(tensor, path)
         if not marked or isinstance(value, Lazy):
             return marked.get(id(value), value)
         return map_tensors(lambda item: marked.get(id(item), item), value)
