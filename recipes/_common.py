@@ -14,6 +14,14 @@ Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 # The name of a clip without the suffix that PySceneDetect or OpenVid gives each scene of a video.
 SOURCE_VIDEO = r"^(.+?)(?:(?:-Scene-\d+|_\d+_\d+to\d+)(?:\.\w+)*)?$"
 
+R = TypeVar("R", bound=Callable[..., Any])
+
+
+def splits_are_folders(recipe: R) -> R:
+    """Mark a recipe whose dataset has a complete folder for each split, so that the option `split` picks one."""
+    recipe.splits_are_folders = True  # type: ignore[attr-defined]
+    return recipe
+
 
 def working_dtype(dtype: Dtypes, field: str) -> str | None:
     """For arithmetic on `field`: float32 if the closing cast will round it, else as stored. It rounds once."""

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from .. import Location, Pipe, RecipeError, Sample, from_table, list_files, read_manifest
-from ._common import Path
+from ._common import Path, splits_are_folders
 
 IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.bmp", "*.avif", "*.tif", "*.tiff", "*.gif"]
 _MANIFESTS = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
 
 
+@splits_are_folders
 def image_caption(
     data_dir: Path,
     resolution: int = 512,

@@ -2,9 +2,10 @@ import os
 from collections.abc import Sequence
 
 from .. import Location, Pipe, RecipeError, mds_rows, mix
-from ._common import Dtypes, Path
+from ._common import Dtypes, Path, splits_are_folders
 
 
+@splits_are_folders
 def mds_latents(
     data_dir: Path | Sequence[Path],
     proportion: float | Sequence[float] | None = None,
@@ -57,7 +58,7 @@ def mds_latents(
             choose=[choose] * len(folders) if isinstance(choose, int) else choose,
             epoch_size=epoch_size,
         )
-        .load_mds(columns=keys)
+        .load_mds(columns=keys, icc=False, background=None)  # as StreamingDataset decodes an image
         .check_finite([latents_key, latents_cond_key], automatic=True)
         .cast({prompt_attention_mask_key: "bool"})
         .select(*keys)

@@ -30,6 +30,11 @@ class Problem:
     file: str | None
     stage: str | None
     message: str
+    content: str | None = None  # for a row of a shard, the shard's content digest
+
+    def line(self) -> str:
+        entry = {name: value for name, value in asdict(self).items() if name != "content" or value}
+        return f"{json.dumps({'version': REPORT_VERSION} | entry)}\n"
 
 
 def problem_of(error: SampleError) -> Problem:
@@ -71,8 +76,7 @@ class Report:
 
     def write(self, path: paths.PathLike) -> None:
         """As JSON Lines, for `exclude`. What was already excluded stays in, so it can replace the older report."""
-        lines = [{"version": REPORT_VERSION} | asdict(problem) for problem in (*self.excluded, *self.problems)]
-        write_file(path, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+        write_file(path, "".join(problem.line() for problem in (*self.excluded, *self.problems)).encode())
 
     def write_stats(self, path: paths.PathLike) -> None:
         """`mean` and `std` [1, C, 1, 1] for `normalize(stats_file=...)`, in the format of the name's ending."""

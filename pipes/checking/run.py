@@ -25,7 +25,7 @@ from ..plan.sources import PlannedSource, PlannedStage
 from ..progress import progress
 from .report import Report
 from .sample import Settings, examine
-from .tables import already_excluded, checked_plan
+from .tables import already_excluded, checked_plan, with_content
 from .tally import Tally
 
 MAX_WORKERS = 16  # unless more are asked for
@@ -75,6 +75,7 @@ def check(
     report.excluded = already_excluded(plan)
     known = {(problem.kind, problem.file) for problem in report.excluded if problem.key is None}
     report.problems[:0] = [problem for problem in problems if problem.key or (problem.kind, problem.file) not in known]
+    report.problems = [with_content(problem, tables) for problem in report.problems]
     report.problems.sort(key=lambda problem: (problem.kind, problem.source))
     return report
 

@@ -39,8 +39,16 @@ def already_excluded(plan: Plan) -> list[Problem]:
     for number, built in enumerate(plan.tables):
         for line in built.context.excused:
             kind, message = line.get("kind") or "listed", line.get("message") or "it is on a list of keys to leave out."
-            found.append(Problem(kind, line["key"], number, line.get("file"), line.get("stage"), message))
+            found.append(
+                Problem(kind, line["key"], number, line.get("file"), line.get("stage"), message, line.get("content"))
+            )
     return list(dict.fromkeys(found))
+
+
+def with_content(problem: Problem, tables: Sequence[Table]) -> Problem:
+    """Add the content digest of a row's shard, by which `exclude` notices that the shard has been written again."""
+    content = tables[problem.source or 0].contents.get((problem.key or "").rpartition("#")[0])
+    return problem if content is None else replace(problem, content=f"{content:016x}")
 
 
 def by_shard(problems: Sequence[Problem], tables: Sequence[Table]) -> list[Problem]:

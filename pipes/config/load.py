@@ -110,6 +110,8 @@ def build(
     running = {key: conform(config.pop(key), types.get(key, Any), key) for key in LOADER_OPTIONS if key in config}
     options = call(Options, "options", (), config)
     with Storage.current(options.storage_options, options.cache_dir, options.cache_limit):
+        if getattr(recipe, "splits_are_folders", False) and "data_dir" in params and not params.get("manifest"):
+            options, params["data_dir"] = options.in_split_folder(params["data_dir"])
         pipe = call(recipe, _name(recipe), (), params) if recipe else _chain(forms["stages"])
         if not isinstance(pipe, Pipe):
             raise RecipeError(f"the recipe {_name(recipe)} returned a {type(pipe).__name__}, not a Pipe.")

@@ -1,6 +1,7 @@
 """The options that every recipe takes, declared once."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
@@ -8,9 +9,11 @@ from typing import Any, Literal
 import torch
 
 from ..core.context import Missing
+from ..core.named_splits import SIDES
 from ..core.stage import DeviceStage, OrderStage, RowsStage, Stage
 from ..errors import RecipeError
 from ..loader import Loader
+from ..location import Location
 from ..pipe import STAGES, Pipe, changed, first_batch_stage
 from ..plan.chain import Chain, moves
 from ..storage import paths
@@ -45,6 +48,27 @@ class Options:
     split_of: Literal["train", "all"] | None = _option(None, "what val_fraction divides, if there are splits")
     check_finite: bool | None = _option(None, "treat NaN, Inf and overflow in a cast as a bad sample; true if unset")
     per_rank: bool | None = _option(None, "let ranks take different buckets in one step; false if unset")
+
+    def in_split_folder(self, data_dir: Any) -> tuple["Options", Any]:
+        """Return the options and `data_dir` to use where `data_dir` may have folders such as train/ and val/."""
+        if self.split is None or self.split_of == "all" or not isinstance(data_dir, str | os.PathLike):
+            return self, data_dir
+        root, side = Location(data_dir), SIDES[self.split]
+        names = sorted(root.storage.list_folder(os.fspath(root))[1])
+        folders = {SIDES[name.lower()]: name for name in names if name.lower() in SIDES}
+        if not folders.keys() - {"train"}:
+            return self, data_dir
+        if self.val_fraction is None and side in folders:  # all of the folder is on that side
+            whole = (
+                {"split": "train", "val_fraction": 0.0} if side == "train" else {"split": "val", "val_fraction": 1.0}
+            )
+            return replace(self, **whole, split_of="all"), root / folders[side]  # type: ignore[arg-type]
+        if self.val_fraction is not None and self.split_of == "train" and "train" in folders:
+            return replace(self, split_of="all"), root / folders["train"]
+        raise RecipeError(
+            f"{root} has the splits {', '.join(folders.values())}. Name one of them as split, without val_fraction. To "
+            "divide the train folder, give val_fraction and split_of='train' on both sides."
+        )
 
     def on_samples(self, pipe: Pipe, extra: Sequence[Stage]) -> Pipe:
         """The options that also make sense for one source of a mix."""

@@ -2,20 +2,20 @@
 
 import fnmatch
 import hashlib
-import json
 from contextlib import suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pyarrow as pa
 
 from ..checking.report import Problem, problem_of
+from ..checking.tables import with_content
 from ..core.listing import is_clutter
 from ..core.table import TEXT
 from ..errors import RecipeError, SampleError
 from ..formats import precomputed as layout
 from ..formats.precomputed import FINGERPRINT, PrecomputedFolder, places_in
-from ..formats.report import REPORT_VERSION, read_report
+from ..formats.report import read_report
 from ..messages import some
 from ..output import PARTIAL, put
 from .inputs import Inputs
@@ -76,7 +76,10 @@ def note_bad(folder: PrecomputedFolder, inputs: Inputs, row: int, error: SampleE
 def _of_sample(problem: Problem, inputs: Inputs, row: int) -> Problem:
     (source,), own = inputs.locate(np.array([row]))
     table = inputs.plan.sources[source].table
-    return replace(problem, key=table.keys(own)[0], source=int(source), file=problem.file or table.where(int(own[0])))
+    problem = replace(
+        problem, key=table.keys(own)[0], source=int(source), file=problem.file or table.where(int(own[0]))
+    )
+    return with_content(problem, [built.table for built in inputs.plan.tables])
 
 
 def write_report(folder: PrecomputedFolder, inputs: Inputs) -> None:
@@ -100,11 +103,11 @@ def _noted(folder: PrecomputedFolder, inputs: Inputs) -> list[Problem]:
 
     def read(fingerprint: str) -> Problem:
         (line,) = read_report(folder.storage, folder.path(layout.BAD, f"{fingerprint}.json"))
-        return Problem(*(line[item.name] for item in fields(Problem)))
+        return Problem(*(line.get(item.name) for item in fields(Problem)))
 
     notes = dict(zip(distinct := list(dict.fromkeys(own)), folder.storage.each(read, distinct), strict=True))
     return [_of_sample(notes[fingerprint], inputs, row) for fingerprint, row in zip(own, rows.tolist(), strict=True)]
 
 
 def _lines(problems: list[Problem]) -> bytes:
-    return "".join(f"{json.dumps({'version': REPORT_VERSION} | asdict(x))}\n" for x in problems).encode()
+    return "".join(problem.line() for problem in problems).encode()

@@ -77,14 +77,9 @@ def test_a_manifest_without_keys_cannot_be_reordered_under_a_state(options, tmp_
     assert moved.step == reordered.step == 1
 
 
-def test_a_table_without_keys_cannot_either_and_its_split_warns(recwarn):
+def test_a_table_without_keys_cannot_either():
     with pytest.raises(lp.StateError, match="other records"):
         lp.Loader(lp.from_table({"n": [2, 1]})).load_state_dict(lp.Loader(lp.from_table({"n": [1, 2]})).state_dict())
-    table = {"n": range(9)}
-    assert len(lp.from_table(table, key="n").split("train")) and len(lp.from_table(table).split("train", by="n"))
-    assert len(lp.load_pipe(lambda: lp.from_table(table), split="train", split_by="n")) and not recwarn
-    with pytest.warns(lp.PipeWarning, match="no key but their place"):
-        len(lp.from_table(table).split("val"))
 
 
 def test_strict_false_says_what_it_passes_over():

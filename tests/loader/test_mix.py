@@ -137,8 +137,8 @@ def test_a_size_for_each_bucket(files, sizes):
     assert shapes == [(1, 1), (1, 2), (1, 2), (1, 2), (9, 3)]
 
 
-def test_a_size_for_no_bucket_is_pointed_out(files):
-    with pytest.warns(lp.PipeWarning, match="given for 7, but the buckets are 1, 2, 3"):
+def test_sizes_for_no_bucket_are_an_error(files):
+    with pytest.raises(lp.RecipeError, match="7.*1, 2, 3"):
         lp.Loader(by_shape(files, sizes={"7": 2}))
 
 

@@ -76,8 +76,8 @@ def test_the_global_step_is_what_seek_takes():
 
 def test_other_states_are_refused():
     loader = lp.Loader(numbers(4))
-    newer = json.dumps(json.loads(loader.state_dict()["latentpipes"]) | {"version": 3})
-    with pytest.raises(lp.StateError, match=r"version 3.*Upgrade"):
+    newer = json.dumps(json.loads(loader.state_dict()["latentpipes"]) | {"version": 4})
+    with pytest.raises(lp.StateError, match=r"version 4.*Upgrade"):
         loader.load_state_dict({"latentpipes": newer}, strict=False)
     with pytest.raises(lp.StateError, match="seek"):
         loader.load_state_dict({"_num_yielded": 3})

@@ -75,8 +75,8 @@ def test_every_dtype_and_shape_comes_back_bit_for_bit(out):
         results = [result(number) for number in batch["n"].tolist()]
         return {name: [own[name] for own in results] for name in results[0]} | {"numpy": np.array(batch["n"].tolist())}
 
-    run(lp.from_table({"n": list(range(5))}).batch(2), encode, out)
-    assert_holds(out, {f"table#{n}": result(n) | {"numpy": torch.tensor(n)} for n in range(5)})
+    run(lp.from_table({"n": list(range(5))}, key="n").batch(2), encode, out)
+    assert_holds(out, {str(n): result(n) | {"numpy": torch.tensor(n)} for n in range(5)})
 
 
 def test_an_unfinished_run_is_said_at_start_and_gives_no_old_results(data, out):

@@ -61,11 +61,11 @@ def test_dtype_null_keeps_float32_and_the_mask_is_still_bool(dataset):
 
 
 def test_columns_of_other_names_and_further_columns(tmp_path):
-    array = np.array([0, 2], np.float32)
+    array = np.array([0, 2] * 5, np.float32)
     renamed = ["latents", "latents_cond", "prompt_embeds", "pooled_prompt_embeds", "prompt_attention_mask"]
     extra = {f"my_{name}": ("ndarray", array) for name in renamed} | {"text": ("str", "ü"), "mp4": ("bytes", b"\0a")}
     params = {f"{name}_key": f"my_{name}" for name in renamed} | {"caption_key": "text", "video_key": "mp4"}
-    expected = {f"my_{name}": torch.tensor([[0, 2]] * 2, dtype=torch.bfloat16) for name in renamed}
+    expected = {f"my_{name}": torch.tensor([[0, 2] * 5] * 2, dtype=torch.bfloat16) for name in renamed}
     expected["my_prompt_attention_mask"] = expected["my_prompt_attention_mask"].bool()
     batch = whole(NAME, write_mds(tmp_path / "a", 2, extra=extra), **params)
     assert_same(batch, expected | {"text": ["ü"] * 2, "mp4": [b"\0a"] * 2})

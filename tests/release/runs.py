@@ -78,7 +78,16 @@ def own_stages(data):
     pipe = pipe.map(add_draws).map(jitter, "x").map(jitter, "x").map(lambda x, rng: x * rng.uniform(), "x")
     pipe = pipe.map(functools.partial(add_draws, to="of_partial")).map(Callable())
     pipe = pipe.then(AddDraws("a")).then(AddDraws("b")).then(Helped("c"))
-    return pipe.shuffle().batch(3).collate().map(jitter, "a").then(BatchDraws()).to_device("cpu", "bfloat16")
+    return (
+        pipe.shuffle()
+        .batch(3)
+        .collate()
+        .map(jitter, "a")
+        .then(BatchDraws())
+        .to_device(
+            "cpu", dict.fromkeys(["x", "a", "b", "c", "drawn", "of_partial", "of_object", "of_batch"], "bfloat16")
+        )
+    )
 
 
 def chance_stages(data):

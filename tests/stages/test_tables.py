@@ -117,7 +117,7 @@ def test_missing_partners_are_listed_together_or_dropped_and_counted(tmp_path):
         ({"field": "file", "pattern": r"v(\d)"}, "2"),
         ({"field": "file", "stem": True, "pattern": "^[a-z]+", "hash": "md5"}, hashlib.md5(b"clip").hexdigest()),
         ({"field": "text", "hash": "sha256"}, hashlib.sha256("猫".encode()).hexdigest()),
-        ({"field": "__key__"}, "table.csv#0"),
+        ({"field": "__key__"}, "a/clip.v2.mp4"),
     ],
 )
 def test_derive(tmp_path, arguments, expected):
@@ -194,7 +194,7 @@ def test_a_split_is_a_partition_that_stays_as_data_grows_and_moves(tmp_path):
     (train, val), (more_train, more_val) = sides(tmp_path / "a", 200), sides(tmp_path / "b", 400)
     assert len(train | val) == len(train) + len(val) == 200 and 25 < len(val) < 55
     assert train < more_train and val < more_val
-    assert 900 < len(numbers(20_000).split("validation")) < 1100
+    assert 900 < len(numbers(20_000).split("validation", 0.05)) < 1100
 
 
 def test_a_split_by_a_column_keeps_groups_together(tmp_path):

@@ -57,6 +57,7 @@ def _content(storage: Storage, root: str, shard: Shard) -> int | None:
     if shard.hashes or shard.compression or not shard.name.endswith(".00000.mds"):
         return key_of(described)
     try:
-        return key_of(described, content_digest(storage, storage.open(paths.join(root, shard.name))))
+        file = storage.open(paths.join(root, shard.name))
+        return key_of(described, content_digest(storage, file)) if file.size == shard.raw_bytes else None
     except SampleError:
         return None
