@@ -97,6 +97,6 @@ def _keys(ledger: Ledger, sources: Sequence[Mapping[str, Any]]) -> list[Keys]:
     found = []
     for source in sources:
         arrays = ledger.read(source["keys"], _CURE).arrays
-        kinds = {"names": np.uint64, "firsts": np.int64, "lengths": np.int64, "contents": np.uint64}
+        kinds: dict[str, Any] = {"names": np.uint64, "firsts": np.int64, "lengths": np.int64, "contents": np.uint64}
         found.append(Keys(**{name: array.astype(kinds[name], copy=False) for name, array in arrays.items()}))
     return found

@@ -103,7 +103,7 @@ def _noted(folder: PrecomputedFolder, inputs: Inputs) -> list[Problem]:
 
     def read(fingerprint: str) -> Problem:
         (line,) = read_report(folder.storage, folder.path(layout.BAD, f"{fingerprint}.json"))
-        return Problem(*(line.get(item.name) for item in fields(Problem)))
+        return Problem(**{item.name: line[item.name] for item in fields(Problem) if item.name in line})
 
     notes = dict(zip(distinct := list(dict.fromkeys(own)), folder.storage.each(read, distinct), strict=True))
     return [_of_sample(notes[fingerprint], inputs, row) for fingerprint, row in zip(own, rows.tolist(), strict=True)]

@@ -138,7 +138,7 @@ def test_a_size_for_each_bucket(files, sizes):
 
 
 def test_sizes_for_no_bucket_are_an_error(files):
-    with pytest.raises(lp.RecipeError, match="7.*1, 2, 3"):
+    with pytest.raises(lp.RecipeError, match=r"7.*1, 2, 3"):
         lp.Loader(by_shape(files, sizes={"7": 2}))
 
 
