@@ -2,7 +2,7 @@ import codecs
 from typing import Any
 
 from .. import Location, Pipe, RecipeError, read_manifest
-from ._common import Path, first_file
+from ._common import SOURCE_VIDEO, Path, first_file
 
 # The scripts read an image with cv2.imread and cv2.resize, and stretch the videos behind the latents in the same way.
 AS_OPENCV: dict[str, Any] = {"mode": "stretch", "background": None, "icc": False, "tone_map": False}
@@ -57,6 +57,7 @@ def cogvideox_cache(
         pipe = pipe.join(first_file(root, image_column), names=["image"], by_line=True, encoding=encoding)
     pipe = (
         pipe.derive("stem", field="video", stem=True)
+        .derive("__group__", field="video", pattern=SOURCE_VIDEO)
         .derive("hash", field="prompt", hash="sha256")
         .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent")
         .pair(hashes, root=root / "cache/prompt_embeddings", suffix=".safetensors", to="embedding")

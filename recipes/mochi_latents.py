@@ -1,7 +1,7 @@
 import glob
 
 from .. import Location, Pipe, list_files
-from ._common import Dtypes, Path, working_dtype
+from ._common import SOURCE_VIDEO, Dtypes, Path, working_dtype
 
 
 def mochi_latents(
@@ -37,6 +37,7 @@ def mochi_latents(
         caption_dir = beside if beside.is_dir() else videos
     pipe = (
         list_files(videos, f"*{glob.escape(file_extension)}", to="latent")
+        .derive("__group__", field="latent", pattern=SOURCE_VIDEO)
         .pair("latent", root=caption_dir, strip=file_extension, suffix=caption_extension, to="caption")
         .load_torch("latent", keys=["mean", "logvar"])
         .load_torch("caption", keys={"y_feat": "y_feat.0", "y_mask": "y_mask.0"})

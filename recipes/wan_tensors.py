@@ -1,5 +1,5 @@
 from .. import Location, Pipe, read_manifest
-from ._common import Path, first_file
+from ._common import SOURCE_VIDEO, Path, first_file
 
 
 def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv", encoding: str | None = None) -> Pipe:
@@ -20,6 +20,7 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv", encoding: str |
     root = Location(data_dir)
     return (
         read_manifest(first_file(root, manifest), columns=["file_name"], key="file_name", encoding=encoding)
+        .derive("__group__", field="file_name", pattern=SOURCE_VIDEO)
         .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
         .select("tensors")
         .load_torch("tensors", keys=["latents", "prompt_emb", "*"])  # early files have no image_emb

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..storage import paths
+from ..storage.signatures import unsigned_column
 from .table import KEY, NAME, POSITION, RECORD, SHARD, TEXT, Mask, Table
 
 Line = Mapping[str, Any]  # as in a report, with the report's path as "report", and a list entry's whole "paths"
 
 _POSITION = re.compile(r".+#\d+")
+_HASH = r"(?:^|#)[0-9a-f]{16}(?:#\d+)?$"  # ends the key of a record that shares its file, or has none
 
 
 def rows_named(table: Table, lines: Sequence[Line]) -> Mask:
@@ -25,8 +28,6 @@ def rows_named(table: Table, lines: Sequence[Line]) -> Mask:
     if not keys or not len(table):
         return np.zeros(len(table), bool)
     mask = _with_keys(table, keys)
-    if table.identifying and table.roots:  # a path names all records that share it
-        mask |= _is_in(table, next(iter(table.roots)), keys)
     if listed := [line for line in lines if line.get("paths")]:
         names = table.stored(RECORD if RECORD in table.data.column_names else NAME)
         known = set(pc.unique(names.filter(mask)).to_pylist())
@@ -46,9 +47,8 @@ def other_keys(table: Table, lines: Sequence[Line]) -> dict[str, str]:
     """Return the keys of rows that `lines` name by path or by position, each with how its bad file's name must end."""
     listed = [path for line in lines for path in line.get("paths", ())]
     found = dict.fromkeys(table.keys(np.flatnonzero(_with_paths(table, listed))), "") if listed else {}
-    for line, row in _positions(table, lines):
-        if row is not None:
-            found[table.keys(np.array([row]))[0]] = paths.basename(line.get("file") or "")
+    placed = {row: paths.basename(x.get("file") or "") for x, row in _positions(table, lines) if row is not None}
+    found |= zip(table.keys(np.array(list(placed), np.int64)), placed.values(), strict=True)
     return found
 
 
@@ -59,18 +59,21 @@ def is_outdated(table: Table, line: Line) -> bool:
 
 
 def _is_in(table: Table, name: str, values: Sequence[str]) -> Mask:
-    column, wanted = table.stored(name) if name != KEY else table.column(KEY), pa.array(values, TEXT)
+    column, wanted = table.stored(name), pa.array(values, TEXT)
     is_coded = pa.types.is_dictionary(column.type)
-    found = pc.is_in((column.dictionary if is_coded else column).cast(TEXT), wanted)
+    texts = (column.dictionary if is_coded else column).cast(TEXT)
+    found = pc.is_in(texts if name == NAME else unsigned_column(texts), wanted)
     found = found.take(column.indices).fill_null(False) if is_coded else found
     return np.array(found.to_numpy(zero_copy_only=False))
 
 
 def _with_keys(table: Table, keys: Sequence[str]) -> Mask:
-    """The key of a shard or a manifest stands for all of its rows."""
+    """The key of a shard or a manifest stands for all of its rows, and a path for all records that share it."""
     mask, rows = _is_in(table, NAME, keys), table.row_numbers()
     if RECORD in table.data.column_names:
-        return _is_in(table, RECORD, keys) | (mask if rows is not None else False)
+        files = pc.replace_substring_regex(table.stored(RECORD), _HASH, "")
+        shared = _is_in(table.with_column(RECORD, files), RECORD, keys) if table.identifying else False
+        return _is_in(table, RECORD, keys) | shared | (mask if rows is not None else False)
     if rows is None:
         return mask | _is_in(table, SHARD, keys) if table.shards == SHARD else mask
     codes, names = table.codes(NAME)
@@ -98,10 +101,8 @@ def _with_paths(table: Table, whole: Sequence[str]) -> Mask:
 
 def _positions(table: Table, lines: Sequence[Line]) -> list[tuple[Line, int | None]]:
     """Return the lines whose key is a record's position, as up to release 0.2, each with the row that is there now."""
-    lines = (
-        [line for line in lines if _POSITION.fullmatch(line["key"] or "")] if RECORD in table.data.column_names else []
-    )
-    if not lines:
+    lines = [x for x in lines if _POSITION.fullmatch(x["key"] or "") and not re.search(_HASH, x["key"])]
+    if not lines or RECORD not in table.data.column_names:
         return []
     keys = pa.array([line["key"] for line in lines], TEXT)
     is_new = pc.is_in(keys, table.column(KEY)).to_pylist()
@@ -111,16 +112,23 @@ def _positions(table: Table, lines: Sequence[Line]) -> list[tuple[Line, int | No
 
 def _by_old_keys(table: Table, lines: Sequence[Line]) -> Mask:
     """Records may have moved since the report was written, so the line's file decides where it names one."""
-    mask, texts = np.zeros(len(table), bool), [x for x in table.names if "string" in str(table.stored(x).type)]
+    mask, sought = np.zeros(len(table), bool), []
+    prefixes = [f"{root.rstrip('/')}/" for root in (table.origin, *table.roots.values())]
     for line, row in _positions(table, lines):
         file = re.sub(r"\?\*\*\*$", "", line.get("file") or "")
         if not file or not table.identifying or re.search(r", line \d+$", file) or "." not in paths.basename(file):
             mask[[] if row is None else row] = True
             continue
         parts = file.split("/")
-        for ending in ("/".join(parts[start:]) for start in range(len(parts))):  # the data may have moved
-            named = np.any([_is_in(table, name, [ending]) for name in (KEY, *texts)], axis=0)
-            if named.any():
-                mask[row if row is not None and named[row] else named] = True
-                break
+        endings = [file.removeprefix(prefix) for prefix in prefixes if file.startswith(prefix)]
+        endings = endings or ["/".join(parts[start:]) for start in range(1, len(parts))]  # the data has moved
+        sought.append((row, [file, *endings]))
+    rows, wanted = defaultdict[str, set[int]](set), list({ending for _, endings in sought for ending in endings})
+    for name in (x for x in table.names if sought and "string" in str(table.stored(x).type)):
+        found = np.flatnonzero(_is_in(table, name, wanted))
+        for row, text in zip(found.tolist(), unsigned_column(table.text(name).take(found)).to_pylist(), strict=True):
+            rows[text].add(row)
+    for row, endings in sought:
+        named = next((rows[ending] for ending in endings if ending in rows), set())
+        mask[row if row in named else list(named)] = True
     return mask

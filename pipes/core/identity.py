@@ -13,18 +13,29 @@ import pyarrow.compute as pc
 from ..errors import RecipeError
 from ..order.hashing import Ints, Words, key_of, words
 from ..storage import File, Storage
-from ..storage.signatures import unsigned_column
+from ..storage.paths import join, parent
+from ..storage.signatures import unsigned, unsigned_column
 from .spelling import looks_like_file
-from .table import CHUNK, GROUP, KEY, NAME, POSITION, RECORD, TEXT, Mask, Table, forward_slashes
+from .table import CHUNK, GROUP, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Mask, Table, forward_slashes
 
 _SAMPLE_BYTES = 256  # read at each of three places of a shard
 
 
-def with_groups(table: Table, paths: Sequence[str], root: str) -> Table:
-    """Group records by their first path, as the manifest spells it, so that other manifests make no difference."""
+def with_groups(table: Table, paths: Sequence[str], root: str | None) -> Table:
+    """Group records by their first path, counted from `root` or else from each record's own manifest.
+
+    So adding a manifest in another folder, which changes the table's origin, changes no group.
+    """
     if not paths:
         return table
-    return table.with_column(GROUP, _first_path(table, paths, root))
+    names = _first_path(table, paths)
+    if root is not None or MANIFEST not in table.data.column_names:
+        return table.with_column(GROUP, below(names, root or table.origin))
+    codes, manifests = table.codes(MANIFEST)
+    counts = np.bincount(codes, minlength=len(manifests))
+    runs = zip(manifests, np.cumsum(counts) - counts, counts, strict=True)
+    parts = [below(names.slice(start, count), parent(join(table.origin, name))) for name, start, count in runs]
+    return table.with_column(GROUP, pa.concat_arrays(parts))
 
 
 def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Table:
@@ -39,10 +50,10 @@ def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Tab
         table = table if keys is names else table.with_column(RECORD, keys)
     else:
         files = paths or [name for name in content if _names_files(table, name)][:1]
-        keys = (
-            _first_path(table, files, table.roots.get(files[0], table.origin)) if files else pa.nulls(len(table), TEXT)
-        )
-        table = table.with_column(GROUP, keys) if files and not paths else table
+        keys = pa.nulls(len(table), TEXT)
+        if files:
+            keys = below(_first_path(table, files), table.roots.get(files[0], table.origin))
+        table = table if paths else with_groups(table, files, None)
         unclear = _is_repeated(keys) | keys.is_null().to_numpy(zero_copy_only=False)
         if unclear.any():
             hashed = _joined(keys.filter(unclear), _content_hashes(table.keep(unclear), content))
@@ -51,9 +62,13 @@ def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Tab
         numbers = _occurrences(keys)
         numbered = _joined(keys, pa.array(numbers, mask=numbers == 1).cast(TEXT)) if numbers.max() > 1 else keys
         table = table.with_column(GROUP, groups).with_column(RECORD, numbered)
-    if GROUP in table.data.column_names and table.text(GROUP).equals(table.column(KEY)):
-        return table.without(GROUP)
-    return table
+    return without_plain_groups(table)
+
+
+def without_plain_groups(table: Table) -> Table:
+    """Drop the column of groups if each sample's group is just its key."""
+    is_plain = GROUP in table.data.column_names and table.text(GROUP).equals(table.column(KEY))
+    return table.without(GROUP) if is_plain else table
 
 
 def group_hashes(table: Table, by: str | None = None) -> Words:
@@ -65,7 +80,10 @@ def group_hashes(table: Table, by: str | None = None) -> Words:
     name = by or next((name for name in (GROUP, RECORD) if name in columns), POSITION)
     if name == GROUP and table.stored(GROUP).null_count:
         table = table.with_column(GROUP, pc.coalesce(table.text(GROUP), table.column(KEY)))
+    if name == GROUP:  # `derive` may have copied a signed URL or an absolute path
+        table = table.with_column(GROUP, below(_first_path(table, [GROUP]), table.origin))
     codes, texts = table.codes(NAME if name == POSITION else name)
+    texts = texts if name == POSITION else [text and unsigned(text) for text in texts]
     digests = b"".join(hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts)
     rows = table.row_numbers() if name == POSITION else None
     counters = np.zeros(len(table), np.int64) if rows is None else rows.astype(np.int64)
@@ -107,8 +125,12 @@ def hash_texts(column: pa.Array) -> Words:
     return np.concatenate(found)
 
 
-def _first_path(table: Table, paths: Sequence[str], root: str) -> pa.Array:
-    names = unsigned_column(forward_slashes(pc.coalesce(*map(table.text, paths))))
+def _first_path(table: Table, paths: Sequence[str]) -> pa.Array:
+    return unsigned_column(forward_slashes(pc.coalesce(*map(table.text, paths))))
+
+
+def below(names: pa.Array, root: str) -> pa.Array:
+    """Make the absolute paths under `root` relative to it."""
     prefix = f"{root.rstrip('/')}/"
     is_below = pc.starts_with(names, prefix)
     return pc.if_else(is_below, pc.utf8_slice_codeunits(names, len(prefix)), names) if is_below.true_count else names

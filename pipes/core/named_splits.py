@@ -3,9 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .table import KEY, MANIFEST, NAME, RECORD, ROW, TEXT, Table
-
-SPLIT = "split"  # the column
+from .identity import below
+from .table import KEY, MANIFEST, NAME, RECORD, ROW, SPLIT, TEXT, Table
 
 _NAMES = {
     "train": ("train", "training"),
@@ -16,25 +15,35 @@ SIDES = {name: side for side, names in _NAMES.items() for name in names}
 
 # The name is a whole word that ends a folder's name, precedes a number, or is in the name of a file with many samples,
 # which is followed by "::" or "#". So "test tube.png" is in no split. An absolute path is searched from its end.
-_IN_PATH = rf"(?i)^(?:(?:/|\w+://).*[-_./]|(?:.*?[-_./:])??)(?P<name>{'|'.join(SIDES)})"
-_IN_PATH += r"(?:/|[-_]?\d|(?:[-_.][^/]*)?(?:::|#\d*$))"
+_START = rf"(?i)^(?:(?:/|\w+://).*[-_./]|(?:.*?[-_./:])??)(?P<name>{'|'.join(SIDES)})"
+_IN_PATH = _START + r"(?:/|[-_]?\d+(?:[-_./:#]|$)|(?:[-_.][^/]*)?(?:::|#\d*$))"
+_IN_FOLDER = _START + r"(?:[-_][^/]*|[ab])/"  # such as train_images/ or testA/, but also test_tube/
 
 
 def named_splits(table: Table) -> pa.Array:
     """Return "train", "val", "test" or null for each sample."""
     columns, found = table.data.column_names, [pa.nulls(len(table), TEXT)]
-    if SPLIT in columns and "string" in str(table.stored(SPLIT).type):
-        found.append(_sides(pc.utf8_trim_whitespace(table.text(SPLIT))))
-    if files := next((name for name in (MANIFEST, NAME if ROW in columns else None) if name in columns), None):
-        codes, names = table.codes(files)
-        found.append(_in_paths(pa.array([f"{name}#" for name in names], TEXT)).take(codes))
-    if RECORD in columns or ROW not in columns:
-        found.append(_in_paths(table.column(KEY)))
-    return pc.coalesce(*found)
+    for name in (*(x for x in columns if x.lower() == "split"), SPLIT):
+        if name in columns and "string" in str(table.stored(name).type):
+            found.append(_sides(pc.replace_substring_regex(pc.utf8_trim_whitespace(table.text(name)), "^dev$", "val")))
+    for name in (MANIFEST, NAME if ROW in columns else None, *table.row_columns):  # files with many samples
+        if name in columns:
+            codes, files = table.codes(name)
+            found.append(_in_paths([pa.array([f"{file}#" for file in files], TEXT)]).take(codes))
+    paths = [table.column(KEY)] if RECORD in columns or ROW not in columns else []
+    paths += [below(table.text(x), table.roots[x]) for x in list(table.roots)[:1] if x not in table.row_columns]
+    return pc.coalesce(*found, *[_in_paths(paths)] if paths else [])
 
 
-def _in_paths(paths: pa.Array) -> pa.Array:
-    return _sides(pc.struct_field(pc.extract_regex(paths, _IN_PATH), "name"))
+def _in_paths(columns: list[pa.Array]) -> pa.Array:
+    """Longer names of folders count only if they make both a train split and a held-out one."""
+    certain, likely = (
+        pc.coalesce(*(_sides(pc.struct_field(pc.extract_regex(paths, pattern), "name")) for paths in columns))
+        for pattern in (_IN_PATH, _IN_FOLDER)
+    )
+    both = pc.coalesce(certain, likely)
+    sides = pc.unique(both).drop_null().to_pylist()
+    return both if "train" in sides and len(sides) > 1 else certain
 
 
 def _sides(names: pa.Array) -> pa.Array:

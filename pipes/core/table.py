@@ -28,13 +28,14 @@ POSITION = "__position__"  # the two as one text, which was the sample's key up 
 RECORD = "__record__"  # the key, where the position would be a line number or a signed URL
 KEY = "__key__"  # the RECORD if there is one, or else the POSITION
 GROUP = "__group__"  # what a split keeps on one side, where that is not the key
+SPLIT = "__split__"  # the split that the dataset names, where no visible column says so
 SOURCE = "__source__"  # which source of a mix
 MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
 GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
 JOINED = "__joined__"  # starts the names of a joined manifest's own MANIFEST and LINE
 WEIGHT, CLASS = "__weight__", "__class__"  # how often an epoch draws the row, and what it is balanced by
-HIDDEN = (NAME, ROW, POSITION, RECORD, GROUP, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
+HIDDEN = (NAME, ROW, POSITION, RECORD, GROUP, SPLIT, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
 
 _PLACE = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, around its last name
 _QUERY = r"^\w+://.*[?@]"  # a URL with a query or a login

@@ -37,7 +37,11 @@ class Change:
         self._ledger, self._saved, self._plan = ledger, saved, plan
         self._before, self._after = snapshots.of_state(ledger, saved.data), snapshots.of_plan(ledger, plan)
         shards = set[tuple[int, int]]().union(*(keys.shards() for keys in self._after.keys))
-        self._before = replace(self._before, keys=[keys.apart_from(shards) for keys in self._before.keys])
+        apart = [keys.apart_from(shards) for keys in self._before.keys]
+        self.has_rewritten_shards = any(
+            (a.names != b.names).any() for a, b in zip(apart, self._before.keys, strict=True)
+        )
+        self._before = replace(self._before, keys=apart)
         self._old = self._history()
         self.delivered = sum(int(source.count.sum()) for source in self._old)
         self._new = [

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..core.table import GROUP, POSITION, Table
 from ..messages import counted
 from ..order.schedule import Cursor
 from ..plan import Plan
@@ -23,6 +24,11 @@ class Resumed(NamedTuple):
     state: State
     plan: Plan
     segment: Segment | None
+
+
+def _is_split_by_row(table: Table) -> bool:
+    by_row = [POSITION] if GROUP in table.data.column_names else [POSITION, None]
+    return bool(table.contents) and any(fraction and by in by_row for _, fraction, by, *_ in table.splits)
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,14 @@ class Resuming:
         )
         if self.ledger is None or not (self.continues or self.spare):
             raise misfit
-        if cursor.step or not self.continues:
+        by_row = bool(saved.data.get("contents")) and any(_is_split_by_row(built.table) for built in plan.tables)
+        if cursor.step or not self.continues or by_row:
             change = Change(self.ledger, saved, plan)
+            if by_row and change.has_rewritten_shards:
+                raise SplitChanged(
+                    "shards were written again and the split goes by row, so validation samples may be trained on. "
+                    "Restore them, or pass strict=False to start the next epoch on the new split."
+                )
             if not self.continues and not 0 < (change.lost_files() or 0) <= self.spare:
                 raise misfit
         said = f"The data has changed at epoch {cursor.epoch}, step {cursor.step}: {changes}."

@@ -12,9 +12,9 @@ from ..checking.report import Problem
 from ..checking.tables import already_excluded, checked_plan
 from ..core.collation import Collation
 from ..core.identity import group_hashes
-from ..core.named_splits import SPLIT, named_splits
+from ..core.named_splits import named_splits
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
-from ..core.table import GROUP, KEY, POSITION, RECORD, SOURCE, TEXT, Table
+from ..core.table import GROUP, KEY, POSITION, RECORD, SOURCE, SPLIT, TEXT, Table
 from ..errors import RecipeError, SampleError
 from ..formats.precomputed import FINGERPRINT
 from ..messages import some

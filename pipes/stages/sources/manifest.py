@@ -16,7 +16,7 @@ from ...core.json_type import JSON, is_json
 from ...core.listing import expand
 from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
-from ...core.table import MANIFEST, NAME, ROW, TEXT, Table, forward_slashes
+from ...core.table import MANIFEST, NAME, ROW, SPLIT, TEXT, Table, forward_slashes
 from ...errors import RecipeError
 from ...formats.manifest import check_options, read_manifest
 from ...storage import Storage
@@ -138,12 +138,16 @@ class ReadManifest(ManifestOptions, Source):
         check_options(self.encoding, self.delimiter, self.skip_rows)
 
     def table(self, context: TableContext) -> Table:
-        table = self._read(context.storage, self.path, [*as_list(self.key), *as_list(self.paths)])
+        hides_split = self.columns is not None and "split" not in map(str.lower, (*self.columns, *self.optional))
+        optional = [*self.optional, *["split"] * hides_split]
+        table = self._read(context.storage, self.path, [*as_list(self.key), *as_list(self.paths)], optional=optional)
+        if hides_split:
+            table = table.with_column(SPLIT, table.stored("split")).without("split")
         if not len(table):
             raise RecipeError(f"{self.describe()}: the manifest has no records.")
         path_columns, content = as_list(self.paths), table.names
         table = replace(table, identifying=path_columns or content)
-        table = with_groups(table, path_columns, table.origin if self.root is None else path_text.normalize(self.root))
+        table = with_groups(table, path_columns, None if self.root is None else path_text.normalize(self.root))
         for name in path_columns:
             names = forward_slashes(table.text(name))
             if self.root is None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from ...core.context import TableContext
 from ...core.exclusion import Line, is_outdated, rows_named
@@ -42,7 +41,7 @@ class Exclude(TableStage):
         lines = [line | {"report": paths.redact(report)} for line in read_report(storage, report)]
         for line in lines:
             if line["key"] and line.get("kind", "listed") == "listed":
-                name = line["key"].replace("\\", "/")
+                name = line["key"].replace("\\", "/").removeprefix("./")
                 line["paths"] = [name, paths.normalize(name), paths.normalize(paths.join(paths.parent(report), name))]
         return lines
 
@@ -62,34 +61,55 @@ class Exclude(TableStage):
 
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
         lines = [line for line in self._lines(sources[0][1].storage) if line["key"]]
+        self._check_sources(lines, sources)
         if not lines or any(lines[0]["report"] in table.matched_reports or x.forgiven for table, x in sources):
             return
-        if not any(len(table) for table, _ in sources):
-            return  # there is no sample left that it could have missed
-        table = next(table for table, _ in sources if len(table))
-        for line in lines:
+        filled = [(table, context.storage) for table, context in sources if len(table)]
+        for table, storage in filled:
+            lines = _not_gone(lines, table, storage)
+        if filled and lines:  # without samples, there is none that it could have missed
+            table = filled[0][0]
             self.require(
-                any(_is_gone(line, table, context.storage) for table, context in sources if len(table)),
-                f"it names no sample. It lists {line['key']!r}, and the samples of {table.where_from()} have keys such "
-                f"as {table.keys(np.array([0]))[0]!r}. List their keys or paths, or leave exclude out",
+                False,
+                f"it names no sample. It lists {lines[0]['key']!r}, and the samples of {table.where_from()} have keys "
+                f"such as {table.keys(np.array([0]))[0]!r}. List their keys or paths, or leave exclude out",
             )
 
+    def _check_sources(self, lines: Sequence[Line], sources: Sequence[tuple[Table, TableContext]]) -> None:
+        """A report knows the sources of a mix by number, and another source may well have the same keys."""
+        roots = [tuple(f"{root}/" for root in (table.origin, *table.roots.values())) for table, _ in sources]
+        folders = {(x["source"], paths.parent(_file(x))) for x in lines if x.get("source") is not None and _file(x)}
+        for source, folder in sorted(folders):
+            if holders := [number for number, prefixes in enumerate(roots) if f"{folder}/".startswith(prefixes)]:
+                self.require(
+                    source in holders or not sources[holders[0]][1].storage.is_folder(folder),
+                    f"it has files of {folder} under source {source} of a mix, but that is source {holders[0]} here. "
+                    "Restore the order of the sources, or check this mix without exclude and use the new report",
+                )
 
-def _is_gone(line: Line, table: Table, storage: Storage) -> bool:
-    """Return whether the line names a file that was deleted or replaced, as opposed to a misspelt or foreign one."""
-    if "paths" not in line:
-        file = (line.get("file") or "").partition(", line ")[0]
-        file = (split_member(file) or file.split("::"))[0]
-        return is_outdated(table, line) or bool(file and not storage.is_file(file))
-    files = [table.text(name) for name in (NAME, *table.roots)]
+
+def _file(line: Line) -> str:
+    """Return the file, manifest or archive that a report's line is about."""
+    file = (line.get("file") or "").partition(", line ")[0]
+    return (split_member(file) or file.split("::"))[0]
+
+
+def _not_gone(lines: Sequence[Line], table: Table, storage: Storage) -> list[Any]:
+    """Return the lines that are misspelt or foreign, as opposed to those whose file was deleted or replaced."""
+    files = (file for name in (NAME, *table.roots) for file in table.codes(name)[1] if file)
+    names = {paths.basename(file.partition("?")[0]) for file in files}
+    extensions = {os.path.splitext(name)[1] for name in names} - {""}
     roots = (table.origin, *table.roots.values())
-    places = [*line["paths"][1:], *(paths.join(root, line["paths"][0]) for root in roots)]
-    name = paths.basename(places[0]).partition("#")[0]
 
-    def occurs(ending: str) -> bool:
-        return any(pc.ends_with(column, ending).true_count for column in files)
+    def is_gone(line: Line) -> bool:
+        if "paths" not in line:
+            return is_outdated(table, line) or bool(_file(line) and not storage.is_file(_file(line)))
+        listed, *whole = line["paths"]
+        places = {*whole, *(paths.join(root, listed) for root in roots)}
+        name = paths.basename(listed).partition("#")[0]
+        if os.path.splitext(name)[1] not in extensions or any(map(storage.is_file, places)):
+            return False
+        was_here = (path.startswith(roots) and storage.is_folder(paths.parent(path)) for path in places)
+        return name not in names or ("/" in listed and any(was_here))
 
-    if not occurs(os.path.splitext(name)[1] or "\0") or any(map(storage.is_file, places)):
-        return False
-    was_here = any(path.startswith(roots) and storage.is_folder(paths.parent(path)) for path in places)
-    return was_here or not occurs(name)
+    return [line for line in lines if not is_gone(line)]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ...core.arguments import as_list
 from ...core.context import TableContext
-from ...core.identity import group_hashes
+from ...core.identity import group_hashes, without_plain_groups
 from ...core.named_splits import SIDES, named_splits
 from ...core.stage import Declaration, TableStage
 from ...core.table import GROUP, RECORD, Mask, Table
@@ -55,7 +55,7 @@ class Split(TableStage):
 
     def apply(self, table: Table, context: TableContext) -> Table:
         side = SIDES[self.side]
-        is_by_position = self.by is not None or not {GROUP, RECORD} & set(table.data.column_names)
+        is_by_position = self.by is not None or not {GROUP, RECORD} & set(without_plain_groups(table).data.column_names)
         as_in_0_2 = is_by_position and self.val_fraction is not None and self.of != "train"
         table = replace(table, splits=[*table.splits, [side, self.val_fraction, self.by, self.of, as_in_0_2]])
         if not len(table):
