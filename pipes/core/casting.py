@@ -5,6 +5,7 @@ must know how they will be collated, and a cast of a batch how it was.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -39,7 +40,7 @@ class Batching:
         outcome = cache(lambda: self._outcome(before))
 
         def small(path: str, shape: Sequence[int]) -> bool:
-            if not shape or len(shape) > 2 or (len(shape) == 2 and shape[1] > SMALL):  # the mode makes no difference
+            if not shape or math.prod(shape[1:]) > SMALL:  # the mode makes no difference
                 return not shape
             renamed, hints = outcome()
             path = renamed.get(path, path)

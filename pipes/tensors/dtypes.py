@@ -1,6 +1,7 @@
 """Dtypes by name, and which of them a field gets."""
 
 import fnmatch
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,8 +45,11 @@ def check_dtypes(dtypes: Dtypes) -> None:
 
 
 def is_small(shape: Sequence[int], varies: bool = False) -> bool:
-    """Tell whether a sample's tensor is a scalar or a short vector. If its length `varies`, it is never short."""
-    return not shape or (not varies and len(shape) == 1 and shape[0] <= SMALL)
+    """Tell whether a sample's tensor is a scalar or a short vector, also with leading dimensions of 1, as in [1, 6].
+
+    If its length `varies`, it is never short.
+    """
+    return not shape or (not varies and math.prod(shape[:-1]) == 1 and shape[-1] <= SMALL)
 
 
 class Rule(NamedTuple):

@@ -108,13 +108,13 @@ def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def _require_in_range(block: torch.Tensor, dtype: torch.dtype) -> None:
-    """Raise if `dtype` cannot hold a finite value of `block`. An Inf that was stored is no overflow."""
+    """Raise if `dtype` cannot hold a value of `block`. A stored NaN or Inf overflows only an integer dtype."""
     if not block.numel():
         return
     if block.dtype != torch.uint8 and (block.itemsize == 1 or not block.dtype.is_signed):
         block = block.float()  # torch has no reductions for float8 and the wider unsigned integers
     low, high = _limits(dtype)
-    for extreme in torch.aminmax(block.nan_to_num(0, 0, 0)):
+    for extreme in torch.aminmax(block.nan_to_num(0, 0, 0) if dtype.is_floating_point else block):
         if not low < (value := extreme.item()) < high:
             name = str(dtype).removeprefix("torch.")
             cause = f"{_UNNAMED} holds {value:g}, which overflows {name}. Cast this field to a wider dtype. {_ADVICE}"

@@ -92,7 +92,7 @@ def from_numpy(value: Any) -> Any:
 
 def _respelled(field: str, text: str) -> str:
     try:
-        return plain_numeral(str(text)) if "," in text else text
+        return {"true": "1", "false": "0"}.get(text.lower()) or plain_numeral(str(text))
     except ValueError as error:
         raise SampleError(f"{field!r} is given a dtype, but {error}.", kind="dtype") from None
 
