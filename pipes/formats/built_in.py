@@ -17,7 +17,7 @@ from ..errors import SampleError
 from ..storage import File, MemoryFile, Storage
 from ..tensors.tree import from_numpy, materialize
 from . import columnar, mds
-from .image import image_size, read_image
+from .image import HEIC_BRANDS, image_size, read_image
 from .numpy import read_numpy
 from .registry import Format, read_any, register_format
 from .safetensors import read_header
@@ -150,12 +150,12 @@ class Gzip(Format):
 
 @register_format
 class Image(Format):
-    endings = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm"
+    endings = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic", ".heif", ".ppm"
     first_bytes, detects_itself = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*"), True
 
     @classmethod
     def recognizes(cls, head: bytes) -> bool:
-        return super().recognizes(head) or head[8:12] in (b"WEBP", b"avif")
+        return super().recognizes(head) or head[8:12] in (b"WEBP", b"avif", *HEIC_BRANDS)
 
     def read(self, file: File) -> Any:
         return read_image(file)
@@ -171,7 +171,8 @@ class Video(Format):
 
     @classmethod
     def recognizes(cls, head: bytes) -> bool:
-        return super().recognizes(head) or head[8:12] == b"AVI " or (head[4:8] == b"ftyp" and head[8:12] != b"avif")
+        is_mp4 = head[4:8] == b"ftyp" and not Image.recognizes(head)
+        return super().recognizes(head) or head[8:12] == b"AVI " or is_mp4
 
     def shape(self, file: File) -> Sequence[int]:
         return video_info(file)

@@ -17,6 +17,8 @@ from .colour import ColourSpace
 from .pillow import Image, open_image
 from .pixels import WHITE, Fit, Rgb, check_size, fit_pillow, on_background
 
+HEIC_BRANDS = (b"heic", b"heix", b"mif1")  # bytes 8 to 12 of a photo that a phone saved as HEIF
+
 _READ_AT_ONCE = 32 << 20  # a larger file is streamed, so that its header is judged before the rest is read
 _PNG_TAIL = 1 << 16
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
@@ -183,6 +185,11 @@ def opened_image(file: File, *, whole: bool) -> Iterator[Image.Image]:
         ) from None
     except UnidentifiedImageError:
         file.check_content("an image")
+        if file.read(0, min(file.size, 12))[8:] in HEIC_BRANDS:
+            raise file.bad(
+                "Pillow needs a plugin to read HEIC. Install pillow-heif and call "
+                "`pillow_heif.register_heif_opener()` at the top of your program, or save the photo as JPEG."
+            ) from None
         raise file.bad("this is not an image that Pillow can read. Save it as PNG or JPEG.") from None
     except Exception as error:  # Pillow's plugins raise nearly every built-in type on damaged input
         raise file.bad(f"the image is cut off or damaged ({error}). Copy or write it again.") from error
