@@ -12,6 +12,7 @@ from ...tensors.numerals import decimal_marks, plain_numeral
 from ..text import check_encoding, decode_text
 from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, Wanted, blocks, filled_lines, make_table
 from .csv import read_csv
+from .header import is_tab_separated
 from .json import read_json_records
 from .parquet import read_parquet
 
@@ -52,6 +53,7 @@ def read_manifest(
     `skip_rows` lines are passed over, and then no title is looked for. `expected` names help to find a header.
     With a `decimal` mark, the numbers among the cells of text are rewritten as Python writes them.
     """
+    is_inferred = format is None
     format = _format_of(file) if format is None else format
     if format not in FORMATS:
         raise RecipeError(f"{format!r} is not a manifest format. {suggest(format, FORMATS)}")
@@ -78,6 +80,8 @@ def read_manifest(
         raise file.bad("the file is empty, not a manifest. Copy or write it again.")
     if text[:64].lstrip().startswith("<"):
         file.check_content("a manifest")
+    if format == "lines" and is_inferred and not names and is_tab_separated(text):
+        format = "tsv"
     if format == "lines":
         table = _read_lines(file, text, wanted)
     elif format in ("csv", "tsv"):

@@ -16,7 +16,7 @@ from ...errors import SampleError
 from ...storage import File
 from ...tensors.numerals import decimal_marks
 from .columns import DECIMAL_COMMA, MAX_LINE, RUN, Wanted, each_line, fold, make_table
-from .header import LOOK_AT, TOTALS, Dialect, find_dialect
+from .header import LOOK_AT, TOTALS, Dialect, find_dialect, require_header
 
 Cells = list[list[str]]
 
@@ -28,6 +28,8 @@ class _BadQuoteError(SampleError):
 def read_csv(file: File, text: str, wanted: Wanted, usual: str, delimiter: str | None, titles: bool) -> pa.Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # one setting for the process; never lowered
     dialect = find_dialect(file, text, wanted, usual, delimiter, titles)
+    if titles and not wanted.names:
+        require_header(file, text, dialect)
     try:
         return _read(file, text, wanted, dialect, quoted=True)
     except _BadQuoteError:

@@ -92,6 +92,26 @@ def find_dialect(file: File, text: str, wanted: Wanted, usual: str, delimiter: s
     )
 
 
+def require_header(file: File, text: str, dialect: Dialect) -> None:
+    """Raise if the header is a record, as "a.jpg" is above "b.jpg"."""
+    rows = [row for row in _first_rows(text[: 1 << 20], dialect.delimiter, 0) if row.start > dialect.skip]
+    for place, name in enumerate(dialect.header):
+        extension = "." + name.rpartition(".")[2].lower()
+        below = (cell.lower() for row in rows for cell in row.cells[place : place + 1])
+        if looks_like_file(name) and any(cell.endswith(extension) for cell in below):
+            raise file.bad(
+                f"line {dialect.line} names the file {name!r}, so it is a record and there is no header. "
+                f"Name the columns with `names`. If it is the header, give `skip_rows={dialect.line - 1}`."
+            )
+
+
+def is_tab_separated(text: str) -> bool:
+    """Return whether a .txt file is a sheet with a header, as Excel saves "Text" and "Unicode Text"."""
+    rows = _first_rows(text[: 1 << 20], "\t", 0)
+    width = len(rows[0].cells) if rows else 0
+    return width > 1 and _agrees(rows[1:], width) and _names_its_columns(rows, _is_value)
+
+
 def _two_readings(file: File, first: Dialect, second: Dialect) -> SampleError:
     def reading(dialect: Dialect) -> str:
         arguments = f"delimiter={dialect.delimiter!r}, skip_rows={dialect.line - 1}"

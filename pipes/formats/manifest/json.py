@@ -79,7 +79,7 @@ def _find(file: File, value: Any, key: str | None, names: Sequence[str] | None) 
         value = value[part]
     if isinstance(value, list) or (value is None and parts):
         return value or []
-    if isinstance(value, dict) and (records := _from_object(file, value, names)):
+    if isinstance(value, dict) and (records := _from_pandas(value) or _from_object(file, value, names)):
         return records
     inside = value.items() if isinstance(value, dict) else ()
     keys = [repr(".".join([*parts, name])) for name, item in inside if isinstance(item, list | dict)]
@@ -88,6 +88,21 @@ def _find(file: File, value: Any, key: str | None, names: Sequence[str] | None) 
         f"{repr(key) if parts else 'the file'} is not an array of records. {fix} "
         "If each key is the name of a sample, give `names=['key']`."
     )
+
+
+def _from_pandas(value: dict[str, Any]) -> list[Any] | None:
+    """Return the records that `to_json` writes with `orient="table"` or `"split"`, or None for another object."""
+    match value:
+        case {"schema": {"fields": list()}, "data": list(records)}:
+            return records
+        case {"columns": list(columns), "data": list(rows)}:
+            if all(type(row) is list and len(row) == len(columns) for row in rows):
+                records = [dict(zip(map(str, columns), row, strict=True)) for row in rows]
+                match value.get("index"):
+                    case [str(), *_] as index if len(index) == len(records):
+                        return [{"key": name} | record for name, record in zip(index, records, strict=True)]
+                return records
+    return None
 
 
 def _from_object(file: File, value: dict[str, Any], names: Sequence[str] | None) -> list[Any] | None:
@@ -101,8 +116,11 @@ def _from_object(file: File, value: dict[str, Any], names: Sequence[str] | None)
             rows = dict.fromkeys(chain.from_iterable(items))
             return [{name: cells.get(row) for name, cells in value.items()} for row in rows]
         is_wrapper = len(items) == 1 and set(map(type, items[0].values())) <= {dict, list}
-        if is_wrapper or all(map(looks_like_file, items[0])):
+        if is_wrapper:
             return None
+        if all(map(looks_like_file, items[0])):  # the same, for an index of file names
+            rows = dict.fromkeys(chain.from_iterable(items))
+            return [{"key": row} | {name: cells.get(row) for name, cells in value.items()} for row in rows]
     elif names and not all(map(looks_like_file, value)) and len(names) > 1 and list in map(type, items):
         return None  # `names` is for the values of arrays that `records` has to find
     key, field, *_ = *(names or ["key"]), "text"
