@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
 
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from ..errors import RecipeError, StateError, warn
-from .lightning import resumed_epoch
+from ..errors import RecipeError, StateError
+from .lightning import check_epoch_fits, check_last_epoch, resumed_epoch
 from .position import Position
 
 _ACCELERATE = (
@@ -30,7 +30,7 @@ _REBUILT = (
 _INEXACT = {
     "set_epoch": (
         "transformers.trainer",
-        "A plain Trainer cannot resume a latentpipes Loader exactly: with ignore_data_skip it miscounts the batches of "
+        "a plain Trainer cannot resume a latentpipes Loader exactly: with ignore_data_skip it miscounts the batches of "
         f"an optimizer step, and without it a resume within an epoch fails. {_TRAINER}",
     ),
     "__dict__": (
@@ -123,6 +123,9 @@ class EpochSampler(DistributedSampler[int]):
                 "loader out of setup_dataloaders(). To go back on purpose, call loader.set_epoch."
             )
         position.set_epoch(epoch)
+        if loop is not None and loop.restarting and loop.max_batches == len(self) and position.cursor.epoch == epoch:
+            steps_left = position.schedule(position.cursor).steps_left(position.cursor)
+            check_epoch_fits(loop, steps_left, restored=position.anchor is not None)
 
     def __len__(self) -> int:
         return len(self._position.schedule())
@@ -152,6 +155,11 @@ class DataLoaderCompat:
         for name, value in shown.items():
             object.__setattr__(self, name, value)  # torch refuses to set these after its constructor
 
+    def _check_caller(self) -> None:
+        """Check a resume in `__len__`, which is the only call that Lightning is sure to make before it stops."""
+        if (loop := _caller("loops.fit_loop", 2)) is not None:
+            check_last_epoch(loop)
+
     if not TYPE_CHECKING:  # where these would make every attribute and index valid
 
         def __getitem__(self, index: Any) -> NoReturn:
@@ -162,7 +170,7 @@ class DataLoaderCompat:
 
         def __getattribute__(self, name: str) -> Any:
             if name in _INEXACT and _caller(_INEXACT[name][0], 1) is not None:
-                warn(_INEXACT[name][1])
+                raise RecipeError(_INEXACT[name][1])
             if name == "_is_accelerate_prepared":  # the first thing that accelerator.prepare asks
                 raise RecipeError(
                     "accelerator.prepare() would split a latentpipes Loader's data a second time and lose its "

@@ -148,6 +148,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
+        self._check_caller()
         return len(self._position.schedule())
 
     def __iter__(self) -> Iterator[Any]:

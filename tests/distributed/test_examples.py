@@ -182,7 +182,7 @@ def train_on_ray(data, runs):
 
         from tests.distributed.test_examples import watch
 
-        with pytest.warns(lp.PipeWarning, match="prepare_data_loader fetches a batch ahead"):
+        with pytest.raises(lp.RecipeError, match="prepare_data_loader fetches a batch ahead"):
             ray.train.torch.prepare_data_loader(lp.Loader(numbers(8).batch(2)))
 
         def report(*arguments, report=ray.train.report, **options):

@@ -1,4 +1,4 @@
-"""From every checkpoint that Lightning can write, it resumes with the batches of the whole run, or is told."""
+"""From every checkpoint that Lightning can write, it resumes with the batches of the whole run, or raises."""
 
 import importlib
 import logging
@@ -30,7 +30,17 @@ def noted(batch):
 
 
 def fit(
-    world_size, folder=None, resume=None, module=False, val=None, workers=0, package="lightning.pytorch", **options
+    world_size,
+    folder=None,
+    resume=None,
+    module=False,
+    val=None,
+    workers=0,
+    package="lightning.pytorch",
+    loader=None,
+    strict=True,
+    estimate=False,
+    **options,
 ):
     """What the model saw, and the trainer. With `folder`, a checkpoint goes there at each place where one can."""
     lightning = importlib.import_module(package)
@@ -40,6 +50,7 @@ def fit(
             super().__init__()
             self.weight, self.seen, self.checked = torch.nn.Parameter(torch.ones(3)), [], []
             self.begun, self.ended, self.updates = [], [], []
+            self.strict_loading = strict
 
         def on_train_epoch_start(self):
             self.begun.append(self.current_epoch)
@@ -61,6 +72,7 @@ def fit(
             return batch
 
         def configure_optimizers(self):
+            assert not estimate or self.trainer.estimated_stepping_batches
             optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]  # after each epoch
 
@@ -87,7 +99,10 @@ def fit(
 
     logging.getLogger(package).setLevel(logging.ERROR)
     model = Model()
-    data = {"train_dataloaders": train_loader(world_size, num_workers=workers), "val_dataloaders": val and val()}
+    data = {
+        "train_dataloaders": loader or train_loader(world_size, num_workers=workers),
+        "val_dataloaders": val and val(),
+    }
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     strategy = "ddp" if world_size > 1 else "auto"
     options = {"max_epochs": 3, "limit_val_batches": 1.0 if val else 0, "callbacks": [Saver()]} | options
@@ -126,14 +141,13 @@ def resume_everywhere(world_size, cases):
         paths = sorted(Path(case).glob("0[1-6]-*.ckpt"))
         assert len(paths) >= 8
         for path in paths:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", lp.PipeWarning)
-                resumed, _ = fit(world_size, resume=path, **options)
-            told = any("does not save their gradients" in str(warning.message) for warning in caught)
-            exact = resumed.seen == whole.seen[int(path.name[:2]) :] and torch.equal(resumed.weight, whole.weight)
-            within_a_step = int(path.name[:2]) % STEPS % accumulation > 0
-            if (told, exact) != (within_a_step, not within_a_step):
-                wrong.append(f"{path}: {told=}, {[step[:2] for step in resumed.seen]}")
+            if int(path.name[:2]) % STEPS % accumulation:
+                with pytest.raises(lp.StateError, match="does not save their gradients"):
+                    fit(world_size, resume=path, **options)
+                continue
+            resumed, _ = fit(world_size, resume=path, **options)
+            if resumed.seen != whole.seen[int(path.name[:2]) :] or not torch.equal(resumed.weight, whole.weight):
+                wrong.append(f"{path}: {[step[:2] for step in resumed.seen]}")
     assert not wrong, "\n".join(wrong)
 
 
@@ -180,12 +194,41 @@ def test_max_steps_with_the_default_checkpoints(launch, ranks, package):
     launch.ranks(ranks, stop_and_go_on, world_size=ranks, package=package)
 
 
+def lose_batches():
+    warnings.simplefilter("ignore")
+    whole, _ = fit(1, "whole")
+    stopped = fit(1, max_steps=4, callbacks=[])[1].checkpoint_callback.best_model_path
+    for limits in ({"max_epochs": 3}, {"max_epochs": 2}, {"max_epochs": 2, "max_steps": 100}):
+        with pytest.raises(lp.StateError, match=r"stopped after 1 batches.*max_steps.*strict_loading"):
+            fit(1, resume=stopped, **limits)
+    assert fit(1, resume=stopped, max_epochs=-1, max_steps=6)[0].seen == whole.seen[4:6]
+    assert fit(1, resume=stopped, max_epochs=2, max_steps=4)[0].seen == []
+    with pytest.warns(lp.PipeWarning, match="stopped after 1 batches"):
+        assert fit(1, resume=stopped, strict=False)[0].seen == whole.seen[6:]
+
+    def batches_of(size):
+        return lp.Loader(numbers(4 * STEPS).shuffle().batch(size))
+
+    for path, size in (("01-batch", 6), ("01-batch", 12), ("03-batch", 2)):
+        with pytest.raises(lp.StateError, match="global batch"):
+            fit(1, resume=f"whole/{path}.ckpt", loader=batches_of(size))
+    for path, size in (("01-batch", 2), ("03-batch", 6), ("03-epoch", 6), ("03-epoch", 2)):
+        resumed, _ = fit(1, resume=f"whole/{path}.ckpt", loader=batches_of(size))
+        expected = [number for _, batch, _ in whole.seen[int(path[:2]) :] for number in batch]
+        assert [number for _, batch, _ in resumed.seen for number in batch] == expected, (path, size)
+    with pytest.raises(lp.StateError, match="estimated_stepping_batches"):
+        fit(1, resume="whole/04-batch.ckpt", estimate=True)
+    assert fit(1, resume="whole/04-batch.ckpt", estimate=True, max_epochs=-1, max_steps=9)[0].seen == whole.seen[4:]
+    grown = lp.Loader(numbers(16).shuffle().batch(4), on_change="next_epoch")
+    assert [epoch for epoch, *_ in fit(1, resume="whole/01-batch.ckpt", loader=grown)[0].seen] == [1] * 4 + [2] * 4
+
+
+def test_a_resume_that_would_lose_batches_raises(launch):
+    launch.ranks(1, lose_batches)
+
+
 def misuse():
     import lightning
-
-    _, trainer = fit(1, max_steps=4, callbacks=[])
-    with pytest.warns(lp.PipeWarning, match="stopped after 1 batches.*give the Trainer a max_steps"):
-        fit(1, resume=trainer.checkpoint_callback.best_model_path, callbacks=[])
 
     shuffled = numbers(8).shuffle().batch(1)
     with pytest.warns(UserWarning, match="turn shuffling off"):

@@ -161,12 +161,11 @@ def misuse():
 
     with pytest.raises(lp.RecipeError, match=ADVICE):
         make_trainer(train_loader(), kind=Trainer).train()
-    with pytest.warns(lp.PipeWarning, match=ADVICE):
-        make_trainer(train_loader(), kind=WorkAround).train()
-    with pytest.raises(lp.RecipeError, match=ADVICE):
-        make_trainer(train_loader(), kind=WorkAround).train("out/checkpoint-1")
-    with pytest.warns(lp.PipeWarning, match=f"miscounts the batches.*{ADVICE}"):
-        make_trainer(train_loader(), kind=WorkAround, ignore_data_skip=True).train("out/checkpoint-1")
+    for options in ({}, {"ignore_data_skip": True}):
+        trainer = make_trainer(train_loader(), kind=WorkAround, **options)
+        with pytest.raises(lp.RecipeError, match=ADVICE):
+            trainer.train()
+        assert trainer.state.global_step == 0
     with pytest.raises(lp.RecipeError, match=r"ignore_data_skip=True .* Remove it"):
         train(train_loader(), ignore_data_skip=True)
     with pytest.raises(lp.RecipeError, match=r"class Backwards\(TrainerMixin, Trainer\)"):
