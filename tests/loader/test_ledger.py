@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import shutil
+import warnings
 from collections import Counter
 from itertools import islice
 
@@ -118,10 +119,36 @@ def test_sources_with_the_same_keys_are_told_apart_by_their_folders(after):
     )
     seen = {("ab"[s], n) for x in islice(first, 5) for s, n in zip(x["__source__"].tolist(), ids([x]), strict=True)}
     sources = [table(range(12), root=f"/moved/{name}/x") for name in "cba"]
-    with pytest.warns(lp.PipeWarning, match=r"source 2 \(/moved/a/x\) for source 0 \(/a/x\).*names="):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lp.PipeWarning)
         second = after(first, lp.mix(sources).select("id", "__source__"))
     rest = [("cba"[s], n) for x in second for s, n in zip(x["__source__"].tolist(), ids([x]), strict=True)]
     assert sorted([*seen, *rest]) == [(name, number) for name in "abc" for number in range(12)]
+
+
+@pytest.mark.parametrize(("before", "later"), [("ab", "xyz"), ("abc", "xy"), ("aa", "caa")])
+def test_sources_that_nothing_tells_apart_need_names(after, before, later):
+    def mix(folders, names=None):
+        sources = [table(range(10), root=f"/{folder}") for folder in folders]
+        return lp.mix(sources, names=names and list(names)).select("id", "__source__")
+
+    def pairs(batches, names):
+        return [(names[s], n) for x in batches for s, n in zip(x["__source__"].tolist(), ids([x]), strict=True)]
+
+    old_names, new_names = "pqr"[: len(before)], "qpr"[: len(later)]
+    first = after(None, mix(before))
+    seen = pairs(islice(first, 4), old_names)
+    with pytest.raises(lp.StateError, match=rf"/{later[-1]}.*/{before[0]}.*names="):
+        after(first, mix(later))
+    rest = pairs(after(after(first, mix(before, old_names)), mix(later, new_names)), new_names)
+    assert sorted(rest) == sorted({(name, n) for name in new_names for n in range(10)} - set(seen))
+
+
+def test_sources_with_the_same_keys_that_keep_their_positions_need_no_names(after):
+    first = after(None, lp.mix([table(range(10), root=f"/{folder}") for folder in "ab"]))
+    seen = ids(islice(first, 4))
+    rest = ids(after(first, lp.mix([table(range(12), root=f"/{folder}") for folder in "xy"])))
+    assert sorted(seen + rest) == sorted([*range(12)] * 2)
 
 
 def test_a_source_may_be_split_and_joined_again(after):
