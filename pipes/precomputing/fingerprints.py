@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.table import CHUNK, SOURCE, TEXT, Table
-from ..errors import SampleError, warn
+from ..errors import RecipeError, SampleError
 from ..formats.mds.index import CODECS
 from ..storage import Storage, paths
 from ..storage.file import split_member
@@ -79,8 +79,12 @@ def _versions(storage: Storage, table: Table, name: str) -> pa.Array:
     together = 1 if is_remote else min(len(files) // 256 + 1, _TOGETHER)
     parts = storage.each(of, [files[start : start + together] for start in range(0, len(files), together)])
     versions = pa.array(list(chain.from_iterable(parts)), TEXT)
-    if is_remote and pc.any(pc.ends_with(versions, "-")).as_py():
-        warn(f"The server gives no ETag or time for files of {name!r}, so only a change of size will be noticed.")
+    for place in pc.indices_nonzero(pc.ends_with(versions, "-")).to_pylist() if is_remote else ():
+        if storage.credentials.options_for(files[place]).get("compare") != "size":
+            raise RecipeError(
+                f"{files[place]}: the server gives no ETag or time, so a file that is replaced by one of the same size "
+                "would keep its old result. To accept that, give the source storage_options={'compare': 'size'}."
+            )
     return versions.take(coded.indices)
 
 

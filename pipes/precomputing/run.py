@@ -91,6 +91,12 @@ def precompute(
         return report
 
     _limit_errors(report, max_errors)
+    earlier = len(folder.samples()) if prune and folder.sample_lists else 0
+    if earlier - len(inputs.samples) > max(1, earlier / 10):
+        raise RecipeError(
+            f"{folder} lists {earlier:,} samples and this pipe has only {len(inputs.samples):,}, so prune "
+            "would delete the results of the others. If you mean to drop them, run once without prune, then with it."
+        )
     listed.publish(folder)
     count = default_workers() if num_workers is None else num_workers
     workers = WorkerOptions(count, prefetch_factor, timeout, multiprocessing_context)
