@@ -1,9 +1,6 @@
 """The kind of stage that checks for NaN and Inf."""
 
-from ..tensors.finite import require_finite
 from .stage import RowsStage, Stage
-
-__all__ = ["FiniteStage", "is_automatic_check", "require_finite"]
 
 
 class FiniteStage(RowsStage):

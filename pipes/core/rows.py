@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..errors import RecipeError, SampleError, warn
+from ..errors import RecipeError, SampleError
 from ..messages import suggest
 from ..order.hashing import Ints, key_of, words
 from ..storage import File, MemoryFile, Storage
@@ -61,7 +61,6 @@ class Rows:
     picks: Picks
     storage: Storage
     table: Table  # that they come from
-    said: set[str]  # the warnings given so far
     modes: dict[str, Any] = field(default_factory=dict)  # how `collate` treats a field unless it is told
     noise_key: object = None  # of the running stage
     collated: bool = False  # the one "sample" is a whole batch
@@ -124,11 +123,6 @@ class Rows:
                 known = dict.fromkeys(inner for sample in self.samples() for inner, _ in leaves(sample))
                 if not any(f"{inner}.".startswith(f"{path}.") for inner in known):
                     raise RecipeError(f"there is no field {path!r}. {suggest(path, known)}")
-
-    def warn_once(self, message: str) -> None:
-        if message not in self.said:
-            self.said.add(message)
-            warn(message)
 
     def rngs(self, *purpose: str) -> list[Rng]:
         """Each sample's own. With a `purpose`, one whose draws have nothing to do with that."""

@@ -108,7 +108,7 @@ def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsSt
 def first_rows(source: PlannedSource, picks: Picks) -> Rows:
     """The samples as the table has them."""
     with timed("table"):
-        return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table, source.said)
+        return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table)
 
 
 @dataclass(frozen=True)

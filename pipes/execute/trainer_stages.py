@@ -86,7 +86,7 @@ class TrainerStages:
             if isinstance(step, PlannedStage):
                 first = np.array([task.step.start])
                 picks = Picks(self._seed, task.epoch, task.step.bucket, first, first, first, segment=task.segment)
-                rows = Rows({}, picks, self._source.storage, self._source.table, self._source.said, collated=True)
+                rows = Rows({}, picks, self._source.storage, self._source.table, collated=True)
                 rows.replace([batch])  # to a stage, a batch is one sample
                 if isinstance(step.stage, CastStage):
                     step = step._replace(stage=step.stage.with_batching(replace(self._batching, size=task.samples)))

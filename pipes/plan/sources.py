@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.stage import RowsStage, TableStage
@@ -23,7 +23,6 @@ class PlannedSource:
     table: Table
     storage: Storage
     stages: Sequence[PlannedStage]
-    said: set[str] = field(default_factory=set)  # the warnings that it has given in this process
 
 
 def keyed(stages: Sequence[RowsStage], level: str) -> list[PlannedStage]:

@@ -97,7 +97,7 @@ def _arranged(source: PlannedSource, stage: RowsStage, fields: dict[str, Trace])
     first, reads, unnamed = np.zeros(1, np.int64), stage.declare().reads, fields[_UNNAMED]
     asked = {name: unnamed for name in reads or () if not is_glob(name) and name not in (KEY, SOURCE)}
     columns = {name: [trace] for name, trace in (asked | fields).items()}
-    rows = Rows({**columns}, Picks(0, 0, 0, first, first, first), source.storage, source.table, set())
+    rows = Rows({**columns}, Picks(0, 0, 0, first, first, first), source.storage, source.table)
     try:
         stage.run(rows)
     except PipeError:

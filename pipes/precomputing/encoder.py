@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.finite import require_finite
 from ..errors import RecipeError, SampleError, add_note, warn
 from ..messages import redact, some
+from ..tensors.finite import require_finite
 from ..tensors.tree import from_numpy
 
 

@@ -13,7 +13,7 @@ from ..core.context import TableContext
 from ..core.stage import Source
 from ..core.table import KEY, TEXT
 from ..core.tokens import grid_of
-from ..errors import RecipeError, warn
+from ..errors import RecipeError
 from ..execute.runner import Runner
 from ..loader.position import Position
 from ..loader.ranks import Ranks
@@ -53,8 +53,6 @@ def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most
         distinct = {id(x): (path, _unpacked(sample, path, x)) for path, x in reversed(list(tensors(sample)))}
         found.append({path: frames for path, tensor in reversed(distinct.values()) if (frames := frames_of(tensor))})
     _add_strips(cards, found)
-    if not any(found):
-        warn("The samples hold no pictures, clips or latents [C, H, W] or [C, F, H, W], so the sheet has only text.")
     shown = counted(size, "sample") if len(cards) == size else f"{len(cards):,} of {size:,} samples"
     return cards, shown
 
