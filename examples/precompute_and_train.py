@@ -55,7 +55,7 @@ def encode(folder, **options):
         files.probe("path", format="video", columns=["frames", "height", "width"], fps=8, size=[(32, 48), (48, 32)])
         .derive("length", fn=lambda row: min((row["frames"] - 1) // 4 * 4 + 1, 9))  # an image is one frame
         .batch(4, by=["length", "height", "width"])
-        .decode_frames("path", "length", to="video", fps=8, size=("height", "width"), mode="cover", to_range=(-1, 1))
+        .decode_frames("path", "length", to="video", fps=8, size=("height", "width"), to_range=(-1, 1))
         .select("video")
     )
     captions = files.load_file("caption").select("caption").batch(16)
