@@ -26,7 +26,7 @@ def named_splits(table: Table) -> pa.Array:
     for name in (*(x for x in columns if x.lower() == "split"), SPLIT):
         if name in columns and "string" in str(table.stored(name).type):
             found.append(_sides(pc.replace_substring_regex(pc.utf8_trim_whitespace(table.text(name)), "^dev$", "val")))
-    for name in (MANIFEST, NAME if ROW in columns else None, *table.row_columns):  # files with many samples
+    for name in (MANIFEST, *[NAME] * (ROW in columns), *table.row_columns):  # files with many samples
         if name in columns:
             codes, files = table.codes(name)
             found.append(_in_paths([pa.array([f"{file}#" for file in files], TEXT)]).take(codes))

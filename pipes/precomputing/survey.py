@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..checking.report import Problem
-from ..core.table import KEY, TEXT
+from ..core.table import KEY, POSITION, TEXT
 from ..formats import precomputed as layout
 from ..formats.precomputed import FINGERPRINT, PrecomputedFolder, places_in
 from ..loader.ranks import World
@@ -44,12 +44,18 @@ def survey(
     owners = np.array([int(x[:12], 16) for x in inputs.cells(FINGERPRINT, todo)], np.int64) % world.size
     own = todo[owners == world.rank]
     before = inputs.samples if is_listed else folder.samples() if folder.sample_lists else None
-    removed = 0 if before is None or is_listed else int((places_in(before[KEY], inputs.samples[KEY]) < 0).sum())
+    removed = 0 if before is None or is_listed else int((places_in(before[KEY], _keys_as(before, inputs)) < 0).sum())
     superseded = len(folder.results.rows) - int(np.count_nonzero(np.bincount(stored)))
     reasons = _reasons(inputs, todo, folder, before, is_listed) if len(todo) else {}
     report = PrecomputeReport(len(found), len(stored), reasons, removed, superseded, *world, len(own))
     report.problems += inputs.problems
     return report, own, next(iter(folder.results.fields(stored)), None)
+
+
+def _keys_as(before: pa.Table, inputs: Inputs) -> pa.ChunkedArray:
+    """Return the samples' keys as the earlier list spells them. Release 0.2 listed records by position."""
+    by_position = "rules" not in layout.about(before) and POSITION in inputs.samples.column_names
+    return inputs.samples[POSITION if by_position else KEY]
 
 
 def _reasons(
@@ -62,7 +68,7 @@ def _reasons(
     masks = {
         "failed before": places_in(fingerprints, pa.array(folder.bad, TEXT)) >= 0,
         "unfinished": places_in(fingerprints, before[FINGERPRINT]) >= 0,
-        "new": places_in(inputs.samples[KEY].take(todo), before[KEY]) < 0,
+        "new": places_in(_keys_as(before, inputs).take(todo), before[KEY]) < 0,
         "other version": then["version"] != inputs.about["version"],
         "other stages": then["stages"] != inputs.about["stages"],
         "changed": True,

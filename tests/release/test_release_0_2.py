@@ -101,5 +101,6 @@ def test_results_that_were_drawn_by_old_keys_are_kept_and_their_run_resumes(data
         loader.load_state_dict(RUNS["precomputed"]["state"])
         assert cases.steps(loader) == RUNS["precomputed"]["steps"]
         report = lp.precompute(cases.caches(data)["keyless"], cases.encode, output, version="1", prune=True)
+        assert report.removed == 0
         assert (report.computed, report.pruned) == (0, 0)
     assert lp.precomputed_rows(output).table["__key__"].to_pylist() == [f"files/{n}.npy" for n in range(3)]

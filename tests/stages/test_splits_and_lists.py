@@ -9,7 +9,7 @@ import pytest
 
 import latentpipes as lp
 
-from .test_identity import column, touch, write_csv
+from .test_identity import column, touch, write_csv, write_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
@@ -82,6 +82,11 @@ def test_a_listed_file_names_all_of_its_records_and_a_signed_url_its_own(tmp_pat
     urls = [f"https://host/{name}.mp4?X-Amz-Signature=1" for name in "ab"]
     signed = lp.from_table({"id": [1, 2], "url": urls}, key="id", paths="url")
     assert column(signed.exclude(write_lines(tmp_path / "held.txt", urls[:1]))) == ["2"]
+
+
+def test_a_list_may_name_a_deleted_tar(tmp_path):
+    write_tar(tmp_path / "0.tar", "ab")
+    assert len(lp.tar_rows(tmp_path).exclude(write_lines(tmp_path / "held.txt", ["1.tar"]))) == 2
 
 
 def test_bare_names_of_files_in_subfolders_do_not_pass_for_deleted_files(tmp_path):

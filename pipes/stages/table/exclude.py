@@ -96,7 +96,7 @@ def _file(line: Line) -> str:
 
 def _not_gone(lines: Sequence[Line], table: Table, storage: Storage) -> list[Any]:
     """Return the lines that are misspelt or foreign, as opposed to those whose file was deleted or replaced."""
-    files = (file for name in (NAME, *table.roots) for file in table.codes(name)[1] if file)
+    files = (file for name in {NAME, table.shards or NAME, *table.roots} for file in table.codes(name)[1] if file)
     names = {paths.basename(file.partition("?")[0]) for file in files}
     extensions = {os.path.splitext(name)[1] for name in names} - {""}
     roots = (table.origin, *table.roots.values())
