@@ -14,7 +14,7 @@ from ..errors import RecipeError
 from ..order.hashing import Ints, Words, key_of, words
 from ..storage import File, Storage
 from ..storage.paths import join, parent
-from ..storage.signatures import unsigned, unsigned_column
+from ..storage.signatures import unsigned_column
 from .spelling import looks_like_file
 from .table import CHUNK, GROUP, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Mask, Table, forward_slashes
 
@@ -83,7 +83,6 @@ def group_hashes(table: Table, by: str | None = None) -> Words:
     if name == GROUP:  # `derive` may have copied a signed URL or an absolute path
         table = table.with_column(GROUP, below(_first_path(table, [GROUP]), table.origin))
     codes, texts = table.codes(NAME if name == POSITION else name)
-    texts = texts if name == POSITION else [text and unsigned(text) for text in texts]
     digests = b"".join(hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts)
     rows = table.row_numbers() if name == POSITION else None
     counters = np.zeros(len(table), np.int64) if rows is None else rows.astype(np.int64)
