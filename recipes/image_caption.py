@@ -9,6 +9,7 @@ from .. import Location, Pipe, RecipeError, Sample, from_table, list_files, read
 from ._common import Path, splits_are_folders
 
 IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.bmp", "*.avif", "*.tif", "*.tiff", "*.gif"]
+IMAGES += ["*.heic", "*.heif", "*.jfif"]
 _MANIFESTS = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from ..core.table import Table
-from ..errors import RecipeError, SampleError, warn
+from ..errors import RecipeError, SampleError
 from ..formats.report import REPORT_VERSION
 from ..output import write_file
 from ..storage import paths
@@ -79,7 +79,10 @@ class Report:
         write_file(path, "".join(problem.line() for problem in (*self.excluded, *self.problems)).encode())
 
     def write_stats(self, path: paths.PathLike) -> None:
-        """`mean` and `std` [1, C, 1, 1] for `normalize(stats_file=...)`, in the format of the name's ending."""
+        """`mean` and `std` [1, C, 1, 1] for `normalize(stats_file=...)`, in the format of the name's ending.
+
+        A constant channel gets the std 1.
+        """
         ending = stats_ending(path)
         if not self.stats:
             raise RecipeError("there are no statistics: they need good samples with latents, and a full check.")
@@ -89,8 +92,6 @@ class Report:
         mean, std = (
             torch.tensor(x, dtype=torch.float32, device="cpu") for x in (self.stats[0].mean, self.stats[0].std)
         )
-        if not std.all():
-            warn(f"The channels {(std == 0).nonzero().flatten().tolist()} are constant, so their std is saved as 1.")
         terms = {"mean": mean.view(1, -1, 1, 1), "std": std.masked_fill(std == 0, 1).view(1, -1, 1, 1)}
         data = io.BytesIO()
         if ending == ".json":

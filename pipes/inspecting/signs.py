@@ -42,7 +42,7 @@ def _optional_members(kind: Kind) -> dict[str, Any]:
 
 
 _CLIP = r"[^/]*\.(?i:mp4|mov|mkv|webm|avi|m4v|gif)"
-_IMAGE = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?)"
+_IMAGE = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?|hei[cf]|jfif)"
 _MANIFESTS = "*.csv", "*.tsv", "*.json*", "*.parquet", "data/train/*", "*/*_processed.json"
 
 SIGNS = [  # where several recipes fit, the first is the best
