@@ -17,7 +17,6 @@ from .messages import suggest
 
 if TYPE_CHECKING:
     from . import extend, integrations, recipes
-    from .checking import Problem, Report, check
     from .config import load_pipe, load_recipe, register_recipe, register_stage
     from .core.rng import Rng
     from .core.stage import BatchStage, Sample, SampleStage
@@ -39,10 +38,11 @@ if TYPE_CHECKING:
         safetensors_rows,
         tar_rows,
     )
-    from .precomputing import PrecomputeReport, precompute
-    from .previewing import preview
     from .storage import Storage
     from .synth import synthesize
+    from .tools.check import Problem, Report, check
+    from .tools.precompute import PrecomputeReport, precompute
+    from .tools.preview import preview
 
 __version__ = "0.2.0"
 
@@ -103,9 +103,9 @@ _HOMES = (
     "pipe",
     "loader",
     "config",
-    "checking",
-    "previewing",
-    "precomputing",
+    "tools.check",
+    "tools.preview",
+    "tools.precompute",
     "synth",
 )
 

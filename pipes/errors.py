@@ -10,7 +10,7 @@ from .messages import redact
 if sys.version_info < (3, 11):
     import exceptiongroup  # noqa: F401  # it makes tracebacks show notes
 
-Kind = Literal[
+ErrorKind = Literal[
     "unreadable",
     "missing",
     "missing_key",
@@ -66,7 +66,7 @@ class SampleError(PipeError):
         cause: str,
         *,
         file: str | None = None,
-        kind: Kind = "unreadable",
+        kind: ErrorKind = "unreadable",
         key: str | None = None,
         stage: str | None = None,
     ) -> None:

@@ -11,7 +11,7 @@ def redact(text: str) -> str:
     return re.sub(r"(https?://[^\n?]*)\?(?!\*\*\*)[^\s'\"]+", r"\1?***", text)  # a path may hold spaces and quotes
 
 
-def some(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:
+def format_list(items: Sequence[object], most: int = 20, separator: str = ", ") -> str:
     """The first `most` items, and how many more there are."""
     text = separator.join(str(item) for item in items[:most])
     return text if len(items) <= most else f"{text}{separator}and {len(items) - most:,} more"
@@ -21,8 +21,8 @@ def suggest(name: object, valid: Iterable[object]) -> str:
     """A sentence that gives the nearest valid name, or else the choices."""
     names = [str(item) for item in valid]
     nearest = difflib.get_close_matches(str(name), names, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {some(names, 40) or 'none'}."
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {format_list(names, 40) or 'none'}."
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -35,7 +35,7 @@ def write_file(path: paths.PathLike, data: bytes) -> None:
         _replace(target, [data])
 
 
-def put(storage: Storage, path: str, chunks: Iterable[bytes | memoryview]) -> None:
+def write_atomically(storage: Storage, path: str, chunks: Iterable[bytes | memoryview]) -> None:
     """Write to a normalized path or URL, and make its folder if need be."""
     with _writing(path):
         if not paths.is_url(path):

@@ -23,7 +23,9 @@ from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
 from .stages.load import columns, files, mds, pixels
-from .stages.sample import chance, fields, latents, stand_ins, values
+from .stages.sample import fields, latents, values
+from .stages.sample import replacement as stand_ins
+from .stages.sample import selection as chance
 from .stages.sample.map import Map
 from .stages.sources.columns import ArrowRows, ParquetRows
 from .stages.sources.dataset import FromDataset
@@ -36,7 +38,8 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import derive, exclude, expect, filter, join, pair, probe, split, subsets, weight
+from .stages.table import derive, exclude, expect, filter, join, pair, probe, split, weight
+from .stages.table import take as subsets
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -229,11 +232,11 @@ class Pipe(_Base, AnyPipe):
         return Runner.of(compile(self.samples()))
 
 
-def changed(stages: Sequence[Stage], change: Callable[[Stage], Stage | None]) -> list[Stage]:
+def map_stages(stages: Sequence[Stage], change: Callable[[Stage], Stage | None]) -> list[Stage]:
     """`change` of each stage, also inside the sources of a mix. None removes it."""
     first, *rest = stages
     if isinstance(first, Combiner):
-        inner = [changed(pipe.stages, change) for pipe in first.sources]
+        inner = [map_stages(pipe.stages, change) for pipe in first.sources]
         if inner != [list(pipe.stages) for pipe in first.sources]:
             first = dataclasses.replace(first, sources=[Pipe(own) for own in inner])  # type: ignore[type-var]
     return [stage for stage in map(change, (first, *rest)) if stage is not None]
@@ -248,7 +251,7 @@ def first_batch_stage(stages: Sequence[Stage]) -> int:
 def _without_batching(stages: Sequence[Stage]) -> list[Stage]:
     end = first_batch_stage(stages)
     kept = [*stages[:end], *(stage for stage in stages[end:] if isinstance(stage, TableStage))]
-    return changed(kept, lambda stage: None if isinstance(stage, OrderStage) else stage)
+    return map_stages(kept, lambda stage: None if isinstance(stage, OrderStage) else stage)
 
 
 def _lines(stages: Sequence[Stage], indent: str) -> list[str]:

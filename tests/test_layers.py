@@ -16,12 +16,12 @@ LAYERS = [
     "tensors",
     "order",
     "core",
-    "stored",
     "formats",
+    "stored",
     "stages",
 ]
-LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "checking", "previewing"]
-LAYERS += ["inspecting", "precomputing", "integrations", "synth", "cli", "__main__"]
+LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "tools"]
+LAYERS += ["integrations", "synth", "cli", "__main__"]
 
 
 def imports(path):

@@ -11,11 +11,11 @@ from dataclasses import asdict
 
 import torch.distributed as dist
 
-from ..checking import Report, check
-from ..checking.report import stats_ending
 from ..errors import PipeWarning, RecipeError
-from ..messages import counted
+from ..messages import format_count
 from ..output import writable
+from ..tools.check import Report, check
+from ..tools.check.report import stats_ending
 from .source import one_named
 from .text import say, say_json, table
 
@@ -78,14 +78,14 @@ def _show(report: Report, args: Namespace, seconds: float) -> None:
     if report.shapes:
         _show_shapes(report)
     for stats in report.stats:
-        say(f"Statistics of {stats.field}, over {counted(stats.samples, 'good sample')}:")
+        say(f"Statistics of {stats.field}, over {format_count(stats.samples, 'good sample')}:")
         rows = [
             (n, f"{mean:.5g}", f"{std:.5g}") for n, (mean, std) in enumerate(zip(stats.mean, stats.std, strict=True))
         ]
         table(["channel", "mean", "std"], rows[:CHANNELS_SHOWN], numbers=3)
         say(*[f"and {len(rows) - CHANNELS_SHOWN:,} more"] * (len(rows) > CHANNELS_SHOWN), "")
-    found = "no problems" if report.ok else counted(len(report.problems), "problem")
-    subject = "the headers of " * args.quick + counted(report.samples, "sample")
+    found = "no problems" if report.ok else format_count(len(report.problems), "problem")
+    subject = "the headers of " * args.quick + format_count(report.samples, "sample")
     beyond = f" beyond the {len(report.excluded):,} that exclude names" if report.excluded else ""
     say(f"Checked {subject} in {seconds:.1f} s: {found}{beyond}.")
     if not report.ok and args.report is None:

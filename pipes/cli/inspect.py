@@ -10,15 +10,15 @@ from rich.filesize import decimal
 
 from ..config.dotted import with_dotted
 from ..errors import RecipeError
-from ..inspecting import Findings, inspect
-from ..inspecting.contents import items_of
-from ..inspecting.draft import shown
-from ..inspecting.kinds import SIZES, Kind
-from ..inspecting.signs import Fit
-from ..inspecting.suggest import as_yaml
-from ..inspecting.trial import Trial
-from ..messages import counted, some
+from ..messages import format_count, format_list
 from ..storage import paths
+from ..tools.inspect import Findings, inspect
+from ..tools.inspect.contents import items_of
+from ..tools.inspect.draft import shown
+from ..tools.inspect.kinds import SIZES, FileKind
+from ..tools.inspect.signs import LayoutMatch
+from ..tools.inspect.suggest import as_yaml
+from ..tools.inspect.trial import Trial
 from .source import as_word, split
 from .text import plain, say, say_json, table
 
@@ -59,7 +59,7 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         best, trial, notes = fits[0], found.fits[0].trial, list(found.fits[0].notes)
         text = as_yaml({"recipe": best["recipe"], **best["params"]})
     if trial.dropped:
-        notes.append(f"It leaves out {counted(trial.dropped, 'sample')} without a partner file.")
+        notes.append(f"It leaves out {format_count(trial.dropped, 'sample')} without a partner file.")
     errors = [content.error for kind in survey.kinds for content in kind.sampled if content.error]
     if any("allow_pickle" in error for error in errors):
         notes.append("If you trust the pickled files, add --allow-pickle.")
@@ -71,9 +71,11 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         notes.append(f"It takes {' and '.join(trial.splits)} together. Narrow it if they must stay apart.")
     unread = [x.name for x in survey.kinds if suggestion and x not in suggestion.kinds and x.is_data]
     if text and unread:
-        notes.append(f"It does not read {some(unread, 5)}. See pair, join and mix, if it should.")
+        notes.append(f"It does not read {format_list(unread, 5)}. See pair, join and mix, if it should.")
     if survey.listing.unlisted:
-        notes.append(f"The listing stopped with {counted(survey.listing.unlisted, 'folder')} to go. See --max-files.")
+        notes.append(
+            f"The listing stopped with {format_count(survey.listing.unlisted, 'folder')} to go. See --max-files."
+        )
     return {
         "path": paths.redact(path),
         "files": len(survey.listing.files),
@@ -95,7 +97,7 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
     }
 
 
-def _kind(kind: Kind) -> dict[str, Any]:
+def _kind(kind: FileKind) -> dict[str, Any]:
     keys = []
     for key in dict.fromkeys(key for content in kind.contents for key in content.items):
         items = [content.items[key] for content in kind.contents if key in content.items]
@@ -113,7 +115,7 @@ def _kind(kind: Kind) -> dict[str, Any]:
     }
 
 
-def _fit(fit: Fit) -> dict[str, Any]:
+def _fit(fit: LayoutMatch) -> dict[str, Any]:
     folders = fit.params["data_dir"]
     params = fit.params | {"data_dir": shown(folders) if isinstance(folders, str) else list(map(shown, folders))}
     words = [as_word(key, value) for key, value in params.items()]
@@ -123,7 +125,7 @@ def _fit(fit: Fit) -> dict[str, Any]:
 
 def _show(facts: dict[str, Any]) -> None:
     kinds = facts["kinds"][:KINDS_SHOWN]
-    say(f"{facts['path']}: {'at least ' * bool(facts['unlisted_folders'])}{counted(facts['files'], 'file')}", "")
+    say(f"{facts['path']}: {'at least ' * bool(facts['unlisted_folders'])}{format_count(facts['files'], 'file')}", "")
     if kinds:
         rows = [
             (x["name"], x["format"] or "", f"{x['files']:,}", "about " * x["bytes_estimated"] + decimal(x["bytes"]))
@@ -140,9 +142,9 @@ def _show(facts: dict[str, Any]) -> None:
     for pair in [x for place, x in enumerate(facts["pairs"]) if seconds[place] not in seconds[:place]]:
         alone = [(name, total - pair["count"]) for name, total in zip(pair["kinds"], pair["of"], strict=True)]
         rest = "".join(f"; {count:,} of {name} alone" for name, count in alone if count > 0)
-        lines.append(f"{' and '.join(pair['kinds'])} pair by name: {counted(pair['count'], 'pair')}{rest}.")
+        lines.append(f"{' and '.join(pair['kinds'])} pair by name: {format_count(pair['count'], 'pair')}{rest}.")
     say(*lines, *[""] * bool(lines))
-    samples = f", with {counted(facts['samples'], 'sample')}" if facts["samples"] else ""
+    samples = f", with {format_count(facts['samples'], 'sample')}" if facts["samples"] else ""
     if facts["recipe"]:
         say(f"The recipe {facts['recipe']} fits{samples}:", f"  {facts['command']}")
     elif facts["yaml"]:
@@ -158,7 +160,7 @@ def _show(facts: dict[str, Any]) -> None:
 def _key_rows(kind: dict[str, Any]) -> list[tuple[str, str, str, str]]:
     rows: list[tuple[str, str, str, str]] = []
     for key in kind["keys"][:KEYS_SHOWN]:
-        shapes = some([list(shape) for shape in key["shapes"]], SHAPES_SHOWN)
+        shapes = format_list([list(shape) for shape in key["shapes"]], SHAPES_SHOWN)
         partly = f" (in {key['in']} of {kind['read']} read)" * (key["in"] < kind["read"])
         rows.append(("" if rows else kind["name"], key["key"] + partly, " or ".join(key["dtypes"]), shapes))
     more = len(kind["keys"]) - KEYS_SHOWN

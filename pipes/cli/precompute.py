@@ -9,8 +9,8 @@ from typing import Any
 from ..core.arguments import call
 from ..core.trust import distrusting
 from ..errors import RecipeError
-from ..messages import counted
-from ..precomputing import PrecomputeReport, precompute
+from ..messages import format_count
+from ..tools.precompute import PrecomputeReport, precompute
 from .source import one_named
 from .text import say, say_json
 
@@ -41,16 +41,16 @@ def main(args: Namespace) -> int:
 
 def _show(report: PrecomputeReport, dry_run: bool, prune: bool) -> None:
     why = ", ".join(f"{count:,} {reason}" for reason, count in report.todo.items())
-    work = f"{counted(sum(report.todo.values()), 'result')} to compute ({why})" if why else "nothing to compute"
-    gone = f" {counted(report.removed, 'sample')} removed." if report.removed else ""
-    say(f"{counted(report.samples, 'sample')}: {report.stored:,} stored, {work}.{gone}")
+    work = f"{format_count(sum(report.todo.values()), 'result')} to compute ({why})" if why else "nothing to compute"
+    gone = f" {format_count(report.removed, 'sample')} removed." if report.removed else ""
+    say(f"{format_count(report.samples, 'sample')}: {report.stored:,} stored, {work}.{gone}")
     who = f"Rank {report.rank} of {report.world_size}" if report.world_size > 1 else "This run"
-    bad = f", and skipped {counted(len(report.problems), 'bad sample')}" if report.problems else ""
+    bad = f", and skipped {format_count(len(report.problems), 'bad sample')}" if report.problems else ""
     if dry_run:
         say(f"{who} would compute {report.share:,}{bad.replace('skipped', 'skip')}. Nothing was written.")
     elif report.share or bad:
         say(f"{who} computed {report.computed:,}{bad}.")
     if prune and not dry_run:
-        say(f"Pruned {counted(report.pruned, 'superseded result')}.")
+        say(f"Pruned {format_count(report.pruned, 'superseded result')}.")
     elif report.superseded:
-        say(f"--prune {'would remove' if prune else 'removes'} {counted(report.superseded, 'superseded result')}.")
+        say(f"--prune {'would remove' if prune else 'removes'} {format_count(report.superseded, 'superseded result')}.")

@@ -8,9 +8,9 @@ from ..errors import RecipeError
 from ..output import writable, write_file
 from ..pipe import Pipe
 from ..plan import compile
-from ..previewing.cards import cards_of
-from ..previewing.sheet import draw_sheet
 from ..storage import paths
+from ..tools.preview.cards import cards_of
+from ..tools.preview.sheet import draw_sheet
 from .source import one_named
 from .text import say, say_json
 

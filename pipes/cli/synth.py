@@ -3,7 +3,7 @@
 import shlex
 from argparse import Namespace
 
-from ..messages import counted
+from ..messages import format_count
 from ..synth import synthesize
 from .text import say, say_json
 
@@ -14,5 +14,5 @@ def main(args: Namespace) -> int:
     if args.json:
         say_json({"recipe": args.recipe, "data_dir": str(data_dir), "samples": args.samples, "next": command})
     else:
-        say(f"Wrote {counted(args.samples, 'sample')} to {args.folder}. Try:", f"  {command}")
+        say(f"Wrote {format_count(args.samples, 'sample')} to {args.folder}. Try:", f"  {command}")
     return 0

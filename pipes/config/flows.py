@@ -9,10 +9,10 @@ from . import v2t, yaml_file
 from .dotted import value_at, with_dotted
 from .options import LOADER_OPTIONS, PIPE_OPTIONS
 
-Config = dict[str, Any]
+FlowConfig = dict[str, Any]
 
 
-def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, Config]:
+def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, FlowConfig]:
     """What `load_recipe` takes, for each of `names` or for "all". Keys that no such flow uses stay unresolved.
 
     An override that starts with a key of the file, dotted or not, changes the file. Any other is for each flow.

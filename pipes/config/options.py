@@ -14,8 +14,8 @@ from ..core.stage import DeviceStage, OrderStage, RowsStage, Stage
 from ..errors import RecipeError
 from ..loader import Loader
 from ..location import Location
-from ..pipe import STAGES, Pipe, changed, first_batch_stage
-from ..plan.chain import Chain, moves
+from ..pipe import STAGES, Pipe, first_batch_stage, map_stages
+from ..plan.chain import Chain, moves_to_device
 from ..storage import paths
 from ..tensors.dtypes import Dtypes
 
@@ -74,7 +74,7 @@ class Options:
         """The options that also make sense for one source of a mix."""
         if (self.val_fraction is not None or self.split_by or self.split_of) and self.split is None:
             raise RecipeError("val_fraction needs split, and so do split_by and split_of. Set it to train or val.")
-        stages = changed(pipe.stages, lambda stage: _with(stage, missing=self.missing))
+        stages = map_stages(pipe.stages, lambda stage: _with(stage, missing=self.missing))
         closing = end = first_batch_stage(stages)
         for place in reversed(range(end)):
             if stages[place].declare().closes:
@@ -82,9 +82,9 @@ class Options:
             elif isinstance(stages[place], RowsStage):
                 break
         for place, stage in enumerate(stages[closing:], closing):  # a later cast of the pipe's own would undo ours
-            if moves(stage) or (_for_all_floats(self.dtype) and _for_all_floats(stage.declare().casts_to)):
+            if moves_to_device(stage) or (_for_all_floats(self.dtype) and _for_all_floats(stage.declare().casts_to)):
                 stages[place] = _with(stage, dtype=self.dtype)
-        cast = [] if self.dtype is None or any(map(moves, stages)) else [STAGES["cast"](self.dtype)]
+        cast = [] if self.dtype is None or any(map(moves_to_device, stages)) else [STAGES["cast"](self.dtype)]
         pipe = Pipe([*stages[:closing], *extra, *cast, *stages[closing:]])
         if self.check_finite is False:
             pipe = pipe.check_finite(False)
@@ -100,7 +100,7 @@ class Options:
         if self.shuffle is False and self.shuffle_window is not None:
             raise RecipeError("shuffle_window is a way to shuffle, and shuffle is false. Leave one of them out.")
         told = Chain(pipe.stages).order
-        pipe = Pipe(changed(pipe.stages, self._without_order))
+        pipe = Pipe(map_stages(pipe.stages, self._without_order))
         drop_last = told.drop_last if self.drop_last is None else self.drop_last
         pipe = pipe.batch(
             told.size if self.batch_size is None else self.batch_size,
@@ -112,13 +112,15 @@ class Options:
         )
         if self.shuffle is not False:
             pipe = pipe.shuffle(told.window if self.shuffle_window is None else self.shuffle_window)
-        if self.device is not None and not any(map(moves, pipe.stages)):
+        if self.device is not None and not any(map(moves_to_device, pipe.stages)):
             pipe = pipe.to_device(self.device)
-        stages = [_with(stage, device=self.device) if moves(stage) else stage for stage in pipe.stages]
+        stages = [_with(stage, device=self.device) if moves_to_device(stage) else stage for stage in pipe.stages]
         if self.pin_memory is False:
             stages = [stage for stage in stages if not _pins(stage)]
         elif (self.pin_memory or str(self.device) not in ("None", "cpu")) and not any(map(_pins, stages)):
-            stages.insert(next((place for place, x in enumerate(stages) if moves(x)), len(stages)), STAGES["pin"]())
+            stages.insert(
+                next((place for place, x in enumerate(stages) if moves_to_device(x)), len(stages)), STAGES["pin"]()
+            )
         return Pipe(stages)
 
     def _without_order(self, stage: Stage) -> Stage | None:

@@ -13,7 +13,7 @@ from .names import is_glob, matching
 Keys = str | Sequence[str] | Mapping[str, str] | None
 
 
-def pick(content: Any, keys: Keys, file: str) -> dict[str, Any]:
+def select_keys(content: Any, keys: Keys, file: str) -> dict[str, Any]:
     """The fields that `keys` makes of a file's content."""
     if isinstance(keys, Mapping):
         return {name: look_up(content, key, file) for name, key in keys.items()}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import RecipeError, SampleError, warn
-from ..messages import counted, some
+from ..messages import format_count, format_list
 from ..storage import Storage, member_path
 from ..storage.paths import PathLike, join, normalize
 from ..storage.signatures import unsigned
@@ -114,7 +114,7 @@ class TableContext:
         elif len(errors) == 1:
             raise errors[0]
         elif errors:
-            listing = some([f"{error.file}: {error.cause}" for error in errors], separator="\n  ")
+            listing = format_list([f"{error.file}: {error.cause}" for error in errors], separator="\n  ")
             raise SampleError(f"{len(errors):,} {summary}:\n  {listing}", kind=errors[0].kind, stage=self.stage)
 
     @cached_property
@@ -156,8 +156,8 @@ class TableContext:
         if not 0 < len(files) <= self.spare:
             return False
         self.spare -= len(files)
-        listing = some([f"{file}: {cause}" for file, cause in files.items()], 5, "\n  ")
-        warn(f"{effect} the samples of {counted(len(files), 'bad file')}:\n  {listing}")
+        listing = format_list([f"{file}: {cause}" for file, cause in files.items()], 5, "\n  ")
+        warn(f"{effect} the samples of {format_count(len(files), 'bad file')}:\n  {listing}")
         return True
 
     @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from ..errors import RecipeError, SampleError
-from ..messages import some
+from ..messages import format_list
 from ..storage import Storage, paths
 from .names import is_glob
 from .spelling import any_case
@@ -92,7 +92,7 @@ def find_some(
     if not storage.is_folder(root):
         raise RecipeError(f"{shown}: there is no such folder. Correct the path.")
     files, folders = storage.list_folder(root)
-    there = some(sorted(files + [f"{name}/" for name in folders]), 8)
+    there = format_list(sorted(files + [f"{name}/" for name in folders]), 8)
     raise RecipeError(
         f"{shown}: no file matches {' or '.join(patterns)}; "
         f"the folder {f'holds {there}' if there else 'is empty'}. Correct the path or the pattern."

@@ -28,7 +28,7 @@ def is_optional(table: Table, name: str) -> bool:
     return isinstance(data, pa.Table) and name in data.column_names and _MARK in (data.field(name).metadata or ())
 
 
-def passes_absent(run: F) -> F:
+def skips_absent_files(run: F) -> F:
     """For the `run` of a load stage: it then gets only the samples that have a file."""
 
     @wraps(run)

@@ -13,7 +13,7 @@ from ..storage import File, MemoryFile, Storage
 from ..storage.file import WHOLE as WHOLE_FILE
 from ..tensors.columns import ranges_in
 from ..tensors.lazy import Lazy, Tensorlike
-from ..tensors.tree import TENSORS, from_numpy, leaves, materialize, unshared
+from ..tensors.tree import TENSORS, deep_copy, from_numpy, leaves, materialize
 from .names import is_glob, matching
 from .rng import Rng
 from .table import KEY, SOURCE, Table
@@ -30,7 +30,7 @@ class NoSuchField(RecipeError):
 
 
 @dataclass
-class Picks:
+class SampleIndices:
     """Samples, as rows of sources, at positions of one bucket's epoch. All but the rows key their noise."""
 
     seed: int
@@ -47,7 +47,7 @@ class Picks:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def only(self, places: Ints | list[int]) -> "Picks":
+    def only(self, places: Ints | list[int]) -> "SampleIndices":
         arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets")}
         return replace(self, **{name: own[places] for name, own in arrays.items() if own is not None})
 
@@ -58,7 +58,7 @@ class Picks:
 @dataclass
 class Rows:
     columns: dict[str, Sequence[Any]]
-    picks: Picks
+    picks: SampleIndices
     storage: Storage
     table: Table  # that they come from
     modes: dict[str, Any] = field(default_factory=dict)  # how `collate` treats a field unless it is told
@@ -75,7 +75,7 @@ class Rows:
                 return self._about(name)
             if WHOLE in self.columns:
                 raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
-            files = {origin(column[0]) for column in self.columns.values()} - {None}
+            files = {source_file(column[0]) for column in self.columns.values()} - {None}
             where = f" in the sample from {files.pop()}" if len(files) == 1 else ""
             raise NoSuchField(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
         return self.columns[name]
@@ -184,13 +184,13 @@ class Rows:
             self.columns[name] = [sample.get(name, ABSENT) for sample in fields]
 
 
-def spread(paths: Sequence[Any], contents: Mapping[Any, Any]) -> list[Any]:
+def per_sample(paths: Sequence[Any], contents: Mapping[Any, Any]) -> list[Any]:
     """Each sample's content, by its path. Samples of one file get a copy each, as they would in two batches."""
     left = dict(contents)
-    return [left.pop(path) if path in left else unshared(contents[path]) for path in paths]
+    return [left.pop(path) if path in left else deep_copy(contents[path]) for path in paths]
 
 
-def origin(value: Any) -> str | None:
+def source_file(value: Any) -> str | None:
     """The file that a value will be read from, if it is still unread."""
     return next((file.path for file, _, _ in value.ranges()), None) if isinstance(value, Lazy) else None
 

@@ -11,14 +11,14 @@ import torch
 
 from ..core.collation import Collation, Hints, Padding, has_path
 from ..core.names import is_glob
-from ..core.rows import ABSENT, WHOLE, Rows, origin
+from ..core.rows import ABSENT, WHOLE, Rows, source_file
 from ..errors import RecipeError, SampleError
-from ..tensors.columns import Nested, RowsOf, ranges_in
-from ..tensors.computed import Constant, Converted, StandIn
+from ..tensors.columns import Nested, ShardRowsColumn, ranges_in
+from ..tensors.computed import Constant, Converted, Replacement
 from ..tensors.dtypes import Dtypes, cast_tensors, is_small, name_of, rule_for
 from ..tensors.finite import naming, to_checked
 from ..tensors.lazy import Tensorlike, fill, narrow
-from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, like
+from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, same_container
 from .shared_memory import Allocate
 
 _NUMPY = np.ndarray, np.generic
@@ -101,7 +101,7 @@ class Collator:
             return self._column(values, path, top, mode, masks)
 
     def _column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool) -> Any:
-        if isinstance(values, RowsOf) and mode == "stack":
+        if isinstance(values, ShardRowsColumn) and mode == "stack":
             return self.rows(values, path, top)
         if isinstance(values, Nested) and mode != "list":
             if values.form is dict:
@@ -141,14 +141,14 @@ class Collator:
         if not is_structure(first):
             return list(values)
         items = self.items(list(zip(*values, strict=True)), path, top, mode)
-        return items if isinstance(first, Group) else like(first, items)
+        return items if isinstance(first, Group) else same_container(first, items)
 
     def items(self, columns: Sequence[Sequence[Any]], path: str, top: str, mode: str) -> list[Any]:
         paths = [f"{path}.{place}" if path else str(place) for place in range(len(columns))]
         parts = zip(columns, paths, strict=True)
         return [self.column(part, inner, top or inner, self.mode(inner, mode)) for part, inner in parts]
 
-    def rows(self, values: RowsOf, path: str, top: str) -> Any:
+    def rows(self, values: ShardRowsColumn, path: str, top: str) -> Any:
         dtype = rule_for(self.dtypes, top, path).result(values.dtype, is_small(values.shape))
         if (key := (id(values), dtype)) not in self.made:
             self.made[key] = values, self.allocate((len(values), *values.shape), dtype)
@@ -204,7 +204,7 @@ class Collator:
             raise RecipeError(f"{path} is {name_of(values[0].dtype)} and cannot hold {filler}. Correct pad_value.")
         dim %= max(len(shape), 1)
         lengths = _lengths(values, path, dim)
-        size = how.length(max(lengths), path, origin(values[lengths.index(max(lengths))]))
+        size = how.length(max(lengths), path, source_file(values[lengths.index(max(lengths))]))
         out = self.allocate((len(values), *shape[:dim], size, *shape[dim + 1 :]), dtype)
         for whole, length, row in zip(values, lengths, out, strict=True):
             value = whole if length <= size else narrow(whole, dim, 0, size)
@@ -246,7 +246,7 @@ def _number_dtype(kinds: set[type]) -> torch.dtype:
 
 
 def _stands_in(value: Tensorlike) -> bool:
-    return isinstance(value, StandIn) or (isinstance(value, Converted) and _stands_in(value.source))
+    return isinstance(value, Replacement) or (isinstance(value, Converted) and _stands_in(value.source))
 
 
 def _starts_with_array(value: Any) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tensors.timing import Cost, recording
-from .shared_memory import Allocate, Memory, Pool, fresh
+from .shared_memory import Allocate, Memory, Pool, allocate_unshared
 
 Work = Callable[[Any, Allocate], Any]  # of a task, and of where its tensors should lie
 
@@ -23,12 +23,14 @@ class Result:
     warnings: Sequence[str] = ()  # a worker's, for the trainer to give
 
 
-Then = Callable[[Any, Any], Any]  # of a task and its value: what to do with that in this process, as early as can be
+PostProcess = Callable[
+    [Any, Any], Any
+]  # of a task and its value: what to do with that in this process, as early as can be
 
 
 class Executor(ABC):
     @abstractmethod
-    def start(self, tasks: Iterator[Any], then: Then | None = None) -> None:
+    def start(self, tasks: Iterator[Any], then: PostProcess | None = None) -> None:
         """Go on with these tasks, and forget the earlier ones."""
 
     @abstractmethod
@@ -44,7 +46,7 @@ def attempt(work: Work, task: Any, pool: Pool | None, profile: bool) -> Result:
     result = Result(costs={} if profile else None)
     try:
         with recording(result.costs):
-            result.value = work(task, pool.allocate if pool else fresh)
+            result.value = work(task, pool.allocate if pool else allocate_unshared)
     except Exception as error:
         result.error = error
     finally:
@@ -53,7 +55,7 @@ def attempt(work: Work, task: Any, pool: Pool | None, profile: bool) -> Result:
     return result
 
 
-def followed(task: Any, result: Result, then: Then | None) -> Result:
+def followed(task: Any, result: Result, then: PostProcess | None) -> Result:
     if then is not None and result.error is None:
         try:
             with recording(result.costs):
@@ -69,13 +71,13 @@ class InlineExecutor(Executor):
     def __init__(self, work: Work, profile: bool = False) -> None:
         self._work, self._profile = work, profile
         self._tasks: Iterator[Any] = iter(())
-        self._then: Then | None = None
+        self._then: PostProcess | None = None
         self._pool: Pool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InlineExecutor, (self._work, self._profile)
 
-    def start(self, tasks: Iterator[Any], then: Then | None = None) -> None:
+    def start(self, tasks: Iterator[Any], then: PostProcess | None = None) -> None:
         self._tasks, self._then = tasks, then
         if self._pool is None and (memory := Memory.if_possible(0)):
             self._pool = Pool(memory, 0)

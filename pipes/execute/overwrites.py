@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ..core.names import matching
-from ..core.rows import ABSENT, Rows, origin
+from ..core.rows import ABSENT, Rows, source_file
 from ..core.stage import RowsStage, TableStage
 from ..errors import RecipeError
 from ..messages import redact
 from ..tensors.tree import TENSORS, from_numpy, materialize
 
-Columns = Mapping[str, Sequence[Any]]
-History = Sequence[tuple[RowsStage, Columns]]  # the stages that have run, each with the columns that it was given
+FieldColumns = Mapping[str, Sequence[Any]]
+History = Sequence[tuple[RowsStage, FieldColumns]]  # the stages that have run, each with the columns that it was given
 
 
 def protect_fields(history: History, rows: Rows) -> None:
@@ -53,7 +53,7 @@ def protect_table_inputs(history: History, rows: Rows, later: Sequence[TableStag
                 raise RecipeError(f"it overwrites the column {name!r}, but {reader.cannot_see(stage)}")
 
 
-def _changed(before: Columns, rows: Rows) -> list[str]:
+def _changed(before: FieldColumns, rows: Rows) -> list[str]:
     return [name for name, column in before.items() if rows.columns.get(name, column) is not column]
 
 
@@ -107,5 +107,5 @@ def _supplier(history: History, name: str, rows: Rows) -> str:
 def _summary(value: Any) -> str:
     if isinstance(value, TENSORS):
         shown = repr(materialize(value).item()) if math.prod(value.shape) == 1 else f"a tensor {list(value.shape)}"
-        return f"{shown} from {redact(file)}" if (file := origin(value)) else shown
+        return f"{shown} from {redact(file)}" if (file := source_file(value)) else shown
     return redact(repr(value))[:80]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..core.collation import Collation
-from ..core.rows import WHOLE, Rows, origin
+from ..core.rows import WHOLE, Rows, source_file
 from ..core.settings import Packing, grid_of
 from ..errors import RecipeError, SampleError
 from ..tensors.columns import ranges_in
@@ -64,7 +64,7 @@ class Packer:
                     f"{name} is {list(value.shape)}, which makes {count:,} tokens, and the column "
                     f"{self.packing.length!r} allows it {room:,}. Correct the column or the patch size."
                 )
-                raise SampleError(cause, file=origin(value), kind="shape")
+                raise SampleError(cause, file=source_file(value), kind="shape")
 
     def _joined(
         self,
@@ -109,7 +109,7 @@ def _grid(name: str, value: Tensorlike, patch: Patch) -> list[int]:
     if (grid := grid_of(value.shape, patch)) is None:
         need = "has no dimension of tokens" if patch is None else f"does not divide into patches of {list(patch)}"
         cause = f"{name} is {list(value.shape)}, which {need}. Correct the fields of pack."
-        raise SampleError(cause, file=origin(value), kind="shape")
+        raise SampleError(cause, file=source_file(value), kind="shape")
     return grid
 
 

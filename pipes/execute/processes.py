@@ -25,9 +25,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.stateful_dataloader import _StatefulMultiProcessingDataLoaderIter
 
 from ..errors import RecipeError, WorkerError, warn
-from .executor import Executor, Result, Then, Work, followed
-from .packed_batch import PackedBatch
+from .executor import Executor, PostProcess, Result, Work, followed
 from .prefetcher import Prefetcher
+from .serialized_batch import SerializedBatch
 from .shared_memory import Memory
 from .worker import BatchDataset
 
@@ -35,7 +35,7 @@ _EXHAUSTED = {errno.EMFILE: "-n", errno.ENFILE: "-n", errno.EAGAIN: "-u", errno.
 _SERVER_GONE = 255  # multiprocessing's exit code for the children of a fork server that has died
 
 
-class Terminated(WorkerError):
+class WorkerTerminated(WorkerError):
     """By a SIGTERM that came before the worker could guard against it, or that ended its fork server."""
 
 
@@ -72,7 +72,7 @@ class ProcessExecutor(Executor):
     def __init__(self, work: Work, options: WorkerOptions, profile: bool = False) -> None:
         self._work, self.options, self._profile = work, options, profile
         self._feed = _Feed()
-        self._then: Then | None = None
+        self._then: PostProcess | None = None
         self._processes: WorkerProcesses | None = None
         self._kill: Callable[[], object] | None = None
         self._said: set[str] = set()
@@ -80,11 +80,11 @@ class ProcessExecutor(Executor):
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessExecutor, (self._work, self.options, self._profile)
 
-    def start(self, tasks: Iterator[Any], then: Then | None = None) -> None:
+    def start(self, tasks: Iterator[Any], then: PostProcess | None = None) -> None:
         self._feed.waiting = iter(())
         if self._processes is not None and self._processes.trainer != os.getpid():  # they serve our parent
             self.stop()
-        with suppress(Terminated):  # new workers start
+        with suppress(WorkerTerminated):  # new workers start
             while self._processes is not None and self._take() is not None:  # which frees its slots
                 pass
         self._feed.waiting, self._feed.in_flight, self._then = tasks, deque(), then
@@ -96,7 +96,7 @@ class ProcessExecutor(Executor):
     def next(self) -> tuple[Any, Result]:
         try:
             taken = self._take()
-        except Terminated:  # the trainer is being preempted, and needs this batch to get to its checkpoint
+        except WorkerTerminated:  # the trainer is being preempted, and needs this batch to get to its checkpoint
             self._feed.waiting, self._feed.in_flight = chain(self._feed.in_flight, self._feed.waiting), deque()
             taken = self._take()
         assert taken is not None, "there is no task left"
@@ -226,12 +226,12 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
         for _ in range(self._prefetch_factor * self._num_workers):
             self._try_put_index()
 
-    def receive(self, feed: _Feed, then: Then | None) -> None:
+    def receive(self, feed: _Feed, then: PostProcess | None) -> None:
         """On a thread, until nothing is in flight."""
 
         def one() -> tuple[Any, Result]:
             result: Result = self._next_data()  # `__next__` wraps it for the profiler, at more than a small batch costs
-            if self.memory is not None and isinstance(result.value, PackedBatch):
+            if self.memory is not None and isinstance(result.value, SerializedBatch):
                 result.value = result.value.open(self.memory)
             task = feed.in_flight.popleft()
             return task, followed(task, result, then)
@@ -336,7 +336,7 @@ def _death(number: int, worker: Any) -> WorkerError:
     advice = "Run with num_workers=0 to see the cause."
     if how == "SIGKILL":
         advice = "If memory ran out, lower num_workers or prefetch_factor."
-    kind = Terminated if code in (-signal.SIGTERM, _SERVER_GONE) else WorkerError
+    kind = WorkerTerminated if code in (-signal.SIGTERM, _SERVER_GONE) else WorkerError
     return kind(
         f"worker {number} (pid {worker.pid}) exited unexpectedly, with {how}. {advice} No batch is lost: "
         "state_dict() is right, and iterating again starts new workers."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..core.collation import Collation
-from ..core.rows import ABSENT, Picks, Rows, origin
+from ..core.rows import ABSENT, Rows, SampleIndices, source_file
 from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
@@ -19,9 +19,9 @@ from ..tensors.dtypes import Dtypes
 from ..tensors.finite import finite_checks
 from ..tensors.timing import timed
 from .collator import Mismatch, collate, summary
-from .overwrites import Columns, protect_fields, protect_table_inputs
+from .overwrites import FieldColumns, protect_fields, protect_table_inputs
 from .packer import Packer
-from .shared_memory import Allocate, fresh
+from .shared_memory import Allocate, allocate_unshared
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Task(NamedTuple):
         return sum(piece.length for piece in (self.step, *self.more))
 
 
-class Made(NamedTuple):
+class BatchResult(NamedTuple):
     batch: Any
     bad: list[SampleError]
     replaced: int
@@ -88,7 +88,7 @@ def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsSt
     A check passes its own function to `run` each stage. That returns False once it has skipped a stage, because the
     sample may then hold fields that a real run would have removed.
     """
-    history: list[tuple[RowsStage, Columns]] = []
+    history: list[tuple[RowsStage, FieldColumns]] = []
     for planned in stages:
         stage, rows.noise_key, rows.occurrence = planned.stage, planned.noise_key, planned.occurrence
         history.append((stage, dict(rows.columns)))
@@ -105,7 +105,7 @@ def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsSt
     return rows
 
 
-def first_rows(source: PlannedSource, picks: Picks) -> Rows:
+def first_rows(source: PlannedSource, picks: SampleIndices) -> Rows:
     """The samples as the table has them."""
     with timed("table"):
         return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table)
@@ -132,22 +132,24 @@ class Runner:
         dtypes, checks_finite = plan.after_collate[0], plan.chain.checks_finite
         return cls(plan.sources, plan.order, collation, dtypes, replaces, by_key, rest, packer, checks_finite)
 
-    def __call__(self, task: Task, allocate: Allocate = fresh) -> Made:
+    def __call__(self, task: Task, allocate: Allocate = allocate_unshared) -> BatchResult:
         picks, bad = self.pick(task), list[SampleError]()
         planned = picks.only(np.arange(len(picks))) if self.replaces else picks
         batch = self.batch(picks, allocate, bad)
-        return Made(
+        return BatchResult(
             batch, bad, int(((picks.rows != planned.rows) | (picks.sources != planned.sources)).sum()) if bad else 0
         )
 
-    def pick(self, task: Task) -> Picks:
+    def pick(self, task: Task) -> SampleIndices:
         order, pieces, found = self._order(task.segment), (task.step, *task.more), []
         with timed("order"):
             for bucket, start, length in pieces:
                 positions = np.arange(start, start + length)
                 found.append((positions, *order.locate(task.epoch, bucket, positions)))
         positions, sources, rows = map(np.concatenate, zip(*found, strict=True)) if task.more else found[0]
-        picks = Picks(order.seed, task.epoch, task.step.bucket, positions, sources, rows, task.padding, self.by_key)
+        picks = SampleIndices(
+            order.seed, task.epoch, task.step.bucket, positions, sources, rows, task.padding, self.by_key
+        )
         picks.segment = task.segment
         if self.packer is not None:
             picks.buckets = np.repeat([piece.bucket for piece in pieces], [piece.length for piece in pieces])
@@ -156,25 +158,30 @@ class Runner:
     def _order(self, segment: int) -> Order:
         return self.rest if segment and self.rest else self.order
 
-    def samples(self, picks: Picks) -> list[Any]:
+    def samples(self, picks: SampleIndices) -> list[Any]:
         """With plain tensors."""
 
-        def make(picks: Picks) -> list[Any]:
+        def make(picks: SampleIndices) -> list[Any]:
             rows = self.rows(picks)
             return rows.loaded(rows.samples())
 
         with finite_checks(self.checks_finite):
             return self._guarded(make, picks, make, None)
 
-    def batch(self, picks: Picks, allocate: Allocate = fresh, bad: list[SampleError] | None = None) -> Any:
+    def batch(
+        self, picks: SampleIndices, allocate: Allocate = allocate_unshared, bad: list[SampleError] | None = None
+    ) -> Any:
         """If it `replaces`, bad samples are put in `bad`, and others take their place, also in `picks`."""
         replaced = ([] if bad is None else bad) if self.replaces else None
         with finite_checks(self.checks_finite):
             return self._guarded(
-                lambda chosen: self._batch(chosen, allocate), picks, lambda one: self._batch(one, fresh), replaced
+                lambda chosen: self._batch(chosen, allocate),
+                picks,
+                lambda one: self._batch(one, allocate_unshared),
+                replaced,
             )
 
-    def rows(self, picks: Picks) -> Rows:
+    def rows(self, picks: SampleIndices) -> Rows:
         """The samples after their stages, with tensors still unread."""
         numbers = sorted(set(picks.sources.tolist())) if len(self.sources) > 1 else [0]
         if len(numbers) == 1:
@@ -194,17 +201,17 @@ class Runner:
         part.columns, part.picks = {**columns}, picks
         return part
 
-    def _source_rows(self, number: int, picks: Picks) -> Rows:
+    def _source_rows(self, number: int, picks: SampleIndices) -> Rows:
         return run_stages(self.sources[number].stages, first_rows(self.sources[number], picks))
 
-    def _batch(self, picks: Picks, allocate: Allocate) -> Any:
+    def _batch(self, picks: SampleIndices, allocate: Allocate) -> Any:
         rows = self.rows(picks)
         try:
             with running("collate"):
                 return (self.packer or collate)(rows, self.collation, allocate, self.dtypes)
         except Mismatch as odd:
             ones = [
-                self.name(SampleError("", file=origin(x)), picks.only([i]))
+                self.name(SampleError("", file=source_file(x)), picks.only([i]))
                 for i, x in zip(odd.places, odd.values, strict=True)
             ]
             cause = (
@@ -216,9 +223,9 @@ class Runner:
 
     def _guarded(
         self,
-        make: Callable[[Picks], T],
-        picks: Picks,
-        trial: Callable[[Picks], Any],
+        make: Callable[[SampleIndices], T],
+        picks: SampleIndices,
+        trial: Callable[[SampleIndices], Any],
         replaced: list[SampleError] | None,
     ) -> T:
         """A batch is a pure function, so the sample at fault is found by making each one alone."""
@@ -240,7 +247,9 @@ class Runner:
             raise failure  # of the samples together, or gone by now
         return self._guarded(make, picks, trial, None)
 
-    def _fault(self, trial: Callable[[Picks], Any], one: Picks, known: Exception | None = None) -> SampleError | None:
+    def _fault(
+        self, trial: Callable[[SampleIndices], Any], one: SampleIndices, known: Exception | None = None
+    ) -> SampleError | None:
         try:
             if known is not None:
                 raise known
@@ -254,7 +263,12 @@ class Runner:
         return None
 
     def _substitute(
-        self, trial: Callable[[Picks], Any], picks: Picks, place: int, fault: SampleError, replaced: list[SampleError]
+        self,
+        trial: Callable[[SampleIndices], Any],
+        picks: SampleIndices,
+        place: int,
+        fault: SampleError,
+        replaced: list[SampleError],
     ) -> None:
         replaced.append(fault)
         position, tried = int(picks.positions[place]), {(picks.sources[place], picks.rows[place])}
@@ -270,7 +284,7 @@ class Runner:
         fault.cause += f" It cannot be replaced: of {len(tried) - 1} other samples tried in its bucket, none is good."
         raise fault
 
-    def name(self, error: SampleError, one: Picks) -> SampleError:
+    def name(self, error: SampleError, one: SampleIndices) -> SampleError:
         """Fill in whose error it is."""
         error.source = int(one.sources[0])
         table, row = self.sources[error.source].table, int(one.rows[0])

@@ -32,7 +32,7 @@ _IDLE = 256  # allocations after which an unused slot's pages go back to the sys
 Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
 
 
-def fresh(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+def allocate_unshared(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
@@ -161,7 +161,7 @@ class Pool:
     def allocate(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         needed = math.prod(shape) * dtype.itemsize
         if needed < SMALL or (index := self._take(max(1 << (needed - 1).bit_length(), mmap.PAGESIZE))) is None:
-            return fresh(shape, dtype)
+            return allocate_unshared(shape, dtype)
         slot = Slot(self._first_flag + index, self._offsets[index])
         tensor, finalizer = self.memory.lease(slot, shape, dtype)
         self.leases[id(tensor)] = tensor, slot, finalizer

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from ..core.casting import CastStage
-from ..core.rows import Picks, Rows
+from ..core.rows import Rows, SampleIndices
 from ..core.stage import DeviceStage, RowsStage
 from ..plan import Plan
-from ..plan.sources import PlannedStage, keyed
+from ..plan.sources import PlannedStage, with_noise_keys
 from ..tensors.finite import finite_checks
 from ..tensors.tree import map_tensors, materialize
 from . import devices
-from .runner import Made, Task, run_stages, running
+from .runner import BatchResult, Task, run_stages, running
 
-Step = PlannedStage | DeviceStage
+TrainerStep = PlannedStage | DeviceStage
 
 
 class Devices(NamedTuple):
@@ -36,8 +36,8 @@ class TrainerStages:
         self._source, self._seed = plan.sources[0], plan.seed
         self._batching, self._checks_finite = plan.chain.batching, plan.chain.checks_finite
         stages = plan.after_collate[1]
-        planned = iter(keyed([stage for stage in stages if isinstance(stage, RowsStage)], "batch"))
-        steps: list[Step] = []
+        planned = iter(with_noise_keys([stage for stage in stages if isinstance(stage, RowsStage)], "batch"))
+        steps: list[TrainerStep] = []
         for stage in stages:
             steps += (
                 [stage, *map(PlannedStage, stage.last_stages())] if isinstance(stage, DeviceStage) else [next(planned)]
@@ -64,7 +64,7 @@ class TrainerStages:
         own = target if target is not None and target.type == "cuda" else devices.resolve("auto") if pins else None
         return Devices(target, own if own is not None and own.type == "cuda" else None)
 
-    def begin(self, where: Devices, task: Task, made: Made) -> tuple[Made, Any]:
+    def begin(self, where: Devices, task: Task, made: BatchResult) -> tuple[BatchResult, Any]:
         """Also gives the event of a copy to CUDA. The side stream sees nothing that a user's stage made."""
         if where.cuda is None:
             return made._replace(batch=self._run(self._early, made.batch, task, where.target)), None
@@ -81,11 +81,13 @@ class TrainerStages:
             map_tensors(lambda tensor: tensor.is_cuda and tensor.record_stream(current), batch)
         return self._run(self._late, batch, task, where.target)
 
-    def _run(self, steps: Sequence[Step], batch: Any, task: Task, device: torch.device | None) -> Any:
+    def _run(self, steps: Sequence[TrainerStep], batch: Any, task: Task, device: torch.device | None) -> Any:
         for step in steps:
             if isinstance(step, PlannedStage):
                 first = np.array([task.step.start])
-                picks = Picks(self._seed, task.epoch, task.step.bucket, first, first, first, segment=task.segment)
+                picks = SampleIndices(
+                    self._seed, task.epoch, task.step.bucket, first, first, first, segment=task.segment
+                )
                 rows = Rows({}, picks, self._source.storage, self._source.table, collated=True)
                 rows.replace([batch])  # to a stage, a batch is one sample
                 if isinstance(step.stage, CastStage):

@@ -19,7 +19,7 @@ from ..errors import PipeError, PipeWarning, add_note
 from ..formats.registry import FORMATS
 from ..tensors.timing import timed
 from .executor import Result, Work, attempt
-from .packed_batch import PackedBatch
+from .serialized_batch import SerializedBatch
 from .shared_memory import Allocate, Memory, Pool
 
 _NOT_IMPORTABLE = pickle.PicklingError, AttributeError, ImportError
@@ -57,7 +57,7 @@ class BatchDataset:
 
     def __getitem__(self, task: Any) -> Result:
         result = attempt(self._packed, task, self._pool, self._profile)
-        result.error = None if result.error is None else portable(result.error)
+        result.error = None if result.error is None else picklable_error(result.error)
         result.warnings, self._warnings = self._warnings, []
         return result
 
@@ -70,10 +70,10 @@ class BatchDataset:
     def _packed(self, task: Any, allocate: Allocate) -> Any:
         value = self._work(task, allocate)
         with timed("send"):
-            return PackedBatch.pack(value, self._pool) if self._pool else value
+            return SerializedBatch.pack(value, self._pool) if self._pool else value
 
 
-def portable(error: Exception) -> Exception:
+def picklable_error(error: Exception) -> Exception:
     """A copy that is sure to reach another process, with its traceback as text."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     try:

@@ -189,11 +189,11 @@ class Columnar(Format):
     def shape(self, file: File) -> Sequence[int]:
         return [self.open(file).edges[-1]]
 
-    def outline(self, storage: Storage, file: File) -> dict[str, columnar.Outline]:
+    def outline(self, storage: Storage, file: File) -> dict[str, columnar.ColumnOutline]:
         return columnar.outline(storage, self.open(file))
 
     def rows(self, storage: Storage, root: str, name: str) -> Any:
-        return columnar.Columns(storage, self.open(self.open_shard(storage, root, name)))
+        return columnar.ColumnReader(storage, self.open(self.open_shard(storage, root, name)))
 
 
 @register_format

@@ -15,7 +15,7 @@ from ..errors import PipeError, SampleError
 from ..storage import File
 from .colour import ColourSpace
 from .pillow import Image, open_image
-from .pixels import WHITE, Fit, Rgb, check_size, fit_pillow, on_background
+from .pixels import WHITE, ResizeSpec, Rgb, check_size, fit_pillow, on_background
 
 HEIC_BRANDS = (b"heic", b"heix", b"mif1")  # bytes 8 to 12 of a photo that a phone saved as HEIF
 
@@ -38,7 +38,12 @@ _UPRIGHT = {
 
 
 def read_image(
-    file: File, fit: Fit | None = None, *, icc: bool = True, tone_map: bool = True, background: Rgb | None = WHITE
+    file: File,
+    fit: ResizeSpec | None = None,
+    *,
+    icc: bool = True,
+    tone_map: bool = True,
+    background: Rgb | None = WHITE,
 ) -> torch.Tensor:
     with opened_image(file, whole=file.size <= _READ_AT_ONCE) as image:
         if image.format in ("AVIF", "HEIF") and not image.info.get("icc_profile"):
@@ -49,7 +54,7 @@ def read_image(
 
 def from_pillow(
     image: Image.Image,
-    fit: Fit | None = None,
+    fit: ResizeSpec | None = None,
     *,
     icc: bool = True,
     tone_map: bool = True,

@@ -20,7 +20,7 @@ npy: Any = np.lib.format  # typed only in some releases
 
 MAX_HEADER = 4096  # bytes; NumPy writes 128 for any usual array
 
-Value = Ref | torch.Tensor | str | list[Any]
+NumpyValue = Ref | torch.Tensor | str | list[Any]
 
 _NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128"
 _DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
@@ -35,7 +35,7 @@ class _Header(NamedTuple):
 
 def read_numpy(
     file: File, keys: Callable[[str], bool] | None = None, *, inflate: bool = True
-) -> Value | dict[str, Value]:
+) -> NumpyValue | dict[str, NumpyValue]:
     """The array of a .npy file, or those of a .npz file that `keys` accepts. Unread where that can be.
 
     Without `inflate`, a compressed array of several dimensions has only its shape.
@@ -91,7 +91,7 @@ def _inflate(file: File, out: BinaryIO) -> None:
         raise file.bad(f"the .npz file is cut off or damaged ({error}). Copy or write it again.") from None
 
 
-def _member(file: File, archive: Archive, info: zipfile.ZipInfo, what: str, inflate: bool) -> Value:
+def _member(file: File, archive: Archive, info: zipfile.ZipInfo, what: str, inflate: bool) -> NumpyValue:
     if place := archive.locate(info, MAX_HEADER):
         return _stored(file, what, place[1], place[0], info.file_size)
     blocks = archive.blocks(info, MAX_HEADER)
@@ -105,7 +105,7 @@ def _member(file: File, archive: Archive, info: zipfile.ZipInfo, what: str, infl
     return _decoded(file, what, header, data)
 
 
-def _stored(file: File, what: str, head: bytes, start: int, size: int) -> Value:
+def _stored(file: File, what: str, head: bytes, start: int, size: int) -> NumpyValue:
     header = _header(file, what, head, size)
     offset, shape = start + header.length, header.shape
     if header.dtype not in _DTYPES:
@@ -114,7 +114,7 @@ def _stored(file: File, what: str, head: bytes, start: int, size: int) -> Value:
     return ref.restrided(0, shape, row_major(shape[::-1])[::-1]) if header.fortran and all(shape) else ref
 
 
-def _decoded(file: File, what: str, header: _Header, data: bytearray) -> Value:
+def _decoded(file: File, what: str, header: _Header, data: bytearray) -> NumpyValue:
     array: Any = np.ndarray(header.shape, header.dtype, data, order="F" if header.fortran else "C")
     if header.dtype.kind not in "SU":
         return torch.from_numpy(array.astype(header.dtype.newbyteorder("="), order="C", copy=False))

@@ -49,7 +49,7 @@ def check_size(height: int, width: int, what: str) -> None:
 
 
 @dataclass(frozen=True)
-class Fit:
+class ResizeSpec:
     """One of `sizes`, each (height, width): by covering it and cropping, or by stretching."""
 
     sizes: tuple[tuple[int, int], ...]
@@ -89,7 +89,7 @@ class Fit:
         return (tall, wide), slice(top, top + rows), slice(left, left + columns)
 
 
-def fit_pillow(image: Image.Image, fit: Fit | None, shown: tuple[int, int] | None = None) -> Image.Image:
+def fit_pillow(image: Image.Image, fit: ResizeSpec | None, shown: tuple[int, int] | None = None) -> Image.Image:
     """`shown` is the (height, width) that the picture stands for, if its pixels are not square."""
     if fit is None:
         return image
@@ -100,14 +100,14 @@ def fit_pillow(image: Image.Image, fit: Fit | None, shown: tuple[int, int] | Non
     return image if box == (0, 0, width, height) else image.crop(box)
 
 
-def fit_array(pixels: Pixels, fit: Fit | None, shown: tuple[int, int] | None = None) -> Pixels:
+def fit_array(pixels: Pixels, fit: ResizeSpec | None, shown: tuple[int, int] | None = None) -> Pixels:
     size = pixels.shape[:2]
     if fit is None or fit.target(*size) == size == (shown or size):
         return pixels
     return np.asarray(fit_pillow(Image.fromarray(pixels), fit, shown))
 
 
-def resize(pixels: torch.Tensor, fit: Fit) -> torch.Tensor:
+def resize(pixels: torch.Tensor, fit: ResizeSpec) -> torch.Tensor:
     """Antialiased bicubic for [..., 3, H, W]: Pillow's, bit for bit, on uint8, and torch's on floats.
 
     Floats are not clamped, so a sharp edge can overshoot the input's range a little.

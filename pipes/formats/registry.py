@@ -83,7 +83,7 @@ def has_value(path: str) -> bool:
     return format is not None and format.read is not Format.read
 
 
-def in_its_format(file: File, use: Callable[[type[Format]], T], name: str | None = None) -> T:
+def call_with_format(file: File, use: Callable[[type[Format]], T], name: str | None = None) -> T:
     """`use` of the format `name`; by default of that of the file's ending, or if that fails, of its first bytes."""
     if name is not None:
         return use(format_named(name))
@@ -110,10 +110,10 @@ def in_its_format(file: File, use: Callable[[type[Format]], T], name: str | None
 
 
 def read_any(file: File, format: str | None = None, allow_pickle: bool = False, encoding: str | None = None) -> Any:
-    return in_its_format(file, lambda own: own(allow_pickle, encoding).read(file), format)
+    return call_with_format(file, lambda own: own(allow_pickle, encoding).read(file), format)
 
 
-def as_declared(file: File, format: str | None) -> File:
+def with_declared_size(file: File, format: str | None) -> File:
     """A file that is cut off or too long, at the size in its header. Only its shapes may be used."""
 
     def resized(own: type[Format]) -> File:
@@ -121,7 +121,7 @@ def as_declared(file: File, format: str | None) -> File:
             raise file.bad("its header is of no help.")
         return _Resized(file, size)
 
-    return in_its_format(file, resized, format)
+    return call_with_format(file, resized, format)
 
 
 class _Resized(File):

@@ -15,7 +15,7 @@ import torch
 from ..errors import PipeError, SampleError
 from ..storage import File, MemoryFile
 from ..tensors.tree import map_tensors
-from .torch_pickle import NO_SHAPE, NO_VALUES, Foreign, Outline, Places, build, pickle_end, read_outline
+from .torch_pickle import NO_SHAPE, NO_VALUES, Outline, Places, UnsafeGlobalError, build, pickle_end, read_outline
 from .zip_file import Archive, Joined
 
 _MAX_CACHED_PICKLE = 1 << 16
@@ -29,7 +29,7 @@ def read_torch(file: File, allow_pickle: bool = False) -> Any:
     try:
         try:
             outline, places = _zipped(file) if file.read(0, min(file.size, 2)) == b"PK" else _old(file)
-        except Foreign as foreign:
+        except UnsafeGlobalError as foreign:
             return _with_objects(file, str(foreign), allow_pickle)
         return build(outline.content, places)
     except SampleError as error:
@@ -59,7 +59,7 @@ def _zipped(file: File) -> tuple[Outline, Places]:
         raise ValueError("its byte order is unknown")
     try:
         outline = (_cached_outline if len(pickled) <= _MAX_CACHED_PICKLE else _outline)(pickled)
-    except Foreign:
+    except UnsafeGlobalError:
         for name, info in records.items():  # `torch.load` checks no header
             if not archive.locate(info):
                 read(name)  # for its checksum

@@ -28,11 +28,11 @@ NO_VALUES = "it holds a meta tensor, which has no values. Save ordinary tensors.
 NO_SHAPE = "it holds a nested tensor, which has no one shape. Save ordinary tensors."
 
 
-class Foreign(Exception):
+class UnsafeGlobalError(Exception):
     """The pickle needs the class or function with this name, which is not known to be harmless."""
 
 
-class Storage(NamedTuple):
+class TensorStorage(NamedTuple):
     key: str
     dtype: torch.dtype
     nbytes: int
@@ -40,7 +40,7 @@ class Storage(NamedTuple):
 
 class Outline(NamedTuple):
     content: Any
-    storages: dict[str, Storage]
+    storages: dict[str, TensorStorage]
 
 
 Places = dict[str, tuple[File, int]]  # where the bytes of each storage start
@@ -96,14 +96,14 @@ def build(item: Any, places: Places) -> Any:
         return kind([build(value, places) for value in item])
     if kind is _Later:
         return item.function(*materialize(build(item.arguments, places)))
-    if kind is Storage:
+    if kind is TensorStorage:
         return build(_tensor(item, 0, (item.nbytes // item.dtype.itemsize,), (1,)), places)
     return item.copy() if kind is set or kind is bytearray else item
 
 
 def _count(item: Any, known: dict[int, int]) -> int:
     if type(item) is FunctionType:
-        raise Foreign("class or function")
+        raise UnsafeGlobalError("class or function")
     if type(item) not in (dict, OrderedDict, list, tuple, _Later):
         return 1
     if id(item) not in known:
@@ -112,9 +112,9 @@ def _count(item: Any, known: dict[int, int]) -> int:
     return known[id(item)]
 
 
-def _view(storage: Storage, dtype: torch.dtype, skip: int, shape: Shape, strides: Shape) -> _View:
+def _view(storage: TensorStorage, dtype: torch.dtype, skip: int, shape: Shape, strides: Shape) -> _View:
     shape, strides = tuple(shape), tuple(strides)
-    if type(storage) is not Storage or type(dtype) is not torch.dtype:
+    if type(storage) is not TensorStorage or type(dtype) is not torch.dtype:
         raise ValueError("a tensor has no storage")
     if not all(type(number) is int and 0 <= number < 1 << 60 for number in (skip, *shape, *strides)):
         raise ValueError("a tensor has an impossible shape")
@@ -134,7 +134,7 @@ def _check_backed(shape: Shape, dtype: torch.dtype, stored: int) -> None:
 
 
 def _tensor(
-    storage: Storage, skip: int, shape: Shape, strides: Shape, dtype: torch.dtype | None = None, flags: Any = None
+    storage: TensorStorage, skip: int, shape: Shape, strides: Shape, dtype: torch.dtype | None = None, flags: Any = None
 ) -> _View | _Later:
     view = _view(storage, dtype or storage.dtype, skip, shape, strides)
     if view.dtype in _INTEGERS:
@@ -157,7 +157,9 @@ def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
     return tensor.to_dense()
 
 
-def _quantised(storage: Storage, skip: int, shape: Shape, strides: Shape, scheme: tuple[Any, ...], *_: Any) -> _Later:
+def _quantised(
+    storage: TensorStorage, skip: int, shape: Shape, strides: Shape, scheme: tuple[Any, ...], *_: Any
+) -> _Later:
     return _Later(_dequantised, (_view(storage, _INTEGERS[storage.dtype], skip, shape, strides), storage.dtype, scheme))
 
 
@@ -234,23 +236,23 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    storages: dict[str, Storage]
+    storages: dict[str, TensorStorage]
 
     def find_class(self, module: str, name: str) -> Any:
         name = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name not in _FUNCTIONS:
-            raise Foreign(name)
+            raise UnsafeGlobalError(name)
         return lambda *args: _FUNCTIONS[name](*args)  # a new one, since a pickle can set attributes of what it gets
 
-    def persistent_load(self, saved: Any) -> Storage:
+    def persistent_load(self, saved: Any) -> TensorStorage:
         kind, dtype, key, _, count, *part_of = saved
         if any(part_of):
-            raise Foreign("view of a storage")  # which torch wrote before 0.4
+            raise UnsafeGlobalError("view of a storage")  # which torch wrote before 0.4
         if (kind, type(dtype), type(key), type(count)) != ("storage", torch.dtype, str, int) or count < 0:
             raise ValueError("a storage is described wrongly")
-        storage = Storage(key, dtype, count * dtype.itemsize)
+        storage = TensorStorage(key, dtype, count * dtype.itemsize)
         if self.storages.setdefault(key, storage).nbytes != storage.nbytes:
             raise ValueError("a storage has two sizes")
         return storage

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..messages import counted
+from ..messages import format_count
 from ..order.order import Order
 from ..order.segment import Counts, Seen, rests_of, rows_of, segment_of, units_of
 from ..plan.plan import Plan
 from ..plan.tables import budgets_of
+from ..stored.key_hashes import HashIndex
 from . import snapshots
-from .key_hashes import HashIndex
-from .ledger import Entry, Ledger
+from .ledger import Ledger, LedgerEntry
 from .matching import Known, matches
 from .position import Segment
-from .state import Saved
+from .state import SavedState
 
 _CURE = "resume from a checkpoint that was saved before the change"
 
@@ -33,7 +33,7 @@ class _Old(Known):
 class Change:
     """From the data of a saved state to that of `plan`."""
 
-    def __init__(self, ledger: Ledger, saved: Saved, plan: Plan) -> None:
+    def __init__(self, ledger: Ledger, saved: SavedState, plan: Plan) -> None:
         self._ledger, self._saved, self._plan = ledger, saved, plan
         self._before, self._after = snapshots.of_state(ledger, saved.data), snapshots.of_plan(ledger, plan)
         shards = set[tuple[int, int]]().union(*(keys.shards() for keys in self._after.keys))
@@ -69,9 +69,9 @@ class Change:
     def __str__(self) -> str:
         kept = sum(match.is_same and match.old < len(self._before.sources) for match in self._matches)
         return (
-            f"{counted(self.added, 'sample')} added and {self.removed:,} removed; "
-            f"{counted(len(self._new) - kept, 'source')} added and {len(self._before.sources) - kept} removed; "
-            f"{counted(len(self._after.buckets), 'bucket')} where there were {len(self._before.buckets):,}"
+            f"{format_count(self.added, 'sample')} added and {self.removed:,} removed; "
+            f"{format_count(len(self._new) - kept, 'source')} added and {len(self._before.sources) - kept} removed; "
+            f"{format_count(len(self._after.buckets), 'bucket')} where there were {len(self._before.buckets):,}"
         )
 
     def write(self) -> str:
@@ -93,7 +93,7 @@ class Change:
         facts = {"epoch": cursor.epoch, "step": cursor.step, "number": cursor.segment + 1, "sources": sources}
         facts |= {"owes": [budget is None for budget in budgets]}
         facts |= {"rests": rests_of(self._plan.order, seen, budgets, self.delivered)}
-        return self._ledger.add(Entry(facts, arrays), "segment")
+        return self._ledger.add(LedgerEntry(facts, arrays), "segment")
 
     def _history(self) -> list[_Old]:
         """The old sources, with all that the epoch has had of them."""
@@ -101,7 +101,7 @@ class Change:
         data, cursor, sizes = saved.data, saved.state.cursor, [source["size"] for source in before.sources]
         order = Order(before.buckets, data["seed"], data["shuffle"], data["window"], saved.rules)
         epoch = cursor.epoch if data["fixed_epoch"] is None else data["fixed_epoch"]
-        entry = Entry({"sources": [{}] * len(sizes)}, {})
+        entry = LedgerEntry({"sources": [{}] * len(sizes)}, {})
         if saved.segment is not None:
             entry = self._ledger.read(saved.segment, _CURE)
             order = _order(order, epoch, entry)
@@ -147,7 +147,7 @@ def read_segment(ledger: Ledger, name: str, plan: Plan) -> Segment:
     return Segment(name, epoch, step, plan, _order(plan.order, plan.epoch_of(epoch), entry))
 
 
-def _order(whole: Order, epoch: int, entry: Entry) -> Order:
+def _order(whole: Order, epoch: int, entry: LedgerEntry) -> Order:
     facts: Mapping[str, Any] = entry.facts
     seen: Sequence[Seen] = [
         Seen(entry.arrays[f"count {n}"].astype(np.int32), entry.arrays[f"missed {n}"].astype(np.int32), 0)

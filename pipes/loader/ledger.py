@@ -16,14 +16,14 @@ from ..errors import MissingPackageError, PipeError, RecipeError, StorageError
 from ..messages import redact
 from ..output import write_file
 from ..storage import Storage, paths
-from .state import Misfit
+from .state import StateMismatch
 
 _MAGIC = b"latentpipes ledger 1\n"
 _CHECKSUM = 16  # bytes
 _WAY_OUT = "Or pass strict=False, to start the next epoch on the data as it is now."
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     facts: Any  # what JSON holds
     arrays: Mapping[str, NDArray[Any]]  # of whole numbers from 0 up
 
@@ -48,23 +48,23 @@ class Ledger:
         with self._reaching(name) as (system, path):
             return bool(system.exists(path))
 
-    def add(self, entry: Entry, kind: str) -> str:
+    def add(self, entry: LedgerEntry, kind: str) -> str:
         """Write it under a name that its content decides."""
         payload = entry.payload()
         self._write(name := f"{kind}-{hashlib.blake2b(payload, digest_size=8).hexdigest()}", payload)
         return name
 
-    def write(self, name: str, entry: Entry) -> None:
+    def write(self, name: str, entry: LedgerEntry) -> None:
         if not self.has(name):  # another rank may have been quicker
             self._write(name, entry.payload())
 
-    def read(self, name: str, cure: str) -> Entry:
+    def read(self, name: str, cure: str) -> LedgerEntry:
         """`cure` says how to make the file again."""
         with self._reaching(name) as (system, path):
             data = memoryview(system.cat_file(path)) if system.exists(path) else None
         start = len(_MAGIC) + _CHECKSUM
         if data is None or data[:start] != _MAGIC + _checksum(name, data[start:]):
-            raise Misfit(
+            raise StateMismatch(
                 f"the state needs {redact(self._path(name))}, which is {'missing' if data is None else 'damaged'}. "
                 f"Give the ledger that the run had, restore that file from a copy, or {cure}. {_WAY_OUT}"
             )
@@ -72,7 +72,7 @@ class Ledger:
         payload = io.BytesIO(pa.decompress(data[start + 8 :], size, "zstd", asbytes=True))
         facts, listed = json.loads(payload.readline())
         arrays = {x: np.frombuffer(payload.read(count * np.dtype(kind).itemsize), kind) for x, kind, count in listed}
-        return Entry(facts, arrays)
+        return LedgerEntry(facts, arrays)
 
     def _write(self, name: str, payload: bytes) -> None:
         """A reader sees all of the file or none of it."""

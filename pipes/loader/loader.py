@@ -179,7 +179,7 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         saved = states.parse(state_dict)
         try:
             state, plan, segment = self._resuming(saved, self._position.segment)
-        except states.Misfit as misfit:
+        except states.StateMismatch as misfit:
             if strict and (self.on_change != "next_epoch" or isinstance(misfit, states.SplitChanged)):
                 raise
             plan, segment = self._resuming.plan, None

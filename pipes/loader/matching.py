@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..messages import some
+from ..messages import format_list
 from ..order.hashing import Ints
-from .key_hashes import HashIndex
-from .state import Misfit
+from ..stored.key_hashes import HashIndex
+from .state import StateMismatch
 
 
 @dataclass
@@ -83,9 +83,11 @@ def _require_one_reading(
         olds = [x for x in olds if x == a or old[x].index.overlap(old[a].index)]
         news = [x for x in news if x == b or new[x].index.overlap(new[b].index)]
         if len(olds) + len(news) > 2 and (a != b or olds != news):
-            raise Misfit(
-                f"the ledger cannot tell which of {some([f'{x} ({new[x].origin})' for x in news])} is which of the "
-                f"earlier sources {some([f'{x} ({old[x].origin})' for x in olds])}, since they have the same keys. "
+            raise StateMismatch(
+                f"the ledger cannot tell which of {format_list([f'{x} ({new[x].origin})' for x in news])} is which "
+                "of the "
+                f"earlier sources {format_list([f'{x} ({old[x].origin})' for x in olds])}, since they have the same "
+                "keys. "
                 "Resume the earlier data with mix(names=...) and save a state, then make the change with those names. "
                 "Or pass strict=False to start the next epoch on the data as it is now."
             )

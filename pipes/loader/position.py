@@ -7,8 +7,8 @@ from typing import Literal
 
 from ..errors import RecipeError, StateError
 from ..execute.runner import Task
-from ..order.dealing import Dealer
 from ..order.order import Order
+from ..order.per_rank import PerRankSchedule
 from ..order.schedule import Cursor, Schedule
 from ..plan import Plan
 from .ranks import World
@@ -22,7 +22,7 @@ NextPass = Literal["goes_on", "restored_at_edge", "empty"] | Cursor
 
 
 @dataclass
-class Ticket:
+class IteratorToken:
     """An iterator's right to move the position."""
 
     begun: bool = False
@@ -37,13 +37,13 @@ class Segment:
     step: int
     plan: Plan
     order: Order
-    _schedules: dict[int, Schedule | Dealer] = field(default_factory=dict, init=False)
+    _schedules: dict[int, Schedule | PerRankSchedule] = field(default_factory=dict, init=False)
 
     @property
     def start(self) -> Cursor:
         return Cursor(self.epoch, self.step, (0,) * len(self.order.buckets), self.order.segment)
 
-    def schedule(self, world_size: int) -> Schedule | Dealer:
+    def schedule(self, world_size: int) -> Schedule | PerRankSchedule:
         if world_size not in self._schedules:
             self._schedules[world_size] = self.plan.schedule_of(self.order, world_size)
         return self._schedules[world_size]
@@ -55,7 +55,7 @@ class Position:
         self.segment: Segment | None = None  # that a cursor counts in, if it says so
         self.state = State(Cursor(0, 0, (0,) * len(plan.sizes)), None)
         self.anchor: Cursor | None = None  # a restored cursor, from which steps can be counted
-        self.ticket: Ticket | None = None  # of the one iterator that is not void
+        self.ticket: IteratorToken | None = None  # of the one iterator that is not void
         self._next: NextPass = "goes_on"
 
     @property
@@ -66,7 +66,7 @@ class Position:
     def global_step(self) -> int:
         return self._before(self.state) + self.cursor.step
 
-    def schedule(self, cursor: Cursor | None = None) -> Schedule | Dealer:
+    def schedule(self, cursor: Cursor | None = None) -> Schedule | PerRankSchedule:
         """That `cursor` counts in; by default, that of a whole epoch."""
         return (self.segment_of(cursor) or self.plan).schedule(self.world().size)
 
@@ -120,14 +120,14 @@ class Position:
 
     # The course of a pass
 
-    def open_pass(self) -> Ticket:
+    def open_pass(self) -> IteratorToken:
         """For a new iterator, which voids older ones. Validation that was cut short starts again."""
         self.state = replace(self.state, cursor=self.upcoming())
         self.hold()
-        self.ticket = Ticket()
+        self.ticket = IteratorToken()
         return self.ticket
 
-    def begin_pass(self, ticket: Ticket) -> int:
+    def begin_pass(self, ticket: IteratorToken) -> int:
         """At its first batch. Returns its number of steps."""
         ticket.begun, is_empty, self._next = True, self._next == "empty", "goes_on"
         if is_empty:

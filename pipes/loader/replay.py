@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.rows import Picks
+from ..core.rows import SampleIndices
 from ..execute.runner import Runner
 
 
@@ -16,7 +16,7 @@ class SampleKey:
     source: int  # of a mix
 
 
-def keys_of(runner: Runner, picks: Picks) -> list[SampleKey]:
+def keys_of(runner: Runner, picks: SampleIndices) -> list[SampleKey]:
     found = []
     for source, row in zip(picks.sources.tolist(), picks.rows.tolist(), strict=True):
         table = runner.sources[source].table

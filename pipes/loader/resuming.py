@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.table import GROUP, POSITION, Table
-from ..messages import counted
+from ..messages import format_count
 from ..order.schedule import Cursor
 from ..plan import Plan
 from .changes import Change, read_segment
 from .ledger import Ledger
 from .position import Segment
-from .state import Misfit, Saved, SplitChanged, State, check_fits, differences
+from .state import SavedState, SplitChanged, State, StateMismatch, check_fits, differences
 from .stats import log
 
 _UPGRADE = (
@@ -38,7 +38,7 @@ class Resuming:
     continues: bool = False  # after any change
     spare: float = 0  # or else after one in which only so many files were lost
 
-    def __call__(self, saved: Saved, segment: Segment | None) -> Resumed:
+    def __call__(self, saved: SavedState, segment: Segment | None) -> Resumed:
         """`segment` is one that need not be read again."""
         plan = self.plan.under(saved.rules)
         if changes := differences(saved.data, plan.fingerprint):
@@ -47,7 +47,7 @@ class Resuming:
             segment = None
         elif segment is None or segment.name != saved.segment:
             if self.ledger is None:
-                raise Misfit(
+                raise StateMismatch(
                     "the state's data changed within its epoch, and only the ledger knows what is left of that. "
                     "Give the loader the run's ledger=, or pass strict=False to start the next epoch."
                 )
@@ -55,13 +55,13 @@ class Resuming:
         check_fits(saved.state.cursor, (segment or plan).order)
         return Resumed(saved.state, plan, segment)
 
-    def _split_has_changed(self, saved: Saved) -> bool:
+    def _split_has_changed(self, saved: SavedState) -> bool:
         if "splits" not in saved.data:  # an older state does not record them
             return not all(split[4] for built in self.plan.tables for split in built.table.splits)
         old, new = Counter(saved.data["splits"]), Counter(self.plan.fingerprint["splits"])
         return bool(old - new and new - old)  # adding or removing a source changes the counts in only one direction
 
-    def _changed(self, saved: Saved, changes: str) -> Resumed:
+    def _changed(self, saved: SavedState, changes: str) -> Resumed:
         plan, cursor, change = self.plan.under(max(saved.rules, 2)), saved.state.cursor, None
         upgrade = _UPGRADE * ("splits" not in saved.data)
         if self._split_has_changed(saved):
@@ -69,7 +69,7 @@ class Resuming:
                 "the state's data was split in another way, so its validation samples would be trained on. Give the "
                 f"split that the run had, or pass strict=False to start the next epoch on the new one.{upgrade}"
             )
-        misfit = Misfit(
+        misfit = StateMismatch(
             f"the state does not fit this loader: {changes}. Undo the change, or pass strict=False to start the next "
             "epoch on the data as it is now. With ledger= and on_change='continue', the run goes on at its step."
             + upgrade
@@ -91,6 +91,6 @@ class Resuming:
             log.warning("%s The epoch had not begun.", said)
             return Resumed(saved.moved(Cursor(cursor.epoch, 0, (0,) * len(plan.sizes))), plan, None)
         segment = read_segment(self.ledger, change.write(), plan)
-        rest = f"The epoch has had {counted(change.delivered, 'sample')}, and {segment.order.total:,} are to come."
+        rest = f"The epoch has had {format_count(change.delivered, 'sample')}, and {segment.order.total:,} are to come."
         log.warning("%s %s. %s", said, change, rest)
         return Resumed(saved.moved(segment.start), plan, segment)

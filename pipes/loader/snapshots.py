@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..order.order import Bucket, Part
-from ..plan.plan import Plan, short
+from ..plan.plan import Plan, short_digest
 from ..plan.tables import weights_text
-from .key_hashes import Keys
-from .ledger import Entry, Ledger
+from ..stored.key_hashes import KeyHashes
+from .ledger import Ledger, LedgerEntry
 
 _CURE = "remove what is left of it and build a loader with ledger= on the data as it was"
 _SINCE_FORMAT_2 = ("records", "names")
@@ -21,7 +21,7 @@ class Snapshot:
     sources: Sequence[Mapping[str, Any]]  # each one's "name", "origin", "size", and the file with its "keys"
     buckets: Sequence[Bucket]
     settings: str  # a digest of the arguments that decide weights and buckets
-    keys: Sequence[Keys]
+    keys: Sequence[KeyHashes]
 
 
 def keep(ledger: Ledger, plan: Plan) -> None:
@@ -29,8 +29,8 @@ def keep(ledger: Ledger, plan: Plan) -> None:
     for variant in [plan, *plan.older_variants()]:
         for built, source in zip(variant.tables, _sources(variant), strict=True):
             if not ledger.has(source["keys"]):  # versions that differ only in weights or buckets share this file
-                arrays = {name: x for name, x in vars(Keys.of(built.table)).items() if x is not None}
-                ledger.write(source["keys"], Entry(None, arrays))
+                arrays = {name: x for name, x in vars(KeyHashes.of(built.table)).items() if x is not None}
+                ledger.write(source["keys"], LedgerEntry(None, arrays))
         for unknown in ((), ("contents",), ("contents", *_SINCE_FORMAT_2)):
             if not ledger.has(name := _name(variant.fingerprint | dict.fromkeys(unknown))):
                 ledger.write(name, _entry(variant))
@@ -58,7 +58,7 @@ def of_state(ledger: Ledger, fingerprint: Mapping[str, Any]) -> Snapshot:
     return Snapshot(facts["sources"], buckets, facts["settings"], _keys(ledger, facts["sources"]))
 
 
-def _entry(plan: Plan) -> Entry:
+def _entry(plan: Plan) -> LedgerEntry:
     arrays: dict[str, Any] = {}
     sources, buckets = _sources(plan), plan.order.buckets
     counts = [0] * len(sources)
@@ -72,17 +72,17 @@ def _entry(plan: Plan) -> Entry:
                     arrays[name] = np.zeros(size, np.int32)
                 arrays[name][part.rows] = counts[part.source]
     listed = [[[part.source, part.size, part.quota, part.stratum] for part in bucket.parts] for bucket in buckets]
-    return Entry({"sources": sources, "buckets": listed, "settings": _settings(plan)}, arrays)
+    return LedgerEntry({"sources": sources, "buckets": listed, "settings": _settings(plan)}, arrays)
 
 
 def _name(fingerprint: Mapping[str, Any]) -> str:
     parts = [fingerprint.get(x) for x in ("samples", "keys", "buckets", "weights", *_SINCE_FORMAT_2)]
-    return f"data-{short([*parts, *filter(None, [fingerprint.get('contents')])])}"
+    return f"data-{short_digest([*parts, *filter(None, [fingerprint.get('contents')])])}"
 
 
 def _sources(plan: Plan) -> list[dict[str, Any]]:
     return [
-        {"name": name, "origin": x.table.where_from(), "size": size, "keys": f"keys-{short(digests)}"}
+        {"name": name, "origin": x.table.where_from(), "size": size, "keys": f"keys-{short_digest(digests)}"}
         for x, name in zip(plan.tables, plan.chain.names(), strict=True)
         for size in [len(x.table)]
         for digests in [[*x.digests, size, *filter(None, [x.contents])]]
@@ -90,13 +90,13 @@ def _sources(plan: Plan) -> list[dict[str, Any]]:
 
 
 def _settings(plan: Plan) -> str:
-    return short([weights_text(plan.chain), plan.chain.order.by])
+    return short_digest([weights_text(plan.chain), plan.chain.order.by])
 
 
-def _keys(ledger: Ledger, sources: Sequence[Mapping[str, Any]]) -> list[Keys]:
+def _keys(ledger: Ledger, sources: Sequence[Mapping[str, Any]]) -> list[KeyHashes]:
     found = []
     for source in sources:
         arrays = ledger.read(source["keys"], _CURE).arrays
         kinds: dict[str, Any] = {"names": np.uint64, "firsts": np.int64, "lengths": np.int64, "contents": np.uint64}
-        found.append(Keys(**{name: array.astype(kinds[name], copy=False) for name, array in arrays.items()}))
+        found.append(KeyHashes(**{name: array.astype(kinds[name], copy=False) for name, array in arrays.items()}))
     return found

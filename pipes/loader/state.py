@@ -29,11 +29,11 @@ _MEANINGS = {
 _ALWAYS = {"seed", "samples", "keys", "shuffle", "window", "fixed_epoch", "buckets", "weights"}
 
 
-class Misfit(StateError):
+class StateMismatch(StateError):
     """The state is whole, and cannot go on within its epoch. The message's first sentence says why."""
 
 
-class SplitChanged(Misfit):
+class SplitChanged(StateMismatch):
     """Going on would train on the run's validation samples, so `on_change` does not apply."""
 
 
@@ -46,7 +46,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedState:
     state: State
     data: Mapping[str, Any]  # the fingerprint
     rules: int
@@ -70,7 +70,7 @@ def encode(state: State, plan: Plan, segment: str | None, size: int) -> dict[str
     return {KEY: json.dumps(content | {"check": _checksum(content)}, separators=(",", ":"))}
 
 
-def parse(saved: Mapping[str, Any]) -> Saved:
+def parse(saved: Mapping[str, Any]) -> SavedState:
     if not isinstance(saved, Mapping) or KEY not in saved:
         raise StateError(
             f"this is not a state of a latentpipes Loader, which has the key {KEY!r}. To take over a run from "
@@ -98,7 +98,7 @@ def parse(saved: Mapping[str, Any]) -> Saved:
         _count(content["data"]["samples"])
         state = State(cursor, content["batch"], (epoch, step), content["before"])
         left = content["size"] and content["size"] - sum(done)
-        return Saved(state, content["data"], content["rules"], content["segment"], left)
+        return SavedState(state, content["data"], content["rules"], content["segment"], left)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise StateError(f"the state is damaged ({error!r:.100}). Use an earlier checkpoint.") from None
 
@@ -109,7 +109,7 @@ def check_fits(cursor: Cursor, order: Order) -> None:
         raise StateError("the state is damaged: its cursor lies outside the data. Use an earlier checkpoint.")
 
 
-def next_epoch(saved: Saved, plan: Plan, misfit: Misfit) -> tuple[State, int]:
+def next_epoch(saved: SavedState, plan: Plan, misfit: StateMismatch) -> tuple[State, int]:
     """For a state that does not fit: the start of its next epoch, and how many samples that passes over."""
     cursor, rest, is_known = saved.state.cursor, saved.left, True
     if rest is None:  # format 1 does not hold the size of a weighted epoch, so today's stands in for it

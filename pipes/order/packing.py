@@ -7,19 +7,21 @@ from typing import NamedTuple
 _CANDIDATES = 48  # lengths among which the best filling of a pack is looked for
 
 
-class Kind(NamedTuple):
+class PackLayout(NamedTuple):
     """Packs with the same lengths in them."""
 
     packs: int
     contents: dict[int, int]  # the samples of each bucket in one of them
 
 
-def pack(lengths: Sequence[int], totals: Sequence[int], budget: int, groups: Sequence[Sequence[int]]) -> list[Kind]:
+def pack(
+    lengths: Sequence[int], totals: Sequence[int], budget: int, groups: Sequence[Sequence[int]]
+) -> list[PackLayout]:
     """Packs of at most `budget` that hold the `totals` of the buckets exactly. Each takes from one of `groups`.
 
     Neither way to fill a pack is always the better one, so both are tried.
     """
-    kinds: list[Kind] = []
+    kinds: list[PackLayout] = []
     for group in groups:
         order = sorted((bucket for bucket in group if totals[bucket]), key=lengths.__getitem__)
         tries = [list(_kinds(order, lengths, list(totals), budget, exact)) for exact in (False, True)]
@@ -27,7 +29,9 @@ def pack(lengths: Sequence[int], totals: Sequence[int], budget: int, groups: Seq
     return kinds
 
 
-def _kinds(order: Sequence[int], lengths: Sequence[int], left: list[int], budget: int, exact: bool) -> Iterator[Kind]:
+def _kinds(
+    order: Sequence[int], lengths: Sequence[int], left: list[int], budget: int, exact: bool
+) -> Iterator[PackLayout]:
     """Start a pack with the longest sample, fill it, and make as many like it as there are samples for."""
     order = list(order)
     while order:
@@ -44,7 +48,7 @@ def _kinds(order: Sequence[int], lengths: Sequence[int], left: list[int], budget
             left[bucket] -= packs * count
             if not left[bucket]:
                 order.remove(bucket)
-        yield Kind(packs, contents)
+        yield PackLayout(packs, contents)
 
 
 def _fullest(stock: Sequence[tuple[int, int]], lengths: Sequence[int], room: int) -> Iterator[tuple[int, int]]:

@@ -13,7 +13,7 @@ from ..core.arguments import as_list, conform
 from ..core.settings import OrderSettings, Packing, grid_of
 from ..core.table import Table
 from ..errors import RecipeError
-from ..messages import some
+from ..messages import format_list
 from ..order.hashing import Ints
 from ..order.order import Bucket, Part
 from ..order.quotas import apportion
@@ -144,7 +144,7 @@ def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
         labels = [label_text(bucket.label) for bucket in buckets]
         if given and not set(given) & set(labels):  # a split or a limit may well lack some of them
             raise RecipeError(
-                f"batch: sizes names {some(list(given))}, but the buckets are {some(labels)}. Name those."
+                f"batch: sizes names {format_list(list(given))}, but the buckets are {format_list(labels)}. Name those."
             )
         sizes = [given.get(label, default) for label in labels]
     else:

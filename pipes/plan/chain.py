@@ -150,7 +150,7 @@ class Chain:
                 raise RecipeError("the batch is already collated here. Use collate once, before pin and to_device.")
             self.collation = stage.collation()
         elif isinstance(stage, DeviceStage | BatchStage):
-            if isinstance(stage, DeviceStage) and any(map(moves, self.after)):
+            if isinstance(stage, DeviceStage) and any(map(moves_to_device, self.after)):
                 raise RecipeError(f"{stage.stage_name()} cannot follow to_device. Write pin, then to_device once.")
             self._check_keep(stage)
             self.collation = self.collation or Collation()
@@ -172,5 +172,5 @@ def _casts(stage: Stage, path: str) -> bool:
     return rule_for(stage.declare().casts_to, path.partition(".")[0], path).dtype is not None
 
 
-def moves(stage: Stage) -> bool:
+def moves_to_device(stage: Stage) -> bool:
     return isinstance(stage, DeviceStage) and stage.moves

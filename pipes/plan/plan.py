@@ -12,15 +12,15 @@ from ..core.stage import AnyPipe, DeviceStage, RowsStage
 from ..core.table import RECORD
 from ..errors import RecipeError, SampleError
 from ..formats.manifest.numbers import require_clear_numbers
-from ..order.dealing import Dealer, PackDealer
 from ..order.hashing import key_of
 from ..order.order import RULES, Order
 from ..order.packing import pack
+from ..order.per_rank import PackSchedule, PerRankSchedule
 from ..order.schedule import Schedule
 from ..tensors.dtypes import Dtypes
 from . import buckets
 from .chain import Chain
-from .sources import PlannedSource, keyed
+from .sources import PlannedSource, with_noise_keys
 from .strata import Strata, strata_of
 from .tables import BuiltTable, built_tables, quotas_of
 
@@ -51,7 +51,7 @@ class Plan:
     given_epoch: int | Literal["auto"] | None
     rules: int = RULES
     _older: dict[int, "Plan"] = field(default_factory=dict, init=False)
-    _schedules: dict[int, Schedule | Dealer] = field(default_factory=dict, init=False)
+    _schedules: dict[int, Schedule | PerRankSchedule] = field(default_factory=dict, init=False)
 
     @cached_property
     def sources(self) -> list[PlannedSource]:
@@ -59,7 +59,7 @@ class Plan:
         for built, stages in zip(self.tables, self.chain.sample_stages(), strict=True):
             casts = [stage.declare().casts_to for stage in (*(stage for stage, _ in stages), *self.chain.after)]
             require_clear_numbers(built.table, [name for cast in casts if isinstance(cast, Mapping) for name in cast])
-            planned = keyed([stage.prepared(built.context.storage) for stage, _ in stages], "sample")
+            planned = with_noise_keys([stage.prepared(built.context.storage) for stage, _ in stages], "sample")
             guarded = [own._replace(later=later) for own, (_, later) in zip(planned, stages, strict=True)]
             found.append(PlannedSource(built.table, built.context.storage, guarded))
         return found
@@ -150,25 +150,27 @@ class Plan:
         told, names = self.chain.order, self.chain.names()
         numbered = [built.digests[1] for built in self.tables if built.digests[1]]
         contents = [built.contents for built in self.tables]
-        splits = [short([split[:4] for split in built.table.splits])[:8] for built in self.tables]
+        splits = [short_digest([split[:4] for split in built.table.splits])[:8] for built in self.tables]
         found = {
             "seed": self.seed,
             "samples": sum(len(built.table) for built in self.tables),
-            "keys": short([built.digests[0] for built in self.tables]),
+            "keys": short_digest([built.digests[0] for built in self.tables]),
             "shuffle": self.order.shuffle,
             "window": self.order.window,
             "fixed_epoch": self.fixed_epoch,
             "buckets": buckets.digest(self.order.buckets),
-            "weights": short([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
-            "packs": told.packing and short([told.packing.max_tokens, self.lengths, self._packed_together]),
-            "contents": short(contents) if any(contents) and None not in contents else None,
+            "weights": short_digest([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
+            "packs": told.packing and short_digest([told.packing.max_tokens, self.lengths, self._packed_together]),
+            "contents": short_digest(contents) if any(contents) and None not in contents else None,
             "splits": dict(sorted(Counter(splits).items())),
         }
         return (
-            found | ({"records": short(numbered)} if numbered else {}) | ({"names": short(names)} if any(names) else {})
+            found
+            | ({"records": short_digest(numbered)} if numbered else {})
+            | ({"names": short_digest(names)} if any(names) else {})
         )
 
-    def schedule(self, world_size: int) -> Schedule | Dealer:
+    def schedule(self, world_size: int) -> Schedule | PerRankSchedule:
         """Of a whole epoch."""
         if world_size not in self._schedules:
             schedule = self.schedule_of(self.order, world_size)
@@ -184,22 +186,22 @@ class Plan:
             self._schedules[world_size] = schedule
         return self._schedules[world_size]
 
-    def schedule_of(self, order: Order, world_size: int) -> Schedule | Dealer:
+    def schedule_of(self, order: Order, world_size: int) -> Schedule | PerRankSchedule:
         """For its own order, or that of a segment."""
         told, sizes = self.chain.order, self.sizes
         totals, seed = [bucket.total for bucket in order.buckets], order.seed if order.shuffle else None
         if told.packing is not None:
             kinds = pack(self.lengths, totals, told.packing.max_tokens, self._packed_together)
-            return PackDealer(kinds, totals, self.drop_last, seed, world_size)
+            return PackSchedule(kinds, totals, self.drop_last, seed, world_size)
         if told.per_rank:
-            return Dealer(totals, sizes, self.drop_last, seed, world_size)
+            return PerRankSchedule(totals, sizes, self.drop_last, seed, world_size)
         return Schedule(totals, [size * world_size for size in sizes], self.drop_last, seed, world_size)
 
     def global_batch(self, world_size: int) -> str:
         """A digest of what divides an epoch into steps."""
         if self.chain.order.per_rank:
-            return short([self.drop_last, "per rank", world_size, *self.sizes])
-        return short([self.drop_last, *(size * world_size for size in self.sizes)])
+            return short_digest([self.drop_last, "per rank", world_size, *self.sizes])
+        return short_digest([self.drop_last, *(size * world_size for size in self.sizes)])
 
     def epoch_of(self, epoch: int) -> int:
         """Whose order and noise a pass has."""
@@ -214,5 +216,5 @@ class Plan:
         return list(groups.values())
 
 
-def short(value: object) -> str:
+def short_digest(value: object) -> str:
     return f"{key_of(value):016x}"

@@ -25,7 +25,7 @@ class PlannedSource:
     stages: Sequence[PlannedStage]
 
 
-def keyed(stages: Sequence[RowsStage], level: str) -> list[PlannedStage]:
+def with_noise_keys(stages: Sequence[RowsStage], level: str) -> list[PlannedStage]:
     """Noise is keyed by a stage's own key, and by how many random stages with the same key come before it."""
     counts: Counter[tuple[str, ...]] = Counter()
     occurrences: Counter[tuple[str, ...]] = Counter()

@@ -1,6 +1,6 @@
 """Bytes from a path or URL: handles, ranges, retries and the cache."""
 
-from .file import File, MemoryFile, Section, member_path
+from .file import ArchiveMember, File, MemoryFile, member_path
 from .storage import Storage
 
-__all__ = ["File", "MemoryFile", "Section", "Storage", "member_path"]
+__all__ = ["ArchiveMember", "File", "MemoryFile", "Storage", "member_path"]

@@ -117,7 +117,7 @@ class MemoryFile(File):
         target[:] = self._data[offset : offset + len(target)]
 
 
-class Section(File):
+class ArchiveMember(File):
     """A member of an archive, stored without compression at `start`."""
 
     def __init__(self, archive: File, name: str, start: int, size: int) -> None:
@@ -169,7 +169,7 @@ class ReadAhead(File):
 
 
 def member_path(archive: str, name: str, start: int, size: int) -> str:
-    """The text that `Storage.open` turns into a `Section`."""
+    """The text that `Storage.open` turns into a `ArchiveMember`."""
     return f"{archive}::{name}@{start}+{size}"
 
 

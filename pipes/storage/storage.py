@@ -15,10 +15,10 @@ from ..errors import RecipeError, SampleError, StorageError
 from . import local, paths
 from .cache.derived import DerivedFile, read_note, write_note
 from .cache.folder import Cache, usual_folder
-from .file import WHOLE, File, Section, split_member
-from .pins import Pins
+from .file import WHOLE, ArchiveMember, File, split_member
+from .file_versions import FileVersions
+from .lru import LruCache
 from .prefetch import PrefetchScope
-from .recent import Recent
 from .remote.catalog import Remote
 from .remote.credentials import Credentials
 from .secrets import holds_secret
@@ -53,9 +53,9 @@ class Storage:
             cache_limit,
         )
         self._remote = Remote(Credentials(storage_options), self._cache, caches_ranges=cache_dir is not None)
-        self._derived: Recent[tuple[str, str], File] = Recent()
-        self._handles: Recent[str, File] = Recent()
-        self._pins: tuple[Pins, ...] = ()
+        self._derived: LruCache[tuple[str, str], File] = LruCache()
+        self._handles: LruCache[str, File] = LruCache()
+        self._pins: tuple[FileVersions, ...] = ()
         self.looks: dict[tuple[str, str], object] | None = None  # if set, it collects each `look` that is relied on
 
     @classmethod
@@ -76,7 +76,7 @@ class Storage:
 
         The hold outlasts the block, and goes with the new storage to workers. This one is not affected.
         """
-        pinned, pins = Storage(*self._settings), Pins()
+        pinned, pins = Storage(*self._settings), FileVersions()
         pinned._cache, pinned._remote = self._cache, self._remote
         pinned._derived, pinned._handles = self._derived, self._handles
         pinned._pins = (*self._pins, pins)
@@ -108,7 +108,7 @@ class Storage:
         It needs no closing. A missing file is a `SampleError`, and so is a change to one that `pinning` holds.
         """
         if member := split_member(path):
-            return Section(self.open(member[0]), *member[1:])
+            return ArchiveMember(self.open(member[0]), *member[1:])
         try:
             return self._open(path)
         except SampleError as error:

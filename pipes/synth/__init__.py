@@ -7,9 +7,9 @@ from ..errors import RecipeError
 from ..messages import suggest
 from ..storage import paths
 from . import columns, pixels, precomputed, shards, tensor_files
-from .maker import Maker
+from .maker import SampleWriter
 
-WRITERS: dict[str, Callable[[Path, Maker], Path]] = {
+WRITERS: dict[str, Callable[[Path, SampleWriter], Path]] = {
     writer.__name__: writer
     for writer in (
         tensor_files.cogvideox_cache,
@@ -44,4 +44,4 @@ def synthesize(recipe: str, folder: paths.PathLike, samples: int = 16, seed: int
     root = Path(folder).expanduser()
     if paths.is_url(str(folder)) or (root.exists() and (not root.is_dir() or any(root.iterdir()))):
         raise RecipeError(f"{paths.redact(str(folder))} is not an empty local folder. Give a new one.")
-    return WRITERS[recipe](root, Maker(samples, seed, full_size))
+    return WRITERS[recipe](root, SampleWriter(samples, seed, full_size))

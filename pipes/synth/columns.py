@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from .maker import Maker, inside
+from .maker import SampleWriter, inside
 
 
-def fastvideo_parquet(root: Path, make: Maker) -> Path:
+def fastvideo_parquet(root: Path, make: SampleWriter) -> Path:
     import pyarrow.parquet as pq
 
     shape, (length, width) = make.size((16, 3, 8, 12), (16, 20, 60, 104)), make.size((12, 16), (160, 4096))

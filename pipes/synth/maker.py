@@ -13,7 +13,7 @@ _SUBJECTS = "a red kite", "two otters", "a paper boat", "an old tram", "a lighth
 _SCENES = "at dawn", "in the rain", "seen from above", "in slow motion", "under neon light"
 
 
-class Maker:
+class SampleWriter:
     def __init__(self, samples: int, seed: int, full_size: bool) -> None:
         self.samples, self.full_size = samples, full_size
         self._generator = torch.Generator().manual_seed(seed)

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from .maker import Maker, inside
+from .maker import SampleWriter, inside
 
 
-def i2v_flow(root: Path, make: Maker) -> Path:
+def i2v_flow(root: Path, make: SampleWriter) -> Path:
     """The latents' folder has its default name, whatever their size."""
     shape, text = make.size((16, 3, 8, 12), (16, 13, 60, 90)), make.size((10, 32), (226, 4096))
     with inside(root / "metadata.jsonl").open("w") as manifest:
@@ -33,7 +33,7 @@ def i2v_flow(root: Path, make: Maker) -> Path:
     return root
 
 
-def image_caption(root: Path, make: Maker) -> Path:
+def image_caption(root: Path, make: SampleWriter) -> Path:
     """Every fifth picture is upright."""
     with inside(root / "metadata.jsonl").open("w") as manifest:
         for number in range(make.samples):
@@ -44,7 +44,7 @@ def image_caption(root: Path, make: Maker) -> Path:
     return root
 
 
-def kohya_cache(root: Path, make: Maker) -> Path:
+def kohya_cache(root: Path, make: SampleWriter) -> Path:
     """For Flux, with flip_aug. Every fifth picture is upright, and the last of several has no caption."""
     tokens, channels = make.size((8, 32), (512, 4096))
     for number in range(make.samples):
@@ -75,7 +75,7 @@ def kohya_cache(root: Path, make: Maker) -> Path:
     return root
 
 
-def video_caption(root: Path, make: Maker) -> Path:
+def video_caption(root: Path, make: SampleWriter) -> Path:
     from ..formats.video.writer import write_clip  # loads FFmpeg
 
     rows = [(f"clip_{number:05}.mp4", make.caption(number)) for number in range(make.samples)]

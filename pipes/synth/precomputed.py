@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ..pipe import from_table
-from ..precomputing import precompute
-from .maker import Maker
+from ..tools.precompute import precompute
+from .maker import SampleWriter
 
 
-def precomputed(root: Path, maker: Maker) -> Path:
+def precomputed(root: Path, maker: SampleWriter) -> Path:
     shape, (length, width) = maker.size((16, 3, 8, 12), (16, 21, 60, 104)), maker.size((12, 32), (200, 4096))
     rows = [{"clip": f"clip_{number:05}.mp4", "caption": maker.caption(number)} for number in range(maker.samples)]
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save, save_file
 
 from ..extras import import_extra
-from .maker import Maker, inside
+from .maker import SampleWriter, inside
 
 
 def _stretches(samples: int, most: int = 4) -> list[range]:
@@ -18,7 +18,7 @@ def _stretches(samples: int, most: int = 4) -> list[range]:
     return [range(samples * shard // count, samples * (shard + 1) // count) for shard in range(count)]
 
 
-def latent_shards(root: Path, make: Maker) -> Path:
+def latent_shards(root: Path, make: SampleWriter) -> Path:
     side, features = make.size(16, 32), make.size((16, 48), (256, 768))
     shards = _stretches(make.samples)
     for number, rows in enumerate(shards):
@@ -34,7 +34,7 @@ def latent_shards(root: Path, make: Maker) -> Path:
     return root
 
 
-def mds_latents(root: Path, make: Maker) -> Path:
+def mds_latents(root: Path, make: SampleWriter) -> Path:
     streaming = import_extra("streaming", "mds", "Writing MDS")
     shape, (length, width) = make.size((16, 3, 8, 12), (16, 9, 60, 104)), make.size((16, 64), (256, 4096))
     arrays = ["latents", "latents_cond", "prompt_embeds", "pooled_prompt_embeds", "prompt_attention_mask"]
@@ -51,7 +51,7 @@ def mds_latents(root: Path, make: Maker) -> Path:
     return root
 
 
-def webdataset_latents(root: Path, make: Maker) -> Path:
+def webdataset_latents(root: Path, make: SampleWriter) -> Path:
     side, text = make.size(16, 64), make.size((8, 32), (77, 768))
     for shard, numbers in enumerate(_stretches(make.samples)):
         with tarfile.open(inside(root / f"{shard:05}.tar"), "w") as archive:

@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from .maker import Maker, inside
+from .maker import SampleWriter, inside
 
 
-def mochi_latents(root: Path, make: Maker) -> Path:
+def mochi_latents(root: Path, make: SampleWriter) -> Path:
     shape, (length, width) = make.size((3, 12, 20), (28, 60, 106)), make.size((16, 64), (256, 4096))
     for number in range(make.samples):
         name = f"part{number % 2}/clip_{number:05}"
@@ -25,7 +25,7 @@ def mochi_latents(root: Path, make: Maker) -> Path:
     return root / "videos"
 
 
-def cogvideox_cache(root: Path, make: Maker) -> Path:
+def cogvideox_cache(root: Path, make: SampleWriter) -> Path:
     frames, height, width = make.size((9, 64, 96), (49, 480, 720))
     prompts = [make.caption(number) for number in range(make.samples)]
     stems = [f"clip.{number:05}" for number in range(make.samples)]
@@ -42,7 +42,7 @@ def cogvideox_cache(root: Path, make: Maker) -> Path:
     return root
 
 
-def wan_tensors(root: Path, make: Maker) -> Path:
+def wan_tensors(root: Path, make: SampleWriter) -> Path:
     shape = make.size((3, 8, 12), (21, 60, 104))
     with inside(root / "metadata.csv").open("w", newline="") as file:
         rows = [(f"video_{number:05}.mp4", make.caption(number)) for number in range(make.samples)]
@@ -60,7 +60,7 @@ def wan_tensors(root: Path, make: Maker) -> Path:
     return root
 
 
-def repa_moments(root: Path, make: Maker) -> Path:
+def repa_moments(root: Path, make: SampleWriter) -> Path:
     side = make.size(16, 32)
     names = [f"{number // 1000:05}/img-mean-std-{number:08}.npy" for number in range(make.samples)]
     for name in names:
@@ -71,7 +71,7 @@ def repa_moments(root: Path, make: Maker) -> Path:
     return root
 
 
-def musubi_cache(root: Path, make: Maker) -> Path:
+def musubi_cache(root: Path, make: SampleWriter) -> Path:
     """Two shapes, and two stretches of each clip, which share its text."""
     frames, short, long = make.size((3, 8, 12), (21, 60, 104))
     for number in range(make.samples):
@@ -87,7 +87,7 @@ def musubi_cache(root: Path, make: Maker) -> Path:
     return root
 
 
-def ltx_precomputed(root: Path, make: Maker) -> Path:
+def ltx_precomputed(root: Path, make: SampleWriter) -> Path:
     """Landscape and portrait, which have equally many tokens."""
     (frames, short, long), text = make.size((3, 8, 12), (7, 16, 24)), make.size((16, 32), (256, 4096))
     for number in range(make.samples):
@@ -100,7 +100,7 @@ def ltx_precomputed(root: Path, make: Maker) -> Path:
     return root
 
 
-def diffsynth_cache(root: Path, make: Maker) -> Path:
+def diffsynth_cache(root: Path, make: SampleWriter) -> Path:
     """Wan's inputs from two ranks, less the Pillow frames, so that they load without `allow_pickle`."""
     frames, height, width = make.size((3, 8, 12), (21, 60, 104))
     for number in range(make.samples):

@@ -69,14 +69,14 @@ class Nested(Column):
         return list(map(self.form, zipped))
 
 
-Picked = tuple[list[int], list[int]]  # places in the batch, and the rows that go there
+RowSelection = tuple[list[int], list[int]]  # places in the batch, and the rows that go there
 
 
 @dataclass(eq=False)
-class RowsOf(Column):
+class ShardRowsColumn(Column):
     """Rows of contiguous tensors that agree in everything but their length."""
 
-    shards: Sequence[tuple[Ref, Picked]]
+    shards: Sequence[tuple[Ref, RowSelection]]
     length: int
     shape: Shape
     dtype: torch.dtype
@@ -84,7 +84,7 @@ class RowsOf(Column):
     checked: str | None = None  # as for a `Ref`
 
     @classmethod
-    def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, Picked]) -> "RowsOf | None":
+    def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, RowSelection]) -> "ShardRowsColumn | None":
         """None unless the shards, which both have as keys, are alike and have all the rows."""
         shards = [(tensors[shard], picks) for shard, picks in picked.items()]
         first = shards[0][0]
@@ -109,11 +109,11 @@ class RowsOf(Column):
         size = math.prod(self.shape) * self.dtype.itemsize
         return ((ref.file, ref.offset + row * size, size) for ref, (_, rows) in self.shards for row in rows if size)
 
-    def _blocks(self, together: int) -> Mapping[int, Sequence[tuple[Ref, Picked]]]:
+    def _blocks(self, together: int) -> Mapping[int, Sequence[tuple[Ref, RowSelection]]]:
         """Divide the batch into blocks of `together` samples, and return the rows of each by its first place."""
         if together >= self.length:
             return {0: self.shards}
-        blocks: dict[int, list[tuple[Ref, Picked]]] = defaultdict(list)
+        blocks: dict[int, list[tuple[Ref, RowSelection]]] = defaultdict(list)
         for ref, (places, rows) in self.shards:
             end = 0
             for number, members in groupby(places, lambda place: place // together):

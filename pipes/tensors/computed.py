@@ -62,7 +62,7 @@ class Converted(Lazy):
                 copy_checked(block, place)
 
 
-class StandIn(Converted):
+class Replacement(Converted):
     """A tensor that was given in place of a sample's own. Each sample gets a copy."""
 
     __slots__ = ()

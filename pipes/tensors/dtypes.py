@@ -10,7 +10,7 @@ import torch
 from ..errors import RecipeError
 from ..messages import suggest
 from .lazy import Tensorlike
-from .tree import TENSORS, as_tensors, is_structure, like, map_tensors, tensors
+from .tree import TENSORS, as_tensors, is_structure, map_tensors, same_container, tensors
 
 Dtype = torch.dtype | str
 Dtypes = Dtype | Mapping[str, Dtype | None] | None
@@ -96,7 +96,7 @@ def cast_tensors(
             inner = f"{path}.{key}" if path else str(key)
             item = as_tensors(item, inner) if rule_for(dtypes, field or inner, inner).takes_numbers else item
             items[key] = cast_tensors(convert, small, dtypes, item, field or inner, inner, seen)
-        return items if isinstance(value, Mapping) else like(value, items.values())
+        return items if isinstance(value, Mapping) else same_container(value, items.values())
 
     def cast(tensor: Tensorlike) -> Any:
         inner = path if tensor is value else paths[id(tensor)]

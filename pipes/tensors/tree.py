@@ -20,7 +20,7 @@ class Group(list[Any]):
     """A list that is structure, not data: `collate` batches its items one by one, even if it has none."""
 
 
-def like(container: list[Any] | tuple[Any, ...], items: Iterable[Any]) -> Any:
+def same_container(container: list[Any] | tuple[Any, ...], items: Iterable[Any]) -> Any:
     """`items` in a container of the same type."""
     if isinstance(container, torch.Size):  # which cannot hold tensors
         return tuple(items)
@@ -44,7 +44,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, seen: dict[int, Any]
         own.update(items)
         return own
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return like(value, [map_tensors(function, item, seen) for item in value])
+        return same_container(value, [map_tensors(function, item, seen) for item in value])
     return value
 
 
@@ -72,7 +72,7 @@ def materialize(value: Any) -> Any:
     return map_tensors(lambda item: item.tensor() if isinstance(item, Lazy) else item, value)
 
 
-def unshared(value: Any) -> Any:
+def deep_copy(value: Any) -> Any:
     """A copy that a user's function can change in place."""
     return map_tensors(lambda item: item if isinstance(item, Lazy) else item.clone(), value)
 
@@ -84,7 +84,7 @@ def from_numpy(value: Any) -> Any:
     if type(value) is dict or (isinstance(value, Mapping) and any(isinstance(x, np.ndarray) for x in value.values())):
         return {key: from_numpy(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return like(value, map(from_numpy, value))
+        return same_container(value, map(from_numpy, value))
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
     return value

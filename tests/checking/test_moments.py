@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from latentpipes.checking.moments import BLOCK, Moments
+from latentpipes.tools.check.moments import BLOCK, Moments
 
 
 @pytest.mark.parametrize("dim", [0, 1])

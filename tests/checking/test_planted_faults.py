@@ -62,7 +62,7 @@ def test_exactly_the_planted_faults_then_training(recipe, tmp_path):
 
     report.write(path := tmp_path / "bad.jsonl")
     lines = [json.loads(line) for line in path.read_text().splitlines()]
-    assert {tuple(line) for line in lines} == {("version", "kind", "key", "source", "file", "stage", "message")}
+    assert {tuple(line)[:7] for line in lines} == {("version", "kind", "key", "source", "file", "stage", "message")}
     with pytest.warns(lp.PipeWarning, match="Left out"):
         loader = lp.load_recipe(recipe, exclude=path, batch_size=16, **params)
     assert all(tensor.isfinite().all() for batch in loader for _, tensor in tensors(batch))

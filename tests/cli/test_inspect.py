@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import latentpipes as lp
-from latentpipes.inspecting import access, trial
 from latentpipes.storage import local
 from latentpipes.tensors.tree import leaves
+from latentpipes.tools.inspect import access, trial
 from tests.cli.layouts import COUNT, LAYOUTS, NUMBERS, full, put
 from tests.recipes.tools import every_recipe, root_of, snapshot, write_mds
 from tests.servers import http_server

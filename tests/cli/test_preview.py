@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import latentpipes as lp
-from latentpipes.previewing.pictures import frames_of, projected
 from latentpipes.synth import synthesize
+from latentpipes.tools.preview.pictures import frames_of, projected
 
 
 @pytest.mark.parametrize(

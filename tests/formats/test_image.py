@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 
 from latentpipes.errors import RecipeError, SampleError, StorageError
 from latentpipes.formats.image import from_pillow, image_size, read_image
-from latentpipes.formats.pixels import Fit, resize, to_rgb
+from latentpipes.formats.pixels import ResizeSpec, resize, to_rgb
 from latentpipes.storage import MemoryFile
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -48,8 +48,10 @@ def test_modes_equal_pillow(mode, kind):
     file = saved((PICTURE if "A" in mode else RGB).convert(mode), kind)
     plain = Image.open(file.stream()).convert("RGB")
     assert same(read_image(file, background=None), plain)
-    assert same(read_image(file, Fit(((17, 50),), False), background=None), plain.resize((50, 17), Image.BICUBIC))
-    crop = Fit(((16, 16),), True)
+    assert same(
+        read_image(file, ResizeSpec(((17, 50),), False), background=None), plain.resize((50, 17), Image.BICUBIC)
+    )
+    crop = ResizeSpec(((16, 16),), True)
     assert torch.equal(read_image(file, crop), resize(read_image(file), crop))
     assert image_size(file) == (30, 44)
 
@@ -82,7 +84,7 @@ def test_exif_orientation(kind, number):
     stored.info["exif"] = orientation(number).tobytes()
     plain = ImageOps.exif_transpose(stored)
     assert image_size(file) == (plain.height, plain.width) == ((44, 30) if number > 4 else (30, 44))
-    assert same(read_image(file, Fit(((9, 20),), False)), plain.resize((20, 9), Image.BICUBIC))
+    assert same(read_image(file, ResizeSpec(((9, 20),), False)), plain.resize((20, 9), Image.BICUBIC))
     image = Image.open(file.stream())
     assert same(from_pillow(image), plain) and same(from_pillow(image), plain)
 
@@ -158,7 +160,7 @@ def test_random_damage_gives_an_error_or_pillows_pixels(kind):
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP"])
 def test_the_programs_settings_change_no_verdict_and_stay(kind, monkeypatch):
-    files, crop, seen = spoilt(kind), Fit(((16, 16),), True), set()
+    files, crop, seen = spoilt(kind), ResizeSpec(((16, 16),), True), set()
     before = [verdict(file, crop) for file in files]
     assert before[0] is not None and before[-1] is None
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
@@ -258,7 +260,7 @@ def test_background(mode, kind, options):
     assert alpha.min() < 1 or kind == "JPEG"
     got = read_image(file, background=(255, 0, 100))
     assert np.abs(got.permute(1, 2, 0).numpy() - (rgba[..., :3] * alpha + (1 - alpha) * (255, 0, 100))).max() < 1
-    crop = Fit(((16, 16),), True)
+    crop = ResizeSpec(((16, 16),), True)
     assert torch.equal(read_image(file, crop, background=(255, 0, 100)), resize(got, crop))
 
 

@@ -16,7 +16,7 @@ import torch
 import latentpipes as lp
 from latentpipes.formats.torch_file import read_torch
 from latentpipes.storage import MemoryFile
-from latentpipes.storage.file import Section
+from latentpipes.storage.file import ArchiveMember
 from latentpipes.tensors.tree import materialize
 from tests.helpers import assert_same
 from tests.stages.tools import loaded, metered, randn, whole
@@ -258,7 +258,7 @@ def test_several_saves_in_one_file_are_refused_and_each_can_be_read_alone(tmp_pa
             read(tmp_path, data, allow_pickle=True)
     assert not lp.check(lp.list_files(tmp_path).load_torch("path", allow_pickle=True), num_workers=0).ok
     for seed, save in enumerate(saves):
-        part = Section(MemoryFile("x.bin", data), "part", seed * len(saves[0]), len(save))
+        part = ArchiveMember(MemoryFile("x.bin", data), "part", seed * len(saves[0]), len(save))
         assert_same(materialize(read_torch(part, True))[0], randn(4, seed=seed))
 
 

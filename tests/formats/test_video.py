@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 
 from latentpipes.errors import RecipeError, SampleError
-from latentpipes.formats.pixels import Fit
+from latentpipes.formats.pixels import ResizeSpec
 from latentpipes.formats.video import container as video_container
 from latentpipes.formats.video import pyav as video_av
 from latentpipes.formats.video import read_frames, video_info
 from latentpipes.formats.video.writer import write_clip
-from latentpipes.storage import MemoryFile, Section
+from latentpipes.storage import ArchiveMember, MemoryFile
 
 from .clips import (
     HEIGHT,
@@ -192,7 +192,7 @@ def test_rotation_beside_side_data_that_pyav_does_not_know(tmp_path):
 def test_a_large_clip_inside_an_archive(clip, name, backend, monkeypatch):
     monkeypatch.setattr(video_container, "KEEP_BYTES", 2000)
     data = clip(name).read_bytes()
-    file = Section(MemoryFile("a.tar", bytes(512) + data + bytes(512)), name, 512, len(data))
+    file = ArchiveMember(MemoryFile("a.tar", bytes(512) + data + bytes(512)), name, 512, len(data))
     assert numbers(read_frames(file, lambda n: [39, 3, 23], backend=backend)) == [39, 3, 23]
     assert video_info(file) == (40, HEIGHT, WIDTH)
 
@@ -212,7 +212,7 @@ def test_rotated_clips_come_out_upright(tmp_path, turns, mirrored, backend):
         return
     frames = read_frames(file, range, backend=backend).permute(0, 2, 3, 1).numpy()
     assert np.abs(frames - upright.astype(int)).mean() < 8
-    small = read_frames(file, range, fit=Fit(((32, 64), (64, 32)), True), backend=backend)
+    small = read_frames(file, range, fit=ResizeSpec(((32, 64), (64, 32)), True), backend=backend)
     assert small.shape == (3, 3, 32, 64)
     assert numbers(small) == [0, 1, 2]
 
@@ -238,7 +238,7 @@ def test_colours(tmp_path, tag, red, blue, full, bits, backend):
         stream.codec_context.colorspace, stream.codec_context.color_range = tag, 1 + full
 
     file = opened(encode(tmp_path / "a.mp4", frames, options={"qp": "0"}, layout=layout, prepare=prepare))
-    for fit in (None, Fit(((32, 32),), True)):
+    for fit in (None, ResizeSpec(((32, 32),), True)):
         got = read_frames(file, range, fit=fit, backend=backend)[:, :, 16, 16].numpy()
         assert np.abs(got - colours).max() <= (1 if backend == "av" else 3)
 
@@ -260,7 +260,7 @@ def test_fit_is_close_to_pillow(tmp_path, crop, backend, oracle):
     plain = [Image.fromarray(frame) for frame in plain]
     plain = [image.resize((113 if crop else 64, 64), Image.BICUBIC) for image in plain]
     plain = np.stack([image.crop((24, 0, 88, 64)) if crop else image for image in plain])
-    got = read_frames(file, range, fit=Fit(((64, 64),), crop), backend=backend).permute(0, 2, 3, 1).numpy()
+    got = read_frames(file, range, fit=ResizeSpec(((64, 64),), crop), backend=backend).permute(0, 2, 3, 1).numpy()
     apart = np.abs(got - plain.astype(int))
     assert apart.mean() < 2 and apart.max() <= 12
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageFile
 
 from latentpipes.errors import SampleError
 from latentpipes.formats.image import image_size, read_image
-from latentpipes.formats.pixels import Fit, resize
+from latentpipes.formats.pixels import ResizeSpec, resize
 from latentpipes.formats.video import read_frames, video_info
 from latentpipes.storage import MemoryFile
 
@@ -38,7 +38,7 @@ def test_frames_and_sizes(kind):
     assert torch.equal(read_frames(file, range), EXPECTED)
     assert torch.equal(read_frames(file, lambda n: [-1, 2, 2, 0]), EXPECTED[[5, 2, 2, 0]])
     assert torch.equal(read_image(file), EXPECTED[0])
-    fit = Fit(((12, 12),), True)
+    fit = ResizeSpec(((12, 12),), True)
     assert (read_frames(file, range, fit=fit).float() - resize(EXPECTED, fit)).abs().mean() < 2
     with pytest.raises(SampleError, match="animation: frame 6"):
         read_frames(file, lambda n: [6])

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from latentpipes.errors import SampleError
-from latentpipes.formats.pixels import Fit, resize
+from latentpipes.formats.pixels import ResizeSpec, resize
 from latentpipes.formats.video import read_frames, video_info
 
 from .clips import both_backends, encode, needs_decord, opened, remux, set_rotation
 
 pytestmark = pytest.mark.filterwarnings("error::latentpipes.errors.PipeWarning")
-COVER = Fit(((48, 48),), True)
+COVER = ResizeSpec(((48, 48),), True)
 
 
 def discs(path, height, width, pixel_aspect=1, codec="libx264", first=0):
@@ -56,7 +56,9 @@ def test_pixels_that_are_not_square(tmp_path, width, pixel_aspect, turns, backen
     assert_discs(frames, 32)
     assert read_frames(file, range, square_pixels=False, backend=backend).shape[2:] == stored
     for square_pixels, size in [(False, stored), (True, shown)]:  # the bucket is the one that `probe` picks
-        frames = read_frames(file, range, fit=Fit((stored, shown), True), square_pixels=square_pixels, backend=backend)
+        frames = read_frames(
+            file, range, fit=ResizeSpec((stored, shown), True), square_pixels=square_pixels, backend=backend
+        )
         assert frames.shape[2:] == size
         assert_discs(frames, 32 * max(size[0] / shown[0], size[1] / shown[1]))
 
@@ -87,7 +89,7 @@ def test_a_change_of_shape_on_the_way(tmp_path, codec, second, fitted, turns):
     assert frames.shape[2:] == size
     assert_discs(frames, [24] * 8 + [fitted] * 8)
     assert (frames[-1, :, 0, 0].max() == 0) == (fitted < 24)  # bars
-    stretch = Fit(((64, 64),), False)
+    stretch = ResizeSpec(((64, 64),), False)
     assert (read_frames(file, range, fit=stretch).float() - resize(frames, stretch)).abs().mean() < 2
     for index in (6, 7, 8):
         assert torch.equal(read_frames(file, lambda n, i=index: [i])[0], frames[index])
@@ -111,7 +113,7 @@ def test_the_fields_of_an_interlaced_clip_blend(tmp_path, size, backend):
         assert next(container.decode(video=0)).interlaced_frame
     whole = read_frames(opened(path), range, backend=backend).permute(0, 2, 3, 1).numpy()
     assert np.abs(whole - frames.astype(int)).mean() < 3
-    small = read_frames(opened(path), range, fit=Fit((size,), False), backend=backend)
+    small = read_frames(opened(path), range, fit=ResizeSpec((size,), False), backend=backend)
     assert (small[:, :, 2:-2, size[1] // 2].int() - 130).abs().max() < 8
 
 
@@ -166,7 +168,7 @@ def test_background(tmp_path, name, codec, layout):
     frames = [av.VideoFrame.from_ndarray(pixels, "rgba") for _ in range(3)]
     file = opened(encode(tmp_path / name, frames, codec, {}, layout=layout))
     assert (read_frames(file, range, background=None).int() - 100).abs().max() <= 3
-    for fit, columns in [(None, [16, 48, 80]), (Fit(((32, 48),), True), [8, 24, 40])]:
+    for fit, columns in [(None, [16, 48, 80]), (ResizeSpec(((32, 48),), True), [8, 24, 40])]:
         got = read_frames(file, lambda n: [2], fit=fit, background=(200, 0, 50))[0, :, 16, columns].T
         assert (got - torch.tensor([[200, 0, 50], [150, 50, 75], [100, 100, 100]])).abs().max() <= 3
     assert read_frames(file, range)[:, :, 16, 16].unique().tolist() == [255]

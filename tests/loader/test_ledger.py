@@ -13,8 +13,8 @@ import pyarrow as pa
 import pytest
 
 import latentpipes as lp
-from latentpipes.loader.key_hashes import HashIndex, Keys
 from latentpipes.plan.tables import tables_of
+from latentpipes.stored.key_hashes import HashIndex, KeyHashes
 from tests.helpers import assert_same, ids, with_noise
 from tests.loader.tools import as_format_1
 from tests.recipes.tools import write_shard
@@ -210,7 +210,7 @@ def test_a_key_has_one_hash_wherever_it_stands():
     keys = [prefix + "é" * count for prefix in ("", "a", "ab", "\0") for count in range(1, 40)]
 
     def hashes(column):
-        return Keys.of(tables_of(lp.from_table(pa.table({"id": column}), key="id"))[0]).hashes().tolist()
+        return KeyHashes.of(tables_of(lp.from_table(pa.table({"id": column}), key="id"))[0]).hashes().tolist()
 
     assert len(set(hashes(keys))) == len(keys)
     assert hashes(pa.array(keys[::-1]).dictionary_encode())[::-1] == hashes(keys)

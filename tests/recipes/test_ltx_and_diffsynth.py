@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 import latentpipes as lp
-from latentpipes.previewing.cards import cards_of
+from latentpipes.tools.preview.cards import cards_of
 from tests.helpers import assert_same
 from tests.recipes.tools import in_order, whole
 

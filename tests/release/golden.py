@@ -7,7 +7,7 @@ import inspect
 import json
 
 import latentpipes as lp
-from latentpipes.precomputing.inputs import read_inputs
+from latentpipes.tools.precompute.inputs import read_inputs
 
 # Where a default has changed, an example gives 0.2's. Release 0.2 itself lacks some of these arguments.
 OLD_PIXELS = {"mode": "stretch", "background": None, "icc": False, "tone_map": False}

@@ -1,6 +1,7 @@
 """Runs that any release can make, with every kind of chance turned on. `python runs.py DATA.json OUT` saves them."""
 
 import functools
+import importlib
 import inspect
 import json
 import sys
@@ -149,7 +150,8 @@ def fingerprints(name, pipe, data):
     """Return those that `precompute` gives a recipe's samples. Release 0.1 has none."""
     if name not in RECIPES or lp.__version__.startswith("0.1"):
         return None
-    from latentpipes.precomputing.inputs import read_inputs
+    package = "tools.precompute" if Path(lp.__file__).with_name("tools").is_dir() else "precomputing"
+    read_inputs = importlib.import_module(f"latentpipes.{package}.inputs").read_inputs
 
     if name == "video_caption":  # its defaults have changed
         old = {"background": None, "icc": False, "tone_map": False, "square_pixels": False, "short": "repeat"}

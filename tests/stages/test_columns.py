@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import latentpipes as lp
-from latentpipes.formats.columnar import ColumnFile, Outline, ParquetFile
-from latentpipes.formats.registry import in_its_format
+from latentpipes.formats.columnar import ColumnFile, ColumnOutline, ParquetFile
+from latentpipes.formats.registry import call_with_format
 from tests.helpers import assert_same
 from tests.servers import http_server
 from tests.stages.tools import column, metered, randn, whole
@@ -220,10 +220,10 @@ def test_only_the_files_of_a_saved_dataset_count(saved, tmp_path):
 def test_the_registry_says_what_the_columns_hold(format, saved, decoded):
     storage = lp.Storage()
     file = storage.open(str(min((saved[1] / format).glob(f"*.{format}"))))
-    found = in_its_format(file, lambda own: own().outline(storage, file))
-    assert found["latent"] == Outline(True, "float32", (2, 3, 4)) and found["tokens"].shape == (1, 3)
-    assert (found["image"], found["blob"]) == (Outline(True, "image", (3, 6, 8)), Outline(True, "bytes"))
-    assert found["label"] == Outline(False, "int64") and not decoded
+    found = call_with_format(file, lambda own: own().outline(storage, file))
+    assert found["latent"] == ColumnOutline(True, "float32", (2, 3, 4)) and found["tokens"].shape == (1, 3)
+    assert (found["image"], found["blob"]) == (ColumnOutline(True, "image", (3, 6, 8)), ColumnOutline(True, "bytes"))
+    assert found["label"] == ColumnOutline(False, "int64") and not decoded
 
 
 def large(count=64):

@@ -10,7 +10,7 @@ import pytest
 
 from latentpipes.errors import PipeWarning, RecipeError, SampleError, StorageError
 from latentpipes.storage import MemoryFile, Storage, local
-from latentpipes.storage.cache.entry import Entry
+from latentpipes.storage.cache.entry import CacheEntry
 from latentpipes.storage.cache.folder import Cache
 
 from .tools import entries, write
@@ -105,7 +105,7 @@ def test_the_cache_may_be_deleted_at_any_step(tmp_path, monkeypatch, call):
 
 
 def test_deleting_the_cache_lets_no_second_thread_into_an_entry(tmp_path):
-    entry, target = Entry(Cache(tmp_path / "cache", None), "ranges", "a"), memoryview(bytearray(3))
+    entry, target = CacheEntry(Cache(tmp_path / "cache", None), "ranges", "a"), memoryview(bytearray(3))
     entry.add([(0, memoryview(b"abc")), (3, memoryview(b"def"))])
     other = threading.Thread(target=entry.add, args=([(3, memoryview(b"def"))],))
     with entry.locked() as descriptor:

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from latentpipes.errors import SampleError
-from latentpipes.storage import MemoryFile, Storage, member_path, recent
-from latentpipes.storage.pins import Pins
+from latentpipes.storage import MemoryFile, Storage, member_path
+from latentpipes.storage import lru as recent
+from latentpipes.storage.file_versions import FileVersions
 
 from .tools import run_all, write
 
@@ -83,7 +84,7 @@ def test_a_remote_file_stays_held_when_its_handle_is_lost(data, web, monkeypatch
 
 
 def test_a_held_file_costs_16_bytes():
-    pins, old, new = Pins(), MemoryFile("a", b""), MemoryFile("a", b"")
+    pins, old, new = FileVersions(), MemoryFile("a", b""), MemoryFile("a", b"")
     new.stamp = "new"
     for index in range(20_000):
         pins.hold(f"/data/{index}", old)

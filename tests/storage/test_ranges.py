@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from latentpipes.errors import RecipeError, SampleError
-from latentpipes.storage import Section, Storage, member_path, threads
+from latentpipes.storage import ArchiveMember, Storage, member_path, threads
 from latentpipes.storage.counters import IO_COUNTERS
 from latentpipes.storage.remote import byte_ranges as pieces
 
@@ -57,7 +57,7 @@ def test_merging_covers_everything_within_its_budget():
 def test_a_batch_is_in_flight_together(data, web):
     shard, storage = write(data, "shard", ROW * ROWS), Storage()
     file, local = storage.open(f"{web.url}/shard"), storage.open(f"{data}/shard")
-    member, offsets = Section(file, "m", 100_000, 4_000_000), range(0, 4_000_000, 40_000)
+    member, offsets = ArchiveMember(file, "m", 100_000, 4_000_000), range(0, 4_000_000, 40_000)
     web.delay = 0.3
     web.reset()
     with storage.prefetch([(local, 0, 5), *((member, offset, 100) for offset in offsets)]):

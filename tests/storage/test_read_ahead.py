@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import latentpipes as lp
-from latentpipes.storage import local, recent
+from latentpipes.storage import local
+from latentpipes.storage import lru as recent
 from latentpipes.storage.latency import watch_for_waits
 from tests.helpers import assert_same
 from tests.recipes.tools import RECIPES, write_mds, write_shard

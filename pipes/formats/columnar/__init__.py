@@ -7,13 +7,13 @@ from .arrow import ArrowFile
 from .cells import Picture
 from .file import ColumnFile
 from .parquet import ParquetFile
-from .rows import Columns, Outline, open_picture, outline, read_cells
+from .rows import ColumnOutline, ColumnReader, open_picture, outline, read_cells
 
 __all__ = [
     "ArrowFile",
     "ColumnFile",
-    "Columns",
-    "Outline",
+    "ColumnOutline",
+    "ColumnReader",
     "ParquetFile",
     "Picture",
     "open_picture",

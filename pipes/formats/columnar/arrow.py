@@ -9,7 +9,7 @@ import pyarrow as pa
 from ...storage import File
 from . import ipc
 from .cells import Array
-from .file import ColumnFile, Source
+from .file import ArrowInput, ColumnFile
 from .types import fields_of, leaves_of, plain, storage_of
 
 
@@ -20,7 +20,7 @@ class ArrowFile(ColumnFile):
         messages, has_footer = ipc.messages(self.file)
         if has_footer:
             options = pa.ipc.IpcReadOptions(use_threads=False)
-            schema = pa.ipc.open_file(Source(self.file), options=options).schema
+            schema = pa.ipc.open_file(ArrowInput(self.file), options=options).schema
         else:
             schema = pa.ipc.read_schema(pa.py_buffer(self.file.read(0, messages[0].end)))
         self._batches = [message for message in messages if message.kind == ipc.BATCH]
@@ -57,7 +57,7 @@ class ArrowFile(ColumnFile):
                 raise ValueError("a record batch does not fit its schema")
         return arrays
 
-    def _spans(self, part: int, names: Sequence[str]) -> list[ipc.Span]:
+    def _spans(self, part: int, names: Sequence[str]) -> list[ipc.BufferSpan]:
         arrays = self._located(self._batches[part])
         return [span for name in names for span in arrays[name].spans() if span[1]]
 

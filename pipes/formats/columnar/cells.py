@@ -18,7 +18,7 @@ from ...errors import RecipeError, SampleError
 from ...storage import File, Storage
 from ...tensors.ref import Ref, row_major
 from ..mds import RawBytes
-from .ipc import Span
+from .ipc import BufferSpan
 from .types import NUMBERS, TEXTS, declared_layout, is_binary, is_list, is_record_of, storage_of, tensor_dtype
 
 T = TypeVar("T")
@@ -59,12 +59,12 @@ class Array:
     field: pa.Field
     length: int
     nulls: int
-    buffers: Sequence[Span]
+    buffers: Sequence[BufferSpan]
     children: Sequence["Array"]
     whole: Ref | None = None  # all rows as one tensor, once they are known to be alike
     _looked_up: float = 0
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self) -> Iterator[BufferSpan]:
         yield from self.buffers
         for child in self.children:
             yield from child.spans()

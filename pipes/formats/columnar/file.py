@@ -126,7 +126,7 @@ class ColumnFile(ABC):
             return pa.table({name: table[name].cast(without_extensions(table[name].type)) for name in names})
 
 
-class Source:
+class ArrowInput:
     """A file object for pyarrow. Unlike `File.stream`, it never reads ahead, and it reuses Arrow's memory."""
 
     closed = False

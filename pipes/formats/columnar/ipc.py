@@ -12,7 +12,7 @@ from ...storage import File
 MAGIC, MARKER = b"ARROW1", b"\xff\xff\xff\xff"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 
-Span = tuple[int, int]  # offset and length
+BufferSpan = tuple[int, int]  # offset and length
 
 _AT_ONCE = 2048  # bytes, which hold most headers
 
@@ -24,7 +24,7 @@ class Message(NamedTuple):
     end: int
     rows: int = 0
     nodes: tuple[tuple[int, int], ...] = ()  # the length and the nulls of each array, parents first
-    buffers: tuple[Span, ...] = ()  # in the file
+    buffers: tuple[BufferSpan, ...] = ()  # in the file
     variadic: tuple[int, ...] = ()  # the further buffers of each view array
     is_compressed: bool = False
 

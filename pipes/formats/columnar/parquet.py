@@ -7,13 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from ...storage import File
-from .file import ColumnFile, Source
+from .file import ArrowInput, ColumnFile
 from .types import NUMBERS, leaves_of
 
 BLOCK = 8 << 20  # bytes read, and decoded, at once
 
 
-class _NoData(Source):
+class _NoData(ArrowInput):
     """Stops a reader at its first read, by when it has checked the metadata of its columns."""
 
     def read(self, length: int) -> pa.Buffer:
@@ -23,7 +23,7 @@ class _NoData(Source):
 class ParquetFile(ColumnFile):
     title = "a Parquet file"
 
-    def _reader(self, metadata: Any = None, source: type[Source] = Source) -> Any:
+    def _reader(self, metadata: Any = None, source: type[ArrowInput] = ArrowInput) -> Any:
         import pyarrow.parquet as pq
 
         # No threads, here or in reading: the process forks later, and they would call back into Python.
@@ -31,7 +31,7 @@ class ParquetFile(ColumnFile):
             source(self.file),
             metadata=metadata,
             pre_buffer=False,
-            buffer_size=BLOCK if source is Source else 1,
+            buffer_size=BLOCK if source is ArrowInput else 1,
             page_checksum_verification=True,
         )
 

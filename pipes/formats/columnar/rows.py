@@ -11,9 +11,9 @@ import pyarrow as pa
 import torch
 
 from ...errors import RecipeError, SampleError
-from ...storage import File, MemoryFile, Section, Storage, paths
+from ...storage import ArchiveMember, File, MemoryFile, Storage, paths
 from ...storage.threads import keyed_lock
-from ...tensors.columns import Picked, RowsOf
+from ...tensors.columns import RowSelection, ShardRowsColumn
 from ...tensors.dtypes import name_of, to_dtype
 from ...tensors.ref import Ref, Unreadable
 from ...tensors.tree import TENSORS
@@ -25,7 +25,7 @@ from .file import ColumnFile
 
 MAX_UNPACKING = 4  # row groups that a process decodes at a time, each of which takes memory
 
-Part = tuple[ColumnFile, int]
+RowGroup = tuple[ColumnFile, int]
 
 
 def read_cells(
@@ -34,13 +34,13 @@ def read_cells(
     """The column `name` in each of these rows of these files. Tensors, bytes and pictures stay unread."""
     parts = _by_part(files, rows)
     sources = storage.each(lambda part: _in_place(storage, *part, part[0].stored(name)), list(parts))
-    picked: dict[tuple[Array, ...], Picked] = {}
+    picked: dict[tuple[Array, ...], RowSelection] = {}
     for (file, part), (places, own), source in zip(parts, parts.values(), sources, strict=True):
         inner = {(source, part): (places, own)} if source is file else _by_part([source] * len(own), own, places)
         for (_, batch), picks in inner.items():
             picked[tuple(map(source.arrays(batch).__getitem__, file.stored(name)))] = picks
     wholes = {arrays: arrays[0].whole for arrays in picked}
-    if (alike := RowsOf.of(wholes, picked)) is not None:
+    if (alike := ShardRowsColumn.of(wholes, picked)) is not None:
         alike.stage = stage
         return alike
     readings: list[Any] = [None] * len(rows)
@@ -52,8 +52,8 @@ def read_cells(
 
 def _by_part(
     files: Sequence[ColumnFile], rows: Sequence[int], places: Sequence[int] | None = None
-) -> dict[Part, Picked]:
-    parts: dict[Part, Picked] = {}
+) -> dict[RowGroup, RowSelection]:
+    parts: dict[RowGroup, RowSelection] = {}
     for place, file, row in zip(places or range(len(rows)), files, rows, strict=True):
         if type(row) is not int or not 0 <= row < file.edges[-1]:
             cause = f"it has {file.edges[-1]:,} rows, and no row {row!r}. Build the pipe again."
@@ -127,7 +127,7 @@ def _declared(file: File, name: str, shape: Any, dtype: Any) -> tuple[tuple[int,
 def open_picture(storage: Storage, file: ColumnFile, name: str, picture: Picture) -> File:
     """Its bytes, or else the file at its path, which may be relative to the folder of `file`."""
     if picture.data is not None:
-        return Section(picture.data.file, name, picture.data.offset, picture.data.shape[0])
+        return ArchiveMember(picture.data.file, name, picture.data.offset, picture.data.shape[0])
     if not picture.path:
         raise SampleError(
             f"its {name!r} has neither bytes nor a path. Fill it in.", file=file.file.path, kind="missing"
@@ -135,7 +135,7 @@ def open_picture(storage: Storage, file: ColumnFile, name: str, picture: Picture
     return storage.open(paths.join(paths.parent(file.file.path), picture.path))
 
 
-class Columns(Mapping[str, list[Any]]):
+class ColumnReader(Mapping[str, list[Any]]):
     """For `probe`: reads a column when it is asked for. Of tensors and images, only the shapes count."""
 
     def __init__(self, storage: Storage, file: ColumnFile) -> None:
@@ -167,7 +167,7 @@ class Columns(Mapping[str, list[Any]]):
         return len(self._file.large) + len(self._file.small)
 
 
-class Outline(NamedTuple):
+class ColumnOutline(NamedTuple):
     """What a column holds."""
 
     is_loaded: bool  # by `load_columns`; if not, it enters the table
@@ -175,19 +175,19 @@ class Outline(NamedTuple):
     shape: tuple[int, ...] | None = None  # of the first row's tensor or image
 
 
-def outline(storage: Storage, file: ColumnFile) -> dict[str, Outline]:
+def outline(storage: Storage, file: ColumnFile) -> dict[str, ColumnOutline]:
     """From the schema and the first row. Nothing is written to the cache."""
     found = {name: _outline(storage, file, name) for name in file.large}
-    return found | {name: Outline(False, str(file.fields[name].type)) for name in file.small}
+    return found | {name: ColumnOutline(False, str(file.fields[name].type)) for name in file.small}
 
 
-def _outline(storage: Storage, file: ColumnFile, name: str) -> Outline:
+def _outline(storage: Storage, file: ColumnFile, name: str) -> ColumnOutline:
     stored, part = file.large[name], bisect_right(file.edges, 0) - 1
     value = None
     if file.edges[-1] and len(stored) > 1:
         about = next(file.checked(part, stored[1:], 1)).slice(0, 1).to_pylist()[0]
         shape, dtype = _declared(file.file, name, *about.values())
-        return Outline(True, name_of(dtype), shape)
+        return ColumnOutline(True, name_of(dtype), shape)
     if file.edges[-1]:
         if isinstance(file, ArrowFile) and file.in_place(part, stored):
             array = file.arrays(part)[name]
@@ -197,9 +197,9 @@ def _outline(storage: Storage, file: ColumnFile, name: str) -> Outline:
             array = ArrowFile(MemoryFile(file.file.path, copy.getvalue())).arrays(0)[name]
         (value,) = together(storage, [array.cell(0, False)])
     if isinstance(value, Picture) and file.may_hold_images(name):
-        return Outline(True, "image", (3, *image_size(open_picture(storage, file, name, value))))
+        return ColumnOutline(True, "image", (3, *image_size(open_picture(storage, file, name, value))))
     if isinstance(value, RawBytes | Picture):
-        return Outline(True, "bytes")
+        return ColumnOutline(True, "bytes")
     if isinstance(value, TENSORS):
-        return Outline(True, name_of(value.dtype), tuple(value.shape))
-    return Outline(True, str(file.fields[stored[0]].type))
+        return ColumnOutline(True, name_of(value.dtype), tuple(value.shape))
+    return ColumnOutline(True, str(file.fields[stored[0]].type))

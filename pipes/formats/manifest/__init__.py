@@ -10,7 +10,7 @@ from ...messages import suggest
 from ...storage import File
 from ...tensors.numerals import decimal_marks, plain_numeral
 from ..text import check_encoding, decode_text
-from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, Wanted, blocks, filled_lines, make_table
+from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, ColumnSelection, blocks, filled_lines, make_table
 from .csv import read_csv
 from .header import is_tab_separated
 from .json import read_json_records
@@ -70,7 +70,7 @@ def read_manifest(
                 f"{file.path}: `{name}` is for {meant_for}, and this is read as {format}. "
                 "Leave it out, or set `format`."
             )
-    wanted = Wanted(columns, optional, names or None, expected)
+    wanted = ColumnSelection(columns, optional, names or None, expected)
     if format == "parquet":
         return read_parquet(file, wanted)
     text = decode_text(file, MAX_BYTES, encoding)
@@ -130,7 +130,7 @@ def _format_of(file: File) -> str:
     )
 
 
-def _read_lines(file: File, text: str, wanted: Wanted) -> pa.Table:
+def _read_lines(file: File, text: str, wanted: ColumnSelection) -> pa.Table:
     header = wanted.names or ["text"]
     if len(header) > 1:
         raise RecipeError(

@@ -34,7 +34,7 @@ def fold(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSelection:
     """The columns that a caller asks for, and the `names` for rows that have none."""
 
     columns: Sequence[str] | None

@@ -15,17 +15,19 @@ from ...core.spelling import looks_like_file
 from ...errors import SampleError
 from ...storage import File
 from ...tensors.numerals import decimal_marks
-from .columns import DECIMAL_COMMA, MAX_LINE, RUN, Wanted, each_line, fold, make_table
+from .columns import DECIMAL_COMMA, MAX_LINE, RUN, ColumnSelection, each_line, fold, make_table
 from .header import LOOK_AT, TOTALS, Dialect, find_dialect, require_header
 
-Cells = list[list[str]]
+CsvCells = list[list[str]]
 
 
 class _BadQuoteError(SampleError):
     """The quotes of the file do not follow the rules of CSV."""
 
 
-def read_csv(file: File, text: str, wanted: Wanted, usual: str, delimiter: str | None, titles: bool) -> pa.Table:
+def read_csv(
+    file: File, text: str, wanted: ColumnSelection, usual: str, delimiter: str | None, titles: bool
+) -> pa.Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # one setting for the process; never lowered
     dialect = find_dialect(file, text, wanted, usual, delimiter, titles)
     if titles and not wanted.names:
@@ -39,14 +41,14 @@ def read_csv(file: File, text: str, wanted: Wanted, usual: str, delimiter: str |
     return _read(file, re.sub(padded, r"\1", text, flags=re.MULTILINE), wanted, dialect, quoted=True)
 
 
-def _read(file: File, text: str, wanted: Wanted, dialect: Dialect, *, quoted: bool) -> pa.Table:
+def _read(file: File, text: str, wanted: ColumnSelection, dialect: Dialect, *, quoted: bool) -> pa.Table:
     header = [name or f"column_{place}" for place, name in enumerate(dialect.header, 1)]
     places = wanted.places(file, header, "`names`" if wanted.names else f"the header in line {dialect.line}")
     required = [name for name in places if name in (wanted.columns or ()) or name not in wanted.optional]
     needed = max((at + 1 for name in required if dialect.header[at := places[name] or 0]), default=0)
     pieces: dict[str, list[pa.Array]] = {name: [] for name in places}
     numbers = []
-    top: Cells = []
+    top: CsvCells = []
     for rows, lines in _runs(file, text, dialect, quoted):
         firsts = [row[0].strip() for row in rows] if set(map(len, rows)) == {len(header)} else [""]
         if not all(firsts) or dialect.header[0] in firsts:
@@ -84,7 +86,7 @@ def _has_decimal_commas(cells: Sequence[str]) -> bool:
     return "," in marks and marks <= {",", ".,"}
 
 
-def _runs(file: File, text: str, dialect: Dialect, quoted: bool) -> Iterator[tuple[Cells, Sequence[int]]]:
+def _runs(file: File, text: str, dialect: Dialect, quoted: bool) -> Iterator[tuple[CsvCells, Sequence[int]]]:
     """Rows below the header, a run at a time, with the lines where they start."""
     reader = csv.reader(
         islice(each_line(file, text), dialect.skip, None),
@@ -94,7 +96,7 @@ def _runs(file: File, text: str, dialect: Dialect, quoted: bool) -> Iterator[tup
         strict=True,
     )
     while True:
-        rows: Cells = []
+        rows: CsvCells = []
         first = dialect.skip + reader.line_num + 1
         try:
             rows.extend(islice(reader, RUN))  # keeps the rows before an error
@@ -115,11 +117,11 @@ def _runs(file: File, text: str, dialect: Dialect, quoted: bool) -> Iterator[tup
         yield rows, lines
 
 
-def _starts(rows: Cells, first: int) -> list[int]:
+def _starts(rows: CsvCells, first: int) -> list[int]:
     return list(accumulate(("".join(row).count("\n") + 1 for row in rows), initial=first))
 
 
-def _refuse_swallowed(file: File, rows: Cells, lines: Sequence[int], width: int) -> None:
+def _refuse_swallowed(file: File, rows: CsvCells, lines: Sequence[int], width: int) -> None:
     """In TSV without quoting, two stray quotes would join the rows between them into one cell."""
     for row, line in zip(rows, lines, strict=True):
         parts = "\t".join(row).split("\n")
@@ -130,7 +132,9 @@ def _refuse_swallowed(file: File, rows: Cells, lines: Sequence[int], width: int)
             )
 
 
-def _tidy(file: File, rows: Cells, lines: Sequence[int], dialect: Dialect, needed: int) -> tuple[Cells, list[int]]:
+def _tidy(
+    file: File, rows: CsvCells, lines: Sequence[int], dialect: Dialect, needed: int
+) -> tuple[CsvCells, list[int]]:
     """Without blank rows and the repeated headers of joined files, and with every row at full width."""
     width, header = len(dialect.header), list(map(fold, dialect.header))
     kept, numbers = [], []

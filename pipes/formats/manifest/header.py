@@ -15,7 +15,7 @@ from ...core.spelling import looks_like_file
 from ...errors import SampleError
 from ...storage import File
 from ...tensors.numerals import decimal_marks
-from .columns import Wanted, each_line, fold
+from .columns import ColumnSelection, each_line, fold
 
 LOOK_AT = 50  # rows; a header is among the first half
 TOTALS = {spell(x) for x in ("total", "totals", "grand total", "sum") for spell in (str, str.title, str.upper)}
@@ -44,7 +44,9 @@ class _Guess(NamedTuple):
     dialect: Dialect
 
 
-def find_dialect(file: File, text: str, wanted: Wanted, usual: str, delimiter: str | None, titles: bool) -> Dialect:
+def find_dialect(
+    file: File, text: str, wanted: ColumnSelection, usual: str, delimiter: str | None, titles: bool
+) -> Dialect:
     """`usual` is the format's delimiter and `delimiter` the user's. `titles` allows lines above the header."""
     start = above = next(at for at, character in enumerate(text) if character != "\n")  # above: in lines
     if declared := _DECLARED.match(text, start):
@@ -164,7 +166,7 @@ def _first_rows(head: str, delimiter: str, above: int) -> list[_Row]:
     return rows
 
 
-def _guess(rows: list[_Row], delimiter: str, wanted: Wanted, titles: bool, above: int) -> _Guess:
+def _guess(rows: list[_Row], delimiter: str, wanted: ColumnSelection, titles: bool, above: int) -> _Guess:
     """The dialect under this delimiter, and how well it fits."""
     if wanted.names or not rows:
         names = list(wanted.names or ())

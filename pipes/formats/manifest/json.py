@@ -16,10 +16,10 @@ import pyarrow as pa
 from ...core.json_type import JSON
 from ...core.spelling import looks_like_file
 from ...errors import SampleError
-from ...messages import some, suggest
+from ...messages import format_list, suggest
 from ...storage import File
 from ..text import json_error
-from .columns import RUN, Wanted, blocks, filled_lines, fold, json_array, make_table
+from .columns import RUN, ColumnSelection, blocks, filled_lines, fold, json_array, make_table
 
 Load = Callable[[json.JSONDecoder], tuple[list[Any], Sequence[int]]]  # a run of records, and their lines
 
@@ -30,7 +30,7 @@ _BETWEEN = re.compile(r"[\s,]*")  # what may separate records
 _ARROW = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
-def read_json_records(file: File, text: str, wanted: Wanted, *, by_line: bool, key: str | None) -> pa.Table:
+def read_json_records(file: File, text: str, wanted: ColumnSelection, *, by_line: bool, key: str | None) -> pa.Table:
     if not by_line or _is_one_array(text):
 
         def parse(decoder: json.JSONDecoder) -> tuple[list[Any], range]:
@@ -83,7 +83,7 @@ def _find(file: File, value: Any, key: str | None, names: Sequence[str] | None) 
         return records
     inside = value.items() if isinstance(value, dict) else ()
     keys = [repr(".".join([*parts, name])) for name, item in inside if isinstance(item, list | dict)]
-    fix = f"Set `records` to the key that holds them: {some(keys)}." if keys else "Write them as one."
+    fix = f"Set `records` to the key that holds them: {format_list(keys)}." if keys else "Write them as one."
     raise file.bad(
         f"{repr(key) if parts else 'the file'} is not an array of records. {fix} "
         "If each key is the name of a sample, give `names=['key']`."
@@ -175,7 +175,7 @@ def _load_sequence(file: File, text: str, decoder: json.JSONDecoder) -> tuple[li
 class _Records:
     """Turns runs of records into columns, each of one type for the whole file."""
 
-    def __init__(self, file: File, wanted: Wanted, unit: str) -> None:
+    def __init__(self, file: File, wanted: ColumnSelection, unit: str) -> None:
         self.file = file
         self.wanted = wanted
         self.unit = unit
@@ -288,6 +288,7 @@ class _Records:
         names, values = self.wanted.names or ["text"], record if type(record) is list else [record]
         if len(values) != len(names):
             raise self.file.bad(
-                f"{self.unit} {line} has {len(values)} value(s), for the names {some(names)}. Correct it or `names`."
+                f"{self.unit} {line} has {len(values)} value(s), for the names {format_list(names)}. Correct it or "
+                "`names`."
             )
         return dict(zip(names, values, strict=True))

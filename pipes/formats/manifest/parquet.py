@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...storage import File
-from .columns import MAX_BYTES, Wanted, json_array, make_table
+from .columns import MAX_BYTES, ColumnSelection, json_array, make_table
 
 MAX_ROWS = 2**31 - 1
 SMALL = 8 << 20  # bytes; up to here one read of everything beats a read for each piece of a column
@@ -14,7 +14,7 @@ _CHECKSUMS = {"page_checksum_verification": True} if int(pa.__version__.partitio
 _TEXT = ("string", "large_string", "string_view", "null")  # by name, since older Arrow has no string_view
 
 
-def read_parquet(file: File, wanted: Wanted) -> pa.Table:
+def read_parquet(file: File, wanted: ColumnSelection) -> pa.Table:
     import pyarrow.parquet as pq
 
     source = pa.BufferReader(file.read()) if file.size <= SMALL else file.stream()

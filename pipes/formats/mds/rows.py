@@ -16,7 +16,7 @@ from ..image import from_pillow
 from .encodings import Decoder, ToPixels, decoder
 from .index import Shard
 
-Span = tuple[int, int]  # offset and length
+ValueSpan = tuple[int, int]  # offset and length
 
 
 def read_rows(
@@ -97,7 +97,7 @@ def _bounds(storage: Storage, file: File, shard: Shard, rows: Sequence[int]) -> 
     return bounds
 
 
-def _read(storage: Storage, file: File, spans: Sequence[Span]) -> list[bytes]:
+def _read(storage: Storage, file: File, spans: Sequence[ValueSpan]) -> list[bytes]:
     """One round of reads, which costs a remote file one wait."""
     with storage.prefetch([(file, offset, length) for offset, length in spans if length]):
         return [file.read(offset, length) if length else b"" for offset, length in spans]

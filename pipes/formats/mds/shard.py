@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ...errors import RecipeError, SampleError
 from ...extras import import_extra
-from ...messages import some
+from ...messages import format_list
 from ...storage import File, Storage, paths
 from .index import CODECS, Shard
 
@@ -36,7 +36,7 @@ def open_shard(storage: Storage, folder: str, shard: Shard, *, verify: str | Non
     if verify is not None and verify not in shard.hashes:
         raise RecipeError(
             f"{paths.redact(folder)}: the index has no {verify!r} hash for {shard.name}; it has "
-            f"{some(list(shard.hashes)) or 'none'}. Name one of those, or pass `hashes` to MDSWriter."
+            f"{format_list(list(shard.hashes)) or 'none'}. Name one of those, or pass `hashes` to MDSWriter."
         )
     stored, packed = _stored(storage, folder, shard)
     file = stored

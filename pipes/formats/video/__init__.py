@@ -10,7 +10,7 @@ from ...errors import RecipeError
 from ...messages import suggest
 from ...storage import File
 from ..image import image_size
-from ..pixels import WHITE, Fit, Rgb
+from ..pixels import WHITE, ResizeSpec, Rgb
 from .animation import is_animated_webp, read_webp, webp_timing
 from .sampling import METHODS, Pick, frame_indices
 from .timing import Timing, at_rate
@@ -24,7 +24,7 @@ def read_frames(
     file: File,
     pick: Pick,
     *,
-    fit: Fit | None = None,
+    fit: ResizeSpec | None = None,
     max_seconds: float | None = None,
     backend: str = "av",
     square_pixels: bool = True,

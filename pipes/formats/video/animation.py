@@ -6,7 +6,7 @@ import torch
 
 from ...storage import File
 from ..image import from_pillow, opened_image
-from ..pixels import Fit, Rgb
+from ..pixels import ResizeSpec, Rgb
 from .sampling import Pick, picked
 from .timing import Timing
 
@@ -30,7 +30,9 @@ def webp_timing(file: File) -> Timing:
     return Timing.of(starts, count, 1000 / durations[0])
 
 
-def read_webp(file: File, pick: Pick, count: int, fit: Fit | None, icc: bool, background: Rgb | None) -> torch.Tensor:
+def read_webp(
+    file: File, pick: Pick, count: int, fit: ResizeSpec | None, icc: bool, background: Rgb | None
+) -> torch.Tensor:
     with opened_image(file, whole=True) as image:
         indices, found = picked(pick, count), {}
         for index in sorted(set(indices)):

@@ -14,11 +14,11 @@ from ...errors import SampleError
 from ..colour import ColourSpace
 from ..image import in_srgb, opened_image
 from ..pillow import Image
-from ..pixels import Fit, Pixels, Rgb, check_size, on_background
+from ..pixels import Pixels, ResizeSpec, Rgb, check_size, on_background
 from .container import Clip
 from .filters import Filters, Scaler
 
-Size = tuple[int, int]  # (height, width)
+FrameSize = tuple[int, int]  # (height, width)
 
 _DROP_NEWER_SIDE_DATA = [f"sidedata=mode=delete:type={kind}" for kind in range(15, 48)]  # 15: a colour profile
 _ALIKE = 0.01  # encoders make up for an even width with pixels such as 1280:1281, which count as square
@@ -62,19 +62,19 @@ class Turn(NamedTuple):
     def mirrors(self) -> bool:
         return self.swap == (self.down == self.across)
 
-    def size(self, height: int, width: int) -> Size:
+    def size(self, height: int, width: int) -> FrameSize:
         return (width, height) if self.swap else (height, width)
 
     def apply(self, pixels: Pixels) -> Pixels:
         return (pixels.swapaxes(0, 1) if self.swap else pixels)[:: self.down, :: self.across]
 
 
-def clip_size(clip: Clip, square_pixels: bool) -> Size:
+def clip_size(clip: Clip, square_pixels: bool) -> FrameSize:
     """Before any rotation."""
     return _squared(clip.height, clip.width, clip.pixel_aspect if square_pixels else 1)
 
 
-def _squared(height: int, width: int, pixel_aspect: float) -> Size:
+def _squared(height: int, width: int, pixel_aspect: float) -> FrameSize:
     if math.isclose(pixel_aspect, 1, rel_tol=_ALIKE) or not 0.1 <= pixel_aspect <= 10:  # beyond that it is junk
         return height, width
     return height, max(round(width * pixel_aspect), 1)
@@ -87,7 +87,14 @@ class Display:
     """
 
     def __init__(
-        self, clip: Clip, fit: Fit | None, *, square_pixels: bool, icc: bool, tone_map: bool, background: Rgb | None
+        self,
+        clip: Clip,
+        fit: ResizeSpec | None,
+        *,
+        square_pixels: bool,
+        icc: bool,
+        tone_map: bool,
+        background: Rgb | None,
     ) -> None:
         self._clip, self._fit, self._background, self._icc = clip, fit, background, icc
         self.colour_space = ColourSpace.to_convert(clip.primaries, clip.transfer, icc=icc, tone_map=tone_map)
@@ -97,14 +104,14 @@ class Display:
                 self.profile = image.info.get("icc_profile")
         self._size, self._shown = clip_size(clip, square_pixels), clip_size(clip, True)
         self._scaler, self._flattener = Scaler(), Scaler()
-        self._layout: tuple[Turn, Fit, Size] | None = None
+        self._layout: tuple[Turn, ResizeSpec, FrameSize] | None = None
         self.upright = self._shown  # final once `plan` has run
 
-    def plan(self, turn: Turn) -> tuple[Fit, Size]:
+    def plan(self, turn: Turn) -> tuple[ResizeSpec, FrameSize]:
         """The one size of the result, and the upright size that a player shows the clip at."""
         size = turn.size(*self._size)
         check_size(*size, "the video")
-        fit = replace(self._fit, sizes=(self._fit.target(*size),)) if self._fit else Fit((size,), False)
+        fit = replace(self._fit, sizes=(self._fit.target(*size),)) if self._fit else ResizeSpec((size,), False)
         self.upright = turn.size(*self._shown)
         return fit, self.upright
 
@@ -130,7 +137,7 @@ class Display:
         window[top : top + height, left : left + width] = turn.apply(self._rgb(frame, *turn.size(height, width)))
         return window
 
-    def _own_size(self, frame: av.VideoFrame) -> Size | None:
+    def _own_size(self, frame: av.VideoFrame) -> FrameSize | None:
         """The size to show the frame at, if its proportions are not the clip's."""
         height, width = _squared(frame.height, frame.width, self._clip.pixel_aspect_of(frame))
         return (

@@ -10,8 +10,8 @@ from ...core.rows import Rows
 from ...core.stage import CollateStage, Declaration, RowsStage, Stage
 from ...errors import RecipeError
 
-Mode = Literal["stack", "cat", "pad", "list"]
-Modes = Mode | Mapping[str, Mode]
+CollateMode = Literal["stack", "cat", "pad", "list"]
+CollateModes = CollateMode | Mapping[str, CollateMode]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class _Pads(Stage):
             self.require(min(sizes, default=1) > 0, "pad_to and pad_multiple start at 1")
         self.require(self.pad_to or not self.truncate, "truncate needs pad_to")
 
-    def _collation(self, mode: Modes | None) -> Collation:
+    def _collation(self, mode: CollateModes | None) -> Collation:
         modes = mode if isinstance(mode, Mapping) else {"*": mode} if mode else {}
         sized = [path for given in (self.pad_to, self.pad_multiple) if isinstance(given, Mapping) for path in given]
         modes = {**modes, **{path: "pad" for path in sized if path not in modes}}
@@ -46,7 +46,7 @@ class CollateAs(_Pads, RowsStage):
         mode, pad_dim, pad_value, pad_to, pad_multiple, truncate: as for `collate`
     """
 
-    mode: Modes
+    mode: CollateModes
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,7 +93,7 @@ class Collate(_Pads, CollateStage):
         truncate: keep the start of a sample that is longer than `pad_to`. Otherwise it is an error.
     """
 
-    mode: Modes | None = None
+    mode: CollateModes | None = None
     _: KW_ONLY
     pad_dim: int | Mapping[str, int] | None = None
     pad_value: float | Mapping[str, float] | None = None

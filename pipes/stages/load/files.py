@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from ...core.arguments import as_list, call
-from ...core.content import Keys, pick
+from ...core.content import Keys, select_keys
 from ...core.names import is_glob, matching
-from ...core.optional import passes_absent
-from ...core.rows import ABSENT, Rows, spread
+from ...core.optional import skips_absent_files
+from ...core.rows import ABSENT, Rows, per_sample
 from ...core.stage import Declaration, Fields, RowsStage
 from ...formats.numpy import inflated, read_numpy
 from ...formats.registry import format_named, has_value, read_any
@@ -19,7 +19,7 @@ from ...formats.torch_file import read_torch
 from ...storage import File, Storage
 from ...tensors.ref import Ref
 from ...tensors.tree import from_numpy, tensors
-from ..sample.chance import Narrow
+from ..sample.selection import Narrow
 from .shard_rows import take_rows
 
 
@@ -82,7 +82,7 @@ class _Load(RowsStage):
     def _unsliced(self) -> "_Load":
         return replace(self, slice=None)
 
-    @passes_absent
+    @skips_absent_files
     def run(self, rows: Rows) -> None:
         row_column = self._row_column(rows)
         self.require(self.to is None or row_column is None, "rows are loaded by `keys`, not `to`")
@@ -96,7 +96,7 @@ class _Load(RowsStage):
         names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
         by_name = {name: {path: fields.get(name, ABSENT) for path, fields in loaded.items()} for name in names}
         if row_column is None:
-            rows.columns |= {name: spread(rows[self.field], values) for name, values in by_name.items()}
+            rows.columns |= {name: per_sample(rows[self.field], values) for name, values in by_name.items()}
         else:
             rows.columns |= take_rows(rows[self.field], rows[row_column], by_name)
         if self.slice is not None:
@@ -107,7 +107,7 @@ class _Load(RowsStage):
         if is_shard and not isinstance(content, Mapping):
             content = {self.field: content}
         if self.keys is not None:
-            fields = pick(content, self.keys, file.path)
+            fields = select_keys(content, self.keys, file.path)
         elif self.to is None and isinstance(content, Mapping):
             fields = {str(key): value for key, value in content.items()}
         else:
@@ -261,11 +261,11 @@ class LoadFile(RowsStage):
             return self
         return replace(self, fields=name, raw=self.raw and [x for x in as_list(self.raw) if matching(x, [name])])
 
-    @passes_absent
+    @skips_absent_files
     def load(self, rows: Rows) -> None:
         """For one field."""
         name = str(self.fields)
-        rows[name] = spread(rows[name], rows.read(name, partial(self._content, name), whole=True))
+        rows[name] = per_sample(rows[name], rows.read(name, partial(self._content, name), whole=True))
 
     def _content(self, name: str, file: File) -> Any:
         is_raw = self.raw is not None and (

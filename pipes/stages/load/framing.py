@@ -12,7 +12,7 @@ from ...core.arguments import as_list, conform
 from ...core.rows import Rows
 from ...core.stage import RowsStage
 from ...errors import RecipeError, SampleError
-from ...formats.pixels import Fit
+from ...formats.pixels import ResizeSpec
 from ...messages import suggest
 from ...tensors.computed import Affine
 from ...tensors.lazy import Tensorlike
@@ -20,17 +20,17 @@ from ...tensors.tree import TENSORS, materialize
 
 Size = int | tuple[int, int] | Sequence[tuple[int, int]]
 SizeOrColumns = Size | str | tuple[str, str]
-Mode = Literal["stretch", "cover"]
+ResizeMode = Literal["stretch", "cover"]
 Crop = Literal["center", "random"]
-Report = str | Mapping[str, str] | None
-Facts = dict[str, Any]
+ReportFields = str | Mapping[str, str] | None
+FramingReport = dict[str, Any]
 
 
-def fit_for(size: Size | None, mode: Mode) -> Fit | None:
+def fit_for(size: Size | None, mode: ResizeMode) -> ResizeSpec | None:
     if size is None:
         return None
     sizes = [(size, size)] if isinstance(size, int) else [size] if size and isinstance(size[0], int) else size
-    return Fit(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
+    return ResizeSpec(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
 
 
 def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
@@ -51,10 +51,10 @@ def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
 class Framing(NamedTuple):
     """Of one sample."""
 
-    fit: Fit | None
+    fit: ResizeSpec | None
     flipped: bool
 
-    def facts(self, original: Sequence[int], pixels: Tensorlike) -> Facts:
+    def facts(self, original: Sequence[int], pixels: Tensorlike) -> FramingReport:
         top = left = 0
         if self.fit is not None and self.fit.crop:
             (_, wide), rows, columns = replace(self.fit, sizes=(pixels.shape[-2:],)).plan(*original)  # type: ignore[arg-type]
@@ -67,11 +67,11 @@ class Framed(RowsStage):
     """A subclass declares these arguments, in its own order."""
 
     size: SizeOrColumns | None
-    mode: Mode
+    mode: ResizeMode
     crop: Crop
     flip: float
     to_range: tuple[float, float] | None
-    report: Report
+    report: ReportFields
 
     reports: ClassVar[Sequence[str]] = "original_size", "offset", "size", "flipped"
 
@@ -98,7 +98,7 @@ class Framed(RowsStage):
         return list(self.report) if isinstance(self.report, Mapping) else as_list(self.report)
 
     def framings(self, rows: Rows) -> list[Framing]:
-        fits: list[Fit | None]
+        fits: list[ResizeSpec | None]
         if names := self.size_columns():
             one = len(names) == 1
             sizes = counts_in(rows, names[0], 2) if one else zip(*(counts_in(rows, x) for x in names), strict=True)
@@ -121,7 +121,7 @@ class Framed(RowsStage):
         terms = shift, divisor, 1.0
         return [Affine(value, terms, torch.float32) for value in values]
 
-    def write_report(self, rows: Rows, facts: Sequence[Facts]) -> None:
+    def write_report(self, rows: Rows, facts: Sequence[FramingReport]) -> None:
         if isinstance(self.report, str):
             rows[self.report] = facts
         elif self.report:

@@ -10,20 +10,20 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from ...core.arguments import as_list, conform
-from ...core.optional import passes_absent
+from ...core.optional import skips_absent_files
 from ...core.rng import Rng
 from ...core.rows import Rows, channel_dim
 from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
 from ...formats.image import image_size, read_image
-from ...formats.pixels import Fit, resize, to_rgb
+from ...formats.pixels import ResizeSpec, resize, to_rgb
 from ...formats.video import read_frames, video_timing
 from ...formats.video.sampling import METHODS, frame_indices, run_of_frames
 from ...messages import suggest
 from ...storage import File
 from ...tensors.computed import Constant
 from ...tensors.lazy import Tensorlike
-from .framing import Crop, Facts, Framed, Framing, Mode, Report, SizeOrColumns, counts_in
+from .framing import Crop, Framed, Framing, FramingReport, ReportFields, ResizeMode, SizeOrColumns, counts_in
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Resize(Framed):
 
     fields: Fields
     size: SizeOrColumns
-    mode: Mode = "cover"
+    mode: ResizeMode = "cover"
     _: KW_ONLY
     crop: Crop = "center"
     flip: float = 0.0
     to_range: tuple[float, float] | None = None
-    report: Report = None
+    report: ReportFields = None
 
     def declare(self) -> Declaration:
         fields = as_list(self.fields)
@@ -62,7 +62,7 @@ class Resize(Framed):
         return [self.stage_name(), *as_list(self.fields)]
 
     def run(self, rows: Rows) -> None:
-        framings, facts = self.framings(rows), list[Facts]()
+        framings, facts = self.framings(rows), list[FramingReport]()
         for name in rows.require_names(as_list(self.fields)):
             values = []
             for framing, given in zip(framings, rows.loaded(rows.tensors(name)), strict=True):
@@ -129,11 +129,11 @@ class _Pixels(Framed):
     _: KW_ONLY
     to: str | None = None
     size: SizeOrColumns | None = None
-    mode: Mode = "cover"
+    mode: ResizeMode = "cover"
     crop: Crop = "center"
     flip: float = 0.0
     to_range: tuple[float, float] | None = None
-    report: Report = None
+    report: ReportFields = None
     background: str | Sequence[int] | None = "white"
     icc: bool = True
     tone_map: bool = True
@@ -157,16 +157,16 @@ class _Pixels(Framed):
         """What else `decode` must know of each sample."""
         return [None] * len(rows)
 
-    def decode(self, file: File, fit: Fit | None, wish: Any, blank: bool) -> tuple[Tensorlike, Facts]:
+    def decode(self, file: File, fit: ResizeSpec | None, wish: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
         """The pixels, and if there is a `report`, their `original_size` and more. `blank`: from the header only."""
         raise NotImplementedError
 
-    @passes_absent
+    @skips_absent_files
     def run(self, rows: Rows) -> None:
         self.load(rows, blank=False)
 
     def load(self, rows: Rows, blank: bool) -> None:
-        def one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, Facts]:
+        def one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, FramingReport]:
             source, framing, wish = sample
             pixels, facts = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, wish, blank)
             if framing.flipped and isinstance(pixels, torch.Tensor):
@@ -179,7 +179,7 @@ class _Pixels(Framed):
         self.write_report(rows, list(facts))
 
 
-def _blank(leading: Sequence[int], size: tuple[int, int], fit: Fit | None) -> Constant:
+def _blank(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None) -> Constant:
     return Constant(0, (*leading, 3, *(fit.target(*size) if fit else size)), torch.uint8)
 
 
@@ -195,7 +195,7 @@ class _Blank(RowsStage):
     def declare(self) -> Declaration:
         return self.stage.declare()
 
-    @passes_absent
+    @skips_absent_files
     def run(self, rows: Rows) -> None:
         self.stage.load(rows, blank=True)
 
@@ -216,7 +216,7 @@ class LoadImage(_Pixels):
         tone_map: convert HDR (HLG or PQ) to SDR. False gives the stored signal, which looks washed out.
     """
 
-    def decode(self, file: File, fit: Fit | None, wish: Any, blank: bool) -> tuple[Tensorlike, Facts]:
+    def decode(self, file: File, fit: ResizeSpec | None, wish: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
         if blank:
             size = image_size(file)
             return _blank((), size, fit), {"original_size": size}
@@ -293,8 +293,10 @@ class DecodeFrames(_Pixels):
         counts = counts_in(rows, self.num_frames) if isinstance(self.num_frames, str) else [self.num_frames] * len(rows)
         return list(zip(counts, rows.rngs(), strict=True))
 
-    def decode(self, file: File, fit: Fit | None, wish: tuple[int, Rng], blank: bool) -> tuple[Tensorlike, Facts]:
-        facts: Facts = {}
+    def decode(
+        self, file: File, fit: ResizeSpec | None, wish: tuple[int, Rng], blank: bool
+    ) -> tuple[Tensorlike, FramingReport]:
+        facts: FramingReport = {}
 
         def pick(available: int) -> Sequence[int]:
             indices, facts["frames"] = self._indices(file, available, *wish)

@@ -8,7 +8,7 @@ import torch
 from typing_extensions import Self
 
 from ...core.arguments import as_list
-from ...core.rows import Rows, channel_dim, origin
+from ...core.rows import Rows, channel_dim, source_file
 from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
 from ...formats.registry import read_any
@@ -95,7 +95,7 @@ class SampleLatent(RowsStage):
         for mean, other in pairs:
             if tuple(mean.shape) != tuple(other.shape):
                 cause = f"{self.mean} is {list(mean.shape)} and {spread} is {list(other.shape)}; they must match."
-                raise SampleError(cause, file=origin(mean), kind="shape")
+                raise SampleError(cause, file=source_file(mean), kind="shape")
         for name in (self.mean, spread) if self.moments is None else (self.moments,):
             rows.columns.pop(name, None)
         latents: list[Lazy]
@@ -113,7 +113,7 @@ class SampleLatent(RowsStage):
         half, odd = divmod(value.shape[dim], 2)
         if odd:
             cause = f"{self.moments} is {list(value.shape)}, which cannot be halved along {dim}. Give `dim`."
-            raise SampleError(cause, file=origin(value), kind="shape")
+            raise SampleError(cause, file=source_file(value), kind="shape")
         return narrow(value, dim, 0, half), narrow(value, dim, half, half)
 
 
@@ -192,5 +192,5 @@ class Normalize(RowsStage):
         dim = channel_dim(value.shape, self.dim)
         if value.shape[dim] != len(term):
             cause = f"{name} is {list(value.shape)}, and the statistics are for {len(term)} channels along {dim}."
-            raise SampleError(f"{cause} Correct them, or give `dim`.", file=origin(value), kind="shape")
+            raise SampleError(f"{cause} Correct them, or give `dim`.", file=source_file(value), kind="shape")
         return term.view(-1, *[1] * (len(value.shape) - dim - 1))

@@ -15,7 +15,7 @@ from ...core.names import is_glob
 from ...core.rows import WHOLE, Rows
 from ...core.stage import Declaration, Fields, RowsStage
 from ...tensors import computed
-from ...tensors.columns import RowsOf
+from ...tensors.columns import ShardRowsColumn
 from ...tensors.dtypes import Dtypes, cast_tensors, check_dtypes, is_small, rule_for
 from ...tensors.finite import automatic_checks, check_field, to_checked
 from ...tensors.lazy import Lazy, Tensorlike
@@ -60,7 +60,7 @@ class Cast(CastStage):
         for name, column in rows.columns.items():
             field = "" if name == WHOLE else name
             rule = rule_for(self.dtype, field)
-            if isinstance(column, RowsOf) and rule.result(column.dtype) == column.dtype:
+            if isinstance(column, ShardRowsColumn) and rule.result(column.dtype) == column.dtype:
                 continue
             if isinstance(self.dtype, Mapping) and rule == (None, True, False) and not _reaches(self.dtype, field):
                 continue
@@ -113,7 +113,7 @@ class CheckFinite(FiniteStage):
         patterns = self.declare().reads or ()
         for name in rows.names(patterns) if self.automatic else rows.require_names(patterns):
             column, guessed = rows[name], self.automatic and name not in patterns
-            if not isinstance(column, RowsOf):
+            if not isinstance(column, ShardRowsColumn):
                 rows[name] = [self._checked(value, name, guessed) for value in column]
             elif column.dtype.is_floating_point and not (guessed and _may_hold_inf(name, column.shape)):
                 rows[name] = replace(column, checked=name)

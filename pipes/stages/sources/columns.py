@@ -20,14 +20,14 @@ from ...core.table import SHARD, Table, shard_table
 from ...errors import RecipeError, SampleError
 from ...formats import columnar
 from ...formats.text import read_json
-from ...messages import some
+from ...messages import format_list
 from ...storage import File, Storage, paths
 from .shards import with_small_columns
 
 MAX_NOTE = 4 << 20  # bytes of one file's small columns that are kept for the next start
 
 
-class Facts(NamedTuple):
+class ColumnFileIndex(NamedTuple):
     columns: pa.Table
     stamp: str
     counts: list[int]  # the rows of each part that is decoded as a whole, or else of the file
@@ -69,7 +69,7 @@ class _ColumnRows(Source):
             table = replace(table.with_column(SHARD, shard_columns(list(parts), list(parts.values()))[0]), shards=SHARD)
         return table if self.key is None or not found else with_keys(context.keyed(table, self.key), (), ())
 
-    def _facts(self, storage: Storage, root: str, name: str) -> Facts:
+    def _facts(self, storage: Storage, root: str, name: str) -> ColumnFileIndex:
         file = storage.open(paths.join(root, name))
         if (facts := self._noted(storage, root, name)) is None or facts.stamp != file.stamp or facts.content is None:
             facts = self._read(storage, file)._replace(content=content_digest(storage, file) if self.key is None else 0)
@@ -82,14 +82,14 @@ class _ColumnRows(Source):
     def _note(self, root: str, name: str) -> str:
         return json.dumps([self.stage_name(), root, name, self.columns, self.key], default=dict)
 
-    def _noted(self, storage: Storage, root: str, name: str) -> Facts | None:
+    def _noted(self, storage: Storage, root: str, name: str) -> ColumnFileIndex | None:
         """From the last start at which the file was sound."""
         if (note := storage.remembered(self._note(root, name))) is None:
             return None
         columns = pa.ipc.open_stream(note, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
-        return Facts(columns.replace_schema_metadata(), *json.loads(columns.schema.metadata[b"facts"]))
+        return ColumnFileIndex(columns.replace_schema_metadata(), *json.loads(columns.schema.metadata[b"facts"]))
 
-    def _read(self, storage: Storage, file: File) -> Facts:
+    def _read(self, storage: Storage, file: File) -> ColumnFileIndex:
         parsed = file.parsed(self.reader)
         wanted = self._wanted(parsed)
         stored = parsed.table(storage, list(dict.fromkeys(wanted.values())))
@@ -97,9 +97,9 @@ class _ColumnRows(Source):
         large = [column for own in parsed.large.values() for column in own]
         sizes = [parsed.unpacked_size(part, large) for part in range(len(parsed.counts))] if large else []
         if not any(sizes):
-            return Facts(columns, file.stamp, [parsed.edges[-1]], [storage.room_for(file)])
+            return ColumnFileIndex(columns, file.stamp, [parsed.edges[-1]], [storage.room_for(file)])
         fetched = [storage.room_for(file) * count // max(parsed.edges[-1], 1) for count in parsed.counts]
-        return Facts(columns, file.stamp, parsed.counts, [a + b for a, b in zip(sizes, fetched, strict=True)])
+        return ColumnFileIndex(columns, file.stamp, parsed.counts, [a + b for a, b in zip(sizes, fetched, strict=True)])
 
     def _wanted(self, file: columnar.ColumnFile) -> dict[str, str]:
         if isinstance(self.columns, Mapping):
@@ -118,7 +118,7 @@ def _is_one_file(storage: Storage, root: str) -> bool:
     return "." in paths.basename(root) and not storage.is_folder(root) and storage.is_file(root)
 
 
-def _packed(facts: Facts) -> bytes:
+def _packed(facts: ColumnFileIndex) -> bytes:
     columns = facts.columns.replace_schema_metadata({"facts": json.dumps(facts[1:])})
     with pa.ipc.new_stream(out := pa.BufferOutputStream(), columns.schema) as writer:
         writer.write_table(columns)
@@ -168,7 +168,7 @@ class ArrowRows(_ColumnRows):
         if self.pattern != ArrowRows.pattern:
             return names
         if storage.is_file(paths.join(root, "dataset_dict.json")):
-            splits = some([paths.redact(paths.join(root, x)) for x in sorted(storage.list_folder(root)[1])])
+            splits = format_list([paths.redact(paths.join(root, x)) for x in sorted(storage.list_folder(root)[1])])
             raise RecipeError(f"{paths.redact(root)} holds several splits. Give one as the root: {splits}.")
         found: list[str] = []
         by_folder: dict[str, list[str]] = {}

@@ -12,14 +12,14 @@ import pyarrow as pa
 import torch
 
 from ...core.arguments import as_list
-from ...core.content import Keys, pick
+from ...core.content import Keys, select_keys
 from ...core.context import TableContext
 from ...core.shards import ShardRows, shard_columns
 from ...core.stage import Fields
 from ...core.table import Table
 from ...errors import RecipeError, SampleError, warn
 from ...formats.numpy import inflated_size, read_numpy
-from ...messages import some
+from ...messages import format_list
 from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, materialize
 from .shards import TensorRows, with_small_columns
@@ -72,7 +72,8 @@ class NumpyRows(TensorRows):
         ranks = {rank: name for name, (rank, _) in found.items() if rank}
         self.require(
             1 not in ranks or len(ranks) == 1,
-            f"{some(sorted(ranks.values()))} are no shards of one array. Give one as `pattern`, and others in `beside`",
+            f"{format_list(sorted(ranks.values()))} are no shards of one array. Give one as `pattern`, and others "
+            "in `beside`",
         )
         table = with_small_columns(table, {name: columns for name, (_, columns) in found.items()}, counts)
         for column, pattern in (self.beside or {}).items():
@@ -88,9 +89,9 @@ class NumpyRows(TensorRows):
             return _rank(content), pa.table({})
         if self.columns is None:
             return 0, pa.table(
-                {x: _values(own) for x, own in pick(content, self.keys, file.path).items() if _fits(own)}
+                {x: _values(own) for x, own in select_keys(content, self.keys, file.path).items() if _fits(own)}
             )
-        picked, count = pick(content, self.columns, file.path), self._facts(storage, file).rows
+        picked, count = select_keys(content, self.columns, file.path), self._facts(storage, file).rows
         for column, own in picked.items():
             self.require(_fits(own) and _count(own) == count, f"{column!r} of {name} has not one value for each row")
         return 0, pa.table({column: _values(own) for column, own in picked.items()})

@@ -18,12 +18,12 @@ from ...core.rows import Rows
 from ...core.stage import Declaration, Fields, RowsStage, Source
 from ...core.table import KEY, NAME, POSITION, RECORD, TEXT, Mask, Table
 from ...errors import RecipeError, SampleError, warn
-from ...formats import precomputed as layout
-from ...formats.precomputed import FINGERPRINT, SHAPE, PrecomputedFolder, places_in
 from ...formats.safetensors import read_header
-from ...messages import counted, some, suggest
+from ...messages import format_count, format_list, suggest
 from ...order.hashing import Ints
 from ...storage import paths
+from ...stored import precomputed as layout
+from ...stored.precomputed import FINGERPRINT, SHAPE, PrecomputedFolder, places_in
 from ...tensors.ref import Ref
 from ..load.shard_rows import take_rows
 
@@ -141,7 +141,7 @@ class PrecomputedRows(Source):
         self.require(as_list(self.keys), "keys must name a result")
         wanted = {name for pattern in as_list(self.keys) for name in matching(pattern, every)}
         twice = sorted(name for name in wanted if every.count(name) > 1)
-        self.require(not twice, f"several folders have the result {some(twice)}. To combine datasets, use mix")
+        self.require(not twice, f"several folders have the result {format_list(twice)}. To combine datasets, use mix")
         return [{name: form for name, form in fields.items() if name in wanted} for fields in stored]
 
     def _pads(self, name: str, form: str, shapes: pa.ChunkedArray) -> bool:
@@ -157,7 +157,7 @@ class PrecomputedRows(Source):
             context.forgiven |= excused.intersection(left_out)
             if count := int((output.bad & ~table.gone()).sum()):
                 context.dropped += count
-                warn(f"Left out {counted(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")
+                warn(f"Left out {format_count(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")
             table = table.marked(output.bad)
         for output in outputs:
             for mask, what in (

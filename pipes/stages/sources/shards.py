@@ -15,14 +15,14 @@ from ...core.names import is_glob, matching
 from ...core.stage import Fields, Source
 from ...core.table import HIDDEN, KEY, TEXT, Table, shard_table
 from ...errors import RecipeError, SampleError
-from ...formats.registry import UnknownFormat, as_declared, read_any
+from ...formats.registry import UnknownFormat, read_any, with_declared_size
 from ...formats.safetensors import read_header
 from ...formats.signature import formats_signature
-from ...messages import some, suggest
+from ...messages import format_list, suggest
 from ...storage import File, Storage, paths
 
 
-class Facts(NamedTuple):
+class TensorFileIndex(NamedTuple):
     keys: list[str]
     rows: int
     room: int  # in the cache
@@ -60,18 +60,20 @@ class TensorRows(Source):
         code = formats_signature() if isinstance(self, FileRows) else None
         with context.notes(root, self.stage_name(), self.keys, getattr(self, "length_key", None), code) as notes:
 
-            def read(name: str) -> Facts:
+            def read(name: str) -> TensorFileIndex:
                 facts = self._facts(storage, file := storage.open(paths.join(root, name)))
-                noted = Facts(*notes.get(name, facts))
+                noted = TensorFileIndex(*notes.get(name, facts))
                 content = noted.content if noted.stamp == file.stamp else content_digest(storage, file)
                 notes[name] = list(facts := facts._replace(content=content, stamp=file.stamp))
                 return facts
 
-            def recall(name: str) -> Facts | None:
+            def recall(name: str) -> TensorFileIndex | None:
                 with suppress(SampleError, UnknownFormat):
                     if name in notes:
-                        return Facts(*notes[name])
-                    return self._facts(storage, as_declared(storage.open(paths.join(root, name)), self._format()))
+                        return TensorFileIndex(*notes[name])
+                    return self._facts(
+                        storage, with_declared_size(storage.open(paths.join(root, name)), self._format())
+                    )
                 return None
 
             found = context.readable(names, read, recall)
@@ -85,7 +87,7 @@ class TensorRows(Source):
         contents = {name: facts.content for name, facts in found.items()}
         return shard_table(root, counts, contents, self.to, cached, len(found) == len(names), self._format())
 
-    def _facts(self, storage: Storage, file: File) -> Facts:
+    def _facts(self, storage: Storage, file: File) -> TensorFileIndex:
         content = self._content(file)
         content = {str(key): x for key, x in content.items()} if isinstance(content, Mapping) else {self.to: content}
         lengths: dict[str, int | None] = {}
@@ -100,7 +102,7 @@ class TensorRows(Source):
             raise SampleError(cause, file=file.path, kind="index")
         if count > file.size and all(0 in getattr(content[key], "shape", ()) for key in lengths):
             raise file.bad(f"it claims {count:,} rows without a value in any, so it is damaged. Write it again.")
-        return Facts(sorted(lengths), self._in_use(file, count), self._room(storage, file))
+        return TensorFileIndex(sorted(lengths), self._in_use(file, count), self._room(storage, file))
 
 
 def _length(value: Any) -> int | None:
@@ -120,7 +122,7 @@ def with_small_columns(table: Table, columns: Mapping[str, pa.Table], counts: Ma
         except pa.ArrowException:
             kinds = {str(piece.type): shard for shard, piece in pieces.items()}
             raise RecipeError(
-                f"{where}: the column {name!r} is {some([f'{x} in {y}' for x, y in kinds.items()])}. "
+                f"{where}: the column {name!r} is {format_list([f'{x} in {y}' for x, y in kinds.items()])}. "
                 "Write the files with one type, or leave it out of `columns`."
             ) from None
         table = table.with_column(name, values)

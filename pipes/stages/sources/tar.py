@@ -17,7 +17,7 @@ from ...core.stage import Fields, Source
 from ...core.table import GROUP, NAME, SHARD, TEXT, Table
 from ...errors import SampleError
 from ...formats import tar
-from ...messages import some, suggest
+from ...messages import format_list, suggest
 from ...storage import member_path, paths
 
 _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
@@ -139,7 +139,8 @@ def _samples(archive: str, members: Sequence[tar.Member], shown: str, passed: li
                 raise SampleError(cause, file=shown, kind="duplicate")
             group[ending.lower()] = member_path(archive, name, start, size)
     if left:
-        cause = f"its members {some(left, 3)} have a name or a folder that starts with a dot. Write it again without."
+        cause = f"its members {format_list(left, 3)} have a name or a folder that starts with a dot. Write it again "
+        cause += "without."
         cause += " To skip them, `exclude` the report of `latentpipes check`."
         passed.append(SampleError(cause, file=shown, kind="passed_over"))
     endings = {ending for group in groups.values() for ending in group}

@@ -12,9 +12,9 @@ from ...core.exclusion import Line, is_outdated, rows_named
 from ...core.stage import TableStage
 from ...core.table import NAME, Table
 from ...errors import warn
-from ...formats.report import read_report
 from ...storage import Storage, paths
 from ...storage.file import split_member
+from ...stored.report import read_report
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ...core.table import JOINED, KEY, LINE, MANIFEST, Table, forward_slashes
 from ...errors import RecipeError, SampleError
 from ...formats.manifest import check_options
 from ...formats.manifest.numbers import JOINED_AS, JOINED_FROM
-from ...messages import some
+from ...messages import format_list
 from ...storage import paths as path_text
 from ..sources.manifest import ManifestOptions, Paths
 from .name_columns import NameMatch, best_name_matches
@@ -70,7 +70,7 @@ class Join(ManifestOptions, TableStage):
         else:
             other = self._read(context.storage, self.path, as_list(self.other_on or self.on))
             shown, names = (
-                some([path_text.redact(path_text.normalize(path)) for path in as_list(self.path)]),
+                format_list([path_text.redact(path_text.normalize(path)) for path in as_list(self.path)]),
                 other.names,
             )
         key = self.other_on or self.on
@@ -94,7 +94,7 @@ class Join(ManifestOptions, TableStage):
             for side, name, own in (("this pipe", self.on, table), (shown, key, other)):
                 if name != KEY and name not in own.data.column_names:
                     raise RecipeError(
-                        f"join: {side} has no column {name!r}, only {some(own.names)}. "
+                        f"join: {side} has no column {name!r}, only {format_list(own.names)}. "
                         f"`on` names this pipe's column, and `other_on` the one in {shown}."
                     )
             ours, theirs = table.text(self.on), other.text(key)

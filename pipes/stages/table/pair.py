@@ -25,7 +25,7 @@ from ...core.spelling import any_case, spelled_as
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import TEXT, Mask, Table, forward_slashes
 from ...errors import RecipeError, SampleError, StorageError
-from ...messages import some
+from ...messages import format_list
 from ...storage import paths
 
 Candidates = list[tuple[str, pa.Array]]  # roots to look in, each with a name for each sample
@@ -195,7 +195,7 @@ class Pair(TableStage):
             fix = "Remove the stale ones, narrow the pattern, or pass every=True"
             errors = [
                 SampleError(
-                    f"it has {len(found[row])} {self.to} files: {paths.redact(some(found[row], 3))}. {fix}.",
+                    f"it has {len(found[row])} {self.to} files: {paths.redact(format_list(found[row], 3))}. {fix}.",
                     file=table.where(row),
                     kind="index",
                     key=key,

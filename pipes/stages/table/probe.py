@@ -12,7 +12,7 @@ import numpy as np
 
 from ...core.arguments import as_list
 from ...core.columns import typed_column
-from ...core.content import Keys, look_up, pick
+from ...core.content import Keys, look_up, select_keys
 from ...core.context import TableContext
 from ...core.names import matching
 from ...core.optional import is_optional
@@ -20,7 +20,7 @@ from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table
 from ...errors import SampleError
 from ...formats.built_in import Video
-from ...formats.registry import Format, UnknownFormat, as_declared, format_named, in_its_format
+from ...formats.registry import Format, UnknownFormat, call_with_format, format_named, with_declared_size
 from ...formats.signature import formats_signature
 from ...formats.video import video_timing
 from ...progress import progress
@@ -162,7 +162,7 @@ class Probe(TableStage):
             file = opener.open_shard(storage, root, name)
             if name not in notes or notes[name][0] != file.stamp:
                 try:
-                    notes[name] = [file.stamp, in_its_format(file, partial(self._cells, file, shard(name)), format)]
+                    notes[name] = [file.stamp, call_with_format(file, partial(self._cells, file, shard(name)), format)]
                 except UnknownFormat as error:
                     raise file.bad(str(error).removeprefix(f"{file.path}: ")) from None
             cells: Cells = notes[name][1]
@@ -176,8 +176,8 @@ class Probe(TableStage):
                 if name in notes:
                     return dict(notes[name][1])
                 if self.columns is None:
-                    file = as_declared(storage.open(paths.join(root, name)), format)
-                    return in_its_format(file, partial(self._cells, file, None, first=is_shard), format)
+                    file = with_declared_size(storage.open(paths.join(root, name)), format)
+                    return call_with_format(file, partial(self._cells, file, None, first=is_shard), format)
             return None
 
         def probe(name: str | None) -> Cells | SampleError:
@@ -217,7 +217,7 @@ class Probe(TableStage):
         content = format.rows(*shard) if shard else format.read(file)
         if self.columns is not None:
             has_keys = isinstance(content, Mapping | list | tuple) or len(self.declare().writes) > 1
-            values = pick(content, self.columns, file.path) if has_keys else {self.declare().writes[0]: content}
+            values = select_keys(content, self.columns, file.path) if has_keys else {self.declare().writes[0]: content}
             return {x: _cell(x, value, file, True) if shard else [_cell(x, value, file)] for x, value in values.items()}
         self.require(self.key or type(content) is dict or not isinstance(content, Mapping), "give the column as `key`")
         if self.every:
@@ -234,7 +234,7 @@ class Probe(TableStage):
         shape = {"frames": timing.count_at(self.fps), "height": height, "width": width}
         if self.columns is None:
             return {"shape": [list(shape.values())]}
-        facts = pick(shape | {"fps": timing.fps, "seconds": timing.seconds}, self.columns, file.path)
+        facts = select_keys(shape | {"fps": timing.fps, "seconds": timing.seconds}, self.columns, file.path)
         return {name: [value] for name, value in facts.items()}
 
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from ...errors import StorageError
 from ..file import File
 from . import log
-from .entry import Entry
+from .entry import CacheEntry
 from .folder import Cache, remove
 from .log import HEADER, RECORD
 
@@ -26,7 +26,7 @@ class DerivedFile(File):
     def __init__(self, cache: Cache, source: File, tag: str, make: Callable[[BinaryIO], None], size: int) -> None:
         super().__init__(source.path, size, f"{source.stamp}/{tag}")
         self._source, self._make = source, make
-        self._entry = Entry(cache, "derived", source.identity, tag)
+        self._entry = CacheEntry(cache, "derived", source.identity, tag)
         try:
             with self._entry.locked() as descriptor:
                 self.size = self._ensure(descriptor)
@@ -65,7 +65,7 @@ def _blame(cache: Cache, error: OSError) -> Exception:
     return error if error.errno is None else cache.failure(error)
 
 
-def write_whole(entry: Entry, descriptor: int, make: Callable[[BinaryIO], None], size: int, what: str) -> None:
+def write_whole(entry: CacheEntry, descriptor: int, make: Callable[[BinaryIO], None], size: int, what: str) -> None:
     """Fill a locked, empty entry with one record. After a failure nothing of it is left."""
     cache = entry.cache
     cache.require_room(size, what)
@@ -86,7 +86,7 @@ def write_whole(entry: Entry, descriptor: int, make: Callable[[BinaryIO], None],
 
 
 class _Sink(io.RawIOBase):
-    def __init__(self, entry: Entry, descriptor: int, expected: int, what: str) -> None:
+    def __init__(self, entry: CacheEntry, descriptor: int, expected: int, what: str) -> None:
         self._cache, self._descriptor, self._expected, self._what = entry.cache, descriptor, expected, what
         self._room = -1
         self.size = 0
@@ -117,7 +117,7 @@ class _Sink(io.RawIOBase):
 
 
 def read_note(cache: Cache, name: str) -> bytes | None:
-    entry = Entry(cache, "note", name)
+    entry = CacheEntry(cache, "note", name)
     with suppress(OSError), entry.locked(create=False) as descriptor:
         if descriptor >= 0 and log.is_intact(descriptor, entry.name, os.fstat(descriptor).st_size):
             data = memoryview(bytearray(entry.extents.end))
@@ -127,7 +127,7 @@ def read_note(cache: Cache, name: str) -> bytes | None:
 
 
 def write_note(cache: Cache, name: str, data: bytes) -> None:
-    entry = Entry(cache, "note", name)
+    entry = CacheEntry(cache, "note", name)
     with suppress(OSError), entry.locked() as descriptor:
         os.ftruncate(descriptor, 0)
     entry.add([(0, memoryview(b"\0" + data))])  # one byte more, since an empty range is never stored

@@ -21,12 +21,12 @@ from .range_index import RangeIndex
 TOUCH_SECONDS = 0.5  # how stale the time of an entry's last use may be
 
 _CLOSED = None, RangeIndex(), b""
-_open: dict["Entry", tuple[Descriptor, RangeIndex, bytes]] = {}
+_open: dict["CacheEntry", tuple[Descriptor, RangeIndex, bytes]] = {}
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class Entry:
+class CacheEntry:
     extents: RangeIndex
     _birth: bytes  # of the file that `extents` describes
     _indexed: int  # how much of that file they cover

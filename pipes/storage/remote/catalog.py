@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ...errors import SampleError, warn
-from ...messages import some
+from ...messages import format_list
 from .. import paths
 from ..cache.derived import read_note, write_note
 from ..cache.folder import Cache
-from ..recent import Recent
+from ..lru import LruCache
 from ..threads import keyed_lock, parallel_map
 from .client import Client, Denied
 from .credentials import Credentials
 from .driver import Info
 from .driver_hub import HubPath, is_hub
-from .file import HEAD, Origin, RemoteFile
+from .file import HEAD, RemoteContext, RemoteFile
 from .listing import Listing
 
 
-class Remote(Origin):
+class Remote(RemoteContext):
     def __init__(self, credentials: Credentials, cache: Cache, caches_ranges: bool) -> None:
         super().__init__(Client(credentials), cache, caches_ranges)
         self.listings: dict[str, Listing] = {}
-        self._handles: Recent[str, RemoteFile] = Recent()
+        self._handles: LruCache[str, RemoteFile] = LruCache()
 
     def open(self, path: str, most: int = HEAD) -> RemoteFile:
         """If the server has to be asked, the same request brings the first `most` bytes."""
@@ -154,7 +154,7 @@ class Remote(Origin):
         if credentials.withheld_for(files[0]):
             raise Denied(f"{paths.shown(files[0])}: access is denied (status 403). {credentials.advice(files[0])}")
         warn(
-            f"taken to be absent: {some([paths.shown(path) for path in files[:3]])}{', ...' * (len(files) > 3)} "
+            f"taken to be absent: {format_list([paths.shown(path) for path in files[:3]])}{', ...' * (len(files) > 3)} "
             f"({len(files):,} in all). The server denies access (403) and gives no listing, and such servers answer so "
             "for absent files too. If they exist, check the credentials in storage_options and their rights."
         )

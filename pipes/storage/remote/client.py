@@ -12,7 +12,7 @@ from ..counters import IO_COUNTERS
 from ..threads import keyed_lock
 from . import loop
 from .credentials import Credentials
-from .driver import Driver, Info, Page, Refusal, Reply
+from .driver import Driver, HttpStatusError, Info, Page, Reply
 from .driver_fsspec import FsspecDriver
 from .driver_gcs import GcsDriver
 from .driver_http import HttpDriver
@@ -107,7 +107,7 @@ class Client:
                         IO_COUNTERS.fetched += len(chunk)
                         size += len(chunk)
                         data += chunk[: most - len(data)]
-            except Refusal as refusal:
+            except HttpStatusError as refusal:
                 if refusal.status == 416:  # not even a first byte
                     return Info(0, ""), b""
                 raise
@@ -155,7 +155,7 @@ class Client:
         async def attempt() -> Page | None:
             try:
                 return await driver.list(url, token)
-            except Refusal as refusal:
+            except HttpStatusError as refusal:
                 if refusal.status == 404:
                     return Page({}, [])
                 raise
@@ -178,7 +178,7 @@ class Client:
                 raise
             except (PipeError, MemoryError, ImportError):
                 raise
-            except Refusal as refusal:
+            except HttpStatusError as refusal:
                 status, asked, cause = refusal.status, refusal.retry_after, self._describe(refusal, url)
                 again = refusal.again
             except Exception as error:
@@ -196,7 +196,7 @@ class Client:
         )
 
     def _describe(self, error: Exception, url: str) -> str:
-        text = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}".rstrip(": ")
+        text = str(error) if isinstance(error, HttpStatusError) else f"{type(error).__name__}: {error}".rstrip(": ")
         for secret in sorted({*_texts(self.credentials.given), *paths.secrets(url)}, key=len, reverse=True):
             if len(secret) > 3:
                 text = text.replace(secret, "***")

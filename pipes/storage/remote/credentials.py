@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import RecipeError
-from ...messages import some
+from ...messages import format_list
 from .. import paths
 
 _KINDS = {"http": "https", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}  # other names of one kind of storage
@@ -131,7 +131,7 @@ class Credentials:
             if len(candidates) > 1:
                 raise RecipeError(
                     f"storage_options holds credentials, and the data is on several servers: "
-                    f"{some(sorted(candidates), 5)}. Put them under the one that they are for, as in "
+                    f"{format_list(sorted(candidates), 5)}. Put them under the one that they are for, as in "
                     f"storage_options={{{origin.removesuffix('://')!r}: {{...}}}}."
                 )
             owners.add(origin)
@@ -141,7 +141,8 @@ class Credentials:
         if self._levels[level].keys() & _ENDPOINTS and not paths.is_web(url) and not has_options:
             # Without the endpoint, the request would go to another service that may have a bucket of that name.
             raise RecipeError(
-                f"storage_options names an endpoint, which could be for {some(sorted(owners))} or for {origin}. Put "
+                f"storage_options names an endpoint, which could be for {format_list(sorted(owners))} or for "
+                f"{origin}. Put "
                 f"the options under the name of each, as in storage_options={{{origin.removesuffix('://')!r}: {{}}}}."
             )
         return False
@@ -155,7 +156,8 @@ class Credentials:
         """Return what to do when the server of `url` denies access."""
         if others := self.withheld_for(url):
             return (
-                f"The credentials in storage_options go only to {some(sorted(others))}. Give this server's under its "
+                f"The credentials in storage_options go only to {format_list(sorted(others))}. Give this server's "
+                "under its "
                 f"name: storage_options={{{origin_of(url).removesuffix('://')!r}: {{...}}}}."
             )
         return "Check the credentials in storage_options and their rights."

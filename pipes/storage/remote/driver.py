@@ -28,7 +28,7 @@ class Page(NamedTuple):
     next: str | None = None
 
 
-class Refusal(Exception):
+class HttpStatusError(Exception):
     """An HTTP status, or the nearest to what happened. `again` says whether another try may succeed."""
 
     def __init__(self, status: int, detail: str = "", retry_after: str = "", again: bool = False) -> None:
@@ -47,7 +47,7 @@ class Driver(ABC):
 
     @abstractmethod
     def get(self, url: str, start: int, end: int) -> AbstractAsyncContextManager[Reply]:
-        """`end` may lie beyond the object's. A `start` that does is a `Refusal` with status 416."""
+        """`end` may lie beyond the object's. A `start` that does is a `HttpStatusError` with status 416."""
 
     @abstractmethod
     async def list(self, url: str, token: str | None) -> Page | None:

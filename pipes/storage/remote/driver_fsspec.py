@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from ...errors import MissingPackageError, RecipeError
-from .driver import MAX_REQUESTS, Driver, Info, Page, Refusal, Reply, one_chunk, plain_etag
+from .driver import MAX_REQUESTS, Driver, HttpStatusError, Info, Page, Reply, one_chunk, plain_etag
 
 T = TypeVar("T")
 
@@ -50,13 +50,13 @@ class FsspecDriver(Driver):
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, function, path, *arguments)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            raise Refusal(404) from None
+            raise HttpStatusError(404) from None
         except PermissionError:
-            raise Refusal(403) from None
+            raise HttpStatusError(403) from None
         except Exception as error:
             for name in ("status", "status_code", "code"):
                 if isinstance(status := getattr(error, name, None), int) and 400 <= status < 600:
-                    raise Refusal(status) from None
+                    raise HttpStatusError(status) from None
             raise
 
     def _look(self, path: str) -> Info:

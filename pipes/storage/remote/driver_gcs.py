@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from ...extras import import_extra
-from .driver import Info, Page, Refusal, Reply
+from .driver import HttpStatusError, Info, Page, Reply
 from .driver_http import Elsewhere, HttpDriver
 
 
@@ -35,7 +35,7 @@ class GcsDriver(HttpDriver):
     @asynccontextmanager
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
         if not self._system.split_path(url)[1]:
-            raise Refusal(404)
+            raise HttpStatusError(404)
         async with self._range(self._system.url(url) + self._billing, await self._login(), start, end, url) as reply:
             yield reply
 

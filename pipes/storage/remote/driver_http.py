@@ -22,9 +22,9 @@ from .driver import (
     MAX_REQUESTS,
     SILENCE_SECONDS,
     Driver,
+    HttpStatusError,
     Info,
     Page,
-    Refusal,
     Reply,
     one_chunk,
     parse_range,
@@ -110,12 +110,12 @@ class HttpDriver(Driver):
                 limit = _RATE_LIMIT.search(response.headers.get("RateLimit", ""))
                 wait = str(int(limit[1]) + 1) if limit else response.headers.get("Retry-After", "")  # t is rounded
                 moved = "" if is_home else f" from {response.url.origin()}, to which it was redirected"
-                raise Refusal(response.status, f"{response.reason or ''}{moved}", wait)
+                raise HttpStatusError(response.status, f"{response.reason or ''}{moved}", wait)
             redirects.append(response)
             url = str(response.url.join(self._url(response.headers["Location"])))
             if not url.startswith(("http://", "https://")):
-                raise Refusal(response.status, "redirects to something other than a web server")
-        raise Refusal(redirects[-1].status, f"redirects more than {MAX_REDIRECTS} times")
+                raise HttpStatusError(response.status, "redirects to something other than a web server")
+        raise HttpStatusError(redirects[-1].status, f"redirects more than {MAX_REDIRECTS} times")
 
     def _is_packed(self, response: Any) -> bool:
         """Some servers store a file packed, and send it so whatever was asked for."""
@@ -140,7 +140,7 @@ class HttpDriver(Driver):
         async with self._request(url, login | {"Range": f"bytes={start}-{end - 1}"}) as response:
             headers, ranged = response.headers, response.status == 206
             if response.redirects and response.url.path.endswith("/"):
-                raise Refusal(404)  # a folder, sent on to its index page
+                raise HttpStatusError(404)  # a folder, sent on to its index page
             # For a .gz file the header only describes the file, whose reader unpacks it.
             if not self._is_packed(response) or name.lower().endswith((".gz", ".tgz")):
                 first, size = (start, -1) if ranged else (0, int(headers.get("Content-Length", -1)))
@@ -166,7 +166,7 @@ class HttpDriver(Driver):
                     return None
                 text = (await self._body(response)).decode(errors="replace")
                 return parse_index(text, str(response.url))
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if refusal.status in (400, 404, 405, 410, 501):
                 return None
             raise

@@ -16,8 +16,8 @@ from weakref import WeakValueDictionary
 
 from ...errors import RecipeError, StorageError
 from ...extras import import_extra
-from ..recent import MAX_HANDLES
-from .driver import Info, Page, Refusal, Reply, plain_etag
+from ..lru import MAX_HANDLES
+from .driver import HttpStatusError, Info, Page, Reply, plain_etag
 from .driver_http import Elsewhere, HttpDriver
 
 TOKEN_SECONDS = 60  # how long a token that was found is used before looking again
@@ -89,7 +89,7 @@ class HubDriver(HttpDriver):
         try:
             async with self._request(address, await self._login_for(address)) as response:
                 return str(json.loads(await self._body(response))["sha"])
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if refusal.status not in (401, 404):
                 raise
         raise StorageError(
@@ -107,7 +107,7 @@ class HubDriver(HttpDriver):
                 try:
                     async with self._request(address, await self._login_for(address), "HEAD") as response:
                         link = urljoin(address, response.headers.get("Location", ""))
-                except Refusal as refusal:
+                except HttpStatusError as refusal:
                     if refusal.status not in (405, 501):  # a mirror may know only GET
                         raise
                     link = address
@@ -120,7 +120,7 @@ class HubDriver(HttpDriver):
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
         at = HubPath.parse(url)
         if not at.path:
-            raise Refusal(404)
+            raise HttpStatusError(404)
         kind = "" if at.kind == "models" else f"{at.kind}/"
         address = f"{self._endpoint}/{kind}{quote(at.repository)}/resolve/{at.revision}/{quote(at.path)}"
         link = await self._link(address) if start else address  # a read from the start is often the only one
@@ -128,7 +128,7 @@ class HubDriver(HttpDriver):
         async with AsyncExitStack() as stack:
             try:
                 reply = await stack.enter_async_context(self._range(link, login, start, end, url))
-            except Refusal as refusal:
+            except HttpStatusError as refusal:
                 if link != address and refusal.status in (400, 401, 403, 404, 410):  # it has expired
                     refusal.again = True
                     if self._links.get(address) == link:

@@ -14,9 +14,9 @@ from .driver import (
     MAX_REQUESTS,
     SILENCE_SECONDS,
     Driver,
+    HttpStatusError,
     Info,
     Page,
-    Refusal,
     Reply,
     parse_range,
     plain_etag,
@@ -85,7 +85,7 @@ class S3Driver(Driver):
         system, sent = self._system, time.monotonic()
         try:
             return await self._send(method, arguments)
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if refusal.status not in (401, 403) or not self._renewable:
                 raise
             await self._renew(sent)
@@ -112,18 +112,18 @@ class S3Driver(Driver):
                     self._client = await self._system.get_s3(self._bucket)
             return await getattr(self._client, method)(Bucket=self._bucket, **self._system.req_kw, **arguments)
         except self._errors.NoCredentialsError:
-            raise Refusal(401, "no credentials were found; a public bucket needs anon=True") from None
+            raise HttpStatusError(401, "no credentials were found; a public bucket needs anon=True") from None
         except self._errors.ClientError as error:
             # The code only: the message can quote the access key.
             code, meta = error.response.get("Error", {}).get("Code", ""), error.response["ResponseMetadata"]
             status = 401 if code in _BAD_CREDENTIALS else meta["HTTPStatusCode"]
             again = code in _PASSING or (code in _EXPIRED and self._renewable)  # their renewal may be a little late
-            raise Refusal(status, code, meta.get("HTTPHeaders", {}).get("retry-after", ""), again) from None
+            raise HttpStatusError(status, code, meta.get("HTTPHeaders", {}).get("retry-after", ""), again) from None
 
     @asynccontextmanager
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
         if not _key(url):
-            raise Refusal(404)
+            raise HttpStatusError(404)
         span = f"bytes={start}-{end - 1}"
         response = await self._call("get_object", Key=_key(url), Range=span, **self._encryption)
         try:

@@ -12,10 +12,10 @@ from typing import TypeVar
 from ...errors import SampleError
 from .. import prefetch
 from ..cache.derived import DerivedFile
-from ..cache.entry import Entry
+from ..cache.entry import CacheEntry
 from ..cache.folder import Cache
 from ..cache.range_index import Span
-from ..file import SMALL, WHOLE, File, ReadAhead, Section
+from ..file import SMALL, WHOLE, ArchiveMember, File, ReadAhead
 from ..secrets import holds_secret
 from ..threads import keyed_lock
 from .byte_ranges import MAX_KEPT, ByteRanges, KeptRanges
@@ -31,7 +31,7 @@ _TEXT_FILE = re.compile(r"(?i)\.(csv|tsv|txt|jsonl?|ndjson|ya?ml)(\?|$)")
 
 
 @dataclass(eq=False)
-class Origin:
+class RemoteContext:
     """What the remote files of one storage share."""
 
     client: Client
@@ -44,12 +44,12 @@ class Origin:
 class RemoteFile(File):
     remote = True
 
-    def __init__(self, origin: Origin, url: str, shown: str, info: Info) -> None:
+    def __init__(self, origin: RemoteContext, url: str, shown: str, info: Info) -> None:
         # Without a version nothing shows a change, so what is cached serves this run alone.
         super().__init__(shown, info.size, f"{info.size}-{info.version or origin.started}")
         self.network = NetworkFile(origin.client, url, shown, info, self.stamp)
         self._origin, self._key = origin, self.network.identity
-        self._entry = Entry(origin.cache, "ranges", self._key) if origin.caches_ranges else None
+        self._entry = CacheEntry(origin.cache, "ranges", self._key) if origin.caches_ranges else None
         self._copy: File | None = None
         self._passing: File | None = None
 
@@ -195,7 +195,7 @@ def _missing(ranges: Iterable[tuple[File, int, int]]) -> dict[RemoteFile, list[S
             continue  # a bad range is its own read's error
         if file.size <= SMALL:
             offset, length = 0, file.size
-        while isinstance(file, Section):
+        while isinstance(file, ArchiveMember):
             offset += file.start
             file = file.archive
         if isinstance(file, RemoteFile) and file.network.info.ranged:

@@ -1,0 +1,231 @@
+"""Stages that pick at random. What they pass over is never read."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from ...core.arguments import as_list
+from ...core.names import is_glob, matching
+from ...core.rows import ABSENT, Rows, channel_dim, source_file
+from ...core.stage import Declaration, Fields, RowsStage
+from ...errors import PipeError, SampleError
+from ...tensors.lazy import Tensorlike
+from ...tensors.ref import Ref
+from ...tensors.tree import TENSORS, from_numpy, materialize
+
+
+@dataclass(frozen=True)
+class Choose(RowsStage):
+    """Take one of several options at random, such as one of a sample's captions, and remove the others.
+
+        pipe.choose("caption_*", to="caption")
+        pipe.choose(["embeds_*", "mask_*"], to=["embeds", "mask"])
+
+    Args:
+        fields: a list of names, a glob, or one field that holds a list or a tensor with a row for each option. An
+            option that is None is never drawn. With a glob or a list, samples may have any number of options.
+        to: the field for what was taken. With several names, `fields` has one entry for each, and one draw serves all.
+        weights: one number for each option; by default they are equal.
+            Options that are None leave their share to the rest.
+        report: a field for the position of what was taken, from 0; with a glob, for its name
+    """
+
+    fields: Fields | Sequence[Fields]
+    to: Fields
+    weights: Sequence[float] | None = None
+    _: KW_ONLY
+    report: str | None = None
+
+    def __post_init__(self) -> None:
+        self.require(self.fields and all(self._groups()), "give the fields to choose from")
+        flat = all(isinstance(name, str) for group in self._groups() for name in as_list(group))
+        self.require(flat and len(self._groups()) == len(as_list(self.to)), "give one entry for each name in `to`")
+        if self.weights is not None:
+            self.require(self._count() in (None, len(self.weights)), "give one weight for each field")
+            usable = min(self.weights, default=0) >= 0 and 0 < sum(self.weights) < math.inf
+            self.require(usable, "weights must be finite, from 0 up, and not all 0")
+
+    def _groups(self) -> list[Any]:
+        return [self.fields] if isinstance(self.to, str) else as_list(self.fields)
+
+    def _count(self) -> int | None:
+        """Of the options, unless that depends on the sample."""
+        first = self._groups()[0]
+        return None if isinstance(first, str) or any(map(is_glob, first)) else len(first)
+
+    def is_random(self) -> bool:
+        return True
+
+    def declare(self) -> Declaration:
+        reads, count = [name for group in self._groups() for name in as_list(group)], self._count()
+        ways = 2 if count is None else sum(map(bool, self.weights or [1] * count))
+        return Declaration(reads, [*as_list(self.to), *as_list(self.report)], ways=ways)
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.to)]
+
+    def ways_for_check(self, rows: Rows) -> int:
+        try:
+            return sum(map(bool, self._weights([_options(rows, group)[0] for group in self._groups()])))
+        except PipeError:  # which running it reports
+            return 1
+
+    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+        yield _Take(self, way)
+
+    def _weights(self, options: Sequence[Sequence[tuple[int | str, Any]]]) -> list[float]:
+        """Return the weight of each of a sample's options, which is 0 where the first group holds None."""
+        count = self._agreed([len(found) for found in options])
+        for group, found in zip(self._groups(), options, strict=True):
+            for label, value in found:
+                if value is ABSENT:
+                    cause = f"it has no {group[label]!r}, unlike other samples. Choose with a glob, which allows that."
+                    raise SampleError(cause, kind="missing_key")
+        pairs = zip(self.weights or [1.0] * count, options[0], strict=True)
+        weights = [0.0 if value is None else weight for weight, (_, value) in pairs]
+        self._agreed([count if any(weights) else 0])
+        return weights
+
+    def run(self, rows: Rows, way: int | None = None) -> None:
+        """With a `way`, it takes the possible options in turn instead of drawing."""
+        groups = [_options(rows, group) for group in self._groups()]
+        taken = []
+        for options, rng in zip(zip(*groups, strict=True), rows.rngs(), strict=True):
+            weights = self._weights(options)
+            possible = [place for place, weight in enumerate(weights) if weight]
+            if way is None:
+                edges = list(itertools.accumulate(weights[place] for place in possible))
+                place = possible[bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))]
+            else:
+                place = possible[way % len(possible)]
+            taken.append([found[place] for found in options])
+        for name in rows.names(self.declare().reads or ()):
+            rows.columns.pop(name, None)
+        for number, name in enumerate(as_list(self.to)):
+            rows[name] = [own[number][1] for own in taken]
+        if self.report is not None:
+            rows[self.report] = [own[0][0] for own in taken]
+
+    def _agreed(self, counts: list[int]) -> int:
+        if not counts[0]:
+            cause = f"it has no {self._groups()[0]!r} to choose from. Add one, or filter such samples out."
+            raise SampleError(cause, kind="missing_key")
+        if len({*counts, len(self.weights or range(counts[0]))}) > 1:
+            found = [f"{count} of {group!r}" for group, count in zip(self._groups(), counts, strict=True)]
+            weights = f", for {len(self.weights)} weights" if self.weights else ""
+            raise SampleError(f"it has {' and '.join(found)}{weights}. Make the numbers agree.", kind="missing_key")
+        return counts[0]
+
+
+@dataclass(frozen=True)
+class _Take(RowsStage):
+    """What a check runs for `choose`."""
+
+    stage: Choose
+    way: int
+
+    def stage_label(self) -> str:
+        return self.stage.stage_label()
+
+    def declare(self) -> Declaration:
+        return self.stage.declare()
+
+    def run(self, rows: Rows) -> None:
+        self.stage.run(rows, self.way)
+
+
+def _options(rows: Rows, group: Fields) -> list[Sequence[tuple[int | str, Any]]]:
+    """For each sample, its options with what `report` calls them. They do not depend on the batch's other samples."""
+    names = as_list(group)
+    if any(is_glob(name) and name not in rows.columns for name in names):
+        found = [own for name in names for own in (matching(name, sorted(rows.columns)) if is_glob(name) else [name])]
+        columns = {name: rows[name] for name in found}
+        return [
+            [(name, x) for name, column in columns.items() if (x := column[place]) is not None and x is not ABSENT]
+            for place in range(len(rows))
+        ]
+    if not isinstance(group, str):
+        return [list(enumerate(values)) for values in zip(*(rows[name] for name in names), strict=True)]
+    return [[item for item in enumerate(_items(group, value)) if item[1] is not None] for value in rows[group]]
+
+
+def _items(name: str, value: Any) -> Sequence[Any]:
+    value = from_numpy(value)
+    if isinstance(value, Ref) and value.shape:
+        return list(map(value.row_taker(), range(value.shape[0])))
+    if isinstance(value, TENSORS) and value.shape:
+        return list(materialize(value))
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        raise SampleError(f"{name!r} is a dict of {list(value)}. Give a list, or make fields of it.", kind="dtype")
+    return [] if value is ABSENT else [value]  # manifests often spell a list of one so
+
+
+@dataclass(frozen=True)
+class Narrow(RowsStage):
+    """Keep a window of a tensor, such as some frames of a long latent.
+
+        pipe.narrow("latents", dim=1, length=13, start="random")
+
+    Args:
+        fields: they all get the same window
+        dim: its dimension
+        length: the entries to keep
+        start: a number (negative: from the end), "center" or "random"
+        step: the distance between the entries
+        report: a field for where the window started
+
+    Only the window is read, unless a stage that computes comes first.
+    """
+
+    fields: Fields
+    _: KW_ONLY
+    dim: int
+    length: int
+    start: int | Literal["random", "center"] = 0
+    step: int = 1
+    report: str | None = None
+
+    def __post_init__(self) -> None:
+        self.require(self.length > 0 and self.step > 0, "length and step must be at least 1")
+
+    def is_random(self) -> bool:
+        return self.start == "random"
+
+    def declare(self) -> Declaration:
+        return Declaration(as_list(self.fields), [*as_list(self.fields), *as_list(self.report)])
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), *as_list(self.fields)]
+
+    def run(self, rows: Rows) -> None:
+        columns = {name: rows.tensors(name) for name in rows.require_names(as_list(self.fields))}
+        span = (self.length - 1) * self.step + 1
+        starts = []
+        for values, rng in zip(zip(*columns.values(), strict=True), rows.rngs(), strict=True):
+            size = min(value.shape[channel_dim(value.shape, self.dim)] for value in values)
+            if isinstance(self.start, int):
+                starts.append(self.start + size * (self.start < 0))
+            else:
+                starts.append(rng.integers(max(size - span, 0) + 1) if self.is_random() else (size - span) // 2)
+        for name, column in columns.items():
+            rows[name] = [self._cut(name, x, start, span) for x, start in zip(column, starts, strict=True)]
+        if self.report is not None:
+            rows[self.report] = starts
+
+    def _cut(self, name: str, value: Tensorlike, start: int, span: int) -> Tensorlike:
+        dim = channel_dim(value.shape, self.dim)
+        if start < 0 or start + span > value.shape[dim]:
+            cause = (
+                f"the slice is out of range: {name} is {list(value.shape)}, and {span} entries from {self.start} "
+                f"are asked along dimension {dim}. Ask for less, or filter such samples out."
+            )
+            raise SampleError(cause, file=source_file(value), kind="shape")
+        if isinstance(value, Ref):
+            return value.narrow(dim, start, self.length, self.step)
+        part: Tensorlike = materialize(value)[(slice(None),) * dim + (slice(start, start + span, self.step),)]
+        return part

@@ -1,0 +1,1 @@
+"""Tools that run over a whole dataset: check, precompute, inspect and preview."""

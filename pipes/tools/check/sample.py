@@ -1,0 +1,205 @@
+"""Examining one sample: its files, the values in them, and what the stages make of those."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
+
+import numpy as np
+
+from ...core.collation import Collation
+from ...core.rows import NoSuchField, Rows, SampleIndices, channel_dim, source_file
+from ...core.stage import RowsStage
+from ...core.tokens import grid_of
+from ...errors import PipeError, RecipeError, SampleError, add_note
+from ...execute.runner import first_rows, run_stages
+from ...plan.sources import PlannedSource, PlannedStage
+from ...tensors.computed import Converted, Gaussian
+from ...tensors.finite import finite_checks, require_finite
+from ...tensors.lazy import Lazy, Tensorlike
+from ...tensors.ref import Ref, Unreadable
+from ...tensors.tree import from_numpy, map_tensors, tensors
+from .buffered import BufferedFile, buffered, computed, surely_finite, values_of
+from .moments import Moments
+from .provenance import Provenance, tensors_in
+from .report import file_of
+from .schemas import Schema, schema_of
+
+_LATENTS = re.compile("latent|encoded_video")
+
+
+@dataclass(frozen=True)
+class Settings:
+    collation: Collation
+    quick: bool
+    seed: int
+    latents: str | None  # the field to take statistics of
+
+
+@dataclass
+class SampleFindings:
+    errors: list[SampleError] = field(default_factory=list)
+    schemas: list[Schema] = field(default_factory=list)  # one for each way through `choose`
+    moments: tuple[str, Moments] | None = None
+    unknown_field: RecipeError | None = None  # the pipe's fault if every sample has it, else the sample's
+
+
+def examine(source: PlannedSource, number: int, row: int, settings: Settings) -> SampleFindings:
+    own = np.array([row])
+    with ExitStack() as memory, finite_checks(False):  # the examination finds the same faults, and their causes
+        try:
+            rows = first_rows(source, SampleIndices(settings.seed, 0, number, own, np.array([number]), own))
+            return _Examination(rows, settings, memory).run(source.stages)
+        except Exception as error:
+            if not isinstance(error, PipeError):
+                add_note(error, f"The sample is {source.table.keys(own)[0]}.")
+            raise
+
+
+class _Examination:
+    def __init__(self, rows: Rows, settings: Settings, memory: ExitStack) -> None:
+        self.rows, self.settings, self.memory = rows, settings, memory
+        self.found, self.provenance = SampleFindings(), Provenance()
+        self.bounds: dict[int, float] = {}
+        self.column_of: dict[object, str] = {rows[name][0]: name for name in rows.table.roots}
+        self.ways = 1  # the most that a stage has had so far
+        self.way, self.whole = 0, True  # once the sample is not whole, only its other files are loaded
+
+    def run(self, stages: Sequence[PlannedStage]) -> SampleFindings:
+        fork = next((place for place, own in enumerate(stages) if own.stage.declare().ways > 1), len(stages))
+        trunk, whole = run_stages(stages[:fork], self.rows, self._stage), self.whole
+        for way in takewhile(lambda way: way < self.ways, count()):
+            self.rows = replace(trunk, columns=dict(trunk.columns), modes=dict(trunk.modes))
+            self.way, self.whole = way, whole
+            run_stages(stages[fork:], self.rows, self._stage)
+            if self.whole:
+                self.found.schemas.append(schema_of(self.rows, self.settings.collation, self.provenance))
+                self._lengths(self.found.schemas[-1])
+                if not self.settings.quick:
+                    self._results(self.rows, measure=not way)
+        return self.found
+
+    def _lengths(self, schema: Schema) -> None:
+        """What is too long for `pad_to`."""
+        for entry in schema:
+            if entry.padding is not None and entry.shape:
+                try:
+                    entry.padding.length(entry.shape[entry.padding.dim % len(entry.shape)], entry.path)
+                except SampleError as error:
+                    error.stage = "collate"
+                    self._add(error, entry.column)
+
+    def _stage(self, stage: RowsStage) -> bool:
+        """Run a stage, and return whether the sample is still whole."""
+        if self.settings.quick and stage.declare().needs_values:
+            self.whole = False
+            return False
+        self.ways = max(self.ways, stage.ways_for_check(self.rows))
+        for step in stage.steps_for_check(self.rows, self.settings.quick, self.way):
+            declared = step.declare()
+            given = self.rows.columns.get(declared.reads[0], [None])[0] if declared.loads and declared.reads else None
+            file = given if isinstance(given, str | bytes) else None
+            if not self.whole and file is None:
+                continue
+            try:
+                self._step(step, self.rows, file, loads=declared.loads and not any(tensors(given)))
+                continue
+            except SampleError as error:
+                error.stage = error.stage or step.stage_label()
+                self._add(error, self.column_of.get(file))
+            except NoSuchField as error:
+                self.found.unknown_field = NoSuchField(f"{step.stage_label()}: {error}")
+                self._add(
+                    SampleError(str(self.found.unknown_field), kind="missing_key", stage=step.stage_label()), None
+                )
+            self.whole = False
+        return self.whole
+
+    def _step(self, stage: RowsStage, rows: Rows, file: str | bytes | None, loads: bool) -> None:
+        before = tensors_in(rows)
+        stage.run(rows)
+        new = {path: value for path, value in tensors_in(rows).items() if not self.provenance.knows(value)}
+        for path, value in new.items():
+            if loads:
+                self.provenance.loaded(value, self.column_of.get(file), path)
+            else:
+                self.provenance.note(value, self.provenance.of(value, before.get(path), getattr(stage, "dim", None)))
+        if self.settings.quick:
+            return
+        held = self._hold([value for value in new.values() if isinstance(value, Lazy) and 0 not in value.shape], rows)
+        for path, value in new.items() if loads else ():
+            self._require_finite(held.get(id(value), value), path, stage.stage_label())
+
+    def _hold(self, values: Sequence[Lazy], rows: Rows) -> dict[int, Ref]:
+        """Read or draw them now, and put the results in their place. By the id of each."""
+        unread = [
+            value
+            for value in values
+            if isinstance(value, Ref) and value.is_readable and not isinstance(value.file, BufferedFile)
+        ]
+        with rows.storage.prefetch(span for ref in unread for span in ref.ranges()):
+            pairs: list[tuple[Lazy, Ref]] = list(buffered(unread, self.memory))
+        pairs += [(x, computed(x, source_file(x) or "", self.memory)) for x in values if isinstance(x, Gaussian)]
+        for old, new in pairs:
+            self.provenance.note(new, self.provenance.of(old))
+        held = {id(old): new for old, new in pairs}
+        if held:
+            rows.columns = {name: map_tensors(lambda x: held.get(id(x), x), v) for name, v in rows.columns.items()}
+        return held
+
+    def _results(self, rows: Rows, measure: bool) -> None:
+        results = tensors_in(rows)
+        if measure and not self.found.errors:
+            self._measure(results)
+        for name, (value,) in rows.columns.items():
+            if isinstance(value, float | np.floating | np.ndarray) and np.asarray(value).dtype.kind == "f":
+                results[name] = from_numpy(np.asarray(value))
+                self.provenance.loaded(results[name], None, name)
+        for path, value in results.items():
+            origin = self.provenance.of(value)
+            if isinstance(stored := _uncast(value), Unreadable):
+                self._add(SampleError(stored.cause, file=stored.file.path, kind="dtype"), origin.column)
+                continue
+            # What is made of a bad input is the same fault.
+            if origin.column is not None or all(error.kind != "not_finite" for error in self.found.errors):
+                source = _uncast(value)
+                culprit = value if surely_finite(source, self.bounds) else source
+                stage = getattr(culprit, "stage", None)
+                self._require_finite(value, f"after {stage}, {path}" if stage else path, stage)
+
+    def _measure(self, results: dict[str, Tensorlike]) -> None:
+        """The latents are the named field, else the sampled one, else known by their name, else by their shape."""
+        candidates, (sample,) = [], self.rows.samples()
+        for path, value in results.items():
+            origin = self.provenance.of(value)
+            raw, dim = origin.raw or (_uncast(value), None)
+            dim = -1 if dim is None and grid_of(sample, path, raw.shape) else dim
+            name = origin.name if path.isdecimal() or not path else path
+            if raw.dtype.is_floating_point and len(raw.shape) and 0 not in raw.shape:
+                spatial = len(raw.shape) - channel_dim(raw.shape, None) >= 3
+                rank = origin.sampled, name == "latents", bool(_LATENTS.search(name)), spatial
+                if self.settings.latents in (path, name) if self.settings.latents else any(rank):
+                    candidates.append((rank, name, raw, dim))
+        if candidates:
+            _, name, raw, dim = max(candidates, key=lambda candidate: candidate[0])
+            self.found.moments = name, Moments.of(values_of(raw), channel_dim(raw.shape, dim))
+            self.bounds[id(raw)] = self.found.moments[1].bound
+
+    def _require_finite(self, value: Tensorlike, name: str, stage: str | None) -> None:
+        if not surely_finite(value, self.bounds):
+            try:
+                require_finite(values_of(value), name, None)
+            except SampleError as error:
+                error.stage = stage
+                self._add(error, self.provenance.of(value).column)
+
+    def _add(self, error: SampleError, column: str | None) -> None:
+        """One fault of each kind for a file: the first is the cause of the others."""
+        error.file = error.file or file_of(self.rows.table, int(self.rows.picks.rows[0]), column)
+        if all((error.kind, error.file) != (known.kind, known.file) for known in self.found.errors):
+            self.found.errors.append(error)
+
+
+def _uncast(value: Tensorlike) -> Tensorlike:
+    return _uncast(value.source) if isinstance(value, Converted) else value

@@ -1,0 +1,135 @@
+"""Gathering results, and writing them as shards while the encoder goes on."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import safetensors.torch
+import torch
+
+from ...core.table import KEY, TEXT
+from ...errors import RecipeError
+from ...output import write_atomically
+from ...stored import precomputed as layout
+from ...stored.precomputed import PrecomputedFolder
+from ...tensors.dtypes import name_of
+
+PIECE = 8 << 20  # bytes for one write; an upload copies them
+_ROW_BYTES = 1024  # about what the objects of one result take, however small its tensors are
+
+
+class ResultGroup(NamedTuple):
+    """Results of one shape and dtype in each field."""
+
+    keys: Sequence[str]
+    fingerprints: Sequence[str]
+    tensors: Mapping[str, torch.Tensor]  # [len(keys), ...], contiguous, on the CPU
+
+
+class ShardWriter:
+    """Holds one shard that is filling, and one that is being written. Leaving its block commits both."""
+
+    def __init__(self, folder: PrecomputedFolder, forms: Mapping[str, str], size: int, seconds: float) -> None:
+        self._folder, self._forms, self._size, self._seconds = folder, forms, size, seconds
+        self._parts: list[ResultGroup] = []
+        self._held, self._began = 0, 0.0
+        self._thread = ThreadPoolExecutor(1, "latentpipes-write")
+        self._writing: Future[None] | None = None
+        self.committed = 0  # results
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._thread:
+            self._close_shard()
+            self._wait()
+
+    def add(self, part: ResultGroup) -> None:
+        for tensor in part.tensors.values():
+            _dtype_code(tensor.dtype)
+        if not self._parts:
+            self._held, self._began = 0, time.monotonic()
+        self._parts.append(part)
+        self._held += max(sum(tensor.nbytes for tensor in part.tensors.values()), _ROW_BYTES * len(part.keys))
+        if self._held >= self._size:
+            self._close_shard()
+
+    def look_at_clock(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self._wait()  # so that a full disk wastes no more work
+        if time.monotonic() - self._began >= self._seconds:
+            self._close_shard()
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
+
+    def _close_shard(self) -> None:
+        if self._parts:
+            self._wait()
+            self._writing, self._parts = self._thread.submit(self._write, self._parts), []
+
+    def _write(self, parts: Sequence[ResultGroup]) -> None:
+        """The index comes last, and commits the shard."""
+        alike: dict[object, list[ResultGroup]] = {}
+        for part in parts:
+            kind = sorted((name, tensor.shape[1:], tensor.dtype) for name, tensor in part.tensors.items())
+            alike.setdefault(tuple(kind), []).append(part)
+        groups, folder = list(alike.values()), self._folder
+        path = folder.path(layout.SHARDS, f"{time.time_ns():020}-{os.urandom(6).hex()}")
+        write_atomically(folder.storage, f"{path}.safetensors", _safetensors(groups))
+        index = _index(groups)
+        write_atomically(folder.storage, f"{path}.parquet", [layout.as_parquet(index, {"fields": dict(self._forms)})])
+        self.committed += len(index)
+
+
+def _index(groups: Sequence[Sequence[ResultGroup]]) -> pa.Table:
+    counts = [sum(len(part.keys) for part in group) for group in groups]
+    parts = [part for group in groups for part in group]
+    numbers = pa.array([number for number, count in enumerate(counts) for _ in range(count)], pa.int32())
+    columns = {
+        KEY: pa.array([key for part in parts for key in part.keys], TEXT),
+        layout.FINGERPRINT: pa.array([own for part in parts for own in part.fingerprints], TEXT),
+        layout.GROUP: numbers,
+        layout.ROW: pa.array([row for count in counts for row in range(count)], pa.int32()),
+    }
+    for name in parts[0].tensors:
+        shapes = [list(group[0].tensors[name].shape[1:]) for group in groups]
+        columns[name + layout.SHAPE] = pa.array(shapes, pa.list_(pa.int64())).take(numbers)
+    return pa.table(columns)
+
+
+def _safetensors(groups: Sequence[Sequence[ResultGroup]]) -> Iterator[bytes | memoryview]:
+    """The library's writer needs each tensor in one piece, which would copy the shard, and holds the GIL meanwhile."""
+    pieces = {
+        layout.tensor_name(number, name): [part.tensors[name] for part in group]
+        for number, group in enumerate(groups)
+        for name in group[0].tensors
+    }
+    header: dict[str, Any] = {}
+    end = 0
+    for name, own in sorted(pieces.items(), key=lambda item: -item[1][0].itemsize):  # which keeps them aligned
+        start, end = end, end + sum(tensor.nbytes for tensor in own)
+        shape = [sum(map(len, own)), *own[0].shape[1:]]
+        header[name] = {"dtype": _dtype_code(own[0].dtype), "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for tensor in (tensor for name in header for tensor in pieces[name] if tensor.numel()):
+        data = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+        yield from (data[start : start + PIECE] for start in range(0, len(data), PIECE))
+
+
+@cache
+def _dtype_code(dtype: torch.dtype) -> str:
+    try:
+        sample = safetensors.torch.save({"x": torch.empty(1, dtype=dtype, device="cpu")})
+    except Exception:
+        raise RecipeError(f"safetensors cannot hold {name_of(dtype)}. Have the encoder give another dtype.") from None
+    return str(json.loads(sample[8 : -dtype.itemsize])["x"]["dtype"])

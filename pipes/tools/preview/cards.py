@@ -1,0 +1,106 @@
+"""What a contact sheet shows of each sample."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ...core.context import TableContext
+from ...core.stage import Source
+from ...core.table import KEY, TEXT
+from ...core.tokens import grid_of
+from ...errors import RecipeError
+from ...execute.runner import Runner
+from ...loader.position import Position
+from ...loader.ranks import Ranks
+from ...loader.replay import keys_of
+from ...messages import format_count
+from ...pipe import Pipe
+from ...plan import compile
+from ...plan.tables import tables_of
+from ...tensors.tree import TENSORS, leaves, materialize, tensors
+from .pictures import Frames, frames_of, projected
+from .sheet import Card
+
+_CAPTIONS = "caption", "prompt", "text"
+_IS_CAPTION = re.compile(r"caption|prompt|conversations|(^|\.)te?xt$")
+
+
+def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most: int) -> tuple[list[Card], str]:
+    """For up to `most` samples of a step (0: all), under a Loader's `options`; and how many they are, in words."""
+    if most < 0:
+        raise RecipeError("max_samples starts at 0, which is all.")
+    plan = compile(pipe, options.get("seed", 0), options.get("fixed_epoch"))
+    position = Position(plan, Ranks(options.get("rank"), options.get("world_size"), options.get("process_group")))
+    runner = Runner.of(plan, replaces=options.get("on_error") == "replace")
+    picks = runner.pick(next(position.tasks(position.at(epoch, step))))
+    runner.batch(picks)  # fails, or replaces, as in training
+    size = len(picks)
+    picks = picks.only(list(range(min(most or size, size))))
+    cards, found = [], []
+    keys = keys_of(runner, picks)
+    unread = _in_manifest(pipe, [key.key for key in keys])
+    for place, key in enumerate(keys):
+        one = picks.only([place])
+        [sample] = runner.rows(one).samples()
+        table = runner.sources[key.source].table
+        row = {name: values[0] for name, values in table.fetch(one.rows).items() if name not in table.roots}
+        cards.append(Card(key.key, _caption(sample, unread.get(key.key, {}) | row)))
+        distinct = {id(x): (path, _unpacked(sample, path, x)) for path, x in reversed(list(tensors(sample)))}
+        found.append({path: frames for path, tensor in reversed(distinct.values()) if (frames := frames_of(tensor))})
+    _add_strips(cards, found)
+    shown = format_count(size, "sample") if len(cards) == size else f"{len(cards):,} of {size:,} samples"
+    return cards, shown
+
+
+def _unpacked(sample: Any, path: str, tensor: Any) -> Any:
+    grid = grid_of(sample, path, tensor.shape)
+    return tensor if grid is None else materialize(tensor).T.reshape(-1, *grid)
+
+
+def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:
+    """The captions of these samples, which a recipe that trains on embeddings leaves unread in its manifest."""
+    source = pipe.stages[0].with_captions(_CAPTIONS) if isinstance(pipe.stages[0], Source) else None
+    if source is None:
+        return {}
+    table = source.table(TableContext(source.storage, tables_of, problems=[]))
+    rows = pc.index_in(pa.array(keys, TEXT), value_set=table.text(KEY)).to_numpy()
+    columns = table.fetch(rows)
+    return {key: {name: values[place] for name, values in columns.items()} for place, key in enumerate(keys)}
+
+
+def _caption(sample: Any, row: Mapping[str, Any]) -> str:
+    """The sample's own text, else that of its row in the table, else its class."""
+    fields = [*(sample.items() if isinstance(sample, dict) else ()), *leaves(sample), *row.items()]
+    for name, value in fields:
+        if _IS_CAPTION.search(str(name)) and isinstance(value, str | list) and (text := _text(value)):
+            return " ".join(text.split())
+    for name, value in leaves(sample):
+        is_class = isinstance(value, TENSORS) and not value.shape and not value.dtype.is_floating_point
+        if is_class or (isinstance(value, int | str) and re.search("label|cls|class", name)):
+            return f"class {int(materialize(value)) if is_class else value}"
+    return ""
+
+
+def _text(value: Any) -> str:
+    """Of a caption, or of the turns of a conversation."""
+    if isinstance(value, list):
+        return " / ".join(filter(None, map(_text, value)))
+    return _text(value.get("value")) if isinstance(value, dict) else value if isinstance(value, str) else ""
+
+
+def _add_strips(cards: list[Card], found: list[dict[str, Frames]]) -> None:
+    latents: dict[tuple[str, int], list[torch.Tensor]] = defaultdict(list)
+    for own in found:
+        for path, frames in own.items():
+            if frames.values.is_floating_point():
+                latents[path, frames.values.shape[3]].append(frames.values)
+    pictures = {key: iter(projected(values)) for key, values in latents.items()}
+    for card, own in zip(cards, found, strict=True):
+        for path, frames in own.items():
+            key, is_latent = (path, frames.values.shape[3]), frames.values.is_floating_point()
+            card.strips[f"{path} {frames.shape}"] = next(pictures[key]) if is_latent else frames.values
