@@ -78,11 +78,6 @@ class SampleError(PipeError):
         self.stage = stage
         self.source = 0  # of a mix
 
-    @property
-    def stream(self) -> int:
-        """The released name of `source`."""
-        return self.source
-
     def __str__(self) -> str:
         text = f"{redact(str(self.file))}: {self.cause}" if self.file else self.cause
         key = self.key and redact(str(self.key))  # a manifest's key may be a signed URL

@@ -19,8 +19,8 @@ from ..tensors.dtypes import SMALL, is_small
 from ..tensors.tree import from_numpy, is_structure, tensors
 from .collation import Collation, enclosing
 from .rows import ABSENT, Rows
-from .settings import Packing
 from .stage import RowsStage
+from .tokens import Packing
 
 IsSmall = Callable[[str, Sequence[int]], bool]  # judges a tensor by its dotted path and its shape
 

@@ -1,17 +1,5 @@
-"""The kind of stage that checks for NaN and Inf."""
+"""Moved to stage.py."""
 
-from .stage import RowsStage, Stage
+from .stage import FiniteStage, is_automatic_check
 
-
-class FiniteStage(RowsStage):
-    """A stage that checks fields for NaN and Inf, or that turns off the pipe's automatic checks."""
-
-    automatic: bool
-
-    def opts_out(self) -> bool:
-        raise NotImplementedError
-
-
-def is_automatic_check(stage: Stage) -> bool:
-    """Tell whether `stage` is a check that a recipe added, which belongs in no fingerprint."""
-    return isinstance(stage, FiniteStage) and stage.automatic
+__all__ = ["FiniteStage", "is_automatic_check"]

@@ -56,6 +56,15 @@ class SampleIndices:
 
 
 @dataclass
+class CheckRun:
+    """The settings that `check` passes to the stages while it runs them on one sample."""
+
+    headers_only: bool = False  # a quick check, which decodes no pixels
+    branch: int = 0  # the option that a branching stage takes instead of a random one
+    num_branches: int = 1  # the most options that a stage has found so far; the sample is run once for each
+
+
+@dataclass
 class Rows:
     columns: dict[str, Sequence[Any]]
     picks: SampleIndices
@@ -65,6 +74,7 @@ class Rows:
     noise_key: object = None  # of the running stage
     collated: bool = False  # the one "sample" is a whole batch
     occurrence: int = 0  # how many stages before the running one have its key, whether they are random or not
+    check: CheckRun | None = None  # set only while `check` runs the stages
 
     def __len__(self) -> int:
         return len(self.picks)

@@ -6,7 +6,7 @@ Code outside `stages/` knows a stage only by its kind and by what it declares.
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -20,8 +20,9 @@ from .collation import Collation
 from .context import TableContext
 from .functions import apply_function, wants_rng
 from .names import matching
-from .rows import Rows
+from .rows import CheckRun, Rows
 from .table import Table
+from .tokens import Packing
 from .trust import grant_credentials
 
 Sample = dict[str, Any]
@@ -38,7 +39,8 @@ class Declaration:
     writes_more: bool = False  # it may also write some that it cannot name beforehand
     needs_values: bool = False  # headers are not enough for it, so a quick check stops here
     loads: bool = False  # it opens the file or item that its first field names
-    ways: int = 1  # how often a check must run it to see all that chance may pick
+    ways: int = 1
+    branches: bool = False  # it picks one of several options, and `check` runs it once for each
     arranges: bool = False  # it names, nests or pins tensors, and never looks into them
     casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
     closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
@@ -178,6 +180,19 @@ class TableStage(Stage):
         )
 
 
+@dataclass(frozen=True)
+class OrderSettings:
+    shuffle: bool = False
+    window: int | None = None
+    size: int | None = None
+    by: str | Sequence[str] | None = None
+    sizes: Mapping[Any, int] | Callable[[Any], int] | None = None
+    drop_last: bool | None = None
+    apart: str | Sequence[str] | None = None
+    per_rank: bool | None = None
+    packing: Packing | None = None
+
+
 class OrderStage(Stage):
     """Says which samples come when. Where it stands in the chain makes no difference."""
 
@@ -210,11 +225,29 @@ class RowsStage(Stage):
         return self.declare().ways
 
     def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator["RowsStage"]:
-        """What a check runs in its place, so that chance hides nothing. Each step runs before the next is asked for.
+        rows.check = CheckRun(quick, way)
+        return self.check_steps(rows)
 
-        `quick` allows only headers. `way` counts the runs, up to the most `ways` that a stage of the pipe has.
+    def check_steps(self, rows: Rows) -> Iterator["RowsStage"]:
+        """Yield the stages that `check` runs instead of this one, so that a random draw cannot hide a fault.
+
+        Each step runs before the next one is requested.
         """
         yield self
+
+
+class FiniteStage(RowsStage):
+    """A stage that checks fields for NaN and Inf, or that turns off the pipe's automatic checks."""
+
+    automatic: bool
+
+    def opts_out(self) -> bool:
+        raise NotImplementedError
+
+
+def is_automatic_check(stage: Stage) -> bool:
+    """Tell whether `stage` is a check that a recipe added, which belongs in no fingerprint."""
+    return isinstance(stage, FiniteStage) and stage.automatic
 
 
 class SampleStage(RowsStage):
@@ -228,22 +261,10 @@ class SampleStage(RowsStage):
         rows.replace(apply_function(self, self.stage_label(), rows.samples(), rows))  # type: ignore[arg-type]
 
     def declare(self) -> Declaration:
-        return Declaration(writes=self.fields_written(), writes_more=True, needs_values=True)
+        return Declaration(writes_more=True, needs_values=True)
 
     def is_random(self) -> bool:
         return wants_rng(self)  # type: ignore[arg-type]
-
-    def noise_key(self) -> Sequence[str]:
-        return [self.random_name(), *self.fields_written()]
-
-    # Subclasses written for the first release may use or override these three.
-    insist = Stage.require
-
-    def fields_written(self) -> Sequence[str]:
-        return ()
-
-    def random_name(self) -> str:
-        return self.stage_name()
 
 
 class BatchStage(SampleStage):

@@ -49,19 +49,33 @@ class AddDraws(lp.SampleStage):
 
 @dataclass(frozen=True)
 class Helped(AddDraws):
-    """It uses what a stage inherits, and has fields whose names a later release might want."""
+    """A stage that names its own noise, and has fields whose names a later release might want.
+
+    Releases 0.1 and 0.2 run it with the methods that they had for that. Today's code runs it with `noise_key`, as the
+    changelog advises, and must draw the same noise.
+    """
 
     reads: int = 1
     writes: int = 2
 
-    def __post_init__(self):
-        self.insist(self.reads < self.writes, self.describe())
+    if hasattr(lp.SampleStage, "random_name"):
 
-    def fields_written(self):
-        return [self.to]
+        def __post_init__(self):
+            self.insist(self.reads < self.writes, self.describe())
 
-    def random_name(self):
-        return f"my {self.stage_label()}"
+        def fields_written(self):
+            return [self.to]
+
+        def random_name(self):
+            return f"my {self.stage_label()}"
+
+    else:
+
+        def __post_init__(self):
+            self.require(self.reads < self.writes, self.describe())
+
+        def noise_key(self):
+            return [f"my {self.stage_label()}", self.to]
 
 
 class BatchDraws(lp.BatchStage):

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ...core.arguments import as_list
-from ...core.settings import Packing
 from ...core.stage import Fields, OrderStage
+from ...core.tokens import Packing
 
 
 @dataclass(frozen=True)

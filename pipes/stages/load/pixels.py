@@ -107,7 +107,7 @@ class Flip(RowsStage):
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]
 
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+    def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
         yield replace(self, p=0)
 
     def run(self, rows: Rows) -> None:
@@ -150,9 +150,6 @@ class _Pixels(Framed):
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), self.to or self.field]
 
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
-        yield _Blank(self) if quick else self
-
     def wishes(self, rows: Rows) -> Sequence[Any]:
         """What else `decode` must know of each sample."""
         return [None] * len(rows)
@@ -163,9 +160,8 @@ class _Pixels(Framed):
 
     @skips_absent_files
     def run(self, rows: Rows) -> None:
-        self.load(rows, blank=False)
+        blank = rows.check is not None and rows.check.headers_only
 
-    def load(self, rows: Rows, blank: bool) -> None:
         def one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, FramingReport]:
             source, framing, wish = sample
             pixels, facts = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, wish, blank)
@@ -181,23 +177,6 @@ class _Pixels(Framed):
 
 def _blank(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None) -> Constant:
     return Constant(0, (*leading, 3, *(fit.target(*size) if fit else size)), torch.uint8)
-
-
-@dataclass(frozen=True)
-class _Blank(RowsStage):
-    """Gives blank pixels of the shape that `stage` would give."""
-
-    stage: _Pixels
-
-    def stage_label(self) -> str:
-        return self.stage.stage_label()
-
-    def declare(self) -> Declaration:
-        return self.stage.declare()
-
-    @skips_absent_files
-    def run(self, rows: Rows) -> None:
-        self.stage.load(rows, blank=True)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ...core.arguments import as_list
-from ...core.functions import apply_function, wants_rng
-from ...core.importing import as_function
+from ...core.functions import apply_function, as_function, wants_rng
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, RowsStage
 from ...errors import SampleError

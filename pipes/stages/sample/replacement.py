@@ -11,8 +11,7 @@ import torch
 from typing_extensions import Self
 
 from ...core.arguments import as_list, conform
-from ...core.content import select_keys
-from ...core.names import is_glob, matching
+from ...core.names import is_glob, matching, select_keys
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
@@ -147,7 +146,7 @@ class Dropout(_Puts):
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]
 
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+    def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
         self._require_label_value(rows)
         if self.report is not None or any(tensors(self.value)):
             yield replace(self, p=0)

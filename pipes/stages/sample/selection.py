@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -60,9 +60,8 @@ class Choose(RowsStage):
         return True
 
     def declare(self) -> Declaration:
-        reads, count = [name for group in self._groups() for name in as_list(group)], self._count()
-        ways = 2 if count is None else sum(map(bool, self.weights or [1] * count))
-        return Declaration(reads, [*as_list(self.to), *as_list(self.report)], ways=ways)
+        reads = [name for group in self._groups() for name in as_list(group)]
+        return Declaration(reads, [*as_list(self.to), *as_list(self.report)], ways=2, branches=True)
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.to)]
@@ -72,9 +71,6 @@ class Choose(RowsStage):
             return sum(map(bool, self._weights([_options(rows, group)[0] for group in self._groups()])))
         except PipeError:  # which running it reports
             return 1
-
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
-        yield _Take(self, way)
 
     def _weights(self, options: Sequence[Sequence[tuple[int | str, Any]]]) -> list[float]:
         """Return the weight of each of a sample's options, which is 0 where the first group holds None."""
@@ -89,18 +85,18 @@ class Choose(RowsStage):
         self._agreed([count if any(weights) else 0])
         return weights
 
-    def run(self, rows: Rows, way: int | None = None) -> None:
-        """With a `way`, it takes the possible options in turn instead of drawing."""
+    def run(self, rows: Rows) -> None:
         groups = [_options(rows, group) for group in self._groups()]
         taken = []
         for options, rng in zip(zip(*groups, strict=True), rows.rngs(), strict=True):
             weights = self._weights(options)
             possible = [place for place, weight in enumerate(weights) if weight]
-            if way is None:
+            if rows.check is None:
                 edges = list(itertools.accumulate(weights[place] for place in possible))
                 place = possible[bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))]
             else:
-                place = possible[way % len(possible)]
+                rows.check.num_branches = max(rows.check.num_branches, len(possible))
+                place = possible[rows.check.branch % len(possible)]
             taken.append([found[place] for found in options])
         for name in rows.names(self.declare().reads or ()):
             rows.columns.pop(name, None)
@@ -118,23 +114,6 @@ class Choose(RowsStage):
             weights = f", for {len(self.weights)} weights" if self.weights else ""
             raise SampleError(f"it has {' and '.join(found)}{weights}. Make the numbers agree.", kind="missing_key")
         return counts[0]
-
-
-@dataclass(frozen=True)
-class _Take(RowsStage):
-    """What a check runs for `choose`."""
-
-    stage: Choose
-    way: int
-
-    def stage_label(self) -> str:
-        return self.stage.stage_label()
-
-    def declare(self) -> Declaration:
-        return self.stage.declare()
-
-    def run(self, rows: Rows) -> None:
-        self.stage.run(rows, self.way)
 
 
 def _options(rows: Rows, group: Fields) -> list[Sequence[tuple[int | str, Any]]]:

@@ -10,10 +10,9 @@ import torch
 from ...core.arguments import as_list
 from ...core.casting import CastStage
 from ...core.collation import has_path
-from ...core.finite import FiniteStage
 from ...core.names import is_glob
 from ...core.rows import WHOLE, Rows
-from ...core.stage import Declaration, Fields, RowsStage
+from ...core.stage import Declaration, Fields, FiniteStage, RowsStage
 from ...tensors import computed
 from ...tensors.columns import ShardRowsColumn
 from ...tensors.dtypes import Dtypes, cast_tensors, check_dtypes, is_small, rule_for
@@ -104,7 +103,7 @@ class CheckFinite(FiniteStage):
             return Declaration(["*"] * self.fields, closes=not self.fields)
         return Declaration(as_list(self.fields))
 
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+    def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
         return iter(())  # a check tests every value anyway
 
     def run(self, rows: Rows) -> None:
