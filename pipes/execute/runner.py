@@ -1,8 +1,9 @@
-"""Running the sample stages and `collate` for given positions. Timing, seeding and error context live here."""
+"""Runs the sample stages and `collate` for given positions, and finds the bad sample when that fails."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,19 +24,21 @@ from .overwrites import FieldColumns, protect_fields, protect_table_inputs
 from .packer import Packer
 from .shared_memory import Allocate, allocate_unshared
 
-T = TypeVar("T")
+MakeBatch = Callable[[SampleIndices, Allocate], Any]
+ErrorPolicy = Literal["raise", "replace", "skip"]
 
-MAX_SUBSTITUTES = 32  # tried for one bad sample
+MAX_SUBSTITUTES = 32  # the number of replacements tried for one bad sample
 
 
 class Task(NamedTuple):
-    """One rank's share of a step."""
+    """A task is one rank's share of a step."""
 
     epoch: int
     step: Step
-    more: Sequence[Step] = ()  # the other lengths in a pack
+    more: Sequence[Step] = ()  # the samples of other lengths, in a pack
     padding: bool = False
-    after: Cursor | None = None
+    after: Cursor | None = None  # the loader's position once this batch is delivered
+    global_step: int = 0  # the steps of the run before this one, over all epochs
 
     @property
     def positions(self) -> range:
@@ -51,9 +54,12 @@ class Task(NamedTuple):
 
 
 class BatchResult(NamedTuple):
-    batch: Any
-    bad: list[SampleError]
-    replaced: int
+    """A batch, and what happened to its bad samples."""
+
+    batch: Any  # None if every sample was skipped
+    bad: Sequence[SampleError] = ()  # the errors of replaced samples, and of replacements that were bad too
+    replaced: int = 0
+    skipped: Mapping[int, SampleError] | None = None  # by position
 
 
 class running:
@@ -76,7 +82,7 @@ class running:
         elif isinstance(error, RecipeError):
             if not str(error).startswith(label.partition("(")[0]):
                 error.args = (f"{label}: {error}",)
-        elif isinstance(error, StopIteration):  # it would end the epoch in silence
+        elif isinstance(error, StopIteration):  # it would end the epoch silently
             raise RuntimeError(f"the stage {label} raised StopIteration") from error
         elif isinstance(error, Exception):
             add_note(error, f"Raised in the stage {label}.")
@@ -85,7 +91,7 @@ class running:
 def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsStage], Any] | None = None) -> Rows:
     """Run `stages` on `rows`.
 
-    A check passes its own function to `run` each stage. That returns False once it has skipped a stage, because the
+    `check` passes a function to `run` each stage. It returns False once it has skipped a stage, because the
     sample may then hold fields that a real run would have removed.
     """
     history: list[tuple[RowsStage, FieldColumns]] = []
@@ -106,42 +112,67 @@ def run_stages(stages: Sequence[PlannedStage], rows: Rows, run: Callable[[RowsSt
 
 
 def first_rows(source: PlannedSource, picks: SampleIndices) -> Rows:
-    """The samples as the table has them."""
+    """Return the samples as they are in the table, before any stage."""
     with timed("table"):
         return Rows(source.table.fetch(picks.rows), picks, source.storage, source.table)
 
 
+def identify(error: SampleError, source: PlannedSource, sample: SampleIndices) -> SampleError:
+    """Fill in the source, key and file of the one sample in `sample`."""
+    table, row = source.table, int(sample.rows[0])
+    error.source, error.key = int(sample.sources[0]), table.keys(sample.rows)[0]
+    error.file = error.file or next(iter(table.files(row).values()), None) or table.where(row)
+    return error
+
+
+@contextmanager
+def blaming(source: PlannedSource, sample: SampleIndices) -> Iterator[None]:
+    """Make the errors of a block that handles only one sample name that sample."""
+    try:
+        yield
+    except SampleError as error:
+        identify(error, source, sample)
+        raise
+    except Exception as error:
+        if not isinstance(error, PipeError):
+            named = identify(SampleError(""), source, sample)
+            add_note(error, f"The sample is {redact(str(named.key))} ({named.file}).")
+        raise
+
+
 @dataclass(frozen=True)
 class Runner:
-    """The part of a plan that workers need."""
+    """Makes the batch of a task. It holds the part of a plan that workers need."""
 
     sources: Sequence[PlannedSource]
     order: Order
     collation: Collation
     dtypes: Dtypes
-    replaces: bool  # a bad sample by another
-    by_key: bool = False  # a sample's key decides its noise
-    rest: Order | None = None  # of the epoch in which the data changed
-    packer: Packer | None = None
-    checks_finite: bool = True
+    on_error: ErrorPolicy
+    by_key: bool  # whether a sample's key decides its noise
+    rest: Order | None  # the order of the rest of an epoch in which the data changed
+    packer: Packer | None
+    checks_finite: bool
 
     @classmethod
     def of(cls, plan: Plan, replaces: bool = False, by_key: bool = False, rest: Order | None = None) -> "Runner":
         collation, packing = plan.chain.collation or Collation(), plan.chain.order.packing
         packer = None if packing is None else Packer(packing, plan.lengths)
         dtypes, checks_finite = plan.after_collate[0], plan.chain.checks_finite
-        return cls(plan.sources, plan.order, collation, dtypes, replaces, by_key, rest, packer, checks_finite)
+        on_error: ErrorPolicy = "replace" if replaces else "raise"
+        return cls(plan.sources, plan.order, collation, dtypes, on_error, by_key, rest, packer, checks_finite)
+
+    @property
+    def replaces(self) -> bool:
+        return self.on_error == "replace"
 
     def __call__(self, task: Task, allocate: Allocate = allocate_unshared) -> BatchResult:
-        picks, bad = self.pick(task), list[SampleError]()
-        planned = picks.only(np.arange(len(picks))) if self.replaces else picks
-        batch = self.batch(picks, allocate, bad)
-        return BatchResult(
-            batch, bad, int(((picks.rows != planned.rows) | (picks.sources != planned.sources)).sum()) if bad else 0
-        )
+        return self.batch(self.pick(task), allocate)
 
     def pick(self, task: Task) -> SampleIndices:
-        order, pieces, found = self._order(task.segment), (task.step, *task.more), []
+        """Return the samples at the positions of `task`."""
+        order = self.rest if task.segment and self.rest else self.order
+        pieces, found = (task.step, *task.more), []
         with timed("order"):
             for bucket, start, length in pieces:
                 positions = np.arange(start, start + length)
@@ -155,34 +186,23 @@ class Runner:
             picks.buckets = np.repeat([piece.bucket for piece in pieces], [piece.length for piece in pieces])
         return picks
 
-    def _order(self, segment: int) -> Order:
-        return self.rest if segment and self.rest else self.order
-
     def samples(self, picks: SampleIndices) -> list[Any]:
-        """With plain tensors."""
+        """Return the uncollated samples, with their tensors read."""
 
-        def make(picks: SampleIndices) -> list[Any]:
+        def load(picks: SampleIndices, _: Allocate) -> list[Any]:
             rows = self.rows(picks)
             return rows.loaded(rows.samples())
 
         with finite_checks(self.checks_finite):
-            return self._guarded(make, picks, make, None)
+            return list(self._isolating(load, picks, allocate_unshared, "raise").batch)
 
-    def batch(
-        self, picks: SampleIndices, allocate: Allocate = allocate_unshared, bad: list[SampleError] | None = None
-    ) -> Any:
-        """If it `replaces`, bad samples are put in `bad`, and others take their place, also in `picks`."""
-        replaced = ([] if bad is None else bad) if self.replaces else None
+    def batch(self, picks: SampleIndices, allocate: Allocate = allocate_unshared) -> BatchResult:
+        """Make the batch of `picks`. When a bad sample is replaced, `picks` is updated too."""
         with finite_checks(self.checks_finite):
-            return self._guarded(
-                lambda chosen: self._batch(chosen, allocate),
-                picks,
-                lambda one: self._batch(one, allocate_unshared),
-                replaced,
-            )
+            return self._isolating(self._collated, picks, allocate, self.on_error)
 
     def rows(self, picks: SampleIndices) -> Rows:
-        """The samples after their stages, with tensors still unread."""
+        """Return the samples after their stages, with their tensors still unread."""
         numbers = sorted(set(picks.sources.tolist())) if len(self.sources) > 1 else [0]
         if len(numbers) == 1:
             return self._source_rows(numbers[0], picks)
@@ -204,90 +224,75 @@ class Runner:
     def _source_rows(self, number: int, picks: SampleIndices) -> Rows:
         return run_stages(self.sources[number].stages, first_rows(self.sources[number], picks))
 
-    def _batch(self, picks: SampleIndices, allocate: Allocate) -> Any:
+    def _collated(self, picks: SampleIndices, allocate: Allocate) -> Any:
         rows = self.rows(picks)
         try:
             with running("collate"):
                 return (self.packer or collate)(rows, self.collation, allocate, self.dtypes)
-        except Mismatch as odd:
-            ones = [
-                self.name(SampleError("", file=source_file(x)), picks.only([i]))
-                for i, x in zip(odd.places, odd.values, strict=True)
-            ]
-            cause = (
-                f"{odd.path} is {summary(odd.values[1])}, but {summary(odd.values[0])} for {redact(str(ones[0].key))} "
-                f"({ones[0].file}) in the same batch. {odd.fix}"
+        except Mismatch as mismatch:
+            first, other = (
+                identify(SampleError("", file=source_file(value)), self.sources[picks.sources[i]], picks.only([i]))
+                for i, value in zip(mismatch.places, mismatch.values, strict=True)
             )
-            error = SampleError(cause, file=ones[1].file, kind=odd.kind, key=ones[1].key, stage="collate")
-            raise error from None
+            expected, found = map(summary, mismatch.values)
+            cause = (
+                f"{mismatch.path} is {found}, but {expected} for {redact(str(first.key))} "
+                f"({first.file}) in the same batch. {mismatch.fix}"
+            )
+            raise SampleError(cause, file=other.file, kind=mismatch.kind, key=other.key, stage="collate") from None
 
-    def _guarded(
-        self,
-        make: Callable[[SampleIndices], T],
-        picks: SampleIndices,
-        trial: Callable[[SampleIndices], Any],
-        replaced: list[SampleError] | None,
-    ) -> T:
-        """A batch is a pure function, so the sample at fault is found by making each one alone."""
+    def _isolating(
+        self, make: MakeBatch, picks: SampleIndices, allocate: Allocate, on_error: ErrorPolicy
+    ) -> BatchResult:
+        """Call `make`. A batch is a pure function, so if it fails, the bad samples are found by making each alone."""
         try:
-            return make(picks)
+            return BatchResult(make(picks, allocate))
         except Exception as error:
             if isinstance(error, MemoryError | PipeError) and not isinstance(error, SampleError):
                 raise
             failure = error
-        bad = 0
+        bad: list[SampleError] = []
+        replaced, skipped, kept = 0, {}, []
         for place in range(len(picks)):
-            fault = self._fault(trial, picks.only([place]), failure if len(picks) == 1 else None)
-            if fault is not None:
-                if replaced is None:
-                    raise fault
-                bad += 1
-                self._substitute(trial, picks, place, fault, replaced)
-        if not bad:
-            raise failure  # of the samples together, or gone by now
-        return self._guarded(make, picks, trial, None)
+            found = self._error_of(make, picks.only([place]), failure if len(picks) == 1 else None)
+            if found is None:
+                kept.append(place)
+            elif on_error == "replace":
+                bad += self._replace(make, picks, place, found)
+                kept.append(place)
+                replaced += 1
+            elif on_error == "skip":
+                skipped[int(picks.positions[place])] = found
+            else:
+                raise found
+        if not (replaced or skipped):
+            raise failure  # the samples fail only together, or the failure was transient
+        batch = self._isolating(make, picks.only(kept), allocate, "raise").batch if kept else None
+        return BatchResult(batch, bad, replaced, skipped)
 
-    def _fault(
-        self, trial: Callable[[SampleIndices], Any], one: SampleIndices, known: Exception | None = None
-    ) -> SampleError | None:
+    def _error_of(self, make: MakeBatch, sample: SampleIndices, known: Exception | None = None) -> SampleError | None:
+        """Make one sample alone, unless its error is `known`, and return its error if it is bad."""
         try:
-            if known is not None:
-                raise known
-            trial(one)
+            with blaming(self.sources[sample.sources[0]], sample):
+                if known is not None:
+                    raise known
+                make(sample, allocate_unshared)
         except SampleError as error:
-            return self.name(error, one)
-        except Exception as error:
-            named = self.name(SampleError(""), one)
-            add_note(error, f"The sample is {redact(str(named.key))} ({named.file}).")
-            raise
+            return error
         return None
 
-    def _substitute(
-        self,
-        trial: Callable[[SampleIndices], Any],
-        picks: SampleIndices,
-        place: int,
-        fault: SampleError,
-        replaced: list[SampleError],
-    ) -> None:
-        replaced.append(fault)
-        position, tried = int(picks.positions[place]), {(picks.sources[place], picks.rows[place])}
-        bucket = picks.bucket_at(place)  # of the whole epoch's order: a segment may hold only bad ones of it
-        positions = self.order.substitutes(picks.epoch, bucket, position, MAX_SUBSTITUTES)
+    def _replace(self, make: MakeBatch, picks: SampleIndices, place: int, error: SampleError) -> list[SampleError]:
+        """Put a good sample of the same bucket at `place`. Return `error` and those of the bad candidates."""
+        errors, tried = [error], {(picks.sources[place], picks.rows[place])}
+        # Candidates come from the whole epoch, because a segment may hold only bad samples of this bucket.
+        bucket = picks.bucket_at(place)
+        positions = self.order.substitutes(picks.epoch, bucket, int(picks.positions[place]), MAX_SUBSTITUTES)
         for sample in zip(*self.order.locate(picks.epoch, bucket, positions), strict=True):
             if sample not in tried:
                 tried.add(sample)
                 picks.sources[place], picks.rows[place] = sample
-                if (other := self._fault(trial, picks.only([place]))) is None:
-                    return
-                replaced.append(other)
-        fault.cause += f" It cannot be replaced: of {len(tried) - 1} other samples tried in its bucket, none is good."
-        raise fault
-
-    def name(self, error: SampleError, one: SampleIndices) -> SampleError:
-        """Fill in whose error it is."""
-        error.source = int(one.sources[0])
-        table, row = self.sources[error.source].table, int(one.rows[0])
-        error.key = table.keys(one.rows)[0]
-        error.file = error.file or next(iter(table.files(row).values()), None) or table.where(row)
-        return error
+                if (other := self._error_of(make, picks.only([place]))) is None:
+                    return errors
+                errors.append(other)
+        error.cause += f" It cannot be replaced: of {len(tried) - 1} other samples tried in its bucket, none is good."
+        raise error

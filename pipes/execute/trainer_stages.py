@@ -65,7 +65,9 @@ class TrainerStages:
         return Devices(target, own if own is not None and own.type == "cuda" else None)
 
     def begin(self, where: Devices, task: Task, made: BatchResult) -> tuple[BatchResult, Any]:
-        """Also gives the event of a copy to CUDA. The side stream sees nothing that a user's stage made."""
+        """Run the early stages. With a GPU, they run on a side stream, and the event of their end is returned too."""
+        if made.batch is None:
+            return made, None
         if where.cuda is None:
             return made._replace(batch=self._run(self._early, made.batch, task, where.target)), None
         if where.cuda not in self._side:
@@ -75,6 +77,9 @@ class TrainerStages:
             return made._replace(batch=batch), self._side[where.cuda].record_event()
 
     def finish(self, where: Devices, task: Task, batch: Any, copied: Any) -> Any:
+        """Wait for the `copied` event of `begin`, and run the remaining stages."""
+        if batch is None:
+            return None
         if copied is not None:
             current = torch.cuda.current_stream(where.cuda)
             current.wait_event(copied)

@@ -1,6 +1,7 @@
 """The check, shared out between workers and ranks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -13,8 +14,10 @@ from ...config.load import Config, pipe_and_options
 from ...core.arguments import as_list
 from ...core.settings import OrderSettings
 from ...errors import RecipeError, StateError
-from ...execute.executor import InlineExecutor, Work, cores
-from ...execute.processes import ProcessExecutor, WorkerOptions
+from ...execute.driver import BatchDriver, default_workers
+from ...execute.executor import Work
+from ...execute.processes import WorkerOptions
+from ...execute.runner import BatchResult
 from ...execute.shared_memory import Allocate
 from ...execute.worker import picklable_error
 from ...messages import suggest
@@ -67,7 +70,7 @@ def check(
         rank, size = dist.get_rank(), dist.get_world_size()
         tasks = tasks[len(tasks) * rank // size : len(tasks) * (rank + 1) // size]
     work = partial(_examined, sources, Settings(plan.chain.checked_collation, quick, plan.seed, latents))
-    tally = _share(work, tasks, min(cores(), MAX_WORKERS) if num_workers is None else num_workers)
+    tally = _share(work, tasks, default_workers(MAX_WORKERS) if num_workers is None else num_workers)
     report = (_gathered(tally, [table.digest() for table in tables]) if shared else tally).report(tables)
     fields = [count.field for count in report.shapes]
     if latents and fields and not (quick or report.stats or report.problems):
@@ -98,29 +101,29 @@ def _tasks(sources: Sequence[PlannedSource], order: OrderSettings) -> list[_Task
     ]
 
 
-def _examined(sources: Sequence[PlannedSource], settings: Settings, task: _Task, _: Allocate) -> Tally:
+def _examined(sources: Sequence[PlannedSource], settings: Settings, task: _Task, _: Allocate) -> BatchResult:
     source, rows, tally = sources[task.source], [int(row) for row in task.rows], Tally()
     found = source.storage.each(lambda row: examine(source, task.source, row, settings), rows)
     for row, key, findings in zip(rows, source.table.keys(np.array(rows)), found, strict=True):
         tally.note(task.bucket, task.source, row, key, findings)
-    return tally
+    return BatchResult(tally)
 
 
 def _share(work: Work, tasks: Sequence[_Task], workers: int) -> Tally:
-    """Of this rank's tasks. An error is in the tally, so that it reaches every rank."""
-    # Results are small, and one slow sample should stall nobody.
-    options, total = WorkerOptions(min(workers, len(tasks)), prefetch_factor=8), Tally()
-    executor = ProcessExecutor(work, options) if options.count > 1 else InlineExecutor(work)
-    executor.start(iter(tasks))
+    """Run this rank's tasks. An error is returned in the tally, so that it reaches every rank."""
+    count = workers if min(workers, len(tasks)) > 1 else 0  # one worker is no faster than this process
+    options = WorkerOptions(count, prefetch_factor=8)  # results are small, and a slow sample should stall no worker
+    total = Tally()
     try:
-        with progress("Checking", sum(len(task.rows) for task in tasks)) as advance:
-            for _ in tasks:
-                if (result := executor.next()[1]).error is not None:
-                    return Tally(error=picklable_error(result.error) if dist.is_initialized() else result.error)
-                total.add(result.value)
-                advance(result.value.samples)
-    finally:
-        executor.stop()
+        with (
+            closing(BatchDriver(work).run(tasks, options)) as results,
+            progress("Checking", sum(len(task.rows) for task in tasks)) as advance,
+        ):
+            for result in results:
+                total.add(result.batch)
+                advance(result.batch.samples)
+    except Exception as error:
+        return Tally(error=picklable_error(error) if dist.is_initialized() else error)
     return total
 
 

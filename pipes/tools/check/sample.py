@@ -12,8 +12,8 @@ from ...core.collation import Collation
 from ...core.rows import NoSuchField, Rows, SampleIndices, channel_dim, source_file
 from ...core.stage import RowsStage
 from ...core.tokens import grid_of
-from ...errors import PipeError, RecipeError, SampleError, add_note
-from ...execute.runner import first_rows, run_stages
+from ...errors import RecipeError, SampleError
+from ...execute.runner import blaming, first_rows, run_stages
 from ...plan.sources import PlannedSource, PlannedStage
 from ...tensors.computed import Converted, Gaussian
 from ...tensors.finite import finite_checks, require_finite
@@ -46,15 +46,11 @@ class SampleFindings:
 
 
 def examine(source: PlannedSource, number: int, row: int, settings: Settings) -> SampleFindings:
-    own = np.array([row])
-    with ExitStack() as memory, finite_checks(False):  # the examination finds the same faults, and their causes
-        try:
-            rows = first_rows(source, SampleIndices(settings.seed, 0, number, own, np.array([number]), own))
-            return _Examination(rows, settings, memory).run(source.stages)
-        except Exception as error:
-            if not isinstance(error, PipeError):
-                add_note(error, f"The sample is {source.table.keys(own)[0]}.")
-            raise
+    rows = np.array([row])
+    sample = SampleIndices(settings.seed, 0, number, rows, np.array([number]), rows)
+    # The examination finds non-finite values itself, together with their causes.
+    with ExitStack() as memory, finite_checks(False), blaming(source, sample):
+        return _Examination(first_rows(source, sample), settings, memory).run(source.stages)
 
 
 class _Examination:

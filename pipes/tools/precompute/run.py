@@ -12,6 +12,7 @@ from ...core.stage import Device, DeviceStage, Source
 from ...core.table import KEY
 from ...errors import RecipeError, SampleError, warn
 from ...execute import devices
+from ...execute.driver import default_workers
 from ...execute.processes import WorkerOptions
 from ...messages import format_count, format_list
 from ...pipe import Pipe
@@ -20,7 +21,7 @@ from ...progress import progress
 from ...storage import paths
 from ...storage.cache.folder import parse_limit
 from ...stored.precomputed import FINGERPRINT, REPORT, PrecomputedFolder
-from .batches import InputBatch, batches, default_workers
+from .batches import InputBatch, batches
 from .encoder import Encoder
 from .folder import SampleList, anew, note_bad, refuse_other_things, write_report
 from .inputs import Inputs, read_inputs
@@ -29,6 +30,8 @@ from .prune import prune_folder
 from .shards import ResultGroup, ShardWriter
 from .survey import PrecomputeReport, survey
 from .upgrade import refuse_changed_defaults, with_old_results
+
+MAX_WORKERS = 8  # the limit of the default
 
 
 def precompute(
@@ -98,7 +101,7 @@ def precompute(
             "would delete the results of the others. If you mean to drop them, run once without prune, then with it."
         )
     listed.publish(folder)
-    count = default_workers() if num_workers is None else num_workers
+    count = default_workers(MAX_WORKERS) if num_workers is None else num_workers
     workers = WorkerOptions(count, prefetch_factor, timeout, multiprocessing_context)
     with Termination() as termination, torch.cuda.device(target) if target.type == "cuda" else nullcontext():
         if len(own):
@@ -128,7 +131,7 @@ def precompute(
 
 def _store(inputs: Inputs, batch: InputBatch, encode: Encoder, writer: ShardWriter) -> list[tuple[int, SampleError]]:
     """Returns the bad samples, by their rows."""
-    bad = list(batch.bad)
+    bad = list(batch.bad.items())
     if len(batch.rows):
         keys, fingerprints = inputs.cells(KEY, batch.rows), inputs.cells(FINGERPRINT, batch.rows)
         results, faults = encode(batch.values, keys)
