@@ -4,20 +4,20 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Literal, TypeVar
+from itertools import compress
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import RecipeError, SampleError, warn
-from ..messages import format_count, format_list
 from ..storage import Storage, member_path
 from ..storage.paths import PathLike, join, normalize
-from ..storage.signatures import unsigned
 from .arguments import as_list
+from .bad_files import BadFilePolicy
 from .columns import to_arrow
+from .exclusion import Exclusions
 from .identity import with_groups, with_keys
 from .listing import find_some
 from .shards import shard_columns
@@ -35,13 +35,16 @@ class TableContext:
     tables_of: Callable[[Any], Sequence[Table]]  # of another pipe: one for each of its sources
     source: int = 0  # of a mix
     stage: str = ""
-    excused: Sequence[Mapping[str, Any]] = ()  # lines of the reports that later stages leave out
-    problems: list[SampleError] | None = None  # a check collects them here instead of raising
-    spare: float = 0  # how many more bad files may stay in the table, for a loader that replaces their samples
-    drops_bad: bool = False  # those files are left out instead, for a loader whose ledger lets it go on without them
+    bad_files: BadFilePolicy = field(default_factory=BadFilePolicy)
+    exclusions: Exclusions = field(default_factory=Exclusions)
     dropped: int = 0  # samples that `missing="drop"` left out
-    forgiven: set[str | None] = field(default_factory=set)  # the excused keys that were at fault
-    other_keys: Mapping[str, str] = field(default_factory=dict)  # excused by path or position; see `exclusion.py`
+    problems: list[SampleError] | None = None  # OLD
+
+    def __post_init__(self) -> None:  # OLD
+        if self.problems is not None:
+            self.bad_files.collected = self.problems
+        self.problems = self.bad_files.collected
+        self.excused, self.forgiven = self.exclusions.lines, self.exclusions.bad_keys
 
     def table(
         self,
@@ -101,39 +104,20 @@ class TableContext:
         table = table.with_column(NAME, forward_slashes(keys)).marked(empty)
         return replace(table, data=table.data.drop_columns([ROW]), identifying=(), contents={})
 
-    def refuse(self, errors: Sequence[SampleError], summary: str = "files cannot be used") -> None:
-        """Raise for all of `errors` together. If this returns, the caller leaves their samples out."""
+    def refuse(
+        self, errors: Sequence[SampleError], summary: str = "files cannot be used", keepable: Sequence[bool] = ()
+    ) -> Mask:
+        """Pass `errors` to the bad-file policy, which may raise, and return for each whether its samples stay.
+
+        `keepable` says for which of them the table has all that it needs. An excluded sample never raises or stays.
+        """
         for error in errors:
             error.stage, error.source = self.stage, self.source
-        self.forgiven.update(error.key for error in errors if self._is_excused(error))
-        errors = [error for error in errors if not self._is_excused(error)]
-        if self.problems is not None:
-            self.problems.extend(errors)
-        elif self.drops_bad and all(x.kind != "duplicate" for x in errors) and self._forgive(errors, "Left out"):
-            return
-        elif len(errors) == 1:
-            raise errors[0]
-        elif errors:
-            listing = format_list([f"{error.file}: {error.cause}" for error in errors], separator="\n  ")
-            raise SampleError(f"{len(errors):,} {summary}:\n  {listing}", kind=errors[0].kind, stage=self.stage)
-
-    @cached_property
-    def _excused(self) -> set[tuple[str, bool]]:
-        """Each key, and whether it is excused only as a duplicate."""
-        return {(line["key"], line.get("kind") == "duplicate") for line in self.excused if line["key"]}
-
-    def _is_excused(self, error: SampleError) -> bool:
-        key = error.key and unsigned(error.key)
-        if (key, False) in self._excused or (key, error.kind == "duplicate") in self._excused:
-            return True
-        ending = self.other_keys.get(key or "")
-        return error.file in self._excused_files or (ending is not None and str(error.file).endswith(ending))
-
-    @cached_property
-    def _excused_files(self) -> set[str]:
-        """The paths that lists give, and the missing files of records that a report knows only by their position."""
-        missing = {x.get("file", "") for x in self.excused if x.get("kind") == "missing" and "#" in (x["key"] or "")}
-        return missing | {path for line in self.excused for path in line.get("paths", ())}
+        is_new = ~np.array([self.exclusions.covers(error) for error in errors], bool)
+        self.exclusions.bad_keys.update(error.key for error in compress(errors, ~is_new))
+        can_keep = is_new & (np.array(keepable, bool) if len(keepable) else False)
+        keeps = self.bad_files.handle(list(compress(errors, is_new)), can_keep[is_new].tolist(), summary)
+        return can_keep & keeps
 
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
         """Sorted relative paths of the files that match, as in `list_files`."""
@@ -141,24 +125,8 @@ class TableContext:
 
     def pass_over(self, errors: Sequence[SampleError]) -> None:
         """Raise for data that would be skipped silently, unless an excluded report lists it."""
-        known = {line.get("file") for line in self.excused if line["key"] is None}
+        known = {line.get("file") for line in self.exclusions.lines if line["key"] is None}
         self.refuse([error for error in errors if error.file not in known], "files would be skipped")
-
-    def spared(self, errors: Sequence[SampleError]) -> list[bool]:
-        """For faults whose rows could stay: which do. Leaving one out would change the order, and void every state."""
-        stays = [not self._is_excused(error) for error in errors]
-        own = [error for error, stay in zip(errors, stays, strict=True) if stay]
-        is_spared = not self.drops_bad and self._forgive(own, "Other samples will stand in for")
-        return stays if is_spared else [False] * len(errors)
-
-    def _forgive(self, errors: Sequence[SampleError], effect: str) -> bool:
-        files = {str(error.file): error.cause for error in errors}
-        if not 0 < len(files) <= self.spare:
-            return False
-        self.spare -= len(files)
-        listing = format_list([f"{file}: {cause}" for file, cause in files.items()], 5, "\n  ")
-        warn(f"{effect} the samples of {format_count(len(files), 'bad file')}:\n  {listing}")
-        return True
 
     @contextmanager
     def notes(self, root: str, *subject: object) -> Iterator[dict[str, Any]]:
@@ -177,22 +145,19 @@ class TableContext:
     def readable(
         self, names: Sequence[str], read: Callable[[str], T], recall: Callable[[str], T | None]
     ) -> dict[str, T]:
-        """`read` of each file name. Where it fails, the file is refused, or `spared` with what `recall` knows."""
+        """Return `read(name)` for each file whose samples belong in the table, reading them concurrently.
 
-        def attempt(name: str) -> T | SampleError:
-            try:
-                return read(name)
-            except SampleError as error:
-                error.key = name
-                return error
-
-        results = dict(zip(names, self.storage.each(attempt, names), strict=True))
-        errors = {name: result for name, result in results.items() if isinstance(result, SampleError)}
-        known = {name: result for name in errors if self.spare and (result := recall(name)) is not None}
-        for (name, result), stays in zip(known.items(), self.spared([errors[name] for name in known]), strict=True):
-            results[name] = result if stays else errors[name]
-        self.refuse([result for result in results.values() if isinstance(result, SampleError)])
-        return {name: result for name, result in results.items() if not isinstance(result, SampleError)}
+        For a bad file, `recall(name)` gives what is known of it all the same, or None.
+        """
+        attempts = self.storage.each(lambda name: self.bad_files.read_or_recall(name, read, recall), names)
+        results, errors = {}, {}
+        for name, (result, error) in zip(names, attempts, strict=True):
+            results[name] = result
+            if error is not None:
+                error.key, errors[name] = name, error
+        stays = self.refuse(list(errors.values()), keepable=[results[name] is not None for name in errors])
+        dropped = set(compress(errors, ~stays))
+        return {name: cast(T, result) for name, result in results.items() if name not in dropped}
 
     def lacking(
         self,
@@ -220,10 +185,6 @@ class TableContext:
                 SampleError(cause, file=file(row), kind="missing", key=key)
                 for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
             ]
-            stays = self.spared(errors) if fails_later else [False] * len(errors)
-            mask = mask & ~np.isin(np.arange(len(mask)), rows[stays])
-            self.refuse(
-                [x for x, own in zip(errors, stays, strict=True) if not own],
-                f"of {len(table):,} samples have no {what}",
-            )
+            stays = self.refuse(errors, f"of {len(table):,} samples have no {what}", [fails_later] * len(errors))
+            return table.marked(rows[~stays])
         return table.marked(mask)

@@ -4,21 +4,60 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import SampleError
 from ..storage import paths
-from ..storage.signatures import unsigned_column
+from ..storage.signatures import unsigned, unsigned_column
 from .table import KEY, NAME, POSITION, RECORD, SHARD, TEXT, Mask, Table
 
 Line = Mapping[str, Any]  # as in a report, with the report's path as "report", and a list entry's whole "paths"
 
 _POSITION = re.compile(r".+#\d+")
 _HASH = r"(?:^|#)[0-9a-f]{16}(?:#\d+)?$"  # ends the key of a record that shares its file, or has none
+
+
+@dataclass
+class Exclusions:
+    """The samples that the `exclude` stages of a source leave out. Earlier stages do not raise for them."""
+
+    lines: Sequence[Line] = ()
+    bad_keys: set[str | None] = field(default_factory=set)  # the excluded samples that a stage has found to be bad
+    file_suffixes: Mapping[str, str] = field(default_factory=dict)  # by key, how the name of its bad file must end
+
+    def resolve_keys(self, table: Table) -> None:
+        """Look up the keys of the rows that the lines name by path or by position."""
+        listed = [path for line in self.lines for path in line.get("paths", ())]
+        suffixes = dict.fromkeys(table.keys(np.flatnonzero(_with_paths(table, listed))), "") if listed else {}
+        for line, row in _positions(table, self.lines):
+            if row is not None:
+                suffixes[table.key(row)] = paths.basename(line.get("file") or "")
+        self.file_suffixes = suffixes
+
+    def covers(self, error: SampleError) -> bool:
+        """Return whether the error's sample or file is excluded."""
+        key = error.key and unsigned(error.key)
+        if (key, False) in self._keys or (key, error.kind == "duplicate") in self._keys:
+            return True
+        suffix = self.file_suffixes.get(key or "")
+        return error.file in self._files or (suffix is not None and str(error.file).endswith(suffix))
+
+    @cached_property
+    def _keys(self) -> set[tuple[str, bool]]:
+        """Return each key, and whether it is excluded only as a duplicate."""
+        return {(line["key"], line.get("kind") == "duplicate") for line in self.lines if line["key"]}
+
+    @cached_property
+    def _files(self) -> set[str]:
+        """Return the listed paths, and the missing files of records that a report knows only by their position."""
+        missing = {x.get("file", "") for x in self.lines if x.get("kind") == "missing" and "#" in (x["key"] or "")}
+        return missing | {path for line in self.lines for path in line.get("paths", ())}
 
 
 def rows_named(table: Table, lines: Sequence[Line]) -> Mask:
@@ -41,15 +80,6 @@ def with_matches(table: Table, lines: Sequence[Line]) -> Table:
         if rows_named(table, [line for line in lines if line["report"] == report]).any():
             table = replace(table, matched_reports=[*table.matched_reports, report])
     return table
-
-
-def other_keys(table: Table, lines: Sequence[Line]) -> dict[str, str]:
-    """Return the keys of rows that `lines` name by path or by position, each with how its bad file's name must end."""
-    listed = [path for line in lines for path in line.get("paths", ())]
-    found = dict.fromkeys(table.keys(np.flatnonzero(_with_paths(table, listed))), "") if listed else {}
-    placed = {row: paths.basename(x.get("file") or "") for x, row in _positions(table, lines) if row is not None}
-    found |= zip(table.keys(np.array(list(placed), np.int64)), placed.values(), strict=True)
-    return found
 
 
 def is_outdated(table: Table, line: Line) -> bool:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +44,21 @@ CHUNK = 1 << 16  # rows turned into Python objects at a time
 Mask = NDArray[np.bool_]
 
 
+class AppliedSplit(NamedTuple):
+    """A record of one `split` stage that has run on a table."""
+
+    side: str
+    val_fraction: float | None
+    by: str | None
+    of: str | None
+    same_as_0_2: bool  # release 0.2 made the same split from these arguments
+
+    @property
+    def arguments(self) -> list[Any]:
+        """Return the values whose digest is part of the state format."""
+        return [self.side, self.val_fraction, self.by, self.of]
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     data: pa.Table  # or `ShardRows`, which acts as one
@@ -59,7 +74,7 @@ class Table:
     unfetched: Sequence[str] = ()  # columns that table stages and buckets can use, and that samples do not get
     unpacks: bool = False  # reading any row of a shard puts all of it in the cache
     contents: Mapping[str, int | None] = field(default_factory=dict)  # each shard's content digest, if it is known
-    splits: Sequence[Sequence[Any]] = ()  # each split's side and arguments, and whether 0.2 made the same split
+    splits: Sequence[AppliedSplit] = ()
     matched_reports: Sequence[str] = ()  # the reports of `exclude` stages that have named one of its rows
     file: MappedTable | None = None  # that `data`, or some of it, lies in
 
@@ -164,8 +179,10 @@ class Table:
         mask: Mask = self.stored(GONE).to_numpy(zero_copy_only=False)
         return mask
 
-    def marked(self, mask: Mask) -> "Table":
-        """With these rows marked to go. They stay for now, so that their partners are not taken for orphans."""
+    def marked(self, rows: Mask | Sequence[int] | Ints) -> "Table":
+        """Mark rows to be dropped. They stay for now, so that their sidecar files are not mistaken for orphans."""
+        mask = np.zeros(len(self), bool)
+        mask[rows] = True
         return self.with_column(GONE, pa.array(mask | self.gone())) if mask.any() else self
 
     def settled(self) -> "Table":
@@ -198,6 +215,9 @@ class Table:
         if ROW not in self._getters:
             return names
         return [f"{name}#{row}" for name, row in zip(names, self._getters[ROW](rows), strict=True)]
+
+    def key(self, row: int) -> str:
+        return self.keys(np.array([row]))[0]
 
     def files(self, row: int) -> dict[str, str]:
         found = {name: self._getters[name](np.array([row]))[0] for name in self.roots}

@@ -12,7 +12,7 @@ from typing import Any
 from .. import __version__
 from ..core.context import TableContext
 from ..core.stage import Stage
-from ..core.table import Table
+from ..core.table import AppliedSplit, Table
 from ..errors import RecipeError, warn, warnings_said
 from ..storage.cache.mapped import MappedTable, first_on_machine, open_table, write_table
 from ..storage.secrets import holds_secret, table_holds_secret
@@ -36,10 +36,10 @@ def _arguments(stage: Any) -> str | None:
 
 def shared_table(arguments: Sequence[Any], context: TableContext, build: Callable[[], Table]) -> Table:
     """What `build` gives, where `arguments` and the files that it reads decide that."""
-    if not arguments or context.problems is not None:
+    if not arguments or context.bad_files.is_collecting:
         return build()
     key = json.dumps(
-        [__version__, _FACTS, os.getcwd(), os.path.expanduser("~"), arguments, context.source, context.excused]
+        [__version__, _FACTS, os.getcwd(), os.path.expanduser("~"), arguments, context.source, context.exclusions.lines]
     )
     name = hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
     if (table := _load(name, context)) is None:
@@ -55,10 +55,16 @@ def _load(name: str, context: TableContext) -> Table | None:
     about = _about(file)
     if not all(context.storage.each(lambda look: context.storage.look(*look[:2]) == look[2], about["looks"])):
         return None
-    context.dropped, context.forgiven = about["dropped"], set(about["forgiven"])
+    context.dropped = about["dropped"]
+    context.exclusions.bad_keys.update(about["forgiven"])
     for message in about["warnings"]:
         warn(message)
-    return Table(file.data, file=file, **about["facts"])
+    return _table(file)
+
+
+def _table(file: MappedTable) -> Table:
+    facts = _about(file)["facts"]
+    return Table(file.data, file=file, **facts | {"splits": [AppliedSplit(*split) for split in facts["splits"]]})
 
 
 def _about(file: MappedTable) -> Mapping[str, Any]:
@@ -67,7 +73,7 @@ def _about(file: MappedTable) -> Mapping[str, Any]:
 
 
 def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]) -> Table:
-    storage, spare, said = context.storage, context.spare, list[str]()
+    storage, said = context.storage, list[str]()
     looks: dict[tuple[str, str], object] = {}
     storage.looks = looks
     token = warnings_said.set(said)
@@ -76,7 +82,7 @@ def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]
     finally:
         storage.looks = None
         warnings_said.reset(token)
-    if len(table) < LARGE or context.spare != spare:
+    if len(table) < LARGE or context.bad_files.num_tolerated:
         return table
     try:
         for root in (table.origin, *table.roots.values()):
@@ -84,7 +90,7 @@ def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]
     except RecipeError:
         return table
     about = {"looks": [[*look, found] for look, found in looks.items()], "warnings": said, "dropped": context.dropped}
-    about |= {"forgiven": list(context.forgiven), "facts": {fact: getattr(table, fact) for fact in _FACTS}}
+    about |= {"forgiven": list(context.exclusions.bad_keys), "facts": {fact: getattr(table, fact) for fact in _FACTS}}
     metadata = json.dumps(about).encode()
     if holds_secret(metadata) or table_holds_secret(table.data):
         return table
@@ -92,4 +98,4 @@ def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]
     write_table(storage.cache, name, data)
     file = open_table(storage.cache, name)
     is_ours = file is not None and file.data.schema.metadata == data.schema.metadata
-    return Table(file.data, file=file, **about["facts"]) if file and is_ours else table  # type: ignore[arg-type]
+    return _table(file) if file and is_ours else table

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import pyarrow as pa
 
+from ..core.bad_files import BadFilePolicy
 from ..core.context import TableContext
-from ..core.exclusion import other_keys, with_matches
+from ..core.exclusion import Exclusions, with_matches
 from ..core.stage import AnyPipe, Combiner, Source, TableStage
 from ..core.table import Table
 from ..core.trust import expect_servers
@@ -39,23 +40,22 @@ def tables_of(pipe: AnyPipe) -> list[Table]:
 
 
 def built_tables(
-    pipe: AnyPipe, problems: list[SampleError] | None = None, spare: float = 0, drops_bad: bool = False
+    pipe: AnyPipe, bad_files: BadFilePolicy | list[SampleError] | None = None, spare: float = 0, drops_bad: bool = False
 ) -> list[BuiltTable]:
-    """One for each source, built once. With a list of `problems`, anew, and bad rows go there instead of raising."""
-    if pipe.built_tables and problems is None:
+    """Return a table for each source. The pipe keeps them, unless `bad_files` collects errors for a check."""
+    policy = bad_files if isinstance(bad_files, BadFilePolicy) else BadFilePolicy(spare, drops_bad, bad_files)
+    if pipe.built_tables and not policy.is_collecting:
         return pipe.built_tables
     found: list[BuiltTable] = []
     try:
         with ExitStack() as building:
 
-            def context(source: Source, number: int) -> TableContext:
-                storage = building.enter_context(source.storage.pinning())
-                name = source.stage_name()
-                return TableContext(
-                    storage, tables_of, number, name, problems=problems, spare=spare, drops_bad=drops_bad
-                )
+            def new_context(source: Source, later_stages: Sequence[TableStage]) -> TableContext:
+                storage, number = building.enter_context(source.storage.pinning()), len(found)
+                lines = [line for stage in later_stages for line in stage.excused(source.storage, number)]
+                return TableContext(storage, tables_of, number, source.stage_name(), replace(policy), Exclusions(lines))
 
-            _build(Chain(pipe.stages), found, [], context)
+            _build(Chain(pipe.stages), found, [], new_context)
     except AttributeError as error:  # from a user's function; `Pipe.__getattr__` would hide it
         raise RecipeError(f"building the table raised {error!r}") from error
     for built in found:
@@ -64,7 +64,7 @@ def built_tables(
     for stage in _table_stages(Chain(pipe.stages)):
         stage.check_result([(built.table, built.context) for built in found])
     pa.default_memory_pool().release_unused()  # of the tables in between
-    if problems is None:
+    if not policy.is_collecting:
         pipe.built_tables[:] = found
     return found
 
@@ -73,19 +73,17 @@ def _table_stages(chain: Chain) -> list[TableStage]:
     return [*(stage for inner in chain.inner for stage in _table_stages(inner)), *chain.table]
 
 
-def _build(
-    chain: Chain, found: list[BuiltTable], outer: list[TableStage], new: Callable[[Source, int], TableContext]
-) -> None:
+def _build(chain: Chain, found: list[BuiltTable], outer: list[TableStage], new: Callable[..., TableContext]) -> None:
     first, later, done = len(found), [*chain.table, *outer], 0
     for inner in chain.inner:
         _build(inner, found, later, new)
     if isinstance(source := chain.source, Source):
-        context = new(source, first)
-        context.excused = [line for stage in later for line in stage.excused(source.storage, first)]
+        context = new(source, later)
         arguments = repeatable([source, *chain.table])
         done = max(len(arguments) - 1, 0)
         table = shared_table(arguments, context, partial(_start, source, chain.table[:done], context))
-        context.other_keys = context.other_keys or other_keys(table, context.excused)  # if it came from the cache
+        if not context.exclusions.file_suffixes:  # the table may have come from the cache
+            context.exclusions.resolve_keys(table)
         found.append(BuiltTable(table, context))
     for stage in chain.table[done:]:
         _apply(stage, found[first:])
@@ -95,7 +93,7 @@ def _start(source: Source, stages: Sequence[TableStage], context: TableContext) 
     with context.storage:  # so that a `Location` reaches what the source does
         built = BuiltTable(source.table(context), context)
     source.require(isinstance(built.table, Table), "its method `table` must return context.table(rows)")
-    context.other_keys = other_keys(built.table, context.excused)
+    context.exclusions.resolve_keys(built.table)
     for stage in stages:
         _apply(stage, [built])
     return built.table
@@ -103,7 +101,7 @@ def _start(source: Source, stages: Sequence[TableStage], context: TableContext) 
 
 def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
     for built in () if stage.adds_columns_only else sources:
-        built.table = with_matches(built.table, built.context.excused)
+        built.table = with_matches(built.table, built.context.exclusions.lines)
     tables = [built.table if stage.adds_columns_only else built.table.settled() for built in sources]
     for built, own, table in zip(sources, stage.for_sources([len(table) for table in tables]), tables, strict=True):
         built.context.stage = stage.stage_name()

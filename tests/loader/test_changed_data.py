@@ -144,7 +144,7 @@ def test_a_file_that_goes_bad_does_not_block_a_resume(write, harm, tmp_path):
         lp.Loader(pipe())
     with pytest.raises(lp.SampleError, match=name):
         lp.Loader(pipe(), on_error="replace", max_errors=0)
-    with pytest.warns(lp.PipeWarning, match="stand in for the samples of 1 bad file"):
+    with pytest.warns(lp.PipeWarning, match="replace.* 1 bad file"):
         second = lp.Loader(pipe().select("__key__", "*").shuffle().batch(2), on_error="replace")
     second.load_state_dict(state)
     got = [key for _ in range(2) for batch in second for key in batch["__key__"]]
@@ -182,7 +182,7 @@ def test_on_a_new_machine_a_whole_header_is_enough(write, tmp_path):
     name, pipe = write(folder)
     state = lp.Loader(pipe()).state_dict()
     HARMS["cut"](folder / name)
-    with lp.Storage(cache_dir=tmp_path / "new"), pytest.warns(lp.PipeWarning, match="stand in"):
+    with lp.Storage(cache_dir=tmp_path / "new"), pytest.warns(lp.PipeWarning, match="replace.* 1 bad file"):
         loader = lp.Loader(pipe(), on_error="replace")
     loader.load_state_dict(state)
     assert len(list(loader)) == 8 and list(loader.stats.bad_files) == [str(folder / name)]

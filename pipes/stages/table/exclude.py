@@ -54,15 +54,18 @@ class Exclude(TableStage):
         repeated = np.flatnonzero(rows_named(table, [line for line in lines if line.get("kind") == "duplicate"]))
         _, firsts = np.unique(np.array(table.keys(repeated), str), return_index=True)
         out[np.delete(repeated, firsts)] = True
-        if out.any() or context.forgiven:
-            earlier = f" Faults at start that it excuses: {len(context.forgiven):,}." if context.forgiven else ""
+        bad_keys = context.exclusions.bad_keys
+        if out.any() or bad_keys:
+            earlier = f" Errors at start-up that it silences: {len(bad_keys):,}." if bad_keys else ""
             warn(f"Left out {out.sum():,} samples of {table.where_from()} that {self.describe()} names.{earlier}")
         return table.keep(~out)
 
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
         lines = [line for line in self._lines(sources[0][1].storage) if line["key"]]
         self._check_sources(lines, sources)
-        if not lines or any(lines[0]["report"] in table.matched_reports or x.forgiven for table, x in sources):
+        if not lines or any(
+            lines[0]["report"] in table.matched_reports or x.exclusions.bad_keys for table, x in sources
+        ):
             return
         filled = [(table, context.storage) for table, context in sources if len(table)]
         for table, storage in filled:

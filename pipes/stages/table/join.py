@@ -158,7 +158,7 @@ class Join(ManifestOptions, TableStage):
     ) -> tuple[Table, pa.Array]:
         """Return the table with the samples that lack a record marked, and each sample's row in `other`."""
         context.refuse(self._repeats(other, theirs), "keys stand more than once")
-        if context.problems is not None and table.complete:
+        if context.bad_files.is_collecting and table.complete:
             context.refuse(self._orphans(other, theirs, ours))
         places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
         absent = places.is_null().to_numpy(zero_copy_only=False)

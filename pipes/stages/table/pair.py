@@ -94,7 +94,7 @@ class Pair(TableStage):
             table = as_optional(table, name)
         if self.optional and 0 < len(table) == table.stored(columns[0]).null_count:
             self._require_some(table, context, columns)
-        if context.problems is not None and table.complete:
+        if context.bad_files.is_collecting and table.complete:
             context.refuse(self._orphans(table, context, columns))
         return table
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -124,14 +123,12 @@ class Probe(TableStage):
             for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
             for error in [faults.get(slots[row]) or doubts[codes[row]]]
         ]
-        stays = ~np.isin(slots[rows], list(faults))
-        stays[stays] = context.spared(list(compress(errors, stays)))
-        context.refuse(list(compress(errors, ~stays)), "samples cannot be probed")
+        stays = context.refuse(errors, "samples cannot be probed", [slot not in faults for slot in slots[rows]])
         for name in columns or self.declare().writes:
             self.require(self.columns is None or name not in (self.field, row_column), f"it would replace {name!r}")
             values = typed_column(name, columns.get(name) or [None] * (sum(counts) + 1))
             table = table.with_column(name, values.take(slots).combine_chunks())
-        return table.marked(np.isin(np.arange(len(table)), rows[~stays]))
+        return table.marked(rows[~stays])
 
     def _from_shapes(self, shapes: list[Any], faults: dict[int, SampleError]) -> Cells:
         fit = fit_for(self.size, "cover")
@@ -185,13 +182,10 @@ class Probe(TableStage):
                 return {}
             if name is None:
                 return SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
-            try:
-                return read(name)
-            except SampleError as error:
-                if not context.spare or (cells := recall(name)) is None:
-                    return error
+            cells, error = context.bad_files.read_or_recall(name, read, recall)
+            if error is not None and cells is not None:
                 stale[name] = error
-                return cells
+            return error if cells is None else cells
 
         subject = (
             self.key,

@@ -12,7 +12,7 @@ from ...core.context import TableContext
 from ...core.identity import group_hashes, without_plain_groups
 from ...core.named_splits import SIDES, named_splits
 from ...core.stage import Declaration, TableStage
-from ...core.table import GROUP, RECORD, Mask, Table
+from ...core.table import GROUP, RECORD, AppliedSplit, Mask, Table
 from ...order.hashing import fractions
 
 
@@ -57,7 +57,9 @@ class Split(TableStage):
         side = SIDES[self.side]
         is_by_position = self.by is not None or not {GROUP, RECORD} & set(without_plain_groups(table).data.column_names)
         as_in_0_2 = is_by_position and self.val_fraction is not None and self.of != "train"
-        table = replace(table, splits=[*table.splits, [side, self.val_fraction, self.by, self.of, as_in_0_2]])
+        table = replace(
+            table, splits=[*table.splits, AppliedSplit(side, self.val_fraction, self.by, self.of, as_in_0_2)]
+        )
         if not len(table):
             return table
         names = pa.nulls(len(table)) if self.of == "all" else named_splits(table)
