@@ -1,30 +1,30 @@
-"""Still images, through Pillow: always upright RGB, uint8 [3, H, W]."""
+"""Decodes still images to upright RGB tensors, uint8 [3, H, W]."""
 
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import PipeError, SampleError
 from ..storage import File
 from .colour import ColourSpace
-from .pillow import Image, open_image
+from .pillow import load_pixels, open_image
 from .pixels import WHITE, ResizeSpec, Rgb, check_size, fit_pillow, on_background
 
 HEIC_BRANDS = (b"heic", b"heix", b"mif1")  # bytes 8 to 12 of a photo that a phone saved as HEIF
 
-_READ_AT_ONCE = 32 << 20  # a larger file is streamed, so that its header is judged before the rest is read
+_READ_AT_ONCE = 32 << 20  # a larger file is streamed, so that its header is checked before the rest is read
 _PNG_TAIL = 1 << 16
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _HEIF_COLOUR_BOX = re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL)  # AVIF has it too; Pillow does not report it
 _HEIF_HEAD = 1 << 14
-_NAMED_ONLY = ("MPEG", "HDF5", "BUFR", "GRIB")  # Pillow recognises these, and has no decoder for them
+_NO_DECODER = ("MPEG", "HDF5", "BUFR", "GRIB")  # Pillow recognises these, and has no decoder for them
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -45,6 +45,7 @@ def read_image(
     tone_map: bool = True,
     background: Rgb | None = WHITE,
 ) -> torch.Tensor:
+    """Decode an image file. The other arguments are those of `from_pillow`."""
     with opened_image(file, whole=file.size <= _READ_AT_ONCE) as image:
         if image.format in ("AVIF", "HEIF") and not image.info.get("icc_profile"):
             box = _HEIF_COLOUR_BOX.search(file.read(0, min(file.size, _HEIF_HEAD)))
@@ -65,8 +66,8 @@ def from_pillow(
     Without a `background`, alpha is dropped, as `convert("RGB")` drops it.
     """
     check_size(image.height, image.width, "the image")
-    image.load()
-    turn = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))  # Pillow turns a TIFF as it loads
+    load_pixels(image)
+    transpose = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))  # Pillow rotates TIFFs itself
     alpha = _alpha(image) if background else None
     code_points = image.info.get("code_points")
     if space := code_points and ColourSpace.to_convert(*code_points, icc=icc, tone_map=tone_map):
@@ -75,11 +76,11 @@ def from_pillow(
         image = in_srgb(image, image.info.get("icc_profile") if icc else None)
     if background and alpha:
         image = on_background(image, alpha, background)
-    if turn is not None:
-        image = image.transpose(turn)
+    if transpose is not None:
+        image = image.transpose(transpose)
     image = fit_pillow(image, fit)
-    # A plane at a time: `np.array(image)` copies more often, and leaves a transposition to do. Grey has stayed
-    # one channel until here, which gives the same bits for a third of the work.
+    # Copy one plane at a time: `np.array(image)` makes more copies and would still need a transpose. A grey image
+    # keeps one channel until here, which gives the same bits for a third of the work.
     planes = np.empty((3, image.height, image.width), np.uint8)
     for plane, band in zip(planes, "RGB" if image.mode == "RGB" else "LLL", strict=True):
         plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
@@ -87,20 +88,23 @@ def from_pillow(
 
 
 def image_size(file: File) -> tuple[int, int]:
-    """The upright (height, width), from the header."""
+    """Return the upright (height, width) from the header."""
     with opened_image(file, whole=False) as image:
         width, height = image.size
         if tags := getattr(image, "tag_v2", None):  # a TIFF, whose size only some releases of Pillow give upright
             width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
         if image.format == "PNG" and "exif" not in image.info and _may_end_with_orientation(file):
-            image.load()  # Pillow gets to what follows the pixels only by decoding them
+            load_pixels(image)  # Pillow reaches the chunks after the pixels only by decoding.
         return (width, height) if _orientation(image) in (5, 6, 7, 8) else (height, width)
 
 
 def _orientation(image: Image.Image) -> Any:
-    """Junk in place of EXIF is no orientation, as in a viewer."""
+    """Return the EXIF orientation. Damaged EXIF counts as no orientation, as in a viewer."""
     try:
-        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own method would decode it
+        # If the program turns warnings into errors, Pillow stops at a damaged tag and keeps the ones before it.
+        with suppress(Warning):
+            Image.Image.getexif(image)
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG and JPEG override this method
     except (PipeError, MemoryError):
         raise
     except Exception:
@@ -113,7 +117,7 @@ def _may_end_with_orientation(file: File) -> bool:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """The picture in mode RGB or L."""
+    """Return the image in mode RGB or L."""
     if image.mode in ("RGB", "L"):
         return image
     if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
@@ -130,10 +134,11 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 
 def _alpha(image: Image.Image) -> Image.Image | None:
-    clear = image.info.get("transparency")
+    """Return the alpha channel, or None if the image cannot have transparent pixels."""
+    transparent_value = image.info.get("transparency")
     if image.mode[0] == "I":
-        return None if clear is None else Image.fromarray(np.asarray(image) != clear)
-    if clear is None and image.mode not in ("RGBA", "RGBa", "LA", "PA", "P"):
+        return None if transparent_value is None else Image.fromarray(np.asarray(image) != transparent_value)
+    if transparent_value is None and image.mode not in ("RGBA", "RGBa", "LA", "PA", "P"):
         return None
     return image.convert("RGBA").getchannel("A")
 
@@ -145,7 +150,7 @@ def in_srgb(image: Image.Image, profile: object) -> Image.Image:
     source = image if image.mode in ("CMYK", "LAB") else _eight_bit(image)
     is_grey = Image.getmodebase(image.mode) == "L"  # grey pixels come with either kind of profile
     mode = ("L" if profile[16:20] == b"GRAY" else "RGB") if is_grey else source.mode
-    if (transform := _transform(profile, mode)) is None:
+    if (transform := _icc_transform(profile, mode)) is None:
         return _eight_bit(source)
     result = Image.new("RGB", image.size)
     transform.apply(source if source.mode == mode else source.convert(mode), result)
@@ -153,8 +158,8 @@ def in_srgb(image: Image.Image, profile: object) -> Image.Image:
 
 
 @lru_cache(64)  # a dataset has few profiles, and building a transform can take longer than decoding
-def _transform(profile: bytes, mode: str) -> Any:
-    """Return None for a variant of sRGB, and for a damaged or unsuitable profile, which viewers ignore too."""
+def _icc_transform(profile: bytes, mode: str) -> Any:
+    """Return the transform to sRGB, or None if the profile is a variant of sRGB, damaged or unsuitable."""
     from PIL import ImageCms
 
     try:
@@ -172,10 +177,10 @@ def _transform(profile: bytes, mode: str) -> Any:
 
 @contextmanager
 def opened_image(file: File, *, whole: bool) -> Iterator[Image.Image]:
-    """Whatever Pillow raises inside the block comes out as this file's `SampleError`."""
+    """Open an image, and convert Pillow's errors inside the block to a `SampleError` that names the file."""
     try:
         with open_image(io.BytesIO(file.read()) if whole else file.stream()) as image:
-            if image.format in _NAMED_ONLY:
+            if image.format in _NO_DECODER:
                 raise UnidentifiedImageError
             check_size(image.height, image.width, "the image")
             yield image
@@ -186,7 +191,8 @@ def opened_image(file: File, *, whole: bool) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError as error:
         raise file.bad(
-            f"the image is above the limit on pixels. Store a smaller one, or leave the sample out. ({error})"
+            "the image is above the limit on pixels. Store a smaller one, leave the sample out, or raise "
+            f"`PIL.Image.MAX_IMAGE_PIXELS` if your program lowered it. ({error})"
         ) from None
     except UnidentifiedImageError:
         file.check_content("an image")

@@ -1,4 +1,4 @@
-"""Bringing pictures to a size: the geometry that images and video share, and the resampling."""
+"""Resizes and crops pixels, for both images and video frames."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ImageColor
+from PIL import Image, ImageColor
 
 from ..errors import RecipeError, SampleError
-from .pillow import Image
 
-MAX_PIXELS = 178_956_970  # where Pillow stops by default
+MAX_PIXELS = 178_956_970  # Pillow's default limit
 
 Pixels = NDArray[np.uint8]  # [H, W, 3]
 Rgb = tuple[int, int, int]
@@ -22,7 +21,7 @@ WHITE = 255, 255, 255
 
 
 def to_rgb(color: str | Sequence[int] | None) -> Rgb | None:
-    """From a name such as "white", from "#rrggbb", or from three levels."""
+    """Parse a colour: a name such as "white", "#rrggbb", or three levels."""
     if color is None:
         return None
     with suppress(ValueError):
@@ -39,58 +38,61 @@ def on_background(image: Image.Image, alpha: Image.Image, background: Rgb) -> Im
 
 
 def check_size(height: int, width: int, what: str) -> None:
+    """Raise if an image is empty or too large. `what` names it in the message."""
     if min(height, width) < 1:
-        raise SampleError(f"{what} has no pixels ({height} high, {width} wide). Write it again.")
+        raise SampleError(f"{what} has no pixels ({height} high, {width} promoted). Write it again.")
     if height * width > MAX_PIXELS:
         raise SampleError(
-            f"{what} is {height:,} high and {width:,} wide, above the limit of {MAX_PIXELS:,} pixels. "
+            f"{what} is {height:,} high and {width:,} promoted, above the limit of {MAX_PIXELS:,} pixels. "
             "Store a smaller one, or leave the sample out."
         )
 
 
 @dataclass(frozen=True)
 class ResizeSpec:
-    """One of `sizes`, each (height, width): by covering it and cropping, or by stretching."""
+    """Says how to resize to the nearest of `sizes`, each (height, width): by scaling and cropping, or by stretching."""
 
     sizes: tuple[tuple[int, int], ...]
     crop: bool
-    place: tuple[float, float] | None = None  # of the crop, down and across, each in [0, 1); None: the centre
+    place: tuple[float, float] | None = None  # the crop's relative (top, left) in [0, 1), or None to centre it
 
     def __post_init__(self) -> None:
         if not self.sizes or any(len(size) != 2 or min(size) < 1 for size in self.sizes):
             raise RecipeError(f"sizes must be one or more positive (height, width) pairs, not {self.sizes}.")
 
     def target(self, height: int, width: int) -> tuple[int, int]:
-        """The size nearest in aspect ratio, then in area, then the first listed."""
+        """Return the size nearest in aspect ratio. Ties go to the nearest area, then to the first listed."""
         if len(self.sizes) == 1:
             return self.sizes[0]
 
-        def apart(a: int, b: int) -> float:
+        def ratio(a: int, b: int) -> float:
             return max(a, b) / min(a, b)  # one division of integers, so equal ratios tie exactly
 
         return min(
             self.sizes,
             key=lambda size: (
-                apart(size[0] * width, size[1] * height),
-                apart(math.prod(size), height * width),
+                ratio(size[0] * width, size[1] * height),
+                ratio(math.prod(size), height * width),
             ),
         )
 
     def plan(self, height: int, width: int) -> tuple[tuple[int, int], slice, slice]:
-        """The size to scale to, and the rows and columns to keep, rounded as torchvision rounds them."""
+        """Return the size to scale to, and the rows and columns to keep, rounded as torchvision rounds them."""
         check_size(height, width, "the picture")
-        rows, columns = tall, wide = self.target(height, width)
+        rows, columns = self.target(height, width)
+        scaled = rows, columns
         if self.crop:
-            tall, wide = max(rows, columns * height // width), max(columns, rows * width // height)
-            check_size(tall, wide, "the picture, scaled to cover the crop,")
-        top, left = round((tall - rows) / 2), round((wide - columns) / 2)
+            scaled = max(rows, columns * height // width), max(columns, rows * width // height)
+            check_size(*scaled, "the picture, scaled to cover the crop,")
+        extra_rows, extra_columns = scaled[0] - rows, scaled[1] - columns
+        top, left = round(extra_rows / 2), round(extra_columns / 2)
         if self.place is not None:
-            top, left = int(self.place[0] * (tall - rows + 1)), int(self.place[1] * (wide - columns + 1))
-        return (tall, wide), slice(top, top + rows), slice(left, left + columns)
+            top, left = int(self.place[0] * (extra_rows + 1)), int(self.place[1] * (extra_columns + 1))
+        return scaled, slice(top, top + rows), slice(left, left + columns)
 
 
 def fit_pillow(image: Image.Image, fit: ResizeSpec | None, shown: tuple[int, int] | None = None) -> Image.Image:
-    """`shown` is the (height, width) that the picture stands for, if its pixels are not square."""
+    """Resize and crop an image. `shown` is its displayed (height, width), if its pixels are not square."""
     if fit is None:
         return image
     (height, width), rows, columns = fit.plan(*shown or (image.height, image.width))
@@ -108,7 +110,7 @@ def fit_array(pixels: Pixels, fit: ResizeSpec | None, shown: tuple[int, int] | N
 
 
 def resize(pixels: torch.Tensor, fit: ResizeSpec) -> torch.Tensor:
-    """Antialiased bicubic for [..., 3, H, W]: Pillow's, bit for bit, on uint8, and torch's on floats.
+    """Resize [..., 3, H, W] with antialiased bicubic: Pillow's, bit for bit, for uint8, and torch's for floats.
 
     Floats are not clamped, so a sharp edge can overshoot the input's range a little.
     """
@@ -126,13 +128,13 @@ def resize(pixels: torch.Tensor, fit: ResizeSpec) -> torch.Tensor:
         return pixels
     flat = pixels.reshape(-1, 3, height, width)
     if pixels.dtype == torch.uint8:
-        fitted = np.empty((len(flat), *target, 3), np.uint8)
-        for place, picture in enumerate(flat.permute(0, 2, 3, 1)):
+        resized = np.empty((len(flat), *target, 3), np.uint8)
+        for index, picture in enumerate(flat.permute(0, 2, 3, 1)):
             # Pillow takes several times as long to gather pixels that are not contiguous.
-            fitted[place] = fit_array(picture.contiguous().numpy(force=True), fit)
-        result = torch.from_numpy(fitted).permute(0, 3, 1, 2)
+            resized[index] = fit_array(picture.contiguous().numpy(force=True), fit)
+        result = torch.from_numpy(resized).permute(0, 3, 1, 2)
     else:
-        wide = flat.to(torch.promote_types(flat.dtype, torch.float32))  # no 16-bit kernel on the CPU
-        result = torch.nn.functional.interpolate(wide, scaled, mode="bicubic", antialias=True)
+        promoted = flat.to(torch.promote_types(flat.dtype, torch.float32))  # no 16-bit kernel on the CPU
+        result = torch.nn.functional.interpolate(promoted, scaled, mode="bicubic", antialias=True)
         result = result[..., rows, columns]
     return result.to(pixels).reshape(*leading, 3, *target)

@@ -1,5 +1,6 @@
 import io
 import struct
+import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,11 +137,11 @@ def verdict(file, fit=None):
         assert error.file == "picture"
 
 
-def spoilt(kind):
+def damaged_files(kind, **options):
     """Files with one byte changed, and cut-off ones."""
-    data, rng = saved(RGB, kind).read(), np.random.default_rng(0)
+    data, rng = saved(RGB, kind, **options).read(), np.random.default_rng(0)
     changed = [data[:at] + rng.bytes(1) + data[at + 1 :] for at in rng.integers(0, len(data), 40)]
-    return [MemoryFile("picture", each) for each in [data, *changed, data[:-300], data[: len(data) // 2]]]
+    return [MemoryFile("picture", each) for each in [data, *changed, data[:-300], data[: len(data) // 3]]]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -152,29 +153,57 @@ def test_random_damage_gives_an_error_or_pillows_pixels(kind):
         except Exception:
             return None
 
-    files = spoilt(kind)
+    files = damaged_files(kind)
     verdicts = [verdict(file) for file in files]
     assert verdicts == [plain(file) for file in files]
     assert verdicts[0] is not None and verdicts[-1] is None
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP"])
-def test_the_programs_settings_change_no_verdict_and_stay(kind, monkeypatch):
-    files, crop, seen = spoilt(kind), ResizeSpec(((16, 16),), True), set()
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "kind, options",
+    [(kind, {}) for kind in ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "TGA")]
+    + [("JPEG", {"progressive": True}), ("TIFF", {"compression": "tiff_lzw"}), ("WEBP", {"lossless": True})]
+    + [(kind, {"save_all": True, "append_images": [RGB.rotate(9)]}) for kind in ("PNG", "WEBP", "GIF", "TIFF", "MPO")],
+)
+def test_load_truncated_images_changes_no_verdict(kind, options, monkeypatch):
+    files, crop = damaged_files(kind, **options), ResizeSpec(((16, 16),), True)
     before = [verdict(file, crop) for file in files]
     assert before[0] is not None and before[-1] is None
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-
-    class Watched(MemoryFile):
-        def read_into(self, offset, target):  # in the middle of our reading
-            seen.add((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS))
-            super().read_into(offset, target)
-
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda file: verdict(file, crop), files)) == before
-    assert image_size(Watched("picture", files[0].read())) == (30, 44)
-    assert seen == {(True, 10)}
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "TIFF"])
+def test_the_program_still_loads_truncated_images_while_we_read(kind, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    truncated = damaged_files(kind)[-2]
+
+    def read(index):
+        return verdict(truncated) if index % 2 else Image.open(truncated.stream()).convert("RGB").size
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(read, range(200))) == [RGB.size, None] * 100
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True
+
+
+def test_a_lowered_pillow_limit_applies_only_beyond_png_and_jpeg(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    for kind in ("PNG", "JPEG"):
+        assert read_image(saved(RGB, kind)).shape == (3, 30, 44)
+    with pytest.raises(SampleError, match=r"picture: .*MAX_IMAGE_PIXELS"):
+        read_image(saved(RGB, "TIFF"))
+
+
+@pytest.mark.parametrize("action", ["error", "ignore"])
+def test_orientation_before_a_damaged_tag_counts(action):
+    exif = orientation(6)
+    exif[0x0131] = "an editor with a long name"
+    file = saved(RGB, "JPEG", exif=exif.tobytes()[:-20])
+    with warnings.catch_warnings():
+        warnings.simplefilter(action)
+        assert image_size(file) == read_image(file).shape[1:] == (44, 30)
 
 
 def test_a_format_that_the_program_adds_is_read(monkeypatch):

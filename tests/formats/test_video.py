@@ -281,12 +281,12 @@ def test_write_clip(tmp_path, height, width):
 
 FORK = """
 import importlib.util, multiprocessing, sys, torch
-from latentpipes.formats.pixels import Fit
+from latentpipes.formats.pixels import ResizeSpec
 from latentpipes.formats.video import read_frames
 from latentpipes.storage import Storage
 
 def read(job):
-    file, fit = Storage().open(job[0]), Fit(((48, 48),), True)
+    file, fit = Storage().open(job[0]), ResizeSpec(((48, 48),), True)
     return read_frames(file, lambda n: [1, 30], fit=fit, backend=job[1]).numpy().tobytes()
 
 jobs = [(path, "av") for path in sys.argv[1:]]

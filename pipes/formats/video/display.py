@@ -9,11 +9,11 @@ from typing import NamedTuple, cast
 
 import av
 import numpy as np
+from PIL import Image
 
 from ...errors import SampleError
 from ..colour import ColourSpace
 from ..image import in_srgb, opened_image
-from ..pillow import Image
 from ..pixels import Pixels, ResizeSpec, Rgb, check_size, on_background
 from .container import Clip
 from .filters import Filters, Scaler
