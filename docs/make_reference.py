@@ -1,4 +1,4 @@
-"""Writes stages.md and recipes.md from the declarations: python docs/make_reference.py"""
+"""Writes stages.md, recipes.md and the recipes' type stub from the declarations: python docs/make_reference.py"""
 
 import dataclasses
 import inspect
@@ -95,8 +95,14 @@ def recipes():
     return "\n".join(parts)
 
 
-PAGES = {"stages.md": stages, "recipes.md": recipes}
+def recipe_stub():
+    """Return the stub through which type checkers see the recipes, which the package finds only at run time."""
+    imports = [f"from .{name} import {name} as {name}\n" for name in lp.recipes.__all__]
+    return "".join(["# Written by docs/make_reference.py.\n", *imports])
+
+
+PAGES = {"stages.md": stages, "recipes.md": recipes, "../recipes/__init__.pyi": recipe_stub}
 
 if __name__ == "__main__":
     for page, write in PAGES.items():
-        Path(__file__).with_name(page).write_text(write(), encoding="utf-8")
+        (Path(__file__).parent / page).write_text(write(), encoding="utf-8")

@@ -17,7 +17,8 @@ from .messages import suggest
 
 if TYPE_CHECKING:
     from . import extend, integrations, recipes
-    from .config import load_pipe, load_recipe, register_recipe, register_stage
+    from .config.load import load_pipe, load_recipe
+    from .config.registry import LayoutPattern, register_recipe, register_stage
     from .core.rng import Rng
     from .core.stage import BatchStage, Sample, SampleStage
     from .loader import Loader, SampleKey, Stats
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
         tar_rows,
     )
     from .storage import Storage
-    from .synth import synthesize
+    from .synth import SampleWriter, synthesize
     from .tools.check import Problem, Report, check
     from .tools.precompute import PrecomputeReport, precompute
     from .tools.preview import preview
@@ -48,6 +49,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "BatchStage",
+    "LayoutPattern",
     "Loader",
     "Location",
     "MissingPackageError",
@@ -63,6 +65,7 @@ __all__ = [
     "SampleError",
     "SampleKey",
     "SampleStage",
+    "SampleWriter",
     "StateError",
     "Stats",
     "Storage",
@@ -101,12 +104,13 @@ _HOMES = (
     "core.stage",
     "location",
     "pipe",
+    "config.registry",
+    "synth",
     "loader",
-    "config",
+    "config.load",
     "tools.check",
     "tools.preview",
     "tools.precompute",
-    "synth",
 )
 
 

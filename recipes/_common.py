@@ -2,8 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -14,14 +13,6 @@ Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
 
 # The name of a clip without the suffix that PySceneDetect or OpenVid gives each scene of a video.
 SOURCE_VIDEO = r"^(.+?)(?:(?:-Scene-\d+|_\d+_\d+to\d+)(?:\.\w+)*)?$"
-
-R = TypeVar("R", bound=Callable[..., Any])
-
-
-def splits_are_folders(recipe: R) -> R:
-    """Mark a recipe whose dataset has a complete folder for each split, so that the option `split` picks one."""
-    recipe.splits_are_folders = True  # type: ignore[attr-defined]
-    return recipe
 
 
 def working_dtype(dtype: Dtypes, field: str) -> str | None:

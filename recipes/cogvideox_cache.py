@@ -1,7 +1,8 @@
 import codecs
+import hashlib
 from typing import Any
 
-from .. import Location, Pipe, RecipeError, read_manifest
+from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
 from ._common import SOURCE_VIDEO, Path, first_file
 
 # The scripts read an image with cv2.imread and cv2.resize, and stretch the videos behind the latents in the same way.
@@ -78,3 +79,25 @@ def cogvideox_cache(
         .check_finite("encoded_videos", automatic=True)
         .select("encoded_videos", "prompt_embedding", *["images"] * images)
     )
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    frames, height, width = writer.size((9, 64, 96), (49, 480, 720))
+    prompts = {f"clip.{number:05}": writer.caption(number) for number in range(writer.samples)}
+    writer.save("videos.txt", [f"videos/{stem}.mp4" for stem in prompts])
+    writer.save("prompts.txt", prompts.values())
+    folder = f"cache/video_latent/cogvideox-i2v/{frames}x{height}x{width}"
+    for stem, prompt in prompts.items():
+        video = writer.latent(16, frames // 4 + 1, height // 8, width // 8).bfloat16()
+        writer.save(f"{folder}/{stem}.safetensors", {"encoded_video": video})
+        embedding = writer.noise(*writer.size((10, 32), (226, 4096))).bfloat16()
+        name = hashlib.sha256(prompt.encode()).hexdigest()
+        writer.save(f"cache/prompt_embeddings/{name}.safetensors", {"prompt_embedding": embedding})
+        writer.save(f"first_frames/{stem}.png", writer.frames(1, height, width)[0])
+
+
+_LAYOUTS = [
+    LayoutPattern(r"cache/video_latent/(?P<model>[^/]+)/(?P<resolution>[^/]+)/[^/]*\.safetensors"),
+    LayoutPattern(r"(cache/prompt_embeddings|first_frames)/[^/]*|videos\.txt", weak=True),
+]
+register_recipe(cogvideox_cache, layouts=_LAYOUTS, sample_data=_write_sample_data)

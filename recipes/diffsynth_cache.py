@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import Pipe, RecipeError, Sample, list_files
+import torch
+
+from .. import LayoutPattern, Pipe, RecipeError, Sample, SampleWriter, list_files, register_recipe
 from ._common import Path
 
 
@@ -46,3 +48,26 @@ def _only_sample(batch: Sample) -> Any:
     if len(batch["inputs"]) > 1:
         raise RecipeError("DiffSynth's trainer takes one sample a step. Set batch_size to 1, or unset trainer_keys.")
     return batch["inputs"][0]
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    """Write Wan's inputs from two ranks, without the Pillow frames, so that they load without `allow_pickle`."""
+    frames, height, width = writer.size((3, 8, 12), (21, 60, 104))
+    for number in range(writer.samples):
+        shared = {
+            "height": 8 * height,
+            "width": 8 * width,
+            "num_frames": 4 * frames - 3,
+            "cfg_scale": 1,
+            "tiled": False,
+            "rand_device": torch.device("cpu"),
+            "max_timestep_boundary": 1.0,
+            "min_timestep_boundary": 0.0,
+            "input_latents": writer.latent(1, 16, frames, height, width).bfloat16(),
+        }
+        text = {"context": writer.noise(1, *writer.size((12, 32), (512, 4096))).bfloat16()}
+        writer.save(f"{number % 2}/{number // 2}.pth", (shared, {"prompt": writer.caption(number)} | text, text))
+
+
+_LAYOUTS = [LayoutPattern(r"\d+/\d+\.pth", keys=["0.input_latents"])]
+register_recipe(diffsynth_cache, layouts=_LAYOUTS, sample_data=_write_sample_data)

@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 
-from .. import Pipe, Sample, parquet_rows
+import pyarrow as pa
+
+from .. import LayoutPattern, Pipe, Sample, SampleWriter, parquet_rows, register_recipe
 from ._common import Path
 
 
@@ -54,3 +56,27 @@ def _for_trainer(batch: Sample) -> Sample:
     if "text_embedding_mask" in batch:
         more["text_attention_mask"] = batch["text_embedding_mask"].float()
     return batch | more
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    import pyarrow.parquet as pq
+
+    shape, (length, width) = writer.size((16, 3, 8, 12), (16, 20, 60, 104)), writer.size((12, 16), (160, 4096))
+    per_file = writer.size(4, 8)
+    for chunk, start in enumerate(range(0, writer.samples, per_file)):
+        records = []
+        for number in range(start, min(start + per_file, writer.samples)):
+            text = writer.noise(length // 2 + int(writer.integers(length // 2)), width)
+            record: Sample = {"id": f"clip_{number:05}"}
+            for name, tensor in {"vae_latent": writer.latent(*shape), "text_embedding": text}.items():
+                record[f"{name}_bytes"] = tensor.numpy().tobytes()
+                record |= {f"{name}_shape": list(tensor.shape), f"{name}_dtype": "float32"}
+            record |= {"file_name": f"clip_{number:05}.mp4", "caption": writer.caption(number), "media_type": "video"}
+            record |= {"width": 8 * shape[3], "height": 8 * shape[2], "num_frames": shape[1]}
+            records.append(record | {"duration_sec": (4 * shape[1] - 3) / 16, "fps": 16.0})
+        path = writer.path(f"combined_parquet_dataset/worker_{chunk % 2}/data_chunk_{chunk}.parquet")
+        pq.write_table(pa.Table.from_pylist(records), path, compression="zstd")
+
+
+_LAYOUTS = [LayoutPattern(r"[^/]*\.parquet", keys=["vae_latent", "text_embedding"], takes_file=True)]
+register_recipe(fastvideo_parquet, layouts=_LAYOUTS, sample_data=_write_sample_data)

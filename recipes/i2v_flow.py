@@ -1,4 +1,6 @@
-from .. import Location, Pipe, RecipeError, read_manifest
+import hashlib
+
+from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
 from ._common import Path, first_file
 from .cogvideox_cache import AS_OPENCV
 
@@ -58,3 +60,25 @@ def i2v_flow(
         .shape_of(video, to="video_metadata", dims={"num_frames": -3, "height": -2, "width": -1})
         .select(image, "prompt_embedding", video, "encoded_flow", "video_metadata")
     )
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    """Write the latents into the folder with the default name, whatever their size."""
+    shape, text = writer.size((16, 3, 8, 12), (16, 13, 60, 90)), writer.size((10, 32), (226, 4096))
+    records = []
+    for number in range(writer.samples):
+        path = f"videos/{number:05}.mp4"
+        code = hashlib.md5(path.encode(), usedforsecurity=False).hexdigest()
+        records.append({"video_path": path, "hash_code": code, "prompt": writer.caption(number)})
+        writer.save(f"prompt_embeddings/{code}.safetensors", {"prompt_embedding": writer.noise(*text).bfloat16()})
+        writer.save(f"video_latent/49x480x720/{code}.safetensors", {"encoded_video": writer.latent(*shape).bfloat16()})
+        writer.save(f"flow_direct_f_latent/{code}.safetensors", {"encoded_flow_f": writer.latent(*shape).bfloat16()})
+        writer.save(f"first_frames/{code}.png", writer.frames(1, *writer.size((72, 96), (480, 720)))[0])
+    writer.save("metadata.jsonl", records)
+
+
+_LAYOUTS = [
+    LayoutPattern(r"video_latent/(?P<max_num_frames>\d+)x(?P<height>\d+)x(?P<width>\d+)/[^/]*\.safetensors"),
+    LayoutPattern(r"(flow_direct_f_latent|prompt_embeddings(_revised)?|first_frames)/[^/]*", weak=True),
+]
+register_recipe(i2v_flow, layouts=_LAYOUTS, sample_data=_write_sample_data)

@@ -5,16 +5,27 @@ from typing import Any
 
 import torch
 
-from .. import Location, Pipe, RecipeError, Sample, from_table, list_files, read_manifest
-from ._common import Path, splits_are_folders
+from .. import (
+    LayoutPattern,
+    Location,
+    Pipe,
+    RecipeError,
+    Sample,
+    SampleWriter,
+    from_table,
+    list_files,
+    read_manifest,
+    register_recipe,
+)
+from ._common import Path
 
 IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.bmp", "*.avif", "*.tif", "*.tiff", "*.gif"]
 IMAGES += ["*.heic", "*.heif", "*.jfif"]
+_IMAGE_NAME = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?|hei[cf]|jfif)"
 _MANIFESTS = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
 
 
-@splits_are_folders
 def image_caption(
     data_dir: Path,
     resolution: int = 512,
@@ -166,3 +177,20 @@ def _for_trainer(batch: Sample) -> Sample:
     return {
         name: value for name, value in batch.items() if name.removeprefix("class_") not in (*joined, "captions")
     } | joined
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    """Write landscape images, with every fifth in portrait."""
+    records = [{"file_name": f"images/{n:05}.jpg", "text": writer.caption(n)} for n in range(writer.samples)]
+    writer.save("metadata.jsonl", records)
+    for number, record in enumerate(records):
+        size = writer.size((64 + number % 2 * 2, 100), (1024, 1600))
+        height, width = size[::-1] if number % 5 == 4 else size
+        writer.save(record["file_name"], writer.frames(1, height, width)[0], quality=92)
+
+
+_LAYOUTS = [
+    LayoutPattern(r"metadata\.(jsonl|csv|parquet)", keys=["file_name", "text"], weak=True, pixels=True),
+    LayoutPattern(_IMAGE_NAME, parent_globs=["metadata.*"], weak=True, pixels=True),
+]
+register_recipe(image_caption, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=-3, splits_are_folders=True)

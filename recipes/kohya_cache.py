@@ -8,7 +8,18 @@ from typing import Any, Literal
 
 import torch
 
-from .. import Location, Pipe, PipeWarning, RecipeError, SampleError, extend, from_table
+from .. import (
+    LayoutPattern,
+    Location,
+    Pipe,
+    PipeWarning,
+    RecipeError,
+    SampleError,
+    SampleWriter,
+    extend,
+    from_table,
+    register_recipe,
+)
 from ._common import Path, not_ignored
 from .image_caption import IMAGES
 
@@ -207,3 +218,39 @@ class FromKohyaCache(extend.RowsStage):
             samples.append(sample)
         for field, values in zip(self.fields(self.alpha_mask), zip(*samples, strict=True), strict=True):
             rows[field] = list(values)
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    """Write a Flux cache with flip_aug. Every fifth image is in portrait, and the last of several has no caption."""
+    tokens, channels = writer.size((8, 32), (512, 4096))
+    for number in range(writer.samples):
+        stem, size = f"1_scenery/{number:05}", writer.size((8, 12), (104, 152))
+        height, width = size[::-1] if number % 5 == 4 else size
+        image_height, image_width = 8 * height, 8 * width + 4  # so that the image is cropped a little
+        writer.save(f"{stem}.jpg", writer.frames(1, image_height, image_width)[0])
+        if number < max(writer.samples - 1, 1):
+            writer.save(f"{stem}.txt", [writer.caption(number)])
+        latents, fitted = writer.latent(16, height, width), image_height * 8 * width / image_width
+        top = (image_height - fitted) // 2
+        arrays = {
+            f"latents_{height}x{width}": latents.numpy(),
+            f"original_size_{height}x{width}": [image_width, image_height],
+            f"crop_ltrb_{height}x{width}": [0, top, 8 * width, top + fitted],
+            f"latents_flipped_{height}x{width}": latents.flip(-1).numpy(),
+        }
+        writer.save(f"{stem}_{image_width:04}x{image_height:04}_flux.npz", arrays)
+        text_outputs = {
+            "l_pooled": writer.noise(writer.size(16, 768)).numpy(),
+            "t5_out": writer.noise(tokens, channels).numpy(),
+            "txt_ids": torch.zeros(tokens, 3, dtype=torch.float32).numpy(),
+            "t5_attn_mask": writer.mask(tokens).long().numpy(),
+            "apply_t5_attn_mask": False,
+        }
+        writer.save(f"{stem}_flux_te.npz", text_outputs)
+
+
+_LAYOUTS = [
+    LayoutPattern(r"[^/]*_\d{4,}x\d{4,}_(?P<model>[a-z0-9]+)\.npz"),
+    LayoutPattern(r"[^/]*\.npz", keys=["latents", "crop_ltrb"]),
+]
+register_recipe(kohya_cache, layouts=_LAYOUTS, sample_data=_write_sample_data)

@@ -1,7 +1,7 @@
 import re
 from collections.abc import Sequence
 
-from .. import Location, Pipe, RecipeError, safetensors_rows
+from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, register_recipe, safetensors_rows
 from ._common import Dtypes, Path, not_ignored, working_dtype
 
 _FEATURES = "encoder_*_features"
@@ -111,3 +111,21 @@ def _shards(root: Location, use_all: bool, indexed: bool, ignore: str | Sequence
             f"{root}: the shards {', '.join(missing)} are missing. Add them, or list them in ignore=[...]."
         )
     return sorted([*names, *missing])  # with an index, a missing one is refused by name
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    side, features, count = writer.size(16, 32), writer.size((16, 48), (256, 768)), len(writer.shards())
+    for number, rows in enumerate(writer.shards()):
+        latents = writer.latent(len(rows), 4, side, side)
+        tensors = {"latents": latents, "latents_flip": latents.flip(-1), "labels": writer.integers(1000, len(rows))}
+        tensors["encoder_0_features"] = writer.noise(len(rows), *features)
+        metadata = {"total_size": str(len(rows)), "shard": str(number), "num_shards": str(count)}
+        writer.save(f"latents_shard{number:02}_of_{count:02}.safetensors", tensors, metadata=metadata)
+    index = {"num_shards": count, "total_samples": writer.samples, "encoder_types": ["dinov2-vit-b"]}
+    writer.save("dataset_index.json", index)
+    stats = {"mean": 0.1 * writer.noise(1, 4, 1, 1), "std": 1 + 0.1 * writer.noise(1, 4, 1, 1).abs()}
+    writer.save("latents_stats.pt", stats)
+
+
+_LAYOUTS = [LayoutPattern(r"[^/]*latents[^/]*\.safetensors", keys=["latents", "labels"])]
+register_recipe(latent_shards, layouts=_LAYOUTS, sample_data=_write_sample_data)

@@ -1,4 +1,4 @@
-from .. import Location, Pipe, list_files
+from .. import LayoutPattern, Location, Pipe, SampleWriter, list_files, register_recipe
 from ._common import SOURCE_VIDEO, Path
 
 _SIZES = ["num_frames", "height", "width"]
@@ -50,3 +50,22 @@ def ltx_precomputed(data_dir: Path, references: Path | None = None, trainer_keys
         conditions={key: key for key in _TEXT},
         **{name: {"latents": name} for name in extra},
     )
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    """Write landscape and portrait clips, which have equally many tokens."""
+    (frames, short, long), text = writer.size((3, 8, 12), (7, 16, 24)), writer.size((16, 32), (256, 4096))
+    for number in range(writer.samples):
+        name, (height, width) = f"videos/clip_{number:05}.pt", (long, short) if number % 8 > 5 else (short, long)
+        tokens = writer.latent(128, frames, height, width).bfloat16().flatten(1).T.contiguous()
+        video = {"latents": tokens, "num_frames": frames, "height": height, "width": width, "fps": 24000 / 1001}
+        writer.save(f".precomputed/latents/{name}", video)
+        prompt = {"prompt_embeds": writer.noise(*text).bfloat16(), "prompt_attention_mask": writer.mask(text[0])}
+        writer.save(f".precomputed/conditions/{name}", prompt)
+
+
+_LAYOUTS = [
+    LayoutPattern(r"\.precomputed/(latents|conditions)/.*\.pt"),
+    LayoutPattern(r"latents/.*\.pt", keys=["latents", *_SIZES]),
+]
+register_recipe(ltx_precomputed, layouts=_LAYOUTS, sample_data=_write_sample_data)

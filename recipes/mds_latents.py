@@ -1,11 +1,10 @@
 import os
 from collections.abc import Sequence
 
-from .. import Location, Pipe, RecipeError, mds_rows, mix
-from ._common import Dtypes, Path, splits_are_folders
+from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, mds_rows, mix, register_recipe
+from ._common import Dtypes, Path
 
 
-@splits_are_folders
 def mds_latents(
     data_dir: Path | Sequence[Path],
     proportion: float | Sequence[float] | None = None,
@@ -73,3 +72,20 @@ def _indexed(folder: Location) -> Location:
     inner = ", ".join(name.removesuffix("/index.json") for name in folder.find("*/index.json"))
     advice = f"Give data_dir a list of the folders in it: {inner}" if inner else "Give the folder that MDSWriter wrote"
     raise RecipeError(f"there is no {folder / 'index.json'}. {advice}.")
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    shape, (length, width) = writer.size((16, 3, 8, 12), (16, 9, 60, 104)), writer.size((16, 64), (256, 4096))
+    arrays = ["latents", "latents_cond", "prompt_embeds", "pooled_prompt_embeds", "prompt_attention_mask"]
+
+    def row(number: int) -> dict[str, object]:
+        values = [writer.latent(*shape), writer.latent(*shape), writer.noise(length, width)]
+        values += [writer.noise(writer.size(24, 768)), writer.mask(length).float()]
+        return {"caption": writer.caption(number), **{name: x.numpy() for name, x in zip(arrays, values, strict=True)}}
+
+    columns = dict.fromkeys(arrays, "ndarray") | {"caption": "str"}
+    writer.save_mds(map(row, range(writer.samples)), columns=columns, size_limit=writer.size(1 << 18, 1 << 28))
+
+
+_LAYOUTS = [LayoutPattern(r"[^/]*\.mds(\.\w+)?", keys=["latents", "latents_cond"])]
+register_recipe(mds_latents, layouts=_LAYOUTS, sample_data=_write_sample_data, splits_are_folders=True)

@@ -1,6 +1,9 @@
 import glob
+import pathlib
 
-from .. import Location, Pipe, list_files
+import torch
+
+from .. import LayoutPattern, Location, Pipe, SampleWriter, list_files, register_recipe
 from ._common import SOURCE_VIDEO, Dtypes, Path, working_dtype
 
 
@@ -50,3 +53,22 @@ def mochi_latents(
     if conditioning:
         pipe = pipe.select("*", conditioning={"cond": {"y_feat": ["y_feat"], "y_mask": ["y_mask"]}})
     return pipe
+
+
+def _write_sample_data(writer: SampleWriter) -> pathlib.Path:
+    shape, (length, width) = writer.size((3, 12, 20), (28, 60, 106)), writer.size((16, 64), (256, 4096))
+    for number in range(writer.samples):
+        name = f"part{number % 2}/clip_{number:05}"
+        moments = torch.cat([writer.latent(1, 12, *shape), writer.noise(1, 12, *shape) - 5], 1)
+        mean, logvar = moments.to(torch.bfloat16, memory_format=torch.channels_last_3d).chunk(2, 1)
+        writer.save(f"videos/{name}.latent.pt", {"mean": mean, "logvar": logvar})
+        caption = {"y_feat": [writer.noise(1, length, width)], "y_mask": [writer.mask(length)[None]]}
+        writer.save(f"captions/{name}.embed.pt", caption)
+    return writer.root / "videos"
+
+
+_LAYOUTS = [
+    LayoutPattern(r"[^/]*\.latent\.pt", parent_globs=["../captions"]),
+    LayoutPattern(r"captions/.*\.embed\.pt", subfolder="videos", weak=True),
+]
+register_recipe(mochi_latents, layouts=_LAYOUTS, sample_data=_write_sample_data)

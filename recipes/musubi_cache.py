@@ -1,4 +1,4 @@
-from .. import Pipe, Sample, list_files
+from .. import LayoutPattern, Pipe, Sample, SampleWriter, list_files, register_recipe
 from ._common import Path
 
 _FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
@@ -51,3 +51,22 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
 
 def _with_timesteps(batch: Sample) -> Sample:
     return {"timesteps": None} | batch
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    """Write latents of two shapes. Each clip has two chunks, which share its text."""
+    frames, short, long = writer.size((3, 8, 12), (21, 60, 104))
+    for number in range(writer.samples):
+        clip, part = divmod(number, 2)
+        height, width = (long, short) if clip % 3 == 2 else (short, long)
+        stem, length = f"my_clip_{clip:04}", 4 * frames - 3
+        source = ("1280x0720", "1920x1080", "0720x1280")[clip % 3]
+        latents = {f"latents_{frames}x{height}x{width}_bfloat16": writer.latent(16, frames, height, width).bfloat16()}
+        writer.save(f"{stem}_{part * length:05}-{length:03}_{source}_wan.safetensors", latents)
+        if not part:
+            text = writer.noise(4 + int(writer.integers(writer.size(8, 200))), writer.size(32, 4096))
+            writer.save(f"{stem}_wan_te.safetensors", {"varlen_t5_bfloat16": text.bfloat16()})
+
+
+_LAYOUTS = [LayoutPattern(r"[^/]*_\d{4,}x\d{4,}_[^_/]+\.safetensors")]
+register_recipe(musubi_cache, layouts=_LAYOUTS, sample_data=_write_sample_data)

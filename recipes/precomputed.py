@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from .. import Pipe, precomputed_rows
+from .. import LayoutPattern, Pipe, SampleWriter, from_table, precomputed_rows, register_recipe
 from ._common import Dtypes, Path
 
 
@@ -33,3 +33,22 @@ def precomputed(
     """
     pipe = precomputed_rows(data_dir, keys=keys, columns=columns, pad=pad).check_finite(automatic=True).cast(dtype)
     return pipe.batch(apart="shapes") if buckets else pipe
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    from .. import precompute  # slow to import
+
+    shape, (length, width) = writer.size((16, 3, 8, 12), (16, 21, 60, 104)), writer.size((12, 32), (200, 4096))
+    rows = [{"clip": f"clip_{number:05}.mp4", "caption": writer.caption(number)} for number in range(writer.samples)]
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, object]:
+        count, tokens = len(batch["caption"]), int(writer.integers(length)) + 1
+        latents = writer.latent(count, *shape).bfloat16()
+        return {"latents": latents, "text": [writer.noise(tokens, width).bfloat16() for _ in range(count)]}
+
+    pipe, size = from_table(rows, key="clip").select("caption").batch(2), writer.size("40kB", "512MB")
+    precompute(pipe, encode, writer.root, version="made-up", device="cpu", num_workers=0, world_size=1, shard_size=size)
+
+
+_LAYOUTS = [LayoutPattern(r"precomputed\.v1|(shards/\d{20}|samples/\d{8})-[0-9a-f]+\.\w+")]
+register_recipe(precomputed, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=1)

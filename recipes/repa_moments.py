@@ -1,4 +1,6 @@
-from .. import Location, Pipe, RecipeError, list_files
+import torch
+
+from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, list_files, register_recipe
 from ._common import Dtypes, Path, working_dtype
 
 _IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.npy"]
@@ -44,3 +46,21 @@ def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None
     if latent_scale != 1:
         pipe = pipe.normalize("latents", scale=latent_scale, dtype=rounded)
     return pipe.select("latents", *["labels"] * labelled).cast(dtype)
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    side = writer.size(16, 32)
+    names = [f"{number // 1000:05}/img-mean-std-{number:08}.npy" for number in range(writer.samples)]
+    for name in names:
+        moments = torch.cat([writer.latent(4, side, side) * 5, writer.noise(4, side, side).abs() * 0.1])
+        writer.save(f"vae-sd/{name}", moments.numpy())
+    labels = list(zip(names, writer.integers(1000, writer.samples).tolist(), strict=True))
+    writer.save("vae-sd/dataset.json", {"labels": labels})
+
+
+_LAYOUTS = [
+    LayoutPattern(r"(vae-sd/)?(\d+/)?img-mean-std-\d+\.npy"),
+    LayoutPattern(r"vae-sd/.*\.npy"),
+    LayoutPattern(r"images/\d{5}/img\d{8}\.\w+", subfolder="vae-sd", weak=True),
+]
+register_recipe(repa_moments, layouts=_LAYOUTS, sample_data=_write_sample_data)

@@ -2,7 +2,7 @@ import os
 from collections.abc import Sequence
 from typing import Literal
 
-from .. import Location, Pipe, RecipeError, read_manifest
+from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
 from ._common import SOURCE_VIDEO, Path
 
 _MANIFESTS = ("*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json")
@@ -138,3 +138,20 @@ def _find(root: Location, skip_configs: Sequence[str], conversations: str) -> li
             if found:
                 return found
     raise RecipeError(f"{root}: there is no manifest ({', '.join(_MANIFESTS)}) in it. Give `manifest`.")
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    rows = [(f"clip_{number:05}.mp4", writer.caption(number)) for number in range(writer.samples)]
+    writer.save("captions.csv", [("video", "caption"), *rows])
+    for name, _ in rows:
+        frames = writer.frames(*writer.size((24, 64, 96), (120, 720, 1280)))
+        # With mbtree, x264 can read uninitialized memory, and one seed gives different clips.
+        writer.save(f"video/{name}", frames, options=writer.size({"mbtree": "0"}, {}))
+
+
+_ROOT_FILES = "*.csv", "*.tsv", "*.json*", "*.parquet", "data/train/*", "*/*_processed.json"
+_LAYOUTS = [
+    LayoutPattern(r"(data/train/)?[^/]*\.(csv|tsv|jsonl?|parquet)", keys=["video"], weak=True, pixels=True),
+    LayoutPattern(r"[^/]*\.(?i:mp4|mov|mkv|webm|avi|m4v|gif)", parent_globs=_ROOT_FILES, weak=True, pixels=True),
+]
+register_recipe(video_caption, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=-2)

@@ -1,4 +1,4 @@
-from .. import Location, Pipe, read_manifest
+from .. import LayoutPattern, Location, Pipe, SampleWriter, read_manifest, register_recipe
 from ._common import SOURCE_VIDEO, Path, first_file
 
 
@@ -27,3 +27,18 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv", encoding: str |
         .check_finite(["latents", "image_emb*"], automatic=True)
         .drop("tensors")
     )
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    shape = writer.size((3, 8, 12), (21, 60, 104))
+    rows = [(f"video_{number:05}.mp4", writer.caption(number)) for number in range(writer.samples)]
+    writer.save("metadata.csv", [("file_name", "text"), *rows])
+    for name, _ in rows:
+        latents = writer.latent(16, *shape).bfloat16()
+        text = {"context": writer.noise(1, *writer.size((12, 32), (512, 4096))).bfloat16()}
+        clip_feature = writer.noise(1, *writer.size((5, 16), (257, 1280))).bfloat16()
+        image = {"clip_feature": clip_feature, "y": writer.latent(1, 20, *shape).bfloat16()}
+        writer.save(f"train/{name}.tensors.pth", {"latents": latents, "prompt_emb": text, "image_emb": image})
+
+
+register_recipe(wan_tensors, layouts=[LayoutPattern(r"train/.*\.tensors\.pth")], sample_data=_write_sample_data)

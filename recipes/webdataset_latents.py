@@ -1,6 +1,12 @@
+import io
+import json
+import tarfile
 from collections.abc import Sequence
 
-from .. import Pipe, tar_rows
+import numpy as np
+import torch
+
+from .. import LayoutPattern, Pipe, SampleWriter, register_recipe, tar_rows
 from ._common import Path
 
 
@@ -36,3 +42,30 @@ def webdataset_latents(
     )
     pipe = pipe.check_finite(automatic=True)  # any member may be the latent
     return pipe.collate_as(dict.fromkeys(["*json", "*json.gz", *optional], "list"))
+
+
+def _write_sample_data(writer: SampleWriter) -> None:
+    from safetensors.torch import save
+
+    side, text = writer.size(16, 64), writer.size((8, 32), (77, 768))
+    for shard, numbers in enumerate(writer.shards()):
+        with tarfile.open(writer.path(f"{shard:05}.tar"), "w") as archive:
+            for number in numbers:
+                latent, embedding = io.BytesIO(), io.BytesIO()
+                np.save(latent, writer.latent(4, side, side).numpy())
+                torch.save(writer.noise(*text).half(), embedding)
+                members = {
+                    "npy": latent.getvalue(),
+                    "pth": embedding.getvalue(),
+                    "safetensors": save({"pooled": writer.noise(text[1])}),
+                    "txt": writer.caption(number).encode(),
+                    "json": json.dumps({"id": number, "score": number % 7 / 2}).encode(),
+                }
+                for extension, data in members.items():
+                    info = tarfile.TarInfo(f"{number:08}.{extension}")
+                    info.size = len(data)
+                    archive.addfile(info, io.BytesIO(data))
+
+
+_LAYOUTS = [LayoutPattern(r"[^/]*\.tar", takes_file=True, optional_param="optional")]
+register_recipe(webdataset_latents, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=-1)

@@ -35,7 +35,7 @@ def main(args: Namespace) -> int:
     if name is None:
         if args.yaml or values:
             raise RecipeError("name a recipe: `latentpipes recipes NAME --yaml`.")
-        listed = [_facts(name, recipe) for name, recipe in all_recipes().items()]
+        listed = [_facts(name, spec.function) for name, spec in all_recipes().items()]
         if args.json:
             say_json(listed)
         else:
@@ -48,7 +48,7 @@ def main(args: Namespace) -> int:
         else:
             say(*str(pipe).splitlines())
     else:
-        facts = _facts(name, find_recipe(name))
+        facts = _facts(name, find_recipe(name).function)
         known = [param["name"] for param in facts["params"] + facts["options"]]
         for key in values.keys() - known:
             raise RecipeError(f"the recipe {name} has no param {key!r}. {suggest(key, known)}")

@@ -1,6 +1,3 @@
-"""From YAML and the common options to a Loader."""
+"""Builds a Loader from YAML and the common options."""
 
-from .load import load_pipe, load_recipe
-from .registry import register_recipe, register_stage
-
-__all__ = ["load_pipe", "load_recipe", "register_recipe", "register_stage"]
+from .load import load_recipe as load_recipe

@@ -1,11 +1,13 @@
 """A trainer's own config, whose `flows:` section names recipes and fills their params from the rest of it."""
 
+import importlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..errors import RecipeError
 from ..messages import suggest
-from . import v2t, yaml_file
+from . import yaml_file
 from .dotted import value_at, with_dotted
 from .options import LOADER_OPTIONS, PIPE_OPTIONS
 
@@ -23,10 +25,11 @@ def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapp
     declared = content.get("flows") or {}
     if not isinstance(declared, Mapping):
         raise RecipeError("`flows:` must map each flow's name to its `recipe:` or `stages:` and options.")
-    known = [
-        *map(str, declared),
-        *["v2t"] * ("v2t" not in declared and value_at(content, v2t.SECTION, False) is not None),
-    ]
+    v2t = importlib.import_module("..recipes._v2t", __package__)  # by name, because recipes are above this layer
+    v2t_section = value_at(content, v2t.SECTION, resolved=False)
+    known = [str(name) for name in declared]
+    if "v2t" not in declared and v2t_section is not None:
+        known.append("v2t")
     if "all" in names and not known:
         raise RecipeError(f"it has none of `recipe:`, `stages:`, `flows:` and {v2t.SECTION}. Add one.")
     flows = {}
@@ -36,7 +39,7 @@ def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapp
             if not isinstance(flow, dict):
                 raise RecipeError(f"flows.{name} must be a mapping with `recipe:` or `stages:`.")
         elif name == "v2t":
-            flow = v2t.flow_of(content)
+            flow = v2t.read_flow(partial(value_at, content), v2t_section)
         else:
             raise RecipeError(f"there is no flow {name!r}. {suggest(name, dict.fromkeys([*known, 'v2t']))}")
         flows[name] = with_dotted(flow, theirs)

@@ -19,7 +19,7 @@ from ..pipe import STAGES, Pipe
 from ..storage import Storage, paths
 from . import remote, yaml_file
 from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options
-from .registry import Recipe, find_recipe, find_stage
+from .registry import Recipe, RecipeSpec, find_recipe, find_stage
 
 Config = paths.PathLike | Recipe | Mapping[str, Any]
 
@@ -92,10 +92,11 @@ def build(
             if (advice := suggest(key.lower(), ("recipe", "stages"))).startswith("Did"):
                 raise RecipeError(f"there is no option {key!r}. {advice}")
         raise RecipeError("give either `recipe:` or `stages:`.")
-    recipe = forms.get("recipe")
-    if "recipe" in forms and not callable(recipe):
-        recipe = find_recipe(conform(recipe, str, "recipe").strip())
-    declared = inspect.signature(recipe).parameters if recipe else {}
+    recipe = None
+    if "recipe" in forms:
+        given = forms["recipe"]
+        recipe = find_recipe(given if callable(given) else conform(given, str, "recipe").strip())
+    declared = inspect.signature(recipe.function).parameters if recipe else {}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     common = SOURCE_OPTIONS if is_source else PIPE_OPTIONS + LOADER_OPTIONS
     params = {key: config.pop(key) for key in list(config) if key in declared or key not in common}
@@ -104,23 +105,24 @@ def build(
         if key not in declared and key in PIPE_OPTIONS + LOADER_OPTIONS:
             raise RecipeError(f"{key} is for the whole mix. Move it out of the source.")
         if key not in declared and not takes_any:
-            owner = f"the recipe {_name(recipe)} has no param" if recipe else "there is no option"
+            owner = f"the recipe {recipe.name} has no param" if recipe else "there is no option"
             raise RecipeError(f"{owner} {key!r}. {suggest(key, [*declared, *common])}")
     types = hints(Loader.__init__)
     running = {key: conform(config.pop(key), types.get(key, Any), key) for key in LOADER_OPTIONS if key in config}
     options = call(Options, "options", (), config)
     with Storage.current(options.storage_options, options.cache_dir, options.cache_limit):
-        if getattr(recipe, "splits_are_folders", False) and "data_dir" in params and not params.get("manifest"):
+        if recipe and recipe.splits_are_folders and "data_dir" in params and not params.get("manifest"):
             options, params["data_dir"] = options.in_split_folder(params["data_dir"])
-        pipe = call(recipe, _name(recipe), (), params) if recipe else _chain(forms["stages"])
-        if not isinstance(pipe, Pipe):
-            raise RecipeError(f"the recipe {_name(recipe)} returned a {type(pipe).__name__}, not a Pipe.")
+        pipe = _call_recipe(recipe, params) if recipe else _chain(forms["stages"])
         pipe = options.on_samples(pipe, list(_stages(options.extra_stages or (), "extra_stages")))
         return (pipe if is_source else options.on_batches(pipe)), running
 
 
-def _name(recipe: Any) -> str:
-    return getattr(recipe, "__name__", type(recipe).__name__)
+def _call_recipe(recipe: RecipeSpec, params: Mapping[str, Any]) -> Pipe:
+    pipe = call(recipe.function, recipe.name, (), params)
+    if not isinstance(pipe, Pipe):
+        raise RecipeError(f"the recipe {recipe.name} returned a {type(pipe).__name__}, not a Pipe.")
+    return pipe
 
 
 def _chain(entries: Any) -> Pipe:

@@ -1,47 +1,28 @@
-"""Made-up datasets in each recipe's layout, written with the writers that the real ones come from."""
+"""Writes a synthetic dataset in a recipe's layout."""
 
-from collections.abc import Callable
 from pathlib import Path
 
+from ..config.registry import all_recipes, find_recipe
 from ..errors import RecipeError
 from ..messages import suggest
 from ..storage import paths
-from . import columns, pixels, precomputed, shards, tensor_files
-from .maker import SampleWriter
+from .writer import SampleWriter
 
-WRITERS: dict[str, Callable[[Path, SampleWriter], Path]] = {
-    writer.__name__: writer
-    for writer in (
-        tensor_files.cogvideox_cache,
-        tensor_files.diffsynth_cache,
-        columns.fastvideo_parquet,
-        pixels.i2v_flow,
-        pixels.image_caption,
-        pixels.kohya_cache,
-        shards.latent_shards,
-        tensor_files.ltx_precomputed,
-        shards.mds_latents,
-        tensor_files.mochi_latents,
-        tensor_files.musubi_cache,
-        precomputed.precomputed,
-        tensor_files.repa_moments,
-        pixels.video_caption,
-        tensor_files.wan_tensors,
-        shards.webdataset_latents,
-    )
-}
+__all__ = ["SampleWriter", "synthesize"]
 
 
 def synthesize(recipe: str, folder: paths.PathLike, samples: int = 16, seed: int = 0, full_size: bool = False) -> Path:
     """Write a dataset into `folder`, which must be new or empty, and return the recipe's `data_dir`.
 
-    Tensors are small unless `full_size` asks for the shapes of real data.
+    `recipe` is a name or `module:function`. Tensors are small unless `full_size` asks for the shapes of real data.
     """
-    if recipe not in WRITERS:
-        raise RecipeError(f"there is no sample data for {recipe!r}. {suggest(recipe, WRITERS)}")
+    spec = find_recipe(recipe) if ":" in recipe else all_recipes().get(recipe)
+    if spec is None or spec.sample_data is None:
+        known = [name for name, other in all_recipes().items() if other.sample_data]
+        raise RecipeError(f"there is no sample data for {recipe!r}. {suggest(recipe, known)}")
     if samples < 1:
         raise RecipeError(f"a dataset needs at least one sample, not {samples}.")
     root = Path(folder).expanduser()
     if paths.is_url(str(folder)) or (root.exists() and (not root.is_dir() or any(root.iterdir()))):
         raise RecipeError(f"{paths.redact(str(folder))} is not an empty local folder. Give a new one.")
-    return WRITERS[recipe](root, SampleWriter(samples, seed, full_size))
+    return spec.sample_data(SampleWriter(root, samples, seed, full_size)) or root

@@ -105,7 +105,7 @@ def test_mix_nests_both_forms(load):
 
 def test_users_stages_and_functions(load, monkeypatch):
     monkeypatch.setattr(registry, "_stages", {})
-    monkeypatch.setattr(registry, "_recipes", {})
+    monkeypatch.setattr(registry, "_recipes", list(registry.all_recipes().values()))
     lp.register_stage(AddTo), lp.register_recipe(counted, "mine")
     text = """
         recipe: mine

@@ -8,8 +8,8 @@ from ...formats.text import check_encoding
 from ...storage import paths
 from .access import Access
 from .kinds import Survey
+from .layouts import LayoutMatch, find_fits
 from .listing import list_all
-from .signs import LayoutMatch, find_fits
 from .suggest import Suggestion, by_weight, suggest
 
 
@@ -34,7 +34,7 @@ def inspect(
     survey = Survey(access, list_all(access, access.path, max_files), allow_pickle, encoding)
     fits, misses = find_fits(survey, access) if recipes else ([], [])
     has_latents = any(kind.form in ("tensors", "mds", "tar", "columns") for kind in by_weight(survey)[:1])
-    if any(not (fit.sign.pixels and has_latents) for fit in fits):
+    if any(not (fit.pixels and has_latents) for fit in fits):
         return Findings(survey, fits, misses, None)
     suggestion = suggest(survey, access)
     return Findings(survey, fits, misses, None if fits and suggestion and suggestion.trial.error else suggestion)
