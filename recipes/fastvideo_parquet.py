@@ -79,4 +79,4 @@ def _write_sample_data(writer: SampleWriter) -> None:
 
 
 _LAYOUTS = [LayoutPattern(r"[^/]*\.parquet", keys=["vae_latent", "text_embedding"], takes_file=True)]
-register_recipe(fastvideo_parquet, layouts=_LAYOUTS, sample_data=_write_sample_data)
+register_recipe(fastvideo_parquet, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=-1)

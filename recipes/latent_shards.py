@@ -128,4 +128,4 @@ def _write_sample_data(writer: SampleWriter) -> None:
 
 
 _LAYOUTS = [LayoutPattern(r"[^/]*latents[^/]*\.safetensors", keys=["latents", "labels"])]
-register_recipe(latent_shards, layouts=_LAYOUTS, sample_data=_write_sample_data)
+register_recipe(latent_shards, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=-1)

@@ -88,4 +88,4 @@ def _write_sample_data(writer: SampleWriter) -> None:
 
 
 _LAYOUTS = [LayoutPattern(r"[^/]*\.mds(\.\w+)?", keys=["latents", "latents_cond"])]
-register_recipe(mds_latents, layouts=_LAYOUTS, sample_data=_write_sample_data, splits_are_folders=True)
+register_recipe(mds_latents, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=-1, splits_are_folders=True)
