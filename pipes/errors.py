@@ -1,4 +1,4 @@
-"""The errors and the warning that latentpipes raises."""
+"""The exceptions and the warning that latentpipes raises."""
 
 import sys
 import warnings
@@ -25,18 +25,18 @@ ErrorKind = Literal[
 
 
 class PipeError(Exception):
-    """The base of every error that latentpipes raises. Its message holds no URL's login or query."""
+    """The base class of all latentpipes errors. Logins and query strings are removed from URLs in its message."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class RecipeError(PipeError):
-    """A chain, a recipe, a YAML file or an argument cannot work."""
+    """A chain of stages, a recipe, a YAML file or an argument is invalid."""
 
 
 class StateError(PipeError):
-    """A saved state, or another rank, does not fit this loader."""
+    """A saved state, or the state of another rank, does not match this loader."""
 
 
 class StorageError(PipeError):
@@ -48,17 +48,17 @@ class MissingPackageError(PipeError, ImportError):
 
 
 class WorkerError(PipeError, RuntimeError):
-    """A worker died or timed out. The state is intact, and asking for the batch again starts new workers."""
+    """A worker died or timed out. The state is intact, and requesting the batch again starts new workers."""
 
 
 class PipeWarning(UserWarning):
-    """Something is left out, repeated or passed over."""
+    """Data is left out, repeated or skipped, or something is slower than it could be."""
 
 
 class SampleError(PipeError):
     """One sample or file is bad. Raise it in your own stage to let `on_error` handle the sample.
 
-    `cause` says what is wrong and how to mend it. The loader fills in `key` and `stage`.
+    `cause` says what is wrong and how to fix it. The loader fills in `key` and `stage`.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class SampleError(PipeError):
         self.kind = kind
         self.key = key
         self.stage = stage
-        self.source = 0  # of a mix
+        self.source = 0  # the index of the source in a mix
 
     def __str__(self) -> str:
         text = f"{redact(str(self.file))}: {self.cause}" if self.file else self.cause
@@ -86,15 +86,16 @@ class SampleError(PipeError):
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """`error.add_note`, which Python 3.10 lacks."""
+    """Do the same as `error.add_note`, which Python 3.10 lacks."""
     error.__notes__ = [*getattr(error, "__notes__", ()), redact(note)]
 
 
-warnings_said: ContextVar[list[str] | None] = ContextVar("latentpipes_warnings", default=None)  # to repeat later
+# While this holds a list, `warn` records its messages there, so that a cached table can repeat them.
+warnings_said: ContextVar[list[str] | None] = ContextVar("latentpipes_warnings", default=None)
 
 
 def warn(message: str) -> None:
     message = redact(message)
-    if (said := warnings_said.get()) is not None:
-        said.append(message)
+    if (messages := warnings_said.get()) is not None:
+        messages.append(message)
     warnings.warn(message, PipeWarning, stacklevel=2)

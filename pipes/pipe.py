@@ -1,4 +1,4 @@
-"""The chain."""
+"""The `Pipe` class, with a method for each built-in stage, and the functions that start a pipe."""
 
 import dataclasses
 import inspect
@@ -23,9 +23,7 @@ from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
 from .stages.load import columns, files, mds, pixels
-from .stages.sample import fields, latents, values
-from .stages.sample import replacement as stand_ins
-from .stages.sample import selection as chance
+from .stages.sample import fields, latents, replacement, selection, values
 from .stages.sample.map import Map
 from .stages.sources.columns import ArrowRows, ParquetRows
 from .stages.sources.dataset import FromDataset
@@ -38,8 +36,7 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import derive, exclude, expect, filter, join, pair, probe, split, weight
-from .stages.table import take as subsets
+from .stages.table import derive, exclude, expect, filter, join, pair, probe, split, take, weight
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -54,14 +51,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 STAGES: dict[str, Any] = {}  # every built-in stage's class, by its name in Python and YAML
 
 
-def _declared(function: F, stage: Any, first: Sequence[str] = ()) -> F:
-    """Give `function` the name, text and signature of `stage`, for help() and editors."""
+def _register(function: F, stage: Any, is_method: bool = False) -> F:
+    """Register `stage`, and give `function` its name, docstring and signature, for help() and editors."""
     STAGES[stage.stage_name()] = stage
-    own = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in first]
-    signature = inspect.Signature([*own, *inspect.signature(stage).parameters.values()])
+    parameters = list(inspect.signature(stage).parameters.values())
+    if is_method:
+        parameters.insert(0, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
     function.__name__ = function.__qualname__ = stage.stage_name()
     function.__doc__ = stage.__doc__
-    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function
 
 
@@ -69,27 +67,27 @@ def _method(stage: Callable[P, Stage]) -> Callable[Concatenate["Pipe", P], "Pipe
     def method(self: "Pipe", /, *args: P.args, **kwargs: P.kwargs) -> "Pipe":
         return self.then(call(stage, method.__name__, args, kwargs))
 
-    return _declared(method, stage, ["self"])
+    return _register(method, stage, is_method=True)
 
 
 def _source(stage: Callable[P, Stage]) -> Callable[P, "Pipe"]:
     def source(*args: P.args, **kwargs: P.kwargs) -> "Pipe":
         return Pipe([call(stage, source.__name__, args, kwargs)])
 
-    return _declared(source, stage)
+    return _register(source, stage)
 
 
 class Pipe(_Base, AnyPipe):
-    """An immutable chain of stages. Each method returns a new pipe with one more.
+    """A `Pipe` is an immutable chain of stages. Each method returns a new pipe with one more stage.
 
     `len(pipe)` counts the samples of an epoch, and `pipe[i]` is sample i, unshuffled, with plain tensors.
     """
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = tuple(stages)
-        Chain(self._stages)  # refuses what cannot work
+        Chain(self._stages)  # raises if the chain is invalid
         self.built_tables = []
-        self._fresh_noise = False  # whether each sample takes its seed from torch's global generator
+        self._uses_global_seed = False  # whether each sample takes its seed from torch's global generator
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -97,22 +95,22 @@ class Pipe(_Base, AnyPipe):
 
     @property
     def table(self) -> pa.Table:
-        """The samples after the table stages, to look at: `__key__`, in a mix `__source__`, and each column."""
+        """Return the samples after the table stages: `__key__`, `__source__` in a mix, and each column."""
         return display.table_of(self._plan)
 
     @property
     def buckets(self) -> dict[Any, int]:
-        """The samples that an epoch draws from each bucket of `batch(by=...)`, by the bucket's value."""
+        """Return the number of samples that an epoch draws from each bucket of `batch(by=...)`, by its value."""
         sizes: Counter[Any] = Counter()
         for bucket in self._plan.order.buckets:
             sizes[bucket.label[0] if len(bucket.label) == 1 else bucket.label] += bucket.total
         return dict(sizes)
 
     def then(self, stage: Stage) -> "Pipe":
-        """Chain any stage, such as your own `SampleStage`."""
+        """Return a pipe with `stage` appended, such as a custom `SampleStage`."""
         pipe = Pipe((*self._stages, stage))
         pipe.built_tables = [] if isinstance(stage, TableStage) else self.built_tables
-        pipe._fresh_noise = self._fresh_noise
+        pipe._uses_global_seed = self._uses_global_seed
         return pipe
 
     def samples(self) -> "Pipe":
@@ -121,7 +119,7 @@ class Pipe(_Base, AnyPipe):
         Like any `Dataset`, it takes its random numbers from torch's global generator, so epochs differ.
         """
         pipe = Pipe(_without_batching(self._stages))
-        pipe.built_tables, pipe._fresh_noise = self.built_tables, True
+        pipe.built_tables, pipe._uses_global_seed = self.built_tables, True
         return pipe
 
     pair = _method(pair.Pair)
@@ -129,7 +127,7 @@ class Pipe(_Base, AnyPipe):
     derive = _method(derive.Derive)
     probe = _method(probe.Probe)
     filter = _method(filter.Filter)
-    take = _method(subsets.Take)
+    take = _method(take.Take)
     split = _method(split.Split)
     exclude = _method(exclude.Exclude)
     expect = _method(expect.Expect)
@@ -149,12 +147,12 @@ class Pipe(_Base, AnyPipe):
     decode_frames = _method(pixels.DecodeFrames)
     resize = _method(pixels.Resize)
     flip = _method(pixels.Flip)
-    narrow = _method(chance.Narrow)
+    narrow = _method(selection.Narrow)
     sample_latent = _method(latents.SampleLatent)
     normalize = _method(latents.Normalize)
-    dropout = _method(stand_ins.Dropout)
-    fill_missing = _method(stand_ins.FillMissing)
-    choose = _method(chance.Choose)
+    dropout = _method(replacement.Dropout)
+    fill_missing = _method(replacement.FillMissing)
+    choose = _method(selection.Choose)
     cast = _method(values.Cast)
     check_finite = _method(values.CheckFinite)
     shape_of = _method(fields.ShapeOf)
@@ -175,15 +173,15 @@ class Pipe(_Base, AnyPipe):
         count = len(self)
         if not -count <= operator.index(index) < count:
             raise IndexError(f"there is no sample {index} in a pipe of {count:,}")
-        picks = self._runner.pick(Task(0, Step(0, operator.index(index) % count, 1)))
-        # A DataLoader, Subset or ConcatDataset of torch gets what `samples()` would give it.
+        indices = self._runner.pick(Task(0, Step(0, operator.index(index) % count, 1)))
+        # torch's DataLoader, Subset and ConcatDataset get the same behaviour as from `samples()`.
         caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
-        if self._fresh_noise or caller.startswith("torch.utils.data."):
-            picks.seed = int(torch.randint(1 << 62, (), device="cpu"))
-        return self._runner.samples(picks)[0]
+        if self._uses_global_seed or caller.startswith("torch.utils.data."):
+            indices.seed = int(torch.randint(1 << 62, (), device="cpu"))
+        return self._runner.samples(indices)[0]
 
     def __iter__(self) -> Iterator[Any]:
-        """Without this, an IndexError in a user's stage would end a loop in silence."""
+        """Iterate over the samples. Python's fallback would end the loop silently at an IndexError in a stage."""
         chain = Chain(self._stages)
         if chain.order.size or chain.order.sizes or chain.order.packing or chain.order.shuffle or chain.collation:
             raise RecipeError(
@@ -193,11 +191,11 @@ class Pipe(_Base, AnyPipe):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return "\n".join(["Pipe(", *_lines(self._stages, "  "), ")"])
+        return "\n".join(["Pipe(", *_describe_stages(self._stages, "  "), ")"])
 
     __str__ = __repr__
 
-    if not TYPE_CHECKING:  # which would then accept any misspelt stage
+    if not TYPE_CHECKING:  # a type checker would accept any misspelled stage
 
         def __getattr__(self, name):
             advice = "Combine pipes with lp.mix." if name in ("concat", "zip") else suggest(name, STAGES)
@@ -212,7 +210,7 @@ class Pipe(_Base, AnyPipe):
     def __getstate__(self) -> dict[str, Any]:
         if MapDataPipe.getstate_hook is None:
             return dict(vars(self))
-        # A stock loader is pickling us to look for DataPipes inside, which would fail on a lambda.
+        # A stock loader is pickling us to search for DataPipes inside, which would fail on a lambda.
         if _without_batching(self._stages) != list(self._stages):
             raise RecipeError(
                 "a stock DataLoader would ignore this pipe's shuffle, batch and collate stages. "
@@ -233,19 +231,19 @@ class Pipe(_Base, AnyPipe):
 
 
 def map_stages(stages: Sequence[Stage], change: Callable[[Stage], Stage | None]) -> list[Stage]:
-    """`change` of each stage, also inside the sources of a mix. None removes it."""
+    """Apply `change` to each stage, also inside the sources of a mix. A result of None removes the stage."""
     first, *rest = stages
     if isinstance(first, Combiner):
         inner = [map_stages(pipe.stages, change) for pipe in first.sources]
         if inner != [list(pipe.stages) for pipe in first.sources]:
-            first = dataclasses.replace(first, sources=[Pipe(own) for own in inner])  # type: ignore[type-var]
+            first = dataclasses.replace(first, sources=[Pipe(source) for source in inner])  # type: ignore[type-var]
     return [stage for stage in map(change, (first, *rest)) if stage is not None]
 
 
 def first_batch_stage(stages: Sequence[Stage]) -> int:
-    """Where the samples become a batch: at the end, unless a stage does that earlier."""
+    """Return the index of the first stage that collates or needs a batch, or `len(stages)` if there is none."""
     kinds = CollateStage | DeviceStage | BatchStage
-    return next((place for place, stage in enumerate(stages) if isinstance(stage, kinds)), len(stages))
+    return next((index for index, stage in enumerate(stages) if isinstance(stage, kinds)), len(stages))
 
 
 def _without_batching(stages: Sequence[Stage]) -> list[Stage]:
@@ -254,10 +252,10 @@ def _without_batching(stages: Sequence[Stage]) -> list[Stage]:
     return map_stages(kept, lambda stage: None if isinstance(stage, OrderStage) else stage)
 
 
-def _lines(stages: Sequence[Stage], indent: str) -> list[str]:
+def _describe_stages(stages: Sequence[Stage], indent: str) -> list[str]:
     lines = [indent + stage.describe() for stage in stages]
     for number, source in reversed(list(enumerate(stages[0].sources if isinstance(stages[0], Combiner) else ()))):
-        lines[1:1] = [f"{indent}  source {number}:", *_lines(source.stages, indent + "    ")]
+        lines[1:1] = [f"{indent}  source {number}:", *_describe_stages(source.stages, indent + "    ")]
     return lines
 
 

@@ -1,1 +1,1 @@
-"""What a stage is written with: the kinds of stage, the table, rows, randomness and arguments."""
+"""The building blocks of stages: base classes, the table, rows, randomness and argument checks."""

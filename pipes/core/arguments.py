@@ -1,4 +1,4 @@
-"""Arguments checked against a function's own signature, the same way for Python and for YAML."""
+"""Checks and converts arguments by a function's signature, in the same way for Python and for YAML."""
 
 import collections.abc as abc
 import dataclasses
@@ -17,9 +17,10 @@ from ..messages import suggest
 
 T = TypeVar("T")
 
-_LATER = object()  # stands for an argument that the runner gives
+_FROM_RUNNER = object()  # a placeholder for an argument that the runner passes
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+_TYPE_NAMES |= {abc.Mapping: "a mapping", dict: "a mapping", abc.Callable: "a function", os.PathLike: "a path"}
 
 
 class _MismatchError(Exception):
@@ -28,21 +29,21 @@ class _MismatchError(Exception):
 
 def call(function: Callable[..., T], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
     """Call `function`, which users know as `name`, with arguments of the declared types."""
-    bound = _bound(function, name, args, kwargs)
+    bound = _bind(function, name, args, kwargs)
     return function(*bound.args, **bound.kwargs)
 
 
 def with_arguments(function: Callable[..., T], name: str, kwargs: Mapping[str, Any]) -> Callable[..., T]:
-    """A user's function of a sample, with its other arguments checked and filled in."""
+    """Return a user's sample function with `kwargs` checked and bound."""
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # a builtin
         return partial(function, **kwargs)
-    bound = _bound(function, name, [_LATER], {**kwargs, **({"rng": _LATER} if "rng" in parameters else {})})
+    bound = _bind(function, name, [_FROM_RUNNER], {**kwargs, **({"rng": _FROM_RUNNER} if "rng" in parameters else {})})
     return partial(function, **{key: bound.arguments.get(key, value) for key, value in kwargs.items()})
 
 
-def _bound(
+def _bind(
     function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> inspect.BoundArguments:
     signature = inspect.signature(function)
@@ -58,15 +59,15 @@ def _bound(
     declared = hints(function)
     for key, value in bound.arguments.items():
         parameter = parameters[key]
-        collects = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if not collects and value is not _LATER and value is not parameter.default:
+        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if not is_variadic and value is not _FROM_RUNNER and value is not parameter.default:
             guess = float if type(parameter.default) in (int, float) and isinstance(value, str) else Any
             bound.arguments[key] = conform(value, declared.get(key, guess), f"{name}: {key}")
     return bound
 
 
 def hints(function: Any) -> dict[str, Any]:
-    """The type of each argument, less those that only a type checker can resolve."""
+    """Return the type hint of each argument, except those that only a type checker can resolve."""
     plain_class = isinstance(function, type) and not dataclasses.is_dataclass(function)
     function = function.__init__ if plain_class else function
     with suppress(NameError, TypeError):
@@ -80,12 +81,10 @@ def hints(function: Any) -> dict[str, Any]:
 
 
 def conform(value: Any, hint: Any, where: str) -> Any:
-    """A copy of `value` of the type `hint`. Text and numbers convert only if nothing fits as it is."""
+    """Return a copy of `value` with the type `hint`. Text and numbers are converted only if nothing else matches."""
     for convert in (False, True):
-        try:
+        with suppress(_MismatchError):
             return _conform(value, hint, convert)
-        except _MismatchError:
-            continue
     shown = f"this {type(value).__name__}" if "storage_options" in where else f"{value!r:.200}"
     choices = _choices(hint)
     advice = f" {suggest(value, choices)}" if choices and isinstance(value, str) else ""
@@ -96,10 +95,8 @@ def _conform(value: Any, hint: Any, convert: bool) -> Any:
     origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         for option in args:
-            try:
+            with suppress(_MismatchError):
                 return _conform(value, option, convert)
-            except _MismatchError:
-                continue
     elif origin is Literal:
         if isinstance(value, abc.Hashable) and value in args:
             return value
@@ -113,16 +110,16 @@ def _conform(value: Any, hint: Any, convert: bool) -> Any:
             fixed = origin is tuple and args and ... not in args
             kinds = args if fixed else (args[0] if args else Any,) * len(items)
             if len(kinds) == len(items):
-                made = [_conform(item, kind, convert) for item, kind in zip(items, kinds, strict=True)]
-                return tuple(made) if origin is tuple else made
+                converted = [_conform(item, kind, convert) for item, kind in zip(items, kinds, strict=True)]
+                return tuple(converted) if origin is tuple else converted
     elif origin in (bool, int, float, str):
         return _scalar(value, origin, convert)
-    elif _unchecked(origin) or isinstance(value, origin):
+    elif _accepts_anything(origin) or isinstance(value, origin):
         return value
     raise _MismatchError
 
 
-def _unchecked(kind: Any) -> bool:
+def _accepts_anything(kind: Any) -> bool:
     return kind is Any or not isinstance(kind, type) or getattr(kind, "_is_protocol", False)
 
 
@@ -139,12 +136,10 @@ def _scalar(value: Any, kind: type, convert: bool) -> Any:
     if convert and kind is bool and str(value).strip().lower() in _BOOLEANS:
         return _BOOLEANS[str(value).strip().lower()]
     if convert and kind in (int, float) and (is_number or isinstance(value, str)):
-        try:
+        with suppress(ValueError):
             number = int(value) if isinstance(value, str) and value.strip().isdigit() else float(value)
-        except ValueError:
-            raise _MismatchError from None
-        if kind is float or float(number).is_integer():
-            return kind(number)
+            if kind is float or float(number).is_integer():
+                return kind(number)
     raise _MismatchError
 
 
@@ -155,7 +150,7 @@ def _choices(hint: Any) -> list[Any]:
 
 
 def describe(hint: Any) -> str:
-    """A type in plain words."""
+    """Describe a type in plain words, for an error message."""
     origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(dict.fromkeys(describe(arg) for arg in args))
@@ -163,16 +158,11 @@ def describe(hint: Any) -> str:
         return " or ".join(repr(arg) for arg in args)
     if origin in (abc.Sequence, list, tuple):
         return f"a list ({describe(args[0])})" if args and args[0] is not Any else "a list"
-    plain = _NAMES | {abc.Mapping: "a mapping", dict: "a mapping", abc.Callable: "a function"}
-    return (
-        "a path"
-        if origin is os.PathLike
-        else plain.get(origin) or f"a {getattr(origin, '__name__', '').removeprefix('Any')}"
-    )
+    return _TYPE_NAMES.get(origin) or f"a {getattr(origin, '__name__', '').removeprefix('Any')}"
 
 
 def as_list(value: object) -> list[Any]:
-    """For an argument that takes one item, several, or None."""
+    """Return as a list an argument that takes one item, several items or None."""
     if value is None:
         return []
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]

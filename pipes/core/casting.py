@@ -1,7 +1,7 @@
-"""How a cast learns which tensors are small, so that a field gets the same dtype in every batch.
+"""Tells a cast which tensors are small, so that a field gets the same dtype in every batch.
 
-A vector of five values is spared if it is stacked, and cast if it is padded beside longer ones. So a cast of samples
-must know how they will be collated, and a cast of a batch how it was.
+A vector of five values keeps its dtype if it is stacked, and is cast if it is padded beside longer ones. So a cast of
+samples must know how they will be collated, and a cast of a batch must know how it was collated.
 """
 
 import copy
@@ -16,18 +16,18 @@ from typing_extensions import Self
 
 from ..errors import PipeError
 from ..tensors.dtypes import SMALL, is_small
-from ..tensors.tree import from_numpy, is_structure, tensors
+from ..tensors.tree import children, from_numpy, is_structure, tensors
 from .collation import Collation, enclosing
 from .rows import ABSENT, Rows
 from .stage import RowsStage
 from .tokens import Packing
 
-IsSmall = Callable[[str, Sequence[int]], bool]  # judges a tensor by its dotted path and its shape
+IsSmall = Callable[[str, Sequence[int]], bool]  # takes a tensor's dotted path and its shape
 
 
 @dataclass(frozen=True)
 class Batching:
-    """How a pipe's samples become a batch."""
+    """The settings that decide how a pipe's samples become a batch."""
 
     collation: Collation = field(default_factory=Collation)
     packing: Packing | None = None
@@ -35,21 +35,21 @@ class Batching:
     size: int = 1  # the number of samples, for a cast of the batch
 
     def in_samples(self, rows: Rows) -> IsSmall:
-        """Return the test for the tensors of `rows`, which are still samples."""
+        """Return the `IsSmall` test for the tensors of `rows`, which are not collated yet."""
         before = replace(rows, columns=dict(rows.columns), modes=dict(rows.modes))
-        outcome = cache(lambda: self._outcome(before))
+        preview = cache(lambda: self._preview_later_stages(before))
 
         def small(path: str, shape: Sequence[int]) -> bool:
             if not shape or math.prod(shape[1:]) > SMALL:  # the mode makes no difference
                 return not shape
-            renamed, hints = outcome()
+            renamed, hints = preview()
             path = renamed.get(path, path)
             return not self._is_packed(path) and self.collation.is_small(path, hints, shape)
 
         return small
 
     def in_batch(self, batch: Any) -> IsSmall:
-        """Return the test for the tensors of a collated batch."""
+        """Return the `IsSmall` test for the tensors of a collated batch."""
         paths, lists = {path for path, _ in tensors(batch)}, set(self._sample_lists(batch, ""))
 
         def small(path: str, shape: Sequence[int]) -> bool:
@@ -63,10 +63,10 @@ class Batching:
     def _is_packed(self, path: str) -> bool:
         return self.packing is not None and (path in self.packing.fields if self.packing.fields else "." not in path)
 
-    def _outcome(self, rows: Rows) -> tuple[dict[str, str], Mapping[str, Any]]:
-        """Return the path at which each tensor reaches `collate`, and the hints of `collate_as` by then.
+    def _preview_later_stages(self, rows: Rows) -> tuple[dict[str, str], Mapping[str, Any]]:
+        """Return the path at which each tensor reaches `collate`, and the hints of `collate_as` at that point.
 
-        The later stages that only arrange fields or give hints run on one sample. Others are taken to keep the names.
+        Later stages that only arrange fields or give hints are run on one sample. The others are assumed to keep names.
         """
         rows.picks = rows.picks.only([0])
         rows.columns = {
@@ -85,17 +85,17 @@ class Batching:
     def _sample_lists(self, value: Any, path: str) -> Iterator[str]:
         """Yield the path of each list that has an item for each sample, and so no batch dimension in its tensors."""
         if isinstance(value, list) and len(value) == self.size:
-            mode = self.collation.named_mode(path, {}) or self.collation.default({})
+            mode = self.collation.effective_mode(path, {})
             if mode == "list" or any(tuple(tensor.shape[:1]) != (self.size,) for _, tensor in tensors(value)):
                 yield path
                 return
         if isinstance(value, Mapping) or is_structure(value):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from self._sample_lists(item, f"{path}.{key}" if path else str(key))
+            for _, item_path, item in children(value, path):
+                yield from self._sample_lists(item, item_path)
 
 
 class CastStage(RowsStage):
-    """A stage that needs to know its pipe's `batching`."""
+    """The base class of stages that need to know their pipe's `batching`."""
 
     batching = Batching()
 

@@ -1,4 +1,4 @@
-"""What `collate` says. It only declares; the collator does the work."""
+"""The settings of `collate` and `collate_as`. The collator in `execute/` applies them."""
 
 import fnmatch
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,54 +18,58 @@ class Padding(NamedTuple):
     truncate: bool = False
 
     def length(self, longest: int, path: str, file: str | None = None) -> int:
-        """Of a batch with this `longest` sample."""
+        """Return the padded length of a batch whose longest sample has the length `longest`."""
         if self.to is not None and longest > self.to and not self.truncate:
             cause = f"{path} has the length {longest}, and pad_to is {self.to}. Raise that, or pass truncate=True."
             raise SampleError(cause, file=file, kind="shape")
         length = -(-longest // (self.multiple or 1)) * (self.multiple or 1)
-        return length if self.to is None else min(length, self.to) if self.multiple else self.to
+        if self.to is None:
+            return length
+        return min(length, self.to) if self.multiple else self.to
 
 
-Hints = Mapping[str, Any]  # what `collate_as` said of each path: a mode, or a `Padding` for "pad"
+Hints = Mapping[str, Any]  # from `collate_as`: the mode of each path, or its `Padding` if the mode is "pad"
 
 
 @dataclass(frozen=True)
 class Collation:
-    """`modes` is by name, dotted path or glob. It wins over `hints`, and so does `pads`."""
+    """The arguments of `collate`. They take precedence over the `hints` of `collate_as`."""
 
-    modes: Mapping[str, str] = field(default_factory=dict)
-    pads: Mapping[str, Any] = field(default_factory=dict)  # entries of `Padding`: each for all, or a mapping by path
+    modes: Mapping[str, str] = field(default_factory=dict)  # by name, dotted path or glob
+    pads: Mapping[str, Any] = field(default_factory=dict)  # fields of `Padding`: one value, or a mapping by path
 
     def mode(self, path: str, hints: Hints, inherited: str | None = None) -> str:
-        """`inherited` is the mode of what `path` lies in, unless that is the sample itself."""
+        """Return the mode of `path`. `inherited` is the mode of its parent, unless that is the sample itself."""
         return self._given(path, hints) or inherited or self.default(hints)
 
     def named_mode(self, path: str, hints: Hints) -> str | None:
-        """Return the mode that was given for `path` or for what it lies in, and None if only the default applies."""
-        return next(filter(None, (self._given(place, hints) for place in enclosing(path))), None)
+        """Return the mode that was given for `path` or for a parent, or None if only the default applies."""
+        return next(filter(None, (self._given(parent, hints) for parent in enclosing(path))), None)
+
+    def effective_mode(self, path: str, hints: Hints) -> str:
+        return self.named_mode(path, hints) or self.default(hints)
 
     def _given(self, path: str, hints: Hints) -> str | None:
         globs = (mode for name, mode in self.modes.items() if name != "*" and fnmatch.fnmatchcase(path, name))
         mode = self.modes.get(path) or next(globs, None) or hints.get(path)
-        return _name(mode) if mode else None
+        return _mode_name(mode) if mode else None
 
     def varies(self, path: str, hints: Hints) -> bool:
         """Tell whether the length of `path` is expected to differ from sample to sample."""
-        named = self.named_mode(path, hints)
-        return named == "list" or (named or self.default(hints)) == "pad"
+        return self.named_mode(path, hints) == "list" or self.effective_mode(path, hints) == "pad"
 
     def is_small(self, path: str, hints: Hints, shape: Sequence[int]) -> bool:
-        """Tell whether one dtype for all fields spares a sample's tensor. The answer holds for any of its lengths."""
-        if (self.named_mode(path, hints) or self.default(hints)) == "cat":
+        """Tell whether a default dtype leaves a sample's tensor uncast. The answer is the same for any length."""
+        if self.effective_mode(path, hints) == "cat":
             return is_small(shape[1:])
         return is_small(shape, self.varies(path, hints))
 
     def default(self, hints: Hints) -> str:
-        return _name(self.modes.get("*") or hints.get("*", "stack"))
+        return _mode_name(self.modes.get("*") or hints.get("*", "stack"))
 
-    def padding(self, path: str, hints: Hints | None = None) -> Padding:
-        around = [name for name in hints or () if f"{path}.".startswith(f"{name}.")]
-        hint = (hints or {}).get(max(around, key=len, default="*"))
+    def padding(self, path: str, hints: Hints) -> Padding:
+        parents = [name for name in hints if f"{path}.".startswith(f"{name}.")]
+        hint = hints.get(max(parents, key=len, default="*"))
         given = {
             name: next((value[x] for x in enclosing(path) if x in value), None) if isinstance(value, Mapping) else value
             for name, value in self.pads.items()
@@ -74,12 +78,12 @@ class Collation:
         return known._replace(**{name: value for name, value in given.items() if value is not None})
 
     def padded_paths(self) -> list[str]:
-        """Those that `pads` names."""
+        """Return the paths that the `pad_` arguments name."""
         return [path for value in self.pads.values() if isinstance(value, Mapping) for path in value]
 
     def require_used(self, padded: Collection[str]) -> None:
         """Raise for a `pad_` argument that applies to none of the `padded` paths."""
-        reached = {place for path in padded for place in enclosing(path)}
+        reached = {parent for path in padded for parent in enclosing(path)}
         for name, value in self.pads.items():
             argument = name if name == "truncate" else f"pad_{name}"
             if isinstance(value, Mapping):
@@ -92,22 +96,22 @@ class Collation:
                 raise RecipeError(f"{argument} is given, but no field is padded. Say which, as in {{'text': 'pad'}}.")
 
     def settles(self, hints: Sequence[Hints], fields: Iterable[str]) -> bool:
-        """Whether each field is treated in one way, whichever of a mix's sources gives the hints."""
-        paths = {*fields, *(path for own in hints for path in own)} - {"*"}
-        return all(len({self._way(path, own) for own in hints}) == 1 for path in paths)
+        """Tell whether each field is collated in the same way under the hints of every source of a mix."""
+        paths = {*fields, *(path for source_hints in hints for path in source_hints)} - {"*"}
+        return all(len({self._mode_or_padding(path, source_hints) for source_hints in hints}) == 1 for path in paths)
 
-    def _way(self, path: str, hints: Hints) -> str | Padding:
+    def _mode_or_padding(self, path: str, hints: Hints) -> str | Padding:
         mode = self.mode(path, hints)
         return self.padding(path, hints) if mode == "pad" else mode
 
 
 def enclosing(path: str) -> list[str]:
-    """Return a dotted path and the paths that it lies in, the longest first."""
+    """Return a dotted path and all of its parents, the longest first."""
     return [path.rsplit(".", count)[0] for count in range(path.count(".") + 1)]
 
 
 def has_path(rows: Rows, path: str) -> bool:
-    """Whether it is a field, or a dotted path into one."""
+    """Tell whether `path` is a field, or a dotted path into one."""
     try:
         rows.require_paths([path])
     except RecipeError:
@@ -115,5 +119,5 @@ def has_path(rows: Rows, path: str) -> bool:
     return True
 
 
-def _name(mode: str | Padding) -> str:
+def _mode_name(mode: str | Padding) -> str:
     return "pad" if isinstance(mode, Padding) else mode

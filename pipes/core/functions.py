@@ -1,4 +1,4 @@
-"""Calling a user's function on samples, with its own randomness."""
+"""Imports a user's function by name, and calls it on samples with reproducible randomness."""
 
 import importlib
 import inspect
@@ -20,26 +20,26 @@ from .rng import Rng
 from .rows import Rows
 from .trust import check_import
 
-_seeding = threading.RLock()  # the global generators are every thread's
+_seed_lock = threading.RLock()  # all threads share the global generators
 
 
 def _renew_lock() -> None:
     """Replace the lock in a forked child, because the thread that held it may not exist there."""
-    global _seeding
-    _seeding = threading.RLock()
+    global _seed_lock
+    _seed_lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)
 
 
 def import_object(name: str) -> Any:
-    """What "package.module:attribute" names. The working folder is searched too, as `python -m` does."""
+    """Import "package.module:attribute". The working folder is searched too, as with `python -m`."""
     module, _, attribute = name.partition(":")
     if not module or not attribute or module.startswith(".") or "/" in module:
         raise RecipeError(f"{name!r} must have the form 'package.module:name'.")
     check_import(name)
     if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # stays, because spawned workers import by this path too
+        sys.path.append(os.getcwd())  # never removed, because spawned workers import by this path too
     try:
         found: Any = importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -55,7 +55,7 @@ def import_object(name: str) -> Any:
 
 
 def as_function(function: Callable[..., Any] | str) -> Callable[..., Any]:
-    """For an argument that is a function or its `module:name`."""
+    """Return the function for an argument that is either a function or its `module:name`."""
     found: Callable[..., Any] = import_object(function) if isinstance(function, str) else function
     if not callable(found):
         raise RecipeError(f"{function!r} must name a function, not a {type(found).__name__}.")
@@ -72,7 +72,7 @@ def wants_rng(function: Callable[..., Any]) -> bool:
 def apply_function(
     function: Callable[..., Any], label: str, values: Sequence[Any], rows: Rows, seeded: bool = False
 ) -> list[Any]:
-    """`function` of each value, which must give something."""
+    """Call `function` on each value with its tensors loaded, and raise if it returns None."""
     results = call_each(function, rows.loaded(values), rows, seeded)
     if any(result is None for result in results):
         raise RecipeError(f"{label} returned None. Return the sample; to leave samples out, use filter.")
@@ -82,13 +82,13 @@ def apply_function(
 def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, seeded: bool) -> list[Any]:
     """Call `function` on each value, with the global generators seeded for that sample.
 
-    A stage that is not `seeded` does not count as random, so it may share its noise key with others. Its occurrence
-    tells it apart from them.
+    A stage that is not `seeded` does not count as random, so it may share its noise key with other stages.
+    `rows.occurrence` keeps their seeds apart.
     """
     extras = [{"rng": rng} for rng in rows.rngs()] if wants_rng(function) else [{}] * len(rows)
     rngs = rows.rngs("global") if seeded else rows.rngs("global", str(rows.occurrence))
     results = []
-    with borrowed_generators() as seed:
+    with _fork_generators() as seed:
         for value, extra, rng in zip(values, extras, rngs, strict=True):
             seed(rng)
             results.append(function(value, **extra))
@@ -97,14 +97,14 @@ def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, s
 
 @contextmanager
 def seeded_for_table(*subject: object) -> Iterator[None]:
-    """Seed the global generators for a table stage's function, so that every rank and restart builds one table."""
-    with borrowed_generators() as seed:
+    """Seed the global generators for a table stage's function, so every rank and restart builds the same table."""
+    with _fork_generators() as seed:
         seed(Rng(key_of("table", *subject)))
         yield
 
 
 @contextmanager
-def borrowed_generators() -> Iterator[Callable[[Rng], None]]:
+def _fork_generators() -> Iterator[Callable[[Rng], None]]:
     """Yield a function that seeds the global generators of torch, NumPy and Python, and restore them afterwards."""
     generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
@@ -115,7 +115,7 @@ def borrowed_generators() -> Iterator[Callable[[Rng], None]]:
         np.random.seed(rng.integers(1 << 32))
         random.seed(rng.integers(1 << 62))
 
-    with _seeding:
+    with _seed_lock:
         torch_states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
         try:

@@ -1,4 +1,4 @@
-"""Fields and keys by name or by glob."""
+"""Finds fields, and keys in a file's content, by name, dotted path or glob."""
 
 import fnmatch
 import re
@@ -20,7 +20,7 @@ def is_glob(name: str) -> bool:
 
 
 def matching(pattern: str, names: Iterable[str]) -> tuple[str, ...]:
-    """`pattern` itself if it is among `names`, else its matches, with numbers in numeric order."""
+    """Return `pattern` itself if it is among `names`, or else its matches, with numbers in numeric order."""
     return _matching(pattern, tuple(names))
 
 
@@ -31,24 +31,24 @@ def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
     if pattern == "*":
         return names
     found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
-    return tuple(sorted(found, key=_natural))
+    return tuple(sorted(found, key=_natural_sort_key))
 
 
-def _natural(name: str) -> list[str | int]:
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
+def _natural_sort_key(name: str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def select_keys(content: Any, keys: Keys, file: str) -> dict[str, Any]:
-    """The fields that `keys` makes of a file's content."""
+    """Return the fields that `keys` selects from a file's content."""
     if isinstance(keys, Mapping):
         return {name: look_up(content, key, file) for name, key in keys.items()}
-    places = {name: place for key in as_list(keys) for name, place in _places(content, key).items()}
-    places = places or {key: key for key in as_list(keys)}  # some key must match
-    return {name: look_up(content, place, file) for name, place in places.items()}
+    paths = {name: path for key in as_list(keys) for name, path in _expand_key(content, key).items()}
+    paths = paths or {key: key for key in as_list(keys)}  # so that the lookup raises if nothing matches
+    return {name: look_up(content, path, file) for name, path in paths.items()}
 
 
-def _places(content: Any, key: str) -> dict[str, str]:
-    """The fields that one key makes, each with its dotted path. "0.*" makes a field of each entry of item 0."""
+def _expand_key(content: Any, key: str) -> dict[str, str]:
+    """Return the dotted path of each field that `key` selects. "0.*" gives a field for each entry of item 0."""
     if not is_glob(key):
         return {key: key}
     head, dot, tail = key.rpartition(".")
@@ -59,7 +59,7 @@ def _places(content: Any, key: str) -> dict[str, str]:
 
 
 def look_up(content: Any, key: str, file: str) -> Any:
-    """The item at a dotted path. A key that has dots itself wins, and a glob must match exactly one."""
+    """Return the item at a dotted path. A key that contains dots wins, and a glob must match exactly one key."""
     value, rest = content, key
     while True:
         names = _keys(value)
@@ -80,5 +80,6 @@ def look_up(content: Any, key: str, file: str) -> Any:
 
 
 def _keys(value: Any) -> dict[str, Any]:
-    keys = value if isinstance(value, Mapping) else range(len(value)) if isinstance(value, list | tuple) else ()
-    return {str(key): key for key in keys}
+    if isinstance(value, list | tuple):
+        return {str(index): index for index in range(len(value))}
+    return {str(key): key for key in value} if isinstance(value, Mapping) else {}

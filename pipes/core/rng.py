@@ -1,4 +1,4 @@
-"""A sample's own randomness."""
+"""The random number generator of one sample."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from ..order.hashing import word
 
 
 class Rng:
-    """Draws that depend only on the seed, the epoch, the sample's place in it, and the stage."""
+    """A generator whose draws depend only on the seed, the epoch, the sample's position in it, and the stage."""
 
     def __init__(self, key: int) -> None:
         self._key = key
@@ -24,23 +24,23 @@ class Rng:
         return low + (high - low) * (self._next() >> 11) * 2.0**-53
 
     def integers(self, count: int) -> int:
-        """One of 0 to `count` - 1."""
+        """Return an integer from 0 to `count` - 1."""
         if count < 1:
             raise ValueError(f"there is nothing to draw from {count} values")
         return self._next() * count >> 64
 
     def normal(self, shape: Sequence[int]) -> torch.Tensor:
-        """Standard normal float32 noise, from `generator`."""
+        """Return standard normal float32 noise, drawn from `generator`."""
         return torch.randn(tuple(shape), generator=self.generator, dtype=torch.float32, device="cpu")
 
     @property
     def seed(self) -> int:
-        """32 well-mixed bits, which is all that torch's CPU generator uses of a seed."""
+        """Return 32 well-mixed bits. torch's CPU generator ignores the rest of a seed."""
         return word(self._key, 0) >> 32
 
     @cached_property
     def generator(self) -> torch.Generator:
-        """For the `generator=` argument of torch's functions."""
+        """Return a generator for the `generator=` argument of torch's functions."""
         return torch.Generator().manual_seed(self.seed)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The samples of one batch, a list a field, so that a stage's overhead is paid once a batch."""
+"""Holds the samples of a batch as one list for each field, so that a stage's overhead is paid once per batch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,16 +22,16 @@ T = TypeVar("T")
 
 WHOLE = "__whole__"  # the only field of a sample that is not a dict
 PADDING = "__padding__"
-ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # a field that only others have
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # the value of a field that a sample lacks
 
 
 class NoSuchField(RecipeError):
-    """The pipe's fault, unless other samples do have the field."""
+    """A stage needs a field that does not exist. The pipe is at fault, unless other samples have the field."""
 
 
 @dataclass
 class SampleIndices:
-    """Samples, as rows of sources, at positions of one bucket's epoch. All but the rows key their noise."""
+    """The source, table row and epoch position of each sample of a batch. Noise is independent of the rows."""
 
     seed: int
     epoch: int
@@ -39,17 +39,17 @@ class SampleIndices:
     positions: Ints
     sources: Ints
     rows: Ints
-    padding: bool = False  # they are repeats, which only keep a rank in step
-    by_key: bool = False  # a sample's key decides its noise, in place of its bucket and position
-    segment: int = 0  # of the epoch
-    buckets: Ints | None = None  # in a pack: each sample's own
+    padding: bool = False  # the samples are repeats that only keep a rank in step
+    by_key: bool = False  # a sample's key decides its noise, instead of its bucket and position
+    segment: int = 0  # the part of the epoch; a change of the data starts a new one
+    buckets: Ints | None = None  # each sample's bucket, in a pack
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def only(self, places: Ints | list[int]) -> "SampleIndices":
         arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets")}
-        return replace(self, **{name: own[places] for name, own in arrays.items() if own is not None})
+        return replace(self, **{name: array[places] for name, array in arrays.items() if array is not None})
 
     def bucket_at(self, place: int) -> int:
         return self.bucket if self.buckets is None else int(self.buckets[place])
@@ -66,12 +66,14 @@ class CheckRun:
 
 @dataclass
 class Rows:
+    """The samples that a `RowsStage` works on. `rows[name]` holds the value of a field for each sample."""
+
     columns: dict[str, Sequence[Any]]
     picks: SampleIndices
     storage: Storage
-    table: Table  # that they come from
-    modes: dict[str, Any] = field(default_factory=dict)  # how `collate` treats a field unless it is told
-    noise_key: object = None  # of the running stage
+    table: Table  # the table that the samples come from
+    modes: dict[str, Any] = field(default_factory=dict)  # the hints of `collate_as`, by path
+    noise_key: object = None  # the key of the running stage
     collated: bool = False  # the one "sample" is a whole batch
     occurrence: int = 0  # how many stages before the running one have its key, whether they are random or not
     check: CheckRun | None = None  # set only while `check` runs the stages
@@ -82,7 +84,7 @@ class Rows:
     def __getitem__(self, name: str) -> Sequence[Any]:
         if name not in self.columns:
             if name in (KEY, SOURCE, PADDING):
-                return self._about(name)
+                return self._builtin_field(name)
             if WHOLE in self.columns:
                 raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
             files = {source_file(column[0]) for column in self.columns.values()} - {None}
@@ -90,7 +92,7 @@ class Rows:
             raise NoSuchField(f"there is no field {name!r}{where}. {suggest(name, self.columns)}")
         return self.columns[name]
 
-    def _about(self, name: str) -> list[Any]:
+    def _builtin_field(self, name: str) -> list[Any]:
         if self.collated:
             raise RecipeError(
                 f"{name} belongs to a sample, and here they are a batch already. Select it before collate."
@@ -103,7 +105,7 @@ class Rows:
         self.columns[name] = values
 
     def names(self, patterns: Iterable[str]) -> list[str]:
-        """A glob may match nothing; a plain name is left for the look-up to refuse."""
+        """Expand the globs in `patterns`. A glob may match nothing, and a plain name is returned unchecked."""
         found = [matching(name, self.columns) if is_glob(name) else (name,) for name in patterns]
         return list(dict.fromkeys(name for names in found for name in names))
 
@@ -127,7 +129,7 @@ class Rows:
         return values
 
     def require_paths(self, paths: Iterable[str]) -> None:
-        """Refuse any that is neither a field nor a dotted path into one."""
+        """Raise for a path that is neither a field nor a dotted path into one."""
         for path in paths:
             if path not in self.columns:
                 known = dict.fromkeys(inner for sample in self.samples() for inner, _ in leaves(sample))
@@ -135,15 +137,16 @@ class Rows:
                     raise RecipeError(f"there is no field {path!r}. {suggest(path, known)}")
 
     def rngs(self, *purpose: str) -> list[Rng]:
-        """Each sample's own. With a `purpose`, one whose draws have nothing to do with that."""
+        """Return each sample's generator for the running stage. Each `purpose` gives an independent one."""
         picks = self.picks
         if picks.by_key:
             key = key_of("by key", picks.seed, picks.epoch, self.noise_key, *purpose)
-            return [Rng(key_of(key, own)) for own in self.table.keys(picks.rows)]
+            return [Rng(key_of(key, sample_key)) for sample_key in self.table.keys(picks.rows)]
         epoch = [picks.epoch, picks.segment] if picks.segment else picks.epoch
-        key = key_of(picks.seed, epoch, picks.bucket if picks.buckets is None else "pack", self.noise_key, *purpose)
+        bucket = picks.bucket if picks.buckets is None else "pack"
+        key = key_of(picks.seed, epoch, bucket, self.noise_key, *purpose)
         keys = words(key if picks.buckets is None else words(key, picks.buckets), picks.positions)
-        return [Rng(own) for own in keys.tolist()]
+        return [Rng(sample_key) for sample_key in keys.tolist()]
 
     def open(self, name: str, value: Any, whole: bool = False) -> File:
         if isinstance(value, str):
@@ -155,21 +158,21 @@ class Rows:
         raise RecipeError(f"{name!r} must hold paths, not {type(value).__name__}. Is it loaded twice?")
 
     def read(self, name: str, read: Callable[[File], T], whole: bool = False) -> dict[Any, T]:
-        """`read` of each distinct file in a field, by its path. `whole`: all of each file will be needed."""
+        """Return the result of `read` for each distinct path in a field. `whole` says that it needs every byte."""
         try:
             distinct = list(dict.fromkeys(self[name]))
         except TypeError:
-            distinct = list(self[name])  # not paths, as `open` will say
+            distinct = list(self[name])  # not paths, so `open` will raise
 
-        def one(value: Any) -> T:
+        def read_one(value: Any) -> T:
             file = self.open(name, value, whole)
             with self.storage.prefetch([(file, 0, file.size)] if whole and file.size <= WHOLE_FILE else ()):
                 return read(file)
 
-        return dict(zip(distinct, self.storage.each(one, distinct), strict=True))
+        return dict(zip(distinct, self.storage.each(read_one, distinct), strict=True))
 
     def loaded(self, values: Sequence[T]) -> list[T]:
-        """`values` with plain tensors in them."""
+        """Return `values` with every lazy tensor read into a plain one."""
         with self.storage.prefetch(ranges_in(values)):
             return [materialize(value) for value in values]
 
@@ -195,20 +198,20 @@ class Rows:
 
 
 def per_sample(paths: Sequence[Any], contents: Mapping[Any, Any]) -> list[Any]:
-    """Each sample's content, by its path. Samples of one file get a copy each, as they would in two batches."""
-    left = dict(contents)
-    return [left.pop(path) if path in left else deep_copy(contents[path]) for path in paths]
+    """Return the content for each path. Samples that share a file get a copy each, as they would in two batches."""
+    unused = dict(contents)
+    return [unused.pop(path) if path in unused else deep_copy(contents[path]) for path in paths]
 
 
 def source_file(value: Any) -> str | None:
-    """The file that a value will be read from, if it is still unread."""
+    """Return the file that a value will be read from, or None if it is already loaded."""
     return next((file.path for file, _, _ in value.ranges()), None) if isinstance(value, Lazy) else None
 
 
 def channel_dim(shape: Sequence[int] | torch.Size, dim: int | None) -> int:
-    """`dim` counted from the front; by default the first dimension after any leading ones."""
+    """Return `dim` as a non-negative index. The default is the first dimension whose size is not 1."""
     if dim is None:
-        dim = next((place for place, size in enumerate(shape) if size != 1), 0)
+        dim = next((index for index, size in enumerate(shape) if size != 1), 0)
     if not -len(shape) <= dim < len(shape):
         raise SampleError(f"a tensor of shape {list(shape)} has no dimension {dim}.", kind="shape")
     return dim % len(shape)

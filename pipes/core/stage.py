@@ -1,4 +1,4 @@
-"""The kinds of stage. A stage is a frozen dataclass: its fields are its arguments, in Python and in YAML.
+"""The base classes of stages. A stage is a frozen dataclass whose fields are its arguments, in Python and in YAML.
 
 Code outside `stages/` knows a stage only by its kind and by what it declares.
 """
@@ -32,25 +32,25 @@ Device = torch.device | str | int | None
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a stage does to fields or columns, which it gives by name or by glob."""
+    """A description of what a stage does to fields or columns, which it lists by name or by glob."""
 
-    reads: Sequence[str] | None = None  # None: unknown
-    writes: Sequence[str] = ()  # those that get other values; a cast gives none
-    writes_more: bool = False  # it may also write some that it cannot name beforehand
+    reads: Sequence[str] | None = None  # None means unknown
+    writes: Sequence[str] = ()  # the fields that get new values; a cast does not count
+    writes_more: bool = False  # it may also write fields that it cannot name in advance
     needs_values: bool = False  # headers are not enough for it, so a quick check stops here
     loads: bool = False  # it opens the file or item that its first field names
     ways: int = 1
     branches: bool = False  # it picks one of several options, and `check` runs it once for each
-    arranges: bool = False  # it names, nests or pins tensors, and never looks into them
+    arranges: bool = False  # it names, nests or pins tensors, and never reads their values
     casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
     closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
-    at_most: int | None = None  # samples that an epoch may have after it
+    at_most: int | None = None  # the most samples that an epoch can have after it
 
 
 class AnyPipe:
-    """What stages and `compile` know of a `Pipe`."""
+    """The part of `Pipe` that stages and `compile` need, since they cannot import it."""
 
-    built_tables: list[Any]  # empty until they are built; shared by pipes with the same table stages
+    built_tables: list[Any]  # empty until the tables are built; shared by pipes with the same table stages
 
     @property
     def stages(self) -> tuple["Stage", ...]:
@@ -58,8 +58,8 @@ class AnyPipe:
 
 
 class Stage:
-    # For a source or a table stage: its arguments and what it reads through `context.storage` decide its result, so
-    # a large table may be kept in the cache.
+    # True for a source or table stage whose result depends only on its arguments and on what it reads through
+    # `context.storage`. A large table may then be cached.
     is_repeatable: ClassVar[bool] = False
 
     @classmethod
@@ -70,18 +70,17 @@ class Stage:
         return Declaration(writes_more=True)
 
     def describe(self) -> str:
-        """The call that makes this stage, less defaults and secrets."""
-        declared: Sequence[dataclasses.Field[Any]] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        shown = [
-            f"{item.name}={_show(value)}"
-            for item in declared
-            if item.repr and (value := getattr(self, item.name)) is not item.default
-            if not (isinstance(value, str | int | float) and value == item.default)
-        ]
+        """Return the call that creates this stage, without defaults and secrets."""
+        shown = []
+        for item in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+            value = getattr(self, item.name) if item.repr else item.default
+            is_default = value is item.default or (isinstance(value, str | int | float) and value == item.default)
+            if not is_default:
+                shown.append(f"{item.name}={_show(value)}")
         return f"{self.stage_name()}({', '.join(shown)})"
 
     def stage_label(self) -> str:
-        """For errors and profiles."""
+        """Return the name under which the stage appears in errors and profiles."""
         subject = getattr(self, "field", None)
         return f"{self.stage_name()}({subject})" if isinstance(subject, str) else self.stage_name()
 
@@ -104,7 +103,7 @@ def _show(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Source(Stage):
-    """Starts a pipe with a table that has one row for each sample."""
+    """A source starts a pipe with a table that has one row for each sample."""
 
     _: KW_ONLY
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
@@ -120,35 +119,35 @@ class Source(Stage):
         raise NotImplementedError
 
     def first_stages(self) -> Sequence["RowsStage"]:
-        """Sample stages that come with the source."""
+        """Return the sample stages that always follow this source."""
         return ()
 
     def with_captions(self, names: Sequence[str]) -> Self | None:
-        """For a preview: a source with the same keys that also has those of these columns which it leaves unread."""
+        """Return a source with the same keys that also reads the columns `names`, for a preview. None is no change."""
         return None
 
 
 class Combiner(Stage):
-    """Starts a pipe with other pipes."""
+    """A combiner starts a pipe from other pipes."""
 
     sources: Sequence[AnyPipe]
-    names: Sequence[str] | None = None  # by which a ledger knows the sources
+    names: Sequence[str] | None = None  # the sources' names in a ledger
 
     def quotas(self, sizes: Sequence[int]) -> list[int]:
-        """How many samples an epoch draws from each source."""
+        """Return the number of samples that an epoch draws from each source."""
         raise NotImplementedError
 
     def wants(self, source: int) -> bool:
-        """False if the source is meant to give nothing."""
+        """Return False if the source is meant to contribute no samples."""
         return True
 
     def weight_kind(self, source: int) -> Literal["passes", "count", "share"]:
-        """What its quota stands for, which decides how much of it is left when the data changes within an epoch."""
+        """Return the unit of a source's quota, which decides how much is left when the data changes mid-epoch."""
         return "passes"
 
 
 class TableStage(Stage):
-    """Runs once, at start, on the table."""
+    """A table stage runs once on the table, at start-up."""
 
     adds_columns_only: ClassVar[bool] = False
 
@@ -156,18 +155,18 @@ class TableStage(Stage):
         raise NotImplementedError
 
     def for_sources(self, sizes: Sequence[int]) -> Sequence[Self]:
-        """What to apply to each source of a mix."""
+        """Return the stage to apply to each source of a mix."""
         return [self] * len(sizes)
 
     def excused(self, storage: Storage, source: int) -> list[dict[str, Any]]:
-        """Lines of a check report, for the samples that it leaves out and that earlier stages must not refuse."""
+        """Return the check report lines of the samples that it excludes, so that earlier stages accept those."""
         return []
 
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
         """Raise if the stage cannot have done what was meant, once the tables of all sources are built."""
 
     def check_follows(self, earlier: Sequence["RowsStage"]) -> None:
-        """It runs before any sample stage wherever it is written, so it must not seem to use their work."""
+        """Raise if this stage reads a field that an `earlier` sample stage writes. Table stages always run first."""
         for stage in earlier:
             if any(matching(pattern, self.declare().reads or ()) for pattern in stage.declare().writes):
                 raise self.cannot_see(stage)
@@ -182,6 +181,8 @@ class TableStage(Stage):
 
 @dataclass(frozen=True)
 class OrderSettings:
+    """The combined arguments of `shuffle`, `batch` and `pack`. The plan turns them into an order."""
+
     shuffle: bool = False
     window: int | None = None
     size: int | None = None
@@ -194,15 +195,15 @@ class OrderSettings:
 
 
 class OrderStage(Stage):
-    """Says which samples come when. Where it stands in the chain makes no difference."""
+    """An order stage decides the order and grouping of samples. Its position in the chain does not matter."""
 
     def order_settings(self) -> Mapping[str, Any]:
-        """Fields of `OrderSettings`. None leaves one open."""
+        """Return values for fields of `OrderSettings`. None leaves a field for another stage to set."""
         raise NotImplementedError
 
 
 class RowsStage(Stage):
-    """Runs in workers, on all of a batch's samples at once. Its tensors may still be unread."""
+    """A rows stage runs in the workers, on all samples of a batch at once. Their tensors may still be unread."""
 
     works_on_batches: ClassVar[bool] = False
 
@@ -210,14 +211,14 @@ class RowsStage(Stage):
         raise NotImplementedError
 
     def prepared(self, storage: Storage) -> "RowsStage":
-        """The stage that runs, with whatever it needs read once, at start."""
+        """Return the stage to run, after reading any files that it needs once, at start-up."""
         return self
 
     def is_random(self) -> bool:
         return False
 
     def noise_key(self) -> Sequence[str]:
-        """Tells its draws from those of other stages. It is part of the state format, so it may never change."""
+        """Return the names that seed this stage's draws. Saved states depend on them, so they must never change."""
         return [self.stage_name()]
 
     def ways_for_check(self, rows: Rows) -> int:
@@ -237,7 +238,7 @@ class RowsStage(Stage):
 
 
 class FiniteStage(RowsStage):
-    """A stage that checks fields for NaN and Inf, or that turns off the pipe's automatic checks."""
+    """A finite stage checks fields for NaN and Inf, or turns off the pipe's automatic checks."""
 
     automatic: bool
 
@@ -246,7 +247,7 @@ class FiniteStage(RowsStage):
 
 
 def is_automatic_check(stage: Stage) -> bool:
-    """Tell whether `stage` is a check that a recipe added, which belongs in no fingerprint."""
+    """Tell whether `stage` is a check that a recipe added. Fingerprints ignore such a stage."""
     return isinstance(stage, FiniteStage) and stage.automatic
 
 
@@ -254,7 +255,7 @@ class SampleStage(RowsStage):
     """Subclass this as a frozen dataclass with `__call__(self, sample)`, and chain it with `.then`.
 
     It gets a dict with plain tensors and returns the new sample. Add the parameter `rng` to get the
-    sample's own `Rng`.
+    sample's `Rng`.
     """
 
     def run(self, rows: Rows) -> None:
@@ -268,22 +269,22 @@ class SampleStage(RowsStage):
 
 
 class BatchStage(SampleStage):
-    """Like `SampleStage`, but it gets the collated batch, in the trainer's process."""
+    """A batch stage is like a `SampleStage`, but it gets the collated batch, in the trainer's process."""
 
 
 class CollateStage(Stage):
-    """Says how samples become a batch."""
+    """A collate stage decides how samples become a batch."""
 
     def collation(self) -> Collation:
         raise NotImplementedError
 
 
 class DeviceStage(Stage):
-    """Has the collated batch pinned, or if it `moves`, brought to its `device`."""
+    """A device stage pins the collated batch or, if it sets `moves`, moves it to `device`."""
 
     moves: ClassVar[bool] = False
     device: Device
 
     def last_stages(self) -> Sequence[RowsStage]:
-        """To run on the batch once it is there."""
+        """Return the stages to run on the batch once it is on the device."""
         return ()

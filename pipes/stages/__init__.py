@@ -1,1 +1,1 @@
-"""The stages, a file a family."""
+"""The built-in stages, with one file for each family."""

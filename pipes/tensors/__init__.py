@@ -1,1 +1,1 @@
-"""Tensors that are not read or computed until their place in a batch is known."""
+"""Lazy tensors, which are read or computed only when they are written into a batch."""

@@ -1,4 +1,4 @@
-"""Columns that make no object for each sample until a stage asks for one. With small rows, that is most of the cost."""
+"""Columns that create an object for each sample only on demand. With small rows, those objects are most of the cost."""
 
 import math
 from abc import abstractmethod
@@ -40,7 +40,7 @@ class Column(Sequence[Any]):
 
 
 def ranges_in(values: Sequence[Any]) -> Iterator[tuple[File, int, int]]:
-    """What is still to be read of a column."""
+    """Yield the (file, offset, length) ranges of a column that are still unread."""
     if isinstance(values, Column):
         yield from values.ranges()
     else:
@@ -49,7 +49,7 @@ def ranges_in(values: Sequence[Any]) -> Iterator[tuple[File, int, int]]:
 
 @dataclass(eq=False)
 class Nested(Column):
-    """Columns side by side. Each sample is a dict with the `keys`, or else a tuple or a `Group`."""
+    """A column that zips other columns. Each sample is a dict with `keys`, a tuple or a `Group`."""
 
     parts: Sequence[Sequence[Any]]
     length: int
@@ -69,24 +69,24 @@ class Nested(Column):
         return list(map(self.form, zipped))
 
 
-RowSelection = tuple[list[int], list[int]]  # places in the batch, and the rows that go there
+RowSelection = tuple[list[int], list[int]]  # positions in the batch, and the rows that go there
 
 
 @dataclass(eq=False)
 class ShardRowsColumn(Column):
-    """Rows of contiguous tensors that agree in everything but their length."""
+    """A column of rows taken from contiguous tensors that differ only in their first dimension."""
 
     shards: Sequence[tuple[Ref, RowSelection]]
     length: int
     shape: Shape
     dtype: torch.dtype
     stage: str | None
-    checked: str | None = None  # as for a `Ref`
+    checked: str | None = None  # see `Ref.checked`
 
     @classmethod
     def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, RowSelection]) -> "ShardRowsColumn | None":
-        """None unless the shards, which both have as keys, are alike and have all the rows."""
-        shards = [(tensors[shard], picks) for shard, picks in picked.items()]
+        """Return the column, or None if the shards differ or lack a row. Both mappings are keyed by shard."""
+        shards = [(tensors[shard], selection) for shard, selection in picked.items()]
         first = shards[0][0]
         for ref, (_, rows) in shards:
             if type(ref) is not Ref or ref.strides or not ref.shape or not 0 <= min(rows) <= max(rows) < ref.shape[0]:
@@ -100,43 +100,43 @@ class ShardRowsColumn(Column):
 
     def _expand(self) -> list[Any]:
         items: list[Any] = [None] * self.length
-        for ref, (places, rows) in self.shards:
-            for place, row in zip(places, map(ref.row_taker(), rows), strict=True):
-                items[place], row.stage, row.checked = row, self.stage, self.checked
+        for ref, (positions, rows) in self.shards:
+            for position, row in zip(positions, map(ref.row_taker(), rows), strict=True):
+                items[position], row.stage, row.checked = row, self.stage, self.checked
         return items
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
         size = math.prod(self.shape) * self.dtype.itemsize
         return ((ref.file, ref.offset + row * size, size) for ref, (_, rows) in self.shards for row in rows if size)
 
-    def _blocks(self, together: int) -> Mapping[int, Sequence[tuple[Ref, RowSelection]]]:
-        """Divide the batch into blocks of `together` samples, and return the rows of each by its first place."""
-        if together >= self.length:
+    def _blocks(self, per_block: int) -> Mapping[int, Sequence[tuple[Ref, RowSelection]]]:
+        """Split the batch into blocks of `per_block` samples, and return their rows by first batch position."""
+        if per_block >= self.length:
             return {0: self.shards}
         blocks: dict[int, list[tuple[Ref, RowSelection]]] = defaultdict(list)
-        for ref, (places, rows) in self.shards:
+        for ref, (positions, rows) in self.shards:
             end = 0
-            for number, members in groupby(places, lambda place: place // together):
+            for number, members in groupby(positions, lambda position: position // per_block):
                 start, end = end, end + len(list(members))
-                blocks[number * together].append((ref, (places[start:end], rows[start:end])))
+                blocks[number * per_block].append((ref, (positions[start:end], rows[start:end])))
         return blocks
 
     def write(self, out: torch.Tensor) -> None:
-        """As `fill` does."""
+        """Write each row to `out[i]`, as `fill` does."""
         if out.dtype != self.dtype or not out.numel():
             fill(self._items, out)
             return
         target, stage = bytes_of(out), self.stage
         size = len(target) // self.length
-        together = self.length if self.checked is None else max(BLOCK * self.length // out.numel(), 1)
+        per_block = self.length if self.checked is None else max(BLOCK * self.length // out.numel(), 1)
         try:
             with timed(stage):
-                for start, shards in self._blocks(together).items():
-                    for ref, (places, rows) in shards:
+                for start, shards in self._blocks(per_block).items():
+                    for ref, (positions, rows) in shards:
                         offsets = [ref.offset + row * size for row in rows]
-                        ref.file.scatter(offsets, size, target, [place * size for place in places])
-                    if self.checked is not None and not surely_finite(block := out[start : start + together]):
-                        fill(self._items[start : start + together], block)  # which finds the fault and names it
+                        ref.file.scatter(offsets, size, target, [position * size for position in positions])
+                    if self.checked is not None and not surely_finite(block := out[start : start + per_block]):
+                        fill(self._items[start : start + per_block], block)  # raises, and names the bad row
         except SampleError as error:
             error.stage = error.stage or stage
             raise

@@ -1,4 +1,4 @@
-"""Arithmetic that runs in float32, block by block, on its way into the batch."""
+"""Lazy tensors that are computed in float32, block by block, as they are written into the batch."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -36,7 +36,7 @@ class Constant(Lazy):
         return torch.tensor(self.value, dtype=torch.float64, device="cpu").to(self.dtype)
 
     def fits(self) -> bool:
-        """A float may be rounded; a whole number or a bool must be the value."""
+        """Tell whether the dtype can hold the value. A float may be rounded, but an integer or a bool may not."""
         return self.dtype.is_floating_point or self.scalar().item() == self.value
 
 
@@ -56,21 +56,21 @@ class Converted(Lazy):
         if out.dtype == values[0].dtype:
             fill(sources, out)
             return
-        for group, place in _groups(sources, out):
-            with scratch(place.shape, values[0].dtype) as block:
+        for group, target in _groups(sources, out):
+            with scratch(target.shape, values[0].dtype) as block:
                 fill(group, block)
-                copy_checked(block, place)
+                copy_checked(block, target)
 
 
 class Replacement(Converted):
-    """A tensor that was given in place of a sample's own. Each sample gets a copy."""
+    """A given tensor that replaces a sample's value. Each sample gets a copy."""
 
     __slots__ = ()
     stage = "dropout"
 
 
 class Checked(Converted):
-    """A value that is tested for NaN and Inf as it is written. A `Ref` needs none, as it can test itself."""
+    """A lazy tensor that is tested for NaN and Inf as it is written. A `Ref` has a faster test built in."""
 
     __slots__ = ("name", "stage")
 
@@ -83,10 +83,10 @@ class Checked(Converted):
 
     @classmethod
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
-        for group, place in _groups(values, out):
-            fill([value.source for value in group], place)
+        for group, target in _groups(values, out):
+            fill([value.source for value in group], target)
             try:
-                for value in () if surely_finite(place) else group:  # a cast may have added or hidden an Inf
+                for value in () if surely_finite(target) else group:  # a cast may have added or hidden an Inf
                     check_field(Converted(value.source, value.dtype).tensor(), value.name)
             except SampleError as error:
                 error.stage = values[0].stage
@@ -94,7 +94,7 @@ class Checked(Converted):
 
 
 class Affine(Lazy):
-    """(source - shift) / divisor * factor. The terms are float32 and broadcast to the source's shape."""
+    """The lazy value (source - shift) / divisor * factor. The float32 terms broadcast to the source's shape."""
 
     __slots__ = ("source", "terms")
     stage = "normalize"
@@ -112,9 +112,9 @@ class Affine(Lazy):
     @classmethod
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
         shift, divisor, factor = values[0].terms
-        for group, place in _groups([value.source for value in values], out):
+        for group, target in _groups([value.source for value in values], out):
             in_place = values[0].dtype == out.dtype == torch.float32
-            with nullcontext(place) if in_place else scratch(place.shape, torch.float32) as block:
+            with nullcontext(target) if in_place else scratch(target.shape, torch.float32) as block:
                 fill(group, block)
                 if shift is not None:
                     block.sub_(shift)
@@ -123,15 +123,15 @@ class Affine(Lazy):
                 if factor != 1:
                     block.mul_(factor)
                 if not in_place:
-                    _round(block, values[0].dtype, place)
+                    _round(block, values[0].dtype, target)
 
 
 class Gaussian(Lazy):
-    """mean + std * noise, where `spread` is the std, or the log-variance if `form` says so."""
+    """The lazy value mean + std * noise. `spread` is the std, or the log-variance if `form` says so."""
 
     __slots__ = ("form", "mean", "seed", "spread")
     stage = "sample_latent"
-    Form = tuple[bool, tuple[float, float] | None]  # is it a log-variance; its clamp
+    Form = tuple[bool, tuple[float, float] | None]  # whether it is a log-variance, and its bounds
 
     def __init__(self, mean: Tensorlike, spread: Tensorlike, form: Form, seed: int, dtype: torch.dtype) -> None:
         self.mean, self.spread, self.form, self.seed = mean, spread, form, seed
@@ -148,12 +148,12 @@ class Gaussian(Lazy):
     @classmethod
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
         generator = torch.Generator()
-        for group, place in _groups(values, out):
-            with scratch(place.shape, torch.float32) as noise:
+        for group, target in _groups(values, out):
+            with scratch(target.shape, torch.float32) as noise:
                 for value, row in zip(group, noise, strict=True):
-                    # One draw a sample: drawing block by block would give other values.
+                    # Draw once per sample, because drawing block by block would give different values.
                     row.normal_(generator=generator.manual_seed(value.seed))
-                group[0].combine(group, noise, place)
+                group[0].combine(group, noise, target)
 
     def combine(self, group: Sequence[Self], noise: torch.Tensor, out: torch.Tensor) -> None:
         is_logvar, clamp = self.form
@@ -166,18 +166,18 @@ class Gaussian(Lazy):
             if dim is None
             else zip(noise.split(length, dim + 1), out.split(length, dim + 1), strict=True)
         )
-        for number, (own_noise, place) in enumerate(tiles):
+        for number, (tile_noise, target) in enumerate(tiles):
             parts: Sequence[Tensorlike] = sources
             if dim is not None:
-                parts = [narrow(x, dim + are_joined, number * length, place.shape[dim + 1]) for x in sources]
-            with scratch((len(group), 2, *place.shape[1:]), torch.float32) as block:
+                parts = [narrow(x, dim + are_joined, number * length, target.shape[dim + 1]) for x in sources]
+            with scratch((len(group), 2, *target.shape[1:]), torch.float32) as block:
                 fill(parts, block if are_joined else block.flatten(0, 1))
                 mean, std = block.unbind(1)
                 if clamp is not None:
                     std.clamp_(*clamp)
                 if is_logvar:
                     std.mul_(0.5).exp_()
-                _round(std.mul_(own_noise).add_(mean), self.dtype, place)  # not addcmul, which may round only once
+                _round(std.mul_(tile_noise).add_(mean), self.dtype, target)  # not addcmul, which may round only once
 
 
 def _ranges(value: Tensorlike) -> Iterator[tuple[File, int, int]]:
@@ -189,14 +189,14 @@ def _round(block: torch.Tensor, dtype: torch.dtype, out: torch.Tensor) -> None:
 
 
 def _groups(values: Sequence[T], out: torch.Tensor) -> Iterator[tuple[Sequence[T], torch.Tensor]]:
-    """As many values at a time as fit a block, and at least one."""
-    together = max(BLOCK * len(values) // out.numel(), 1)
-    for start in range(0, len(values), together):
-        yield values[start : start + together], out[start : start + together]
+    """Yield as many values at a time as fit a block, at least one, with their slice of `out`."""
+    per_block = max(BLOCK * len(values) // out.numel(), 1)
+    for start in range(0, len(values), per_block):
+        yield values[start : start + per_block], out[start : start + per_block]
 
 
 def _tiling(mean: Tensorlike, spread: Tensorlike) -> tuple[int | None, int]:
-    """The dimension that varies slowest in the file, and how much of it fits a block. None: all at once."""
+    """Return the dimension that varies slowest in the file and how much of it fits a block, or None not to split."""
     count = math.prod(mean.shape)
     if count <= BLOCK or not isinstance(mean, Ref) or not isinstance(spread, Ref):
         return None, 0
@@ -206,7 +206,7 @@ def _tiling(mean: Tensorlike, spread: Tensorlike) -> tuple[int | None, int]:
 
 
 def _joined(first: Tensorlike, second: Tensorlike) -> Ref | None:
-    """Both as one reference [2, ...], so that chunks of one channels-last tensor are read once."""
+    """Return both as one reference [2, ...] if possible, so that halves of a channels-last tensor are read once."""
     if not isinstance(first, Ref) or not isinstance(second, Ref):
         return None
     if (first.file, first.family(), first.strides) != (second.file, second.family(), second.strides):

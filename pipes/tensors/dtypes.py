@@ -1,4 +1,4 @@
-"""Dtypes by name, and which of them a field gets."""
+"""Parses dtype names, and decides which dtype each field is cast to."""
 
 import fnmatch
 import math
@@ -10,13 +10,13 @@ import torch
 from ..errors import RecipeError
 from ..messages import suggest
 from .lazy import Tensorlike
-from .tree import TENSORS, as_tensors, is_structure, map_tensors, same_container, tensors
+from .tree import TENSORS, as_tensors, children, is_structure, map_tensors, same_container, tensors
 
 Dtype = torch.dtype | str
 Dtypes = Dtype | Mapping[str, Dtype | None] | None
-"""One dtype for latents and embeddings, None for as stored, or either by name, dotted path or glob, or "*"."""
+"""A default dtype, None to keep the stored ones, or a mapping to either from names, dotted paths, globs and "*"."""
 
-SMALL = 8  # values in the longest vector that one dtype for all fields leaves alone, such as a size or a crop box
+SMALL = 8  # a default dtype does not apply to vectors of up to this length, such as a size or a crop box
 
 _BY_NAME = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _BY_NAME |= {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
@@ -52,10 +52,10 @@ def is_small(shape: Sequence[int], varies: bool = False) -> bool:
     return not shape or (not varies and math.prod(shape[:-1]) == 1 and shape[-1] <= SMALL)
 
 
-class Rule(NamedTuple):
+class CastRule(NamedTuple):
     dtype: Dtype | None
     is_default: bool = False  # it does not name the field, so it applies only to floats that are not small
-    takes_numbers: bool = False  # this very place is named, so numerals and lists of numbers become tensors too
+    takes_numbers: bool = False  # this exact path is named, so numerals and lists of numbers become tensors too
 
     def result(self, stored: torch.dtype, small: bool = False) -> torch.dtype:
         if self.dtype is None or (self.is_default and (small or not stored.is_floating_point)):
@@ -63,16 +63,16 @@ class Rule(NamedTuple):
         return to_dtype(self.dtype)
 
 
-def rule_for(dtypes: Dtypes, field: str, path: str | None = None) -> Rule:
-    """Find the rule for a dotted `path` that starts with `field`. The longest name wins, and then the first glob."""
+def rule_for(dtypes: Dtypes, field: str, path: str | None = None) -> CastRule:
+    """Find the rule for a dotted `path` that starts with `field`. The longest name wins, then the first glob."""
     if not isinstance(dtypes, Mapping):
-        return Rule(dtypes, True)
-    places = [path or field]
-    while len(places[-1]) > len(field):
-        places.append(places[-1].rpartition(".")[0])
-    globs = ((name, x) for name in dtypes if name != "*" for x in reversed(places) if fnmatch.fnmatchcase(x, name))
-    name, place = next(((x, x) for x in places if x in dtypes), None) or next(globs, ("*", None))
-    return Rule(dtypes.get(name), name == "*", place == places[0] and dtypes[name] is not None)
+        return CastRule(dtypes, True)
+    candidates = [path or field]  # the path and its parents
+    while len(candidates[-1]) > len(field):
+        candidates.append(candidates[-1].rpartition(".")[0])
+    globs = ((name, x) for name in dtypes if name != "*" for x in reversed(candidates) if fnmatch.fnmatchcase(x, name))
+    name, matched = next(((x, x) for x in candidates if x in dtypes), None) or next(globs, ("*", None))
+    return CastRule(dtypes.get(name), name == "*", matched == candidates[0] and dtypes[name] is not None)
 
 
 def cast_tensors(
@@ -84,16 +84,15 @@ def cast_tensors(
     path: str,
     seen: dict[object, tuple[Tensorlike, Any]] | None = None,
 ) -> Any:
-    """Return `value`, which lies at `path`, with each tensor converted to the dtype that its rule gives.
+    """Return `value`, which is at `path`, with each tensor converted to the dtype that its rule gives.
 
-    `small` judges a tensor by its path and shape. `seen` keeps shared tensors shared.
+    `small` tests a tensor by its path and shape. `seen` keeps shared tensors shared.
     """
     seen = {} if seen is None else seen
-    goes_in = isinstance(dtypes, Mapping) and (not path or any(name.startswith(f"{path}.") for name in dtypes))
-    if goes_in and (isinstance(value, Mapping) or is_structure(value)):
+    has_inner_rules = isinstance(dtypes, Mapping) and (not path or any(name.startswith(f"{path}.") for name in dtypes))
+    if has_inner_rules and (isinstance(value, Mapping) or is_structure(value)):
         items = {}
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            inner = f"{path}.{key}" if path else str(key)
+        for key, inner, item in children(value, path):
             item = as_tensors(item, inner) if rule_for(dtypes, field or inner, inner).takes_numbers else item
             items[key] = cast_tensors(convert, small, dtypes, item, field or inner, inner, seen)
         return items if isinstance(value, Mapping) else same_container(value, items.values())
@@ -105,7 +104,7 @@ def cast_tensors(
         if dtype != tensor.dtype and rule.is_default and small(inner, tensor.shape):
             dtype = tensor.dtype
         if (key := (id(tensor), dtype)) not in seen:
-            seen[key] = tensor, convert(tensor, dtype)  # holding the tensor keeps its id taken
+            seen[key] = tensor, convert(tensor, dtype)  # holding the tensor keeps its id from being reused
         return seen[key][1]
 
     if isinstance(value, TENSORS):

@@ -1,4 +1,4 @@
-"""Tests for NaN, Inf and overflow that are cheap enough to run on each block on its way into the batch."""
+"""Checks for NaN, Inf and overflow that are cheap enough to run on each block that is written into a batch."""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _INF_BITS = {
 
 @contextmanager
 def finite_checks(enabled: bool) -> Iterator[None]:
-    """Unless `enabled`, turn off every check inside the block but those of a `check_finite` that the user wrote."""
+    """Turn off the automatic checks inside the block, unless `enabled`. An explicit `check_finite` still runs."""
     token = automatic_checks.set(enabled and automatic_checks.get())
     try:
         yield
@@ -54,7 +54,7 @@ def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: st
 
 
 def check_field(tensor: torch.Tensor, name: str) -> None:
-    """Do as `require_finite` for a field that is being loaded, with advice on the arguments that settle it."""
+    """Call `require_finite` for a field that is being loaded, with advice on the relevant arguments."""
     require_finite(tensor, name, None, f" {_ADVICE}")
 
 

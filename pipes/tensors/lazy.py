@@ -1,4 +1,4 @@
-"""The promise of a tensor, and the one function that keeps it."""
+"""The base class of lazy tensors, and `fill`, which writes them into a real tensor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,12 +17,12 @@ Shape = tuple[int, ...]
 
 
 class Lazy(ABC):
-    """Has a shape and a dtype, and no values until `fill` writes them to where they belong."""
+    """A lazy tensor has a shape and a dtype, but no values until `fill` writes them to their destination."""
 
     __slots__ = ("dtype", "shape")
     shape: Shape
     dtype: torch.dtype
-    stage: str | None  # whose work this is, for errors and profiles
+    stage: str | None  # the stage that errors and profiles attribute the work to
     is_readable: ClassVar[bool] = True
 
     @classmethod
@@ -30,15 +30,15 @@ class Lazy(ABC):
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
         """Write values of one shape, dtype and `family` to the contiguous, non-empty `out[i]`.
 
-        The result is as if each were made in its own dtype and then cast to `out`'s.
+        The result is the same as creating each value in its dtype and then casting it to that of `out`.
         """
 
     def family(self) -> Hashable:
-        """Equal for values that `write` can take together."""
+        """Return a key that is equal for values that one call of `write` can handle together."""
         return type(self), self.dtype
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
-        """The (file, offset, length) ranges that `write` will read."""
+        """Yield the (file, offset, length) ranges that `write` will read."""
         return iter(())
 
     def tensor(self) -> torch.Tensor:
@@ -52,14 +52,14 @@ Tensorlike = Lazy | torch.Tensor
 
 def fill(values: Sequence[Tensorlike], out: torch.Tensor) -> None:
     """Write each of `values`, which have one shape, to the contiguous `out[i]`, in `out`'s dtype."""
-    if not out.numel():  # an empty tensor still needs its real dtype
+    if not out.numel():  # an unreadable tensor must raise even if it is empty, as its dtype is unknown
         values = [value for value in values if isinstance(value, Lazy) and not value.is_readable]
     start = 0
     for family, members in groupby(values, lambda value: value.family() if isinstance(value, Lazy) else None):
         group: list[Any] = list(members)
         if family is None:
-            for place, value in enumerate(group, start):
-                copy_checked(value.detach(), out[place])
+            for index, value in enumerate(group, start):
+                copy_checked(value.detach(), out[index])
         else:
             try:
                 with timed(group[0].stage):
@@ -72,7 +72,7 @@ def fill(values: Sequence[Tensorlike], out: torch.Tensor) -> None:
 
 
 def narrow(value: Tensorlike, dim: int, start: int, length: int) -> Tensorlike:
-    """A part of `value`, still unread if its kind allows that."""
+    """Return a slice of `value`, which stays unread if its class supports that."""
     if isinstance(value, Lazy) and not hasattr(value, "narrow"):
         value = value.tensor()
     part: Tensorlike = value.narrow(dim, start, length)

@@ -1,16 +1,16 @@
-"""Numbers as people and spreadsheets write them."""
+"""Parses numbers that are written with thousands separators or a decimal comma."""
 
 import re
 
-_GAPS = " '’\xa0\u202f"  # between thousands
+_GAPS = " '’\xa0\u202f"  # characters that can only separate thousands
 
 
-def _spelling(point: str, separators: str) -> re.Pattern[str]:
+def _number_pattern(point: str, separators: str) -> re.Pattern[str]:
     whole = rf"[1-9]\d{{0,2}}(?P<gap>[{separators}])\d{{3}}(?:(?P=gap)\d{{3}})*|\d*"
     return re.compile(rf"[+-]?(?=[{point}]?\d)(?:{whole})(?:[{point}]\d*)?(?:[eE][+-]?\d+)?", re.ASCII)
 
 
-_WITH_POINT, _WITH_COMMA = _spelling(".", "," + _GAPS), _spelling(",", "." + _GAPS)
+_WITH_POINT, _WITH_COMMA = _number_pattern(".", "," + _GAPS), _number_pattern(",", "." + _GAPS)
 _NOT_FINITE = re.compile("[+-]?(nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _FROM_POINT, _FROM_COMMA = str.maketrans("", "", "," + _GAPS), str.maketrans(",", ".", "." + _GAPS)
 
@@ -22,9 +22,9 @@ def decimal_marks(text: str) -> str:
 
 
 def plain_numeral(text: str, decimal: str | None = None) -> str:
-    """Return `text` as `float` reads it: "1.234,5" gives "1234.5". A ValueError says what is wrong with it.
+    """Return `text` in the form that `float` reads, such as "1234.5" for "1.234,5", or raise a ValueError.
 
-    The `decimal` mark settles "1,234" and "1.234". Without it, the first raises and the second is what it is in Python.
+    The `decimal` mark decides "1,234" and "1.234". Without it, the first raises and the second is read as in Python.
     """
     numeral = text.strip().replace("−", "-")
     if _NOT_FINITE.fullmatch(numeral):

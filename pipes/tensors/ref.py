@@ -1,4 +1,4 @@
-"""A tensor that lies in a file."""
+"""A lazy tensor that refers to bytes in a file."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,12 +15,12 @@ from .finite import check_field, copy_checked
 from .lazy import Lazy, Shape
 from .scratch import BLOCK, bytes_of, scratch
 
-MAX_GAP = 512  # bytes between two wanted runs that cost less to read than a second system call
-MAX_EMPTY_ROWS = 1 << 16  # in a file of any size
+MAX_GAP = 512  # reading a gap of this many bytes between two runs costs less than a second system call
+MAX_EMPTY_ROWS = 1 << 16  # rows of an empty tensor that are allowed however small its file is
 
 
 def check_shape(shape: Shape, size: int) -> None:
-    """A tensor without elements needs no bytes, so only this ties its shape to the `size` of its file."""
+    """Raise if the shape of an empty tensor is implausible. It needs no bytes, so no other check limits it."""
     if 0 in shape:
         rows = math.prod(takewhile(bool, shape))
         if rows > max(size, MAX_EMPTY_ROWS) or math.prod(filter(None, shape)) >= 1 << 48:
@@ -39,7 +39,7 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 
 @lru_cache(maxsize=64)
 def _runs(shape: Shape, steps: Shape, size: int) -> tuple[list[int], int, Shape]:
-    """Where each run of bytes starts, its length in elements, and the strides once the runs are packed."""
+    """Return the start of each contiguous run of bytes, its length in elements, and the strides of the packed runs."""
     strides, starts, extent = list(steps), [0], 1
     for dim in sorted(range(len(steps)), key=steps.__getitem__):
         count, stride = shape[dim], steps[dim]
@@ -52,10 +52,10 @@ def _runs(shape: Shape, steps: Shape, size: int) -> tuple[list[int], int, Shape]
 
 
 class Ref(Lazy):
-    """Little-endian elements from byte `offset` on. `strides` count elements; None means row-major.
+    """A reference to little-endian elements that start at byte `offset`. `strides` count elements; None is row-major.
 
-    Whoever makes one has checked that it lies inside the file. If `checked` holds a field's name, reading raises for
-    NaN and Inf, and so does reading any part.
+    The caller must check that it is inside the file. If `checked` holds a field's name, reading the tensor or any part
+    of it raises for NaN and Inf.
     """
 
     __slots__ = ("checked", "file", "offset", "stage", "strides")
@@ -85,7 +85,7 @@ class Ref(Lazy):
         return type(self), self.dtype, self.checked
 
     def restrided(self, skip: int, shape: Shape, strides: Shape) -> "Ref":
-        """Another view of the same elements, starting `skip` elements on."""
+        """Return another view of the same data that starts `skip` elements later, like `torch.as_strided`."""
         offset = self.offset + skip * self.dtype.itemsize
         steps = None if _is_dense(shape, strides) else strides
         return Ref(self.file, offset, self.dtype, shape, steps, self.stage, self.checked)
@@ -100,7 +100,7 @@ class Ref(Lazy):
         return self.restrided(skip, tuple(shape), tuple(strides))
 
     def row_taker(self) -> Callable[[Any], "Ref"]:
-        """A function from a row's number to that row. It runs once a sample, so it does little."""
+        """Return a function that maps a row number to that row. It runs once per sample, so it must be cheap."""
         file, offset, dtype, stage, checked = self.file, self.offset, self.dtype, self.stage, self.checked
         count, shape = self.shape[0] if self.shape else 0, self.shape[1:]
         step = self.steps()[0] * dtype.itemsize if count else 0
@@ -127,8 +127,8 @@ class Ref(Lazy):
         first = values[0]
         try:
             if any(value.strides for value in values):
-                for value, place in zip(values, out, strict=True):
-                    value.write_strided(place)
+                for value, target in zip(values, out, strict=True):
+                    value.write_strided(target)
             elif first.dtype == out.dtype and first.checked is None:
                 _read_dense(values, out)
             else:
@@ -149,19 +149,19 @@ class Ref(Lazy):
     def write_strided(self, out: torch.Tensor) -> None:
         offsets, extent, strides = self._runs()
         length = extent * self.dtype.itemsize
-        places = range(0, len(offsets) * length, length)
+        positions = range(0, len(offsets) * length, length)
         if self.dtype == out.dtype and _is_dense(self.shape, strides):
-            self.file.scatter(offsets, length, bytes_of(out), places)
+            self.file.scatter(offsets, length, bytes_of(out), positions)
             if self.checked is not None:
                 check_field(out, self.checked)
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:
-            self.file.scatter(offsets, length, bytes_of(packed), places)
+            self.file.scatter(offsets, length, bytes_of(packed), positions)
             copy_checked(packed.as_strided(self.shape, strides), out, self.checked)
 
 
 class Unreadable(Ref):
-    """A tensor that is refused for `cause` once its values are needed. Until then it counts as one repeated byte."""
+    """A tensor that raises with `cause` once its values are needed. Until then it acts as one repeated byte."""
 
     __slots__ = ("cause",)
     is_readable = False
@@ -185,23 +185,23 @@ def _read_dense(values: Sequence[Ref], out: torch.Tensor) -> None:
     target = bytes_of(out)
     length = len(target) // len(values)
     by_file: dict[File, tuple[list[int], list[int]]] = {}
-    for place, value in zip(range(0, len(target), length), values, strict=True):
-        offsets, places = by_file.get(value.file) or by_file.setdefault(value.file, ([], []))
+    for position, value in zip(range(0, len(target), length), values, strict=True):
+        offsets, positions = by_file.get(value.file) or by_file.setdefault(value.file, ([], []))
         offsets.append(value.offset)
-        places.append(place)
-    for file, (offsets, places) in by_file.items():
-        file.scatter(offsets, length, target, places)
+        positions.append(position)
+    for file, (offsets, positions) in by_file.items():
+        file.scatter(offsets, length, target, positions)
 
 
 def _read_in_blocks(values: Sequence[Ref], out: torch.Tensor) -> None:
     """Cast and check each block while it is in the cache: several small values at once, or a large one in pieces."""
     dtype, checked, count = values[0].dtype, values[0].checked, out.shape[1]
-    together, piece = max(BLOCK // count, 1), min(BLOCK, count)
+    per_block, piece = max(BLOCK // count, 1), min(BLOCK, count)
     in_place = dtype == out.dtype  # copying a tensor to itself costs nothing
-    with scratch((together, piece), dtype) as buffer:
+    with scratch((per_block, piece), dtype) as buffer:
         if piece == count:
-            for start in range(0, len(values), together):
-                group, part = values[start : start + together], out[start : start + together]
+            for start in range(0, len(values), per_block):
+                group, part = values[start : start + per_block], out[start : start + per_block]
                 block = part if in_place else buffer[: len(group)]
                 _read_dense(group, block)
                 copy_checked(block, part, checked)

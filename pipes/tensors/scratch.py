@@ -1,4 +1,4 @@
-"""Reused working memory. A fresh tensor costs a page fault every 4 KiB, which is most of a read's time."""
+"""Reusable working memory. A new tensor costs a page fault every 4 KiB, which is most of a read's time."""
 
 import math
 import threading
@@ -11,40 +11,40 @@ import torch
 from numpy.typing import NDArray
 
 
-def _block() -> int:
-    """As many float32 values as fit the second-level cache, but enough to keep Python's share small."""
+def _block_size() -> int:
+    """Return the number of float32 values that fit the L2 cache, but enough to keep Python's overhead small."""
     with suppress(OSError, ValueError):
         size = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
         return 1 << min(max((size // 4).bit_length() - 1, 17), 19)
     return 1 << 19
 
 
-BLOCK = _block()  # elements worked on at once. No result depends on it.
+BLOCK = _block_size()  # the number of elements that are processed at once. No result depends on it.
 
 
-class _Spare(threading.local):
+class _BufferPool(threading.local):
     def __init__(self) -> None:
         self.buffers: list[NDArray[np.uint8]] = []
 
 
-_spare = _Spare()
+_pool = _BufferPool()
 
 
 @contextmanager
 def scratch(shape: Sequence[int], dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """An uninitialised contiguous tensor with at least one element, valid inside the block."""
+    """Yield an uninitialised contiguous tensor with at least one element, which is valid only inside the block."""
     count = math.prod(shape)
     needed = count * dtype.itemsize + 64
-    buffer = _spare.buffers.pop() if _spare.buffers else None
+    buffer = _pool.buffers.pop() if _pool.buffers else None
     if buffer is None or len(buffer) < needed:
         buffer = np.empty(needed, np.uint8)
     try:
         aligned = -buffer.__array_interface__["data"][0] % 64
         yield torch.frombuffer(buffer, dtype=dtype, count=count, offset=aligned).view(shape)
     finally:
-        _spare.buffers.append(buffer)
+        _pool.buffers.append(buffer)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
+    """Return the memory of a contiguous CPU tensor as bytes."""
     return tensor.view(-1).view(torch.uint8).numpy().data

@@ -1,4 +1,4 @@
-"""Time and bytes by stage. Deferred work counts for the stage that asked for it, wherever it runs."""
+"""Records the time and bytes of each stage. Deferred work counts for the stage that requested it."""
 
 import time
 from collections.abc import Iterator
@@ -18,26 +18,26 @@ class Cost:
 class _Recorder:
     def __init__(self, costs: dict[str, Cost]) -> None:
         self.costs = costs
-        self.open: list[str] = []
-        self.mark = 0.0, 0
+        self.stack: list[str] = []
+        self.last_reading = 0.0, 0
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
         self._charge()
-        self.open.append(name)
+        self.stack.append(name)
         try:
             yield
         finally:
             self._charge()
-            self.open.pop()
+            self.stack.pop()
 
     def _charge(self) -> None:
         now = time.perf_counter(), IO_COUNTERS.read + IO_COUNTERS.fetched
-        if self.open:
-            cost = self.costs.setdefault(self.open[-1], Cost())
-            cost.seconds += now[0] - self.mark[0]
-            cost.bytes += now[1] - self.mark[1]
-        self.mark = now
+        if self.stack:
+            cost = self.costs.setdefault(self.stack[-1], Cost())
+            cost.seconds += now[0] - self.last_reading[0]
+            cost.bytes += now[1] - self.last_reading[1]
+        self.last_reading = now
 
 
 _recorder: ContextVar[_Recorder | None] = ContextVar("latentpipes_recorder", default=None)
@@ -45,7 +45,7 @@ _IDLE = nullcontext()
 
 
 def timed(name: str | None) -> AbstractContextManager[None]:
-    """Charge the block to `name`, less the blocks inside it."""
+    """Charge the block to `name`, excluding any timed blocks inside it."""
     recorder = _recorder.get()
     return _IDLE if recorder is None or name is None else recorder.section(name)
 

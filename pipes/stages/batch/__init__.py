@@ -1,1 +1,1 @@
-"""Stages that say how samples are ordered, collated and brought to a device."""
+"""Stages that decide how samples are ordered, collated and moved to a device."""

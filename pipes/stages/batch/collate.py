@@ -1,8 +1,8 @@
-"""The stages that say how samples become a batch."""
+"""The stages that decide how samples become a batch."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from ...core.collation import Collation
 from ...core.names import is_glob
@@ -15,7 +15,7 @@ CollateModes = CollateMode | Mapping[str, CollateMode]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Pads(Stage):
+class _PaddingArguments(Stage):
     pad_dim: int | Mapping[str, int] | None = 0
     pad_value: float | Mapping[str, float] | None = 0
     pad_to: int | Mapping[str, int] | None = None
@@ -37,8 +37,8 @@ class _Pads(Stage):
 
 
 @dataclass(frozen=True)
-class CollateAs(_Pads, RowsStage):
-    """Say how fields are collated unless `collate` says otherwise, so that a recipe can end with samples.
+class CollateAs(_PaddingArguments, RowsStage):
+    """Set how fields are collated unless `collate` overrides it, so that a recipe can end with samples.
 
         pipe.collate_as({"text": "pad"}, pad_to=512)
 
@@ -50,10 +50,10 @@ class CollateAs(_Pads, RowsStage):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        told = self._collation(self.mode)
-        paths = [*told.modes, *told.padded_paths()]
+        collation = self._collation(self.mode)
+        paths = [*collation.modes, *collation.padded_paths()]
         try:
-            told.require_used([path for path in paths if (told.named_mode(path, {}) or told.default({})) == "pad"])
+            collation.require_used([path for path in paths if collation.effective_mode(path, {}) == "pad"])
         except RecipeError as error:
             raise RecipeError(f"{self.describe()}: {error}") from None
 
@@ -61,20 +61,17 @@ class CollateAs(_Pads, RowsStage):
         return Declaration((), closes=True)
 
     def run(self, rows: Rows) -> None:
-        told = self._collation(self.mode)
-        rows.require_paths(told.padded_paths())
-        hints: dict[str, Any] = {}
-        for pattern, mode in told.modes.items():
+        collation = self._collation(self.mode)
+        rows.require_paths(collation.padded_paths())
+        modes = {path: "pad" for path in collation.padded_paths() if collation.effective_mode(path, {}) == "pad"}
+        for pattern, mode in collation.modes.items():
             rows.require_paths([] if is_glob(pattern) else [pattern])
-            hints |= dict.fromkeys(["*"] if pattern == "*" else rows.names([pattern]), mode)
-        hints = {
-            path: "pad" for path in told.padded_paths() if (told.named_mode(path, {}) or told.default({})) == "pad"
-        } | hints
-        rows.modes |= {path: told.padding(path) if mode == "pad" else mode for path, mode in hints.items()}
+            modes |= dict.fromkeys(["*"] if pattern == "*" else rows.names([pattern]), mode)
+        rows.modes |= {path: collation.padding(path, {}) if mode == "pad" else mode for path, mode in modes.items()}
 
 
 @dataclass(frozen=True)
-class Collate(_Pads, CollateStage):
+class Collate(_PaddingArguments, CollateStage):
     """Make the batch from its samples. A pipe without this stage gets the default one.
 
         pipe.batch(8).collate({"text": "pad"}, pad_multiple=64)
@@ -85,7 +82,7 @@ class Collate(_Pads, CollateStage):
         mode: "stack" (the default), "cat" on the first dimension, "list", or "pad"; or a mapping from names, dotted
             paths and globs to those. "cat" joins samples of uneven length only for a field that is named. "pad" fills
             up to the batch's longest sample, and adds `<field>_mask`, true where there is data.
-        pad_dim: the dimension to pad; by default the first. Each `pad_` argument may be a mapping by field, wins over
+        pad_dim: the dimension to pad; by default the first. Each `pad_` argument may be a mapping by field, overrides
             `collate_as`, and is an error where nothing is padded.
         pad_value: what to fill with; by default 0
         pad_to: always pad to this length; with `pad_multiple`, at most

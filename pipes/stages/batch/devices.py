@@ -1,4 +1,4 @@
-"""Stages that run in the trainer and bring the batch to its device."""
+"""Stages that run in the trainer's process and move the batch to its device."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -30,7 +30,7 @@ class ToDevice(DeviceStage):
         pipe.batch(8).to_device("auto", dtype="bfloat16")
 
     Args:
-        device: "auto" is this rank's accelerator if there is one, and null stays put
+        device: "auto" is this rank's accelerator if there is one, and null does not move the batch
         dtype: for latents and embeddings, or a mapping as in `cast`. Bools, integers, scalars and unpadded vectors of
             at most 8 values keep theirs, because bfloat16 would turn a timestep of 0.9987 into 1.0.
         keep: more fields not to cast, as names, dotted paths or globs

@@ -1,4 +1,4 @@
-"""The order stages. They only declare; `order/` does the work."""
+"""The stages that order and group samples. They only hold settings, which `order/` applies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -31,13 +31,13 @@ class Shuffle(OrderStage):
 
 @dataclass(frozen=True)
 class Batch(OrderStage):
-    """Say how many samples make a batch, and which of them may share one.
+    """Set the batch size, and which samples may share a batch.
 
         pipe.batch(8)
         pipe.batch(8, by="shape", sizes={"16x21x60x104": 1}, per_rank=True)
 
     Args:
-        size: samples a batch on each rank; 1 if unset
+        size: the batch size on each rank; 1 if unset
         by: the table columns in which a batch's samples must agree. Each value is a bucket. "stream" is the source in a
             mix.
         sizes: a size for some buckets: a mapping from a bucket's value, or a function of that value. Write a shape as a
@@ -67,7 +67,7 @@ class Batch(OrderStage):
 
 @dataclass(frozen=True)
 class Pack(OrderStage):
-    """Join samples of different shapes into one sequence on each rank, in place of `batch`.
+    """Join samples of different shapes into one sequence on each rank, instead of `batch`.
 
         pipe.pack(32768, "shape", fields={"z": (1, 2, 2), "text": None})
 
@@ -75,10 +75,10 @@ class Pack(OrderStage):
     is, with `text_cu_seqlens` and `text_max_seqlen`.
 
     Args:
-        max_tokens: the most that a pack may hold
+        max_tokens: the most tokens that a pack may hold
         length: the table column with each sample's tokens, or with the shape of the first of `fields`
-        fields: those to join, each with its patch size, or with null if its first dimension counts tokens already. By
-            default that is every tensor. The other fields are collated as usual.
+        fields: the fields to join, each with its patch size, or with null if its first dimension counts tokens already.
+            By default that is every tensor. The other fields are collated as usual.
         pad_to: append zeros up to a multiple of this many tokens
         by: the columns in which a pack's samples must agree
         drop_last: leave out a last step that lacks a pack for some rank

@@ -1,4 +1,4 @@
-"""What the pixel stages share: the size, crop and flip of each sample, the range of its values, and the report."""
+"""The arguments that the pixel stages share: size, crop, flip, value range and report."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,12 +29,13 @@ FramingReport = dict[str, Any]
 def fit_for(size: Size | None, mode: ResizeMode) -> ResizeSpec | None:
     if size is None:
         return None
-    sizes = [(size, size)] if isinstance(size, int) else [size] if size and isinstance(size[0], int) else size
+    size = (size, size) if isinstance(size, int) else size
+    sizes = [size] if size and isinstance(size[0], int) else size
     return ResizeSpec(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
 
 
 def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
-    """Each sample's number above 0 in the column `name`, or the `last` so many numbers of its list."""
+    """Return each sample's positive integer in the column `name`, or the `last` numbers of its list."""
 
     def checked(value: Any) -> Any:
         value = materialize(value).tolist() if isinstance(value, TENSORS) else value
@@ -49,22 +50,22 @@ def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
 
 
 class Framing(NamedTuple):
-    """Of one sample."""
+    """The resize and the flip that were chosen for one sample."""
 
     fit: ResizeSpec | None
     flipped: bool
 
-    def facts(self, original: Sequence[int], pixels: Tensorlike) -> FramingReport:
+    def describe(self, original: Sequence[int], pixels: Tensorlike) -> FramingReport:
         top = left = 0
         if self.fit is not None and self.fit.crop:
-            (_, wide), rows, columns = replace(self.fit, sizes=(pixels.shape[-2:],)).plan(*original)  # type: ignore[arg-type]
-            top, left = rows.start, wide - columns.stop if self.flipped else columns.start
+            (_, width), rows, columns = replace(self.fit, sizes=(pixels.shape[-2:],)).plan(*original)  # type: ignore[arg-type]
+            top, left = rows.start, width - columns.stop if self.flipped else columns.start
         pairs = {"original_size": original, "offset": (top, left), "size": pixels.shape[-2:]}
         return {name: torch.tensor(pair, device="cpu") for name, pair in pairs.items()} | {"flipped": self.flipped}
 
 
 class Framed(RowsStage):
-    """A subclass declares these arguments, in its own order."""
+    """The base class of stages that resize, crop and flip. A subclass declares these fields in the order it needs."""
 
     size: SizeOrColumns | None
     mode: ResizeMode
@@ -73,7 +74,7 @@ class Framed(RowsStage):
     to_range: tuple[float, float] | None
     report: ReportFields
 
-    reports: ClassVar[Sequence[str]] = "original_size", "offset", "size", "flipped"
+    report_items: ClassVar[Sequence[str]] = "original_size", "offset", "size", "flipped"
 
     def __post_init__(self) -> None:
         with suppress(RecipeError):  # "256" is a number, not a column
@@ -86,7 +87,9 @@ class Framed(RowsStage):
         low, high = self.to_range or (0, 1)
         self.require(-math.inf < low < high < math.inf, "to_range is (black, white), such as (-1, 1)")
         for item in self.report.values() if isinstance(self.report, Mapping) else ():
-            self.require(item in self.reports, f"it cannot report {item!r}. {suggest(item, self.reports)[:-1]}")
+            self.require(
+                item in self.report_items, f"it cannot report {item!r}. {suggest(item, self.report_items)[:-1]}"
+            )
 
     def is_random(self) -> bool:
         return self.crop == "random" or 0 < self.flip < 1
@@ -100,18 +103,20 @@ class Framed(RowsStage):
     def framings(self, rows: Rows) -> list[Framing]:
         fits: list[ResizeSpec | None]
         if names := self.size_columns():
-            one = len(names) == 1
-            sizes = counts_in(rows, names[0], 2) if one else zip(*(counts_in(rows, x) for x in names), strict=True)
+            if len(names) == 1:
+                sizes = counts_in(rows, names[0], last=2)
+            else:
+                sizes = list(zip(*(counts_in(rows, name) for name in names), strict=True))
             fits = [fit_for(size, self.mode) for size in sizes]
         else:
             fits = [fit_for(self.size, self.mode)] * len(rows)  # type: ignore[arg-type]
         if self.crop == "random":
-            places = [(rng.uniform(), rng.uniform()) for rng in rows.rngs("crop")]
-            fits = [fit and replace(fit, place=place) for fit, place in zip(fits, places, strict=True)]
+            offsets = [(rng.uniform(), rng.uniform()) for rng in rows.rngs("crop")]
+            fits = [fit and replace(fit, place=offset) for fit, offset in zip(fits, offsets, strict=True)]
         flips = [rng.uniform() < self.flip for rng in rows.rngs("flip")] if self.flip else [False] * len(rows)
         return list(map(Framing, fits, flips))
 
-    def in_range(self, name: str, values: Sequence[Tensorlike]) -> Sequence[Tensorlike]:
+    def scale_to_range(self, name: str, values: Sequence[Tensorlike]) -> Sequence[Tensorlike]:
         if self.to_range is None:
             return values
         if other := next((value.dtype for value in values if value.dtype != torch.uint8), None):
@@ -121,8 +126,8 @@ class Framed(RowsStage):
         terms = shift, divisor, 1.0
         return [Affine(value, terms, torch.float32) for value in values]
 
-    def write_report(self, rows: Rows, facts: Sequence[FramingReport]) -> None:
+    def write_report(self, rows: Rows, reports: Sequence[FramingReport]) -> None:
         if isinstance(self.report, str):
-            rows[self.report] = facts
+            rows[self.report] = reports
         elif self.report:
-            rows.columns |= {field: [own[item] for own in facts] for field, item in self.report.items()}
+            rows.columns |= {field: [values[item] for values in reports] for field, item in self.report.items()}

@@ -1,4 +1,4 @@
-"""Images and video frames, as uint8 RGB with the channels before the height."""
+"""Stages that decode, resize and flip images and video frames, as uint8 RGB with the channels before the height."""
 
 import copy
 import math
@@ -33,11 +33,11 @@ class Resize(Framed):
         pipe.resize(["image", "depth"], 512, crop="random", flip=0.5)
 
     Args:
-        fields: those to treat alike
+        fields: the fields that get the same crop and flip
         size: a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken. It may
             also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
-        mode: "cover" keeps the aspect ratio and crops what sticks out; "stretch" scales each side by itself
-        crop: where, "center" or "random"
+        mode: "cover" keeps the aspect ratio and crops the excess; "stretch" scales each side separately
+        crop: the position of the crop, "center" or "random"
         flip: the probability of swapping left and right
         to_range: the values of black and white, such as (-1, 1), to turn uint8 into float32
         report: a field for a dict of what was done to the first field: `original_size` and `size` as (height, width),
@@ -62,16 +62,16 @@ class Resize(Framed):
         return [self.stage_name(), *as_list(self.fields)]
 
     def run(self, rows: Rows) -> None:
-        framings, facts = self.framings(rows), list[FramingReport]()
+        framings, reports = self.framings(rows), list[FramingReport]()
         for name in rows.require_names(as_list(self.fields)):
             values = []
             for framing, given in zip(framings, rows.loaded(rows.tensors(name)), strict=True):
                 pixels = resize(given, framing.fit)  # type: ignore[arg-type]
                 values.append(pixels.flip(-1) if framing.flipped else pixels)
-                if self.report and len(facts) < len(rows):
-                    facts.append(framing.facts(given.shape[-2:], pixels))
-            rows[name] = self.in_range(name, values)
-        self.write_report(rows, facts)
+                if self.report and len(reports) < len(rows):
+                    reports.append(framing.describe(given.shape[-2:], pixels))
+            rows[name] = self.scale_to_range(name, values)
+        self.write_report(rows, reports)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Flip(RowsStage):
         pipe.flip(["image", "mask"], report="flipped")
 
     Args:
-        fields: those to mirror
+        fields: the fields to mirror
         p: the probability
         dim: the dimension to mirror
         report: a field that says whether they were mirrored
@@ -124,7 +124,9 @@ class Flip(RowsStage):
 
 
 @dataclass(frozen=True)
-class _Pixels(Framed):
+class _DecodeStage(Framed):
+    """The base class of the stages that decode a file to pixels."""
+
     field: str
     _: KW_ONLY
     to: str | None = None
@@ -150,29 +152,32 @@ class _Pixels(Framed):
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), self.to or self.field]
 
-    def wishes(self, rows: Rows) -> Sequence[Any]:
-        """What else `decode` must know of each sample."""
+    def decode_args(self, rows: Rows) -> Sequence[Any]:
+        """Return the extra argument that `decode` needs for each sample."""
         return [None] * len(rows)
 
-    def decode(self, file: File, fit: ResizeSpec | None, wish: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
-        """The pixels, and if there is a `report`, their `original_size` and more. `blank`: from the header only."""
+    def decode(self, file: File, fit: ResizeSpec | None, args: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
+        """Return the pixels and, if there is a `report`, its items such as `original_size`.
+
+        With `blank`, read only the header and return blank pixels of the right shape.
+        """
         raise NotImplementedError
 
     @skips_absent_files
     def run(self, rows: Rows) -> None:
         blank = rows.check is not None and rows.check.headers_only
 
-        def one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, FramingReport]:
-            source, framing, wish = sample
-            pixels, facts = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, wish, blank)
+        def load_one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, FramingReport]:
+            source, framing, args = sample
+            pixels, report = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, args, blank)
             if framing.flipped and isinstance(pixels, torch.Tensor):
                 pixels = pixels.flip(-1)
-            return pixels, facts | framing.facts(facts["original_size"], pixels) if self.report else {}
+            return pixels, report | framing.describe(report["original_size"], pixels) if self.report else {}
 
-        samples = list(zip(rows[self.field], self.framings(rows), self.wishes(rows), strict=True))
-        values, facts = zip(*rows.storage.each(one, samples), strict=True)
-        rows[self.to or self.field] = list(self.in_range(self.field, values))
-        self.write_report(rows, list(facts))
+        samples = list(zip(rows[self.field], self.framings(rows), self.decode_args(rows), strict=True))
+        values, reports = zip(*rows.storage.each(load_one, samples), strict=True)
+        rows[self.to or self.field] = list(self.scale_to_range(self.field, values))
+        self.write_report(rows, reports)
 
 
 def _blank(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None) -> Constant:
@@ -180,7 +185,7 @@ def _blank(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None
 
 
 @dataclass(frozen=True)
-class LoadImage(_Pixels):
+class LoadImage(_DecodeStage):
     """Decode an image as a viewer shows it, as uint8 [3, H, W], and bring it to a size.
 
         pipe.load_image("path", to="image", size=512, crop="random", to_range=(-1, 1))
@@ -195,7 +200,7 @@ class LoadImage(_Pixels):
         tone_map: convert HDR (HLG or PQ) to SDR. False gives the stored signal, which looks washed out.
     """
 
-    def decode(self, file: File, fit: ResizeSpec | None, wish: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
+    def decode(self, file: File, fit: ResizeSpec | None, args: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
         if blank:
             size = image_size(file)
             return _blank((), size, fit), {"original_size": size}
@@ -204,8 +209,8 @@ class LoadImage(_Pixels):
 
 
 @dataclass(frozen=True)
-class DecodeFrames(_Pixels):
-    """Decode some frames of a clip or an animated image as a player shows them, as uint8 [F, 3, H, W].
+class DecodeFrames(_DecodeStage):
+    """Decode has_frames frames of a clip or an animated image as a player shows them, as uint8 [F, 3, H, W].
 
         pipe.decode_frames("path", 81, to="video", fps=16, method="clip", size=(480, 832))
 
@@ -218,13 +223,13 @@ class DecodeFrames(_Pixels):
         background, icc, tone_map: as for `load_image`
         method: of n frames, "uniform" takes linspace(0, n - 1) rounded down, "random" a sorted choice, "stride" every
             (n // F)-th, and "clip" consecutive ones from a random start
-        indices: the frames' numbers, in place of a method
-        max_seconds: take frames from the clip's first so many seconds only
+        indices: the frames' numbers, instead of a method
+        max_seconds: take frames from only this many seconds at the start of the clip
         backend: "av" or "decord"
         square_pixels: give a clip whose pixels are not square the width that a player shows it at. False
             counts stored pixels.
         fps: take frames at this rate, from the clip's start, or for "clip" from a random one
-        stride: likewise, but every so many frames
+        stride: like `fps`, but take every n-th frame
         short: for a clip with too few frames, "repeat" to fill up with repeats, "error" to make it a bad sample, or
             "keep" to give those that it has. The default is "error" for consecutive frames (`fps`, `stride`, and the
             methods "clip" and "stride"), where the last frame would freeze, and "repeat" otherwise.
@@ -241,20 +246,20 @@ class DecodeFrames(_Pixels):
     stride: int | None = None
     short: Literal["repeat", "error", "keep"] | None = None
 
-    reports: ClassVar[Sequence[str]] = *Framed.reports, "frames"
+    report_items: ClassVar[Sequence[str]] = *Framed.report_items, "frames"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         with suppress(RecipeError):  # "8" is a number, not a column
             object.__setattr__(self, "num_frames", conform(self.num_frames, int, "num_frames"))
         self.require(self.method in METHODS, f"there is no such method. {suggest(self.method, METHODS)[:-1]}")
-        some = isinstance(self.num_frames, str) or self.num_frames > 0
-        self.require(some and self.indices != [], "ask for at least one frame")
+        has_frames = isinstance(self.num_frames, str) or self.num_frames > 0
+        self.require(has_frames and self.indices != [], "ask for at least one frame")
         self.require(self.max_seconds is None or self.max_seconds > 0, "max_seconds must be above 0")
-        paces = [pace for pace in (self.fps, self.stride) if pace is not None]
-        self.require(len(paces) < 2 and all(0 < x < math.inf for x in paces), "give either fps or stride, above 0")
-        in_a_row = METHODS[self.method] in ("uniform", "clip")
-        self.require(in_a_row or not paces, "fps and stride go with the default method, or with 'clip'")
+        rates = [rate for rate in (self.fps, self.stride) if rate is not None]
+        self.require(len(rates) < 2 and all(0 < x < math.inf for x in rates), "give either fps or stride, above 0")
+        supports_rate = METHODS[self.method] in ("uniform", "clip")
+        self.require(supports_rate or not rates, "fps and stride go with the default method, or with 'clip'")
         self.require(self.indices is None or self.stride is None, "give either indices or stride")
         if self.indices is not None:
             self.require(METHODS[self.method] == "uniform", "give either indices or a method")
@@ -268,23 +273,23 @@ class DecodeFrames(_Pixels):
     def is_random(self) -> bool:
         return super().is_random() or (self.indices is None and METHODS[self.method] in ("random", "clip"))
 
-    def wishes(self, rows: Rows) -> Sequence[tuple[int, Rng]]:
+    def decode_args(self, rows: Rows) -> Sequence[tuple[int, Rng]]:
         counts = counts_in(rows, self.num_frames) if isinstance(self.num_frames, str) else [self.num_frames] * len(rows)
         return list(zip(counts, rows.rngs(), strict=True))
 
     def decode(
-        self, file: File, fit: ResizeSpec | None, wish: tuple[int, Rng], blank: bool
+        self, file: File, fit: ResizeSpec | None, args: tuple[int, Rng], blank: bool
     ) -> tuple[Tensorlike, FramingReport]:
-        facts: FramingReport = {}
+        report: FramingReport = {}
 
         def pick(available: int) -> Sequence[int]:
-            indices, facts["frames"] = self._indices(file, available, *wish)
+            indices, report["frames"] = self._indices(file, available, *args)
             return indices
 
         if blank:
             timing, size = video_timing(file, square_pixels=self.square_pixels)
             count = len(pick(timing.before(self.max_seconds).count_at(self.fps)))
-            return _blank([count], size, fit), facts | {"original_size": size}
+            return _blank([count], size, fit), report | {"original_size": size}
         pixels = read_frames(
             file,
             pick,
@@ -296,22 +301,23 @@ class DecodeFrames(_Pixels):
             tone_map=self.tone_map,
             background=to_rgb(self.background),
             fps=self.fps,
-            on_size=lambda size: facts.update(original_size=size),
+            on_size=lambda size: report.update(original_size=size),
         )
-        return pixels, facts
+        return pixels, report
 
     def _indices(self, file: File, available: int, wanted: int, rng: Rng) -> tuple[Sequence[int], int]:
-        """And how many of them are there without filling up."""
+        """Return the indices of the frames to decode, and how many of them are not repeats that fill up the clip."""
         if self.indices:
             return self.indices, len(self.indices)
         found = min(wanted, math.ceil(available / (self.stride or 1)))
         consecutive = self.fps or self.stride or METHODS[self.method] in ("clip", "stride")
         if found < wanted and (self.short == "error" or (self.short is None and consecutive)):
-            pace = f" at {self.fps:g} fps" if self.fps else f" at a stride of {self.stride}" if self.stride else ""
-            cause = f"the clip has {found} frames{pace}, and {wanted} are asked for."
+            rate = f" at {self.fps:g} fps" if self.fps else f" at a stride of {self.stride}" if self.stride else ""
+            cause = f"the clip has {found} frames{rate}, and {wanted} are asked for."
             advice = "Filter such clips out after probe, or pass short='repeat' or short='keep'."
             raise SampleError(f"{cause} {advice}", file=file.path, kind="shape")
-        count, draw = found if self.short == "keep" else wanted, copy.copy(rng).integers  # it may be asked twice
+        count = found if self.short == "keep" else wanted
+        draw = copy.copy(rng).integers  # a copy, as this may run twice
         if self.fps is None and self.stride is None:
             return frame_indices(self.method, available, count, draw), found
         return run_of_frames(available, count, self.stride or 1, draw if self.method == "clip" else None), found

@@ -1,1 +1,1 @@
-"""Stages that work on what is loaded."""
+"""Stages that transform loaded samples."""

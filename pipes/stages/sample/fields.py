@@ -1,4 +1,4 @@
-"""Stages that name and arrange fields. They copy and read nothing."""
+"""Stages that name and arrange fields, without copying or reading any values."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,23 +11,23 @@ from ...core.rows import ABSENT, WHOLE, Rows, channel_dim
 from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import RecipeError, SampleError
 from ...tensors.columns import Column, Nested
-from ...tensors.tree import Group
+from ...tensors.tree import Group, children
 
 
 @dataclass(frozen=True, init=False)
 class Select(RowsStage):
-    """Say what a sample holds, and under which names. What it passes over is never read.
+    """Choose the fields of a sample, and their names. Fields that are not selected are never read.
 
         pipe.select("latents", images="image")
         pipe.select(("latents", "labels"))
 
     Args:
-        fields: those to keep, as names or globs. One tuple, list or dict alone is the whole sample.
+        fields: the fields to keep, as names or globs. One tuple, list or dict alone is the whole sample.
         named: new names, each for a field, or for fields nested in dicts, lists and tuples. In a list or tuple a glob
-            stands for its matches, in numeric order.
+            expands to its matches, in numeric order.
 
     YAML writes a tuple as `{tuple: [...]}`, and both kinds together as `[latents, {images: image}]`. Three fields are
-    there for the asking: `__key__`, the sample's key; `__source__`, its source in a mix; and `__padding__`, true for a
+    always available: `__key__`, the sample's key; `__source__`, its source in a mix; and `__padding__`, true for a
     repeat that only keeps ranks in step.
     """
 
@@ -63,54 +63,43 @@ class Select(RowsStage):
             layout = {name: name for name in names} | dict(self.named)
         else:
             layout = {WHOLE: self.fields[0]}
-        _arrange(rows, layout, self)
+        modes = _moved_modes(rows, "*", "*")
+        rows.columns = {
+            name: self._column(rows, modes, item, "" if name == WHOLE else name, top=True)
+            for name, item in layout.items()
+        }
+        rows.modes = modes
 
-
-def _arrange(rows: Rows, layout: Mapping[str, Any], stage: RowsStage) -> None:
-    modes = _moved_modes(rows, "*", "*")
-    rows.columns = {
-        name: _column(rows, stage, modes, item, "" if name == WHOLE else name, top=True)
-        for name, item in layout.items()
-    }
-    rows.modes = modes
-
-
-def _column(
-    rows: Rows, stage: RowsStage, modes: dict[str, Any], item: Any, path: str, top: bool = False
-) -> Sequence[Any]:
-    """`modes` gains what `collate_as` said of the fields that it takes."""
-    if isinstance(item, str):
-        names = rows.names([item]) if is_glob(item) else [item]
-        stage.require(len(names) == 1, f"{item!r} must match one field, not {names}")
-        modes.update(_moved_modes(rows, names[0], path))
-        if not top and not isinstance(rows[names[0]], Column) and any(x is ABSENT for x in rows[names[0]]):
-            raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
-        return rows[names[0]]
-    if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
-        item = tuple(item["tuple"])
-    if isinstance(item, Mapping):
-        keys, items = list(item), list(item.values())
-    elif isinstance(item, list | tuple):
-        items = [x for entry in item for x in (rows.names([entry]) if isinstance(entry, str) else [entry])]
-        keys = list(range(len(items)))
-    else:
-        raise RecipeError(f"{stage.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
-    parts = [
-        _column(rows, stage, modes, x, f"{path}.{key}" if path else str(key))
-        for key, x in zip(keys, items, strict=True)
-    ]
-    form = dict if isinstance(item, Mapping) else tuple if isinstance(item, tuple) else Group
-    return Nested(parts, len(rows), form, keys)
+    def _column(self, rows: Rows, modes: dict[str, Any], item: Any, path: str, top: bool = False) -> Sequence[Any]:
+        """Return the column for `item`, and add the `collate_as` hints of the fields that it uses to `modes`."""
+        if isinstance(item, str):
+            names = rows.names([item]) if is_glob(item) else [item]
+            self.require(len(names) == 1, f"{item!r} must match one field, not {names}")
+            modes.update(_moved_modes(rows, names[0], path))
+            column = rows[names[0]]
+            if not top and not isinstance(column, Column) and any(value is ABSENT for value in column):
+                raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
+            return column
+        if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
+            item = tuple(item["tuple"])
+        if isinstance(item, Mapping):
+            parts = [self._column(rows, modes, child, child_path) for _, child_path, child in children(item, path)]
+            return Nested(parts, len(rows), dict, list(item))
+        if not isinstance(item, list | tuple):
+            raise RecipeError(f"{self.describe()}: {item!r} is neither a field's name nor a dict, list or tuple.")
+        items = [name for entry in item for name in (rows.names([entry]) if isinstance(entry, str) else [entry])]
+        parts = [self._column(rows, modes, child, child_path) for _, child_path, child in children(items, path)]
+        return Nested(parts, len(rows), tuple if isinstance(item, tuple) else Group, list(range(len(items))))
 
 
 def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, Any]:
-    """What `collate_as` said of the field `old` and of the paths inside it, for its `new` place."""
+    """Return the `collate_as` hints of the field `old` and of the paths inside it, renamed to `new`."""
     return {new + path[len(old) :]: mode for path, mode in rows.modes.items() if f"{path}.".startswith(f"{old}.")}
 
 
 @dataclass(frozen=True)
 class Drop(RowsStage):
-    """Remove fields. What is removed unread is never read.
+    """Remove fields. A field that is still unread is then never read.
 
         pipe.drop("debug_*")
 
@@ -127,7 +116,7 @@ class Drop(RowsStage):
 
     def run(self, rows: Rows) -> None:
         for name in rows.names(as_list(self.fields)):
-            rows[name]  # refuses an unknown one
+            rows[name]  # raises for an unknown field
             rows.columns.pop(name, None)
 
 
@@ -138,8 +127,8 @@ class Rename(RowsStage):
         pipe.rename("^varlen_")
 
     Args:
-        pattern: a regular expression, looked for in every field's name
-        replacement: what takes its place
+        pattern: a regular expression, searched for in every field's name
+        replacement: the text that replaces each match
     """
 
     pattern: str

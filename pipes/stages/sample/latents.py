@@ -1,4 +1,4 @@
-"""Arithmetic on latents."""
+"""Stages that sample and normalize latents."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def _result_dtype(dtype: Dtype | None, value: Tensorlike) -> torch.dtype:
 
 
 def _checked(values: Sequence[Lazy], name: str, stage: str) -> Sequence[Lazy]:
-    """Have NaN or Inf in a stage's results make a bad sample, unless the pipe has opted out."""
+    """Wrap a stage's results so that NaN or Inf makes a bad sample, unless the automatic checks are off."""
     return [Checked(value, f"after {stage}, {name}", stage) for value in values] if automatic_checks.get() else values
 
 
@@ -45,14 +45,14 @@ class SampleLatent(RowsStage):
     Args:
         mean: the field with the mean
         logvar: the field with the log-variance
-        to: the field for the result, which takes the place of those that it is made from
-        std: a field with the standard deviation, in place of `logvar`. With `moments`, true says that the second half
+        to: the field for the result, which replaces the input fields
+        std: a field with the standard deviation, instead of `logvar`. With `moments`, true says that the second half
             is one.
         moments: one field whose halves are the two
         dim: the dimension of those halves; by default the first that is not 1
         clamp: bounds for the log-variance or the std
         mode: give the mean, without noise
-        dtype: what the float32 arithmetic is rounded to, once; null is the mean's
+        dtype: what the float32 arithmetic is rounded to, once; null keeps the mean's dtype
     """
 
     mean: str = "mean"
@@ -78,16 +78,16 @@ class SampleLatent(RowsStage):
         return not self.mode
 
     def declare(self) -> Declaration:
-        return Declaration([self.mean, self._spread()] if self.moments is None else [self.moments], [self.to])
+        return Declaration([self.mean, self._spread_field()] if self.moments is None else [self.moments], [self.to])
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), self.to]
 
-    def _spread(self) -> str:
+    def _spread_field(self) -> str:
         return self.std if isinstance(self.std, str) else "std" if self.std else self.logvar
 
     def run(self, rows: Rows) -> None:
-        spread = self._spread()
+        spread = self._spread_field()
         if self.moments is not None:
             pairs = [self._halves(value) for value in rows.tensors(self.moments)]
         else:
@@ -127,12 +127,12 @@ class Normalize(RowsStage):
     NaN or Inf in the result makes a bad sample.
 
     Args:
-        fields: those to normalize
-        mean, std: numbers, or one value a channel
+        fields: the fields to normalize
+        mean, std: numbers, or one value for each channel
         scale: a number
         stats_file: a .pt, .safetensors, .npz or .json file that holds `mean` and `std`
         dim: the channels' dimension; by default the first that is not 1
-        dtype: what the float32 arithmetic is rounded to, once; null is the field's own
+        dtype: what the float32 arithmetic is rounded to, once; null keeps the field's dtype
     """
 
     fields: Fields

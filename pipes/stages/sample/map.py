@@ -1,4 +1,4 @@
-"""A user's function of a sample."""
+"""The stage that runs a user's function on each sample."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -13,18 +13,18 @@ from ...errors import SampleError
 
 @dataclass(frozen=True)
 class Map(RowsStage):
-    """Run a function of your own on each sample, or after `collate` on the batch.
+    """Run your function on each sample, or after `collate` on the batch.
 
         pipe.map(lambda latents: latents.clamp(-4, 4), "latents")
         pipe.map(lambda sample, rng: sample | {"t": rng.uniform()}, name="timestep")
 
     Args:
         fn: a function or its `module:name`. It returns the new sample. If it has a parameter `rng`, it gets the
-            sample's own `Rng`.
+            sample's `Rng`.
         field: give it only this field, and replace only that. The others stay on the fast path.
         seeded: declare the function random, so that `precompute` encodes samples with equal inputs separately, each
-            with its own draws
-        name: the draws depend on the function's name. This stands in for it, so that you can rename the function.
+            with different draws
+        name: the draws depend on the function's name. This replaces that name, so that you can rename the function.
 
     The global generators of torch, NumPy and Python are seeded for each sample and restored afterwards. A function that
     draws from them, as torchvision's random transforms do, resumes exactly.

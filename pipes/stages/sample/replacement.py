@@ -1,4 +1,4 @@
-"""Stages that put a given value in a sample's fields: by chance, or where it has none."""
+"""Stages that put a given value in a sample's fields, either at random or where a value is missing."""
 
 import copy
 import math
@@ -27,14 +27,14 @@ Value = float | str | bool | torch.Tensor | np.ndarray | Sequence[Any] | Mapping
 
 
 class _NotGiven(int):
-    """The default of `value`. It equals 0, also in stored fingerprints, but a stage can tell it from an explicit 0."""
+    """The default of `value`. It equals 0, also in fingerprints, but a stage can tell it from an explicit 0."""
 
 
 NOT_GIVEN = _NotGiven(0)
 
 
-class _Puts(RowsStage):
-    """What the two stages share: a `value`, or a `file` that holds it."""
+class _ReplacementStage(RowsStage):
+    """The base class of stages whose replacement is a `value`, or is read from a `file`."""
 
     fields: Fields
     value: Value
@@ -79,7 +79,7 @@ class _Puts(RowsStage):
         self.require(constant.fits(), f"the value does not fit {dtype}. Cast the field first")
         return constant
 
-    def _stand_in(self, value: torch.Tensor, dtype: torch.dtype) -> Replacement:
+    def _replacement(self, value: torch.Tensor, dtype: torch.dtype) -> Replacement:
         if not dtype.is_floating_point and dtype != value.dtype:
             fits = torch.equal(value.to(dtype).to(value.dtype), value)
             self.require(fits, f"the value does not fit {dtype}. Cast the field first")
@@ -103,22 +103,22 @@ def _is_label(name: str, value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Dropout(_Puts):
+class Dropout(_ReplacementStage):
     """Replace a sample's conditioning at random, as classifier-free guidance needs.
 
         pipe.dropout(["embeds", "mask"], 0.1, file="empty_prompt.safetensors")
 
     Args:
-        fields: those to replace together
+        fields: the fields to replace together
         p: the probability
         value: a number for every element, a tensor, text, or a mapping with one of those for each field. Text becomes
             empty unless its value is text. A tensor takes the field's dtype and leading dimensions of size 1. A
             whole-number label has no default, because 0 is a real class.
         file: holds the value instead: one tensor, or an entry for each field
         keys: a mapping from field to entry, where the file has other names
-        mask: for a value that has no padding and no mask of its own. It is padded with zeros to the sample's length,
+        mask: for a value that has no padding and no mask. It is padded with zeros to the sample's length,
             and this field marks its tokens.
-        report: a field that is true where the sample was hit
+        report: a field that is true where the value was replaced
     """
 
     fields: Fields
@@ -152,7 +152,7 @@ class Dropout(_Puts):
             yield replace(self, p=0)
 
     def _require_label_value(self, rows: Rows) -> None:
-        """Look at each field's first value, so that the error does not wait for a sample to be hit."""
+        """Raise if a label has no `value`. It checks the first sample, so that the error does not wait for a hit."""
         for name in rows.names(as_list(self.fields)) if self.p and isinstance(self.value, _NotGiven) else ():
             first = next((x for x in rows.columns.get(name, ()) if x is not None and x is not ABSENT), None)
             self.require(
@@ -166,31 +166,31 @@ class Dropout(_Puts):
         hits = [rng.uniform() < self.p for rng in rows.rngs()] if self.p else [False] * len(rows)
         for name in rows.require_names(as_list(self.fields)):
             value, columns = self._value_of(name), {key: list(rows[key]) for key in (name, *as_list(self.mask))}
-            # A tensor is tried on the first sample too, so that one which cannot fit is refused before its turn.
-            tries = self.mask is not None or any(tensors(value))
-            for place in (place for place, hit in enumerate(hits) if hit or (tries and not place)):
-                new = [self._blank(name, columns[name][place], value)]
+            # A tensor is tried on the first sample too, so that one which cannot fit raises at once.
+            try_first = self.mask is not None or any(tensors(value))
+            for index in (index for index, hit in enumerate(hits) if hit or (try_first and index == 0)):
+                new = [self._replace(name, columns[name][index], value)]
                 if self.mask is not None:
-                    new = self._masked(new[0], rows.tensors(self.mask)[place])
-                for column, item in zip(columns.values(), new, strict=True) if hits[place] else ():
-                    column[place] = item
+                    new = self._pad_with_mask(new[0], rows.tensors(self.mask)[index])
+                for column, item in zip(columns.values(), new, strict=True) if hits[index] else ():
+                    column[index] = item
             rows.columns |= columns
         if self.report is not None:
             rows[self.report] = hits
 
-    def _blank(self, name: str, old: Any, value: Any) -> Any:
+    def _replace(self, name: str, old: Any, value: Any) -> Any:
         old = from_numpy(old)
         if isinstance(value, torch.Tensor) and not value.dim():
             value = value.item()
         if old is ABSENT or (old is None and not isinstance(value, str)):
             return old
         if isinstance(old, TENSORS) and isinstance(value, torch.Tensor | list):
-            return self._fitted(name, old, torch.as_tensor(value, device="cpu"))
+            return self._fit_tensor(name, old, torch.as_tensor(value, device="cpu"))
         if isinstance(old, Mapping) and isinstance(value, Mapping) and any(tensors(old)):
-            return {key: self._blank(f"{name}.{key}", item, self._entry(value, key)) for key, item in old.items()}
+            return {key: self._replace(f"{name}.{key}", item, self._entry(value, key)) for key, item in old.items()}
         if is_structure(old) and isinstance(value, list | tuple):
             self.require(len(old) == len(value), f"{name} has {len(old)} items, and its value has {len(value)}")
-            return same_container(old, [self._blank(name, *both) for both in zip(old, value, strict=True)])
+            return same_container(old, [self._replace(name, *both) for both in zip(old, value, strict=True)])
         if any(tensors(old)):
             return map_tensors(lambda tensor: self._constant(value, tensor.shape, tensor.dtype), old)
         self.require(
@@ -209,18 +209,18 @@ class Dropout(_Puts):
         self.require(isinstance(old, str | bytes | list | dict), f"a {type(old).__name__} cannot be blanked")
         return type(old)()
 
-    def _fitted(self, name: str, old: Tensorlike, value: torch.Tensor) -> Replacement:
-        """It may differ from the sample's own in one size. Whether that is its length, only `collate` knows."""
+    def _fit_tensor(self, name: str, old: Tensorlike, value: torch.Tensor) -> Replacement:
+        """Return `value` as a replacement for `old`. One size may differ; `collate` checks that it is the length."""
         given, extra = list(value.shape), value.dim() - len(old.shape)
         if set(given[:extra] if extra > 0 else old.shape[:-extra]) == {1}:
             value = value.reshape(given[extra:] if extra > 0 else [1] * -extra + given)
-        others = sum(ours != theirs for ours, theirs in zip(value.shape, old.shape, strict=False))
-        if value.dim() != len(old.shape) or others > 1:
+        differences = sum(a != b for a, b in zip(value.shape, old.shape, strict=False))
+        if value.dim() != len(old.shape) or differences > 1:
             raise RecipeError(f"{name} is {list(old.shape)}, and its value is {given}. Only their lengths may differ.")
-        return self._stand_in(value, old.dtype)
+        return self._replacement(value, old.dtype)
 
-    def _masked(self, new: Any, mask: Tensorlike) -> list[Replacement]:
-        """The tokens lie along the mask's last dimension."""
+    def _pad_with_mask(self, new: Any, mask: Tensorlike) -> list[Replacement]:
+        """Return `new` padded to the mask's length, and its new mask. The mask's last dimension counts tokens."""
         dim = len(mask.shape) - 1
         self.require(
             isinstance(new, Replacement) and 0 <= dim < len(new.shape), "mask needs a tensor with a row a token"
@@ -233,18 +233,18 @@ class Dropout(_Puts):
 
 
 @dataclass(frozen=True)
-class FillMissing(_Puts):
-    """Give a default to samples that lack a field or have None there, as after an optional partner, member or key.
+class FillMissing(_ReplacementStage):
+    """Give a default to samples that lack a field or have None there, as after an optional sidecar file, member or key.
 
         pipe.fill_missing("control", 0, like="latents")
 
     Args:
-        fields: those to fill
+        fields: the fields to fill
         value, file, keys: as for `dropout`. A number stays a number, unless `like` or `shape` is given.
         like: a field whose shape and dtype the default takes
         shape: the default's shape, where -1 is the size that `like` has there, counted from the end
-        dtype: of a default that is a tensor
-        report: a field that is true where a default was put in
+        dtype: the dtype of a default that is a tensor
+        report: a field that is true where the default was used
     """
 
     fields: Fields
@@ -279,24 +279,24 @@ class FillMissing(_Puts):
         return Declaration([*names, *as_list(self.like)], [*names, *as_list(self.report)])
 
     def run(self, rows: Rows) -> None:
-        models = [None] * len(rows) if self.like is None else rows.tensors(self.like)
+        templates = [None] * len(rows) if self.like is None else rows.tensors(self.like)
         filled = [False] * len(rows)
         for name in as_list(self.fields):
             value, column = self._value_of(name), list(rows.columns.get(name, [None] * len(rows)))
-            for place, old in enumerate(column):
+            for index, old in enumerate(column):
                 if old is None or old is ABSENT:
-                    column[place], filled[place] = self._default(value, models[place]), True
+                    column[index], filled[index] = self._default(value, templates[index]), True
             rows[name] = column
         if self.report is not None:
             rows[self.report] = filled
 
-    def _default(self, value: Any, model: Tensorlike | None) -> Any:
-        dtype = to_dtype(self.dtype) if self.dtype is not None else None if model is None else model.dtype
+    def _default(self, value: Any, template: Tensorlike | None) -> Any:
+        dtype = getattr(template, "dtype", None) if self.dtype is None else to_dtype(self.dtype)
         if any(tensors(value)):
-            return map_tensors(lambda tensor: self._stand_in(tensor, dtype or tensor.dtype), value)
-        if not isinstance(value, int | float) or (model is None and self.shape is None):
+            return map_tensors(lambda tensor: self._replacement(tensor, dtype or tensor.dtype), value)
+        if not isinstance(value, int | float) or (template is None and self.shape is None):
             return copy.deepcopy(value)
-        sizes = () if model is None else model.shape
+        sizes = () if template is None else template.shape
         shape = list(sizes if self.shape is None else self.shape)
         self.require(-1 not in shape[: max(len(shape) - len(sizes), 0)], f"{self.like} has too few dimensions")
         shape = [sizes[dim] if size == -1 else size for dim, size in enumerate(shape, -len(shape))]

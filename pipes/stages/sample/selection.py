@@ -1,4 +1,4 @@
-"""Stages that pick at random. What they pass over is never read."""
+"""Stages that pick an option or a window at random. The data that they skip is never read."""
 
 import bisect
 import itertools
@@ -44,17 +44,14 @@ class Choose(RowsStage):
         flat = all(isinstance(name, str) for group in self._groups() for name in as_list(group))
         self.require(flat and len(self._groups()) == len(as_list(self.to)), "give one entry for each name in `to`")
         if self.weights is not None:
-            self.require(self._count() in (None, len(self.weights)), "give one weight for each field")
+            first = self._groups()[0]
+            count_varies = isinstance(first, str) or any(map(is_glob, first))
+            self.require(count_varies or len(first) == len(self.weights), "give one weight for each field")
             usable = min(self.weights, default=0) >= 0 and 0 < sum(self.weights) < math.inf
             self.require(usable, "weights must be finite, from 0 up, and not all 0")
 
     def _groups(self) -> list[Any]:
         return [self.fields] if isinstance(self.to, str) else as_list(self.fields)
-
-    def _count(self) -> int | None:
-        """Of the options, unless that depends on the sample."""
-        first = self._groups()[0]
-        return None if isinstance(first, str) or any(map(is_glob, first)) else len(first)
 
     def is_random(self) -> bool:
         return True
@@ -74,7 +71,7 @@ class Choose(RowsStage):
 
     def _weights(self, options: Sequence[Sequence[tuple[int | str, Any]]]) -> list[float]:
         """Return the weight of each of a sample's options, which is 0 where the first group holds None."""
-        count = self._agreed([len(found) for found in options])
+        count = self._common_count([len(found) for found in options])
         for group, found in zip(self._groups(), options, strict=True):
             for label, value in found:
                 if value is ABSENT:
@@ -82,7 +79,7 @@ class Choose(RowsStage):
                     raise SampleError(cause, kind="missing_key")
         pairs = zip(self.weights or [1.0] * count, options[0], strict=True)
         weights = [0.0 if value is None else weight for weight, (_, value) in pairs]
-        self._agreed([count if any(weights) else 0])
+        self._common_count([count if any(weights) else 0])
         return weights
 
     def run(self, rows: Rows) -> None:
@@ -90,22 +87,22 @@ class Choose(RowsStage):
         taken = []
         for options, rng in zip(zip(*groups, strict=True), rows.rngs(), strict=True):
             weights = self._weights(options)
-            possible = [place for place, weight in enumerate(weights) if weight]
+            possible = [index for index, weight in enumerate(weights) if weight]
             if rows.check is None:
-                edges = list(itertools.accumulate(weights[place] for place in possible))
-                place = possible[bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))]
+                edges = list(itertools.accumulate(weights[index] for index in possible))
+                index = possible[bisect.bisect_right(edges[:-1], rng.uniform(0, edges[-1]))]
             else:
                 rows.check.num_branches = max(rows.check.num_branches, len(possible))
-                place = possible[rows.check.branch % len(possible)]
-            taken.append([found[place] for found in options])
+                index = possible[rows.check.branch % len(possible)]
+            taken.append([found[index] for found in options])
         for name in rows.names(self.declare().reads or ()):
             rows.columns.pop(name, None)
         for number, name in enumerate(as_list(self.to)):
-            rows[name] = [own[number][1] for own in taken]
+            rows[name] = [choices[number][1] for choices in taken]
         if self.report is not None:
-            rows[self.report] = [own[0][0] for own in taken]
+            rows[self.report] = [choices[0][0] for choices in taken]
 
-    def _agreed(self, counts: list[int]) -> int:
+    def _common_count(self, counts: list[int]) -> int:
         if not counts[0]:
             cause = f"it has no {self._groups()[0]!r} to choose from. Add one, or filter such samples out."
             raise SampleError(cause, kind="missing_key")
@@ -117,14 +114,14 @@ class Choose(RowsStage):
 
 
 def _options(rows: Rows, group: Fields) -> list[Sequence[tuple[int | str, Any]]]:
-    """For each sample, its options with what `report` calls them. They do not depend on the batch's other samples."""
+    """Return each sample's options as (label for `report`, value). They do not depend on the other samples."""
     names = as_list(group)
     if any(is_glob(name) and name not in rows.columns for name in names):
-        found = [own for name in names for own in (matching(name, sorted(rows.columns)) if is_glob(name) else [name])]
+        found = [x for name in names for x in (matching(name, sorted(rows.columns)) if is_glob(name) else [name])]
         columns = {name: rows[name] for name in found}
         return [
-            [(name, x) for name, column in columns.items() if (x := column[place]) is not None and x is not ABSENT]
-            for place in range(len(rows))
+            [(name, x) for name, column in columns.items() if (x := column[index]) is not None and x is not ABSENT]
+            for index in range(len(rows))
         ]
     if not isinstance(group, str):
         return [list(enumerate(values)) for values in zip(*(rows[name] for name in names), strict=True)]
@@ -141,7 +138,7 @@ def _items(name: str, value: Any) -> Sequence[Any]:
         return value
     if isinstance(value, Mapping):
         raise SampleError(f"{name!r} is a dict of {list(value)}. Give a list, or make fields of it.", kind="dtype")
-    return [] if value is ABSENT else [value]  # manifests often spell a list of one so
+    return [] if value is ABSENT else [value]  # manifests often write a list of one item this way
 
 
 @dataclass(frozen=True)
@@ -151,8 +148,8 @@ class Narrow(RowsStage):
         pipe.narrow("latents", dim=1, length=13, start="random")
 
     Args:
-        fields: they all get the same window
-        dim: its dimension
+        fields: the fields to cut, which all get the same window
+        dim: the dimension to cut along
         length: the entries to keep
         start: a number (negative: from the end), "center" or "random"
         step: the distance between the entries

@@ -1,4 +1,4 @@
-"""Stages that convert or test a sample's values."""
+"""Stages that cast a sample's values or check them for NaN and Inf."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -53,7 +53,7 @@ class Cast(CastStage):
             return
         for name in self.dtype if isinstance(self.dtype, Mapping) else ():
             if not (is_glob(name) or has_path(rows, name)):
-                rows[name] = rows[name]  # such as `__source__`; refuses an unknown one
+                rows[name] = rows[name]  # adds a built-in field such as `__source__`, or raises
         seen: dict[object, tuple[Tensorlike, Any]] = {}
         small = self.batching.in_batch(rows.samples()[0]) if rows.collated else self.batching.in_samples(rows)
         for name, column in rows.columns.items():
@@ -61,13 +61,17 @@ class Cast(CastStage):
             rule = rule_for(self.dtype, field)
             if isinstance(column, ShardRowsColumn) and rule.result(column.dtype) == column.dtype:
                 continue
-            if isinstance(self.dtype, Mapping) and rule == (None, True, False) and not _reaches(self.dtype, field):
+            if (
+                isinstance(self.dtype, Mapping)
+                and rule == (None, True, False)
+                and not _has_inner_rules(self.dtype, field)
+            ):
                 continue
             values = (as_tensors(value, name) if rule.takes_numbers else from_numpy(value) for value in column)
             rows[name] = [cast_tensors(_converted, small, self.dtype, value, field, field, seen) for value in values]
 
 
-def _reaches(dtypes: Mapping[str, Any], field: str) -> bool:
+def _has_inner_rules(dtypes: Mapping[str, Any], field: str) -> bool:
     return not field or any(name.startswith(f"{field}.") or (name != "*" and is_glob(name)) for name in dtypes)
 
 
@@ -85,7 +89,7 @@ class CheckFinite(FiniteStage):
         pipe.check_finite(False)
 
     Args:
-        fields: the tensors to look at, as names or globs. False turns off the automatic checks of the whole pipe:
+        fields: the tensors to check, as names or globs. False turns off the automatic checks of the whole pipe:
             those of a recipe, of `sample_latent` and `normalize`, and for overflow in a cast.
         automatic: for recipes. The check is one that `check_finite(False)` turns off, and no part of `precompute`'s
             fingerprints. A glob may match nothing, and skips scalars, short vectors, masks and biases.
@@ -111,17 +115,17 @@ class CheckFinite(FiniteStage):
             return
         patterns = self.declare().reads or ()
         for name in rows.names(patterns) if self.automatic else rows.require_names(patterns):
-            column, guessed = rows[name], self.automatic and name not in patterns
+            column, from_glob = rows[name], self.automatic and name not in patterns
             if not isinstance(column, ShardRowsColumn):
-                rows[name] = [self._checked(value, name, guessed) for value in column]
-            elif column.dtype.is_floating_point and not (guessed and _may_hold_inf(name, column.shape)):
+                rows[name] = [self._checked(value, name, from_glob) for value in column]
+            elif column.dtype.is_floating_point and not (from_glob and _may_hold_inf(name, column.shape)):
                 rows[name] = replace(column, checked=name)
 
-    def _checked(self, value: Any, name: str, guessed: bool) -> Any:
+    def _checked(self, value: Any, name: str, from_glob: bool) -> Any:
         """Return `value` with its unread tensors marked for the test. The others are tested now."""
         marked: dict[int, Lazy] = {}
         for path, item in [(name, value)] if isinstance(value, TENSORS) else leaves(value, name):
-            if guessed and _may_hold_inf(path, getattr(item, "shape", ())):
+            if from_glob and _may_hold_inf(path, getattr(item, "shape", ())):
                 continue
             if isinstance(item, Lazy):
                 if item.dtype.is_floating_point:
@@ -136,5 +140,5 @@ class CheckFinite(FiniteStage):
 
 
 def _may_hold_inf(path: str, shape: Sequence[int]) -> bool:
-    """Tell whether NaN or Inf can be meant, as for a missing score or in an attention bias."""
+    """Tell whether NaN or Inf may be intentional, as for a missing score or in an attention bias."""
     return is_small(shape) or "mask" in path or "bias" in path
