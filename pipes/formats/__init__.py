@@ -1,3 +1,3 @@
-"""One file a format: bytes to references, rows or frames."""
+"""File formats. Each module turns one format's bytes into tensor references, rows or frames."""
 
-from . import built_in  # noqa: F401  # which registers them
+from . import built_in  # noqa: F401  # importing it registers the formats

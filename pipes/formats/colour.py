@@ -36,14 +36,14 @@ _PIXELS_AT_ONCE = 1 << 14  # so that the temporary arrays stay in the CPU's cach
 
 
 class ColourSpace(NamedTuple):
-    """A colour space that looks wrong on an sRGB screen unless it is converted."""
+    """A colour space that must be converted to display correctly on an sRGB screen."""
 
     primaries: int
     transfer: int
 
     @classmethod
     def to_convert(cls, primaries: int, transfer: int, *, icc: bool, tone_map: bool) -> "ColourSpace | None":
-        """Return the colour space that a file's tags name, or None if its pixels are to stay as they are."""
+        """Return the colour space that a file's tags name, or None if its pixels need no conversion."""
         if transfer in (_PQ, _HLG):
             primaries = _BT2020 if primaries == _UNSPECIFIED else primaries
             return cls(primaries if primaries in _CHROMATICITIES else _BT709, transfer) if tone_map else None
@@ -70,8 +70,8 @@ class ColourSpace(NamedTuple):
         light = np.stack([_weighted(row, light) for row in to_bt709])
         if self.is_hdr:  # one gain for all three channels keeps the hue
             brightest = np.maximum(light.max(0), np.float32(1e-9))
-            light *= _look_up(_tone_table(), brightest) / brightest
-        return _look_up(_encoding_table(self.transfer == _SRGB), light)
+            light *= _read_table(_tone_table(), brightest) / brightest
+        return _read_table(_encoding_table(self.transfer == _SRGB), light)
 
 
 def _weighted(weights: Floats, light: Floats) -> Floats:
@@ -80,7 +80,7 @@ def _weighted(weights: Floats, light: Floats) -> Floats:
     return total
 
 
-def _look_up(table: NDArray[Any], light: Floats) -> NDArray[Any]:
+def _read_table(table: NDArray[Any], light: Floats) -> NDArray[Any]:
     """Read a table that is indexed by the square root of light in [0, 1], which keeps the shadows precise."""
     values: NDArray[Any] = table.take((np.sqrt(light.clip(0, 1)) * _STEPS + 0.5).astype(np.intp))
     return values

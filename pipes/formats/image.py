@@ -120,7 +120,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """Return the image in mode RGB or L."""
     if image.mode in ("RGB", "L"):
         return image
-    if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255
+    if image.mode[0] in "IF":  # Pillow's conversion clips these at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
             raise SampleError(

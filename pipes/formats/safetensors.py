@@ -1,4 +1,4 @@
-"""Safetensors: eight bytes of length, a JSON header, then the tensors' bytes."""
+"""Reads safetensors files: an 8-byte length, a JSON header, then the tensors' bytes."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import torch
 from ..storage import File
 from ..tensors.ref import Ref, Unreadable, check_shape
 
-MAX_HEADER = 100_000_000  # bytes; the format's own limit
+MAX_HEADER = 100_000_000  # bytes; the format's limit
 MAX_DIMS = 64
 
 _DTYPES = {
@@ -44,12 +44,12 @@ class Header:
 
 
 def read_header(file: File) -> Header:
-    """Every size is checked against the file's before anything is allocated."""
+    """Return the tensors and metadata. Every size is checked against the file's before anything is allocated."""
     return file.parsed(_parse)
 
 
 def _parse(file: File) -> Header:
-    head = file.read(0, min(file.size, 1024))  # most headers come with the first read
+    head = file.read(0, min(file.size, 1024))  # Most headers fit in this first read.
     length = int.from_bytes(head[:8], "little")
     if head[8:].lstrip()[:1] != b"{" or length > MAX_HEADER:
         file.check_content("a safetensors file")
@@ -81,7 +81,7 @@ def _parse(file: File) -> Header:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) != len(pairs):
-        raise ValueError("a name that stands twice")
+        raise ValueError("a duplicated name")
     return entries
 
 
@@ -91,7 +91,8 @@ def _tensor(file: File, start: int, name: str, entry: dict[str, Any]) -> Ref:
         raise ValueError(f"{name} has an impossible shape or offset")
     check_shape(shape, file.size)
     count, size = math.prod(shape), last - first
-    if count * dtype.itemsize != size if dtype else count > 8 * size:  # no dtype has less than a bit
+    fits = count * dtype.itemsize == size if dtype else count <= 8 * size  # An unknown dtype has at least one bit.
+    if not fits:
         raise ValueError(f"the shape of {name} does not fit its bytes")
     if dtype is None:
         cause = (

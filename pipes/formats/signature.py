@@ -1,4 +1,4 @@
-"""A digest of the code that reads files, so that a cached result does not outlive the code that made it."""
+"""Computes a digest of the code that reads files, so that a change to that code invalidates cached results."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ def formats_signature() -> str:
     """Return a digest of this library's version and of every format that the program has registered.
 
     It covers a format's code, and the constants, functions and classes that the code refers to. Other edits to the
-    same script leave it unchanged. An installed package counts by the modification time of its file.
+    same script leave it unchanged. An installed package is identified by the modification time of its file.
     """
     digest, seen = hashlib.blake2b(__version__.encode(), digest_size=16), dict[int, Any]()
     pending: list[Any] = [item for item in FORMATS.items() if item[1].__module__.partition(".")[0] != _LIBRARY]
@@ -35,7 +35,7 @@ def formats_signature() -> str:
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    """Yield what decides how `value` behaves."""
+    """Yield the objects that determine how `value` behaves."""
     if isinstance(value, Mapping):
         yield from value.items()
     elif isinstance(value, list | tuple):
@@ -67,7 +67,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _referenced(function: FunctionType) -> Iterator[Any]:
-    """Yield the closure values and globals that a function names, and what it names in the program's own modules."""
+    """Yield the closure values and globals that a function uses, including attributes of the program's modules."""
     codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -83,7 +83,7 @@ def _referenced(function: FunctionType) -> Iterator[Any]:
 
 
 def _installed_version(module: str) -> object:
-    """Return what identifies the release of an installed module, or None for one of the program's own."""
+    """Return what identifies the release of an installed module, or None if it belongs to the program."""
     path = getattr(sys.modules.get(module), "__file__", None) or ""
     if f"-packages{os.sep}" in path and os.path.exists(path):
         return os.stat(path).st_mtime_ns

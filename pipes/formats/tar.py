@@ -1,4 +1,4 @@
-"""Where the members of an uncompressed tar lie."""
+"""Finds the offset and size of each member of an uncompressed tar."""
 
 import json
 import posixpath
@@ -10,7 +10,7 @@ from ..storage import File, Storage
 MAX_HEADER = 1 << 20  # bytes of one member's long name or pax records
 
 # Bytes read at once. A remote request costs about as much as half a megabyte of data, so members that are
-# smaller than that on average are read through, and larger ones are stepped over.
+# smaller than that on average are read through, and larger ones are skipped.
 LOCAL_WINDOW = 4 << 10
 SHORT_WINDOW = 64 << 10
 LONG_WINDOW = 8 << 20
@@ -28,7 +28,7 @@ Member = tuple[str, int, int]
 
 
 def read_members(storage: Storage, file: File) -> list[Member]:
-    """(name, data offset, size) of each file in the tar, in order. A link has its target's data."""
+    """Return (name, data offset, size) for each file in the tar, in order. A link gets its target's data."""
     if (members := known_members(storage, file.identity)) is None:
         members = _scan(file)
         storage.remember(f"tar-members-1:{file.identity}", json.dumps(members, separators=(",", ":")).encode())
@@ -36,9 +36,9 @@ def read_members(storage: Storage, file: File) -> list[Member]:
 
 
 def known_members(storage: Storage, identity: str) -> list[Member] | None:
-    """Of the version of a tar that has this `File.identity`, if it was read on this machine."""
-    note = storage.remembered(f"tar-members-1:{identity}")
-    return None if note is None else list(map(tuple, json.loads(note)))
+    """Return the cached members of the tar with this `File.identity`, or None if this machine has not scanned it."""
+    cached = storage.remembered(f"tar-members-1:{identity}")
+    return None if cached is None else list(map(tuple, json.loads(cached)))
 
 
 def _scan(file: File) -> list[Member]:
@@ -50,7 +50,7 @@ def _scan(file: File) -> list[Member]:
     try:
         with tarfile.open(fileobj=source, mode="r:", encoding="utf-8", errors="backslashreplace") as archive:
             for info in archive:
-                archive.members.clear()  # type: ignore[attr-defined]  # it would keep an object a member
+                archive.members.clear()  # type: ignore[attr-defined]  # or memory grows with each member
                 if info.size < 0 or not end < archive.offset <= file.size:
                     raise tarfile.ReadError(f"{info.name} does not fit in the file")
                 end = archive.offset
@@ -61,14 +61,15 @@ def _scan(file: File) -> list[Member]:
                     window.size = LONG_WINDOW if end <= SMALL_MEMBER * len(entries) else SHORT_WINDOW
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         if not end:
-            _check_kind(file)
+            _check_is_tar(file)
         raise file.bad(f"the tar is cut off or damaged after byte {end:,} ({error}). Copy or write it again.") from None
     _check_end(file, window, end)
-    resolved = ((name, _follow(file, name, target, by_name)) for name, target in entries)
+    resolved = ((name, _follow_links(file, name, target, by_name)) for name, target in entries)
     return [(name, member[1], member[2]) for name, member in resolved if member]
 
 
 def _target(file: File, info: tarfile.TarInfo, earlier: dict[str, Member | str | None]) -> Member | str | None:
+    """Return a member's data, or the name that a link points to, or None for a folder or special file."""
     if info.issparse():
         raise file.bad(f"{info.name} is stored sparse. Write the tar again without --sparse.")
     if info.isreg():
@@ -81,7 +82,7 @@ def _target(file: File, info: tarfile.TarInfo, earlier: dict[str, Member | str |
     return None
 
 
-def _follow(
+def _follow_links(
     file: File, name: str, target: Member | str | None, by_name: dict[str, Member | str | None]
 ) -> Member | None:
     for _ in range(40):
@@ -91,7 +92,7 @@ def _follow(
     raise file.bad(f"{name} links to {target}, which is not in the tar. Write it again with --dereference.")
 
 
-def _check_kind(file: File) -> None:
+def _check_is_tar(file: File) -> None:
     head = file.read(0, min(file.size, 8))
     for magic, name in _COMPRESSIONS.items():
         if head.startswith(magic):
@@ -103,7 +104,7 @@ def _check_kind(file: File) -> None:
 
 
 def _check_end(file: File, window: "_Window", end: int) -> None:
-    """`tarfile` stops without a word at a damaged header, and at a cut between two members."""
+    """Check that only padding follows, because `tarfile` stops silently at a damaged header or a missing member."""
     if file.size - end < tarfile.BLOCKSIZE:
         raise file.bad(f"the tar is cut off: it has no end mark after byte {end:,}. Copy or write it again.")
     window.seek(end)
@@ -116,7 +117,7 @@ def _check_end(file: File, window: "_Window", end: int) -> None:
 
 
 class _Window:
-    """What `tarfile` needs of a file object, with a buffer whose size can change."""
+    """A minimal file object for `tarfile`. Unlike `io.BufferedReader`, it can change its buffer size while reading."""
 
     def __init__(self, file: File) -> None:
         self.size = SHORT_WINDOW if file.remote else LOCAL_WINDOW

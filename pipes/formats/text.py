@@ -12,6 +12,7 @@ MAX_JSON = 2 << 30  # bytes; the index of a million MDS shards is half of this
 
 
 def check_encoding(encoding: str | None) -> None:
+    """Raise unless `encoding` is None or a text encoding that Python knows."""
     try:
         "a".encode("utf-8" if encoding is None else encoding)
     except (LookupError, ValueError):
@@ -44,18 +45,18 @@ def decode_text(file: File, limit: int | None = None, encoding: str | None = Non
             f"line {line} is not valid {encoding or getattr(error, 'encoding', 'utf-8')}. Save the file as "
             "uncompressed UTF-8 text, or give its `encoding=`, such as 'cp1252' for Excel's Western European CSV."
         ) from None
-    for ending in ("\r\n", "\r\n", "\r"):  # twice for CR CR LF, which Python's csv module writes on Windows
+    for line_end in ("\r\n", "\r\n", "\r"):  # twice for CR CR LF, which Python's csv module writes on Windows
         if "\r" in text:
-            text = text.replace(ending, "\n")
-    if "\ufeff" in text:  # files that were joined keep their marks
+            text = text.replace(line_end, "\n")
+    if "\ufeff" in text:  # Concatenated files keep their byte order marks.
         text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
     if "\0" in text:
-        line = line_at(text, text.index("\0"))
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise file.bad(
             f"line {line} has a zero byte, so the file is damaged, is not text, or has another encoding. "
             "Save it as UTF-8, or give its `encoding=`, such as 'utf-16-le' or 'utf-32'."
         )
-    return text.removesuffix("\x1a")  # the end mark of DOS, which `copy a+b` still appends
+    return text.removesuffix("\x1a")  # DOS's end-of-file mark, which `copy a+b` still appends
 
 
 def read_json(file: File, encoding: str | None = None) -> Any:
@@ -68,7 +69,7 @@ def read_json(file: File, encoding: str | None = None) -> Any:
 
 
 def json_error(file: File, error: ValueError | RecursionError, line: int | None = None) -> SampleError:
-    """Word what the JSON parser raised. `line` is for text that was one line of the file."""
+    """Convert a JSON parser's error to a `SampleError`. Pass `line` if the parsed text was one line of the file."""
     if not isinstance(error, json.JSONDecodeError):
         what = "is nested too deeply" if isinstance(error, RecursionError) else "has a number too long"
         return file.bad(f"{f'line {line}' if line else 'the JSON'} {what} to read. Correct it.")
@@ -82,7 +83,3 @@ def json_error(file: File, error: ValueError | RecursionError, line: int | None 
     cut_off = error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip()
     fix = "Is it cut off? Complete it." if cut_off else "Correct it."
     return file.bad(f"{where} is not valid JSON ({error.msg.removesuffix(' at')}), near: {near} {fix}")
-
-
-def line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1

@@ -72,7 +72,7 @@ def test_deep_grey_is_scaled(kind, dtype, white):
     assert same(read_image(file), np.dstack([levels] * 3))
 
 
-def test_values_of_unknown_range_are_refused():
+def test_values_of_unknown_range_raise():
     with pytest.raises(SampleError, match=r"picture: .*outside 0 to 1"):
         read_image(saved(Image.fromarray(np.full((4, 4), 7, np.float32)), "TIFF"))
 
@@ -229,7 +229,7 @@ def test_junk_exif_is_no_orientation(kind, junk):
 @pytest.mark.parametrize(
     "segment", [b"\xe0JFIF\0", b"\xeeAdobe", b"\xedPhotoshop 3.0\x008BIM\x04\x04", b"\xe2MPF\0junk"]
 )
-def test_a_jpegs_short_metadata_is_passed_over(segment):
+def test_a_jpegs_short_metadata_is_skipped(segment):
     data = saved(RGB, "JPEG").read()
     odd = data[:2] + b"\xff" + segment[:1] + struct.pack(">H", len(segment) + 1) + segment[1:] + data[2:]
     assert torch.equal(read_image(MemoryFile("picture", odd)), read_image(MemoryFile("picture", data)))
@@ -252,7 +252,7 @@ ODD_CHUNKS = {
 
 @pytest.mark.parametrize("place", [33, -12])  # before and after the pixels
 @pytest.mark.parametrize("name", ODD_CHUNKS)
-def test_a_pngs_odd_metadata_is_passed_over(name, place):
+def test_a_pngs_odd_metadata_is_skipped(name, place):
     data = saved(RGB).read()
     file = MemoryFile("picture", data[:place] + ODD_CHUNKS[name] + data[place:])
     assert same(read_image(file), RGB)

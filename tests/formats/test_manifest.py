@@ -192,13 +192,13 @@ def test_a_long_manifest_is_whole_and_compact(format):
 
 
 @pytest.mark.parametrize("format", ["csv", "jsonl", "txt"])
-def test_an_endless_line_is_refused(format):
+def test_an_endless_line_raises(format):
     with pytest.raises(SampleError, match="line 3 has over"):
         read(f"m.{format}", '"a"\n"b"\n' + "x" * (MAX_LINE + 1))
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_too_many_columns_are_refused(format):
+def test_too_many_columns_raise(format):
     with pytest.raises(SampleError, match="over 4,096 columns"):
         read(f"m.{format}", written(format, [{f"c{index}": 1 for index in range(4097)}]))
 

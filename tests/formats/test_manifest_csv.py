@@ -77,7 +77,7 @@ def test_a_valid_column_is_not_taken_apart(name, mark):
     ],
 )
 def test_the_error_gives_the_arguments_for_each_reading(text, plain, other):
-    with pytest.raises(SampleError, match=r"m\.csv: .*two ways") as caught:
+    with pytest.raises(SampleError, match=r"m\.csv: .*delimiter=.*delimiter=") as caught:
         read("m.csv", text)
     offered = [eval(f"dict({code})") for code in re.findall("`(.*?)`", str(caught.value))]
     assert [read("m.csv", text, **options).column_names[:-1] for options in offered] == [plain, other]

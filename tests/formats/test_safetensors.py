@@ -45,7 +45,7 @@ def test_empty_rows_count_where_the_file_is_large_enough(tmp_path):
 
 
 @pytest.mark.parametrize("by_row", [False, True])
-def test_an_unknown_dtype_is_refused_only_where_it_is_asked_for(tmp_path, by_row):
+def test_an_unknown_dtype_raises_only_where_it_is_asked_for(tmp_path, by_row):
     header = {"x": entry(), "odd": entry(dtype="F6_E2M3", shape=[2, 4], data_offsets=[8, 14])}
     (tmp_path / "x.safetensors").write_bytes(forged(header, randn(2).numpy().tobytes() + bytes(6)))
     source = lp.safetensors_rows(tmp_path) if by_row else lp.list_files(tmp_path, to="shard")
@@ -86,7 +86,7 @@ def test_a_tensor_without_a_name_is_one_field_among_others(tmp_path):
         (forged({"x": entry(dtype="F4", shape=[10**8])}), "does not fit"),
         (forged({"x": entry(dtype="F33")}), "dtype F33"),
         (forged({"x": entry(), "y": entry()}), "overlap"),
-        (forged(f'{{"x": {json.dumps(entry())}, "x": {json.dumps(entry())}}}'), "twice"),
+        (forged(f'{{"x": {json.dumps(entry())}, "x": {json.dumps(entry())}}}'), "duplicated name"),
         (forged({"x": entry(), "__metadata__": {"n": 1}}), "metadata"),
         (forged({"x": None}), "damaged"),
         (forged('{"x":' + "[" * 100_000), "damaged"),
@@ -98,7 +98,7 @@ def test_bad_files_are_named_with_their_cause(tmp_path, data, cause):
     assert reading.bytes <= 2 * len(data) + 1024
 
 
-def test_a_damaged_header_is_refused_or_read_as_the_library_reads_it(tmp_path):
+def test_a_damaged_header_raises_or_read_as_the_library_reads_it(tmp_path):
     good = save({"a": randn(2, 3), "b": torch.arange(4), "c": randn(1, 0)}, {"n": "2"})
     end, rng, outcomes = 8 + int.from_bytes(good[:8], "little"), random.Random(0), set()
     for _ in range(500):

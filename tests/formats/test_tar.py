@@ -61,7 +61,7 @@ def test_a_link_to_nothing_is_an_error(link):
 
 
 @pytest.mark.parametrize("module", [gzip, bz2, lzma])
-def test_a_compressed_tar_is_refused(module):
+def test_a_compressed_tar_raises(module):
     with pytest.raises(SampleError, match="Decompress it"):
         contents(module.compress(packed(FILES)))
 

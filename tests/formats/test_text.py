@@ -81,7 +81,7 @@ def test_joined_files_lose_their_marks():
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
-def test_what_is_not_text_is_refused(data, message):
+def test_what_is_not_text_raises(data, message):
     with pytest.raises(SampleError, match=f"notes.txt: .*{message}"):
         decode(data)
 

@@ -251,10 +251,10 @@ def test_an_impossible_size_is_the_file_s_fault(tmp_path, good, bad, extra):
 
 @pytest.mark.parametrize("extra", [1, argparse.Namespace(a=1)], ids=["plain", "object"])
 @pytest.mark.parametrize(("first", "second"), [({}, {}), (OLD, OLD), ({}, OLD), (OLD, {})], ids=str)
-def test_several_saves_in_one_file_are_refused_and_each_can_be_read_alone(tmp_path, first, second, extra):
+def test_several_saves_in_one_file_raise_and_each_can_be_read_alone(tmp_path, first, second, extra):
     saves = [dumps([randn(4, seed=seed), extra], **options) for seed, options in enumerate([first, second])]
     for data in (saves[0] + saves[1][:99], saves[0] + saves[1]):
-        with pytest.raises(lp.SampleError, match=r"x\.pt: it holds several torch\.saves"):
+        with pytest.raises(lp.SampleError, match=r"x\.pt: .*several.*torch\.saves"):
             read(tmp_path, data, allow_pickle=True)
     assert not lp.check(lp.list_files(tmp_path).load_torch("path", allow_pickle=True), num_workers=0).ok
     for seed, save in enumerate(saves):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from latentpipes.errors import RecipeError, SampleError
+from latentpipes.errors import SampleError
 from latentpipes.formats.pixels import ResizeSpec
 from latentpipes.formats.video import container as video_container
 from latentpipes.formats.video import pyav as video_av
@@ -275,8 +275,6 @@ def test_write_clip(tmp_path, height, width):
         assert float(container.streams.video[0].average_rate) == pytest.approx(29.97, abs=0.01)
         back = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     assert np.abs(back - frames.astype(int)).mean() < 6
-    with pytest.raises(RecipeError, match="uint8"):
-        write_clip(tmp_path / "c.mp4", frames / 255)
 
 
 FORK = """

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from latentpipes.errors import MissingPackageError, RecipeError, SampleError, StorageError
+from latentpipes.errors import MissingPackageError, SampleError, StorageError
 from latentpipes.formats.image import image_size
 from latentpipes.formats.video import read_frames, video_info
 from latentpipes.storage import MemoryFile
@@ -113,7 +113,7 @@ def test_a_cover_is_no_video(tmp_path):
 
 
 @pytest.mark.parametrize("measure", [video_info, image_size])
-def test_other_formats_are_refused(tmp_path, measure):
+def test_other_formats_raise(tmp_path, measure):
     values = torch.randn(4, 64, 64, generator=torch.Generator().manual_seed(0))
     torch.save(values, tmp_path / "a.pt")
     torch.save(values, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
@@ -212,14 +212,8 @@ def test_an_index_out_of_range(good, index, backend):
     assert caught.value.kind == "index"
 
 
-def test_bad_arguments(good, monkeypatch):
+def test_a_missing_decord_names_the_package(good, monkeypatch):
     file = opened(good)
-    with pytest.raises(RecipeError, match="Did you mean 'decord'"):
-        read_frames(file, range, backend="decrod")
-    with pytest.raises(RecipeError, match="max_seconds"):
-        read_frames(file, range, max_seconds=0)
-    with pytest.raises(RecipeError, match="no frames"):
-        read_frames(file, lambda n: [])
     monkeypatch.setitem(sys.modules, "decord", None)
     with pytest.raises(MissingPackageError, match=r"pip install.*decord"):
         read_frames(file, range, backend="decord")

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from latentpipes.errors import RecipeError
-from latentpipes.formats.video import METHODS, frame_indices
+import latentpipes as lp
+from latentpipes.formats.video.sampling import METHODS, frame_indices
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,16 @@ def test_every_outcome_is_equally_likely(method, outcomes):
     assert len(seen) == outcomes and all(420 < times < 580 for times in seen.values())
 
 
-def test_bad_arguments():
-    with pytest.raises(RecipeError, match="Did you mean 'uniform'"):
-        frame_indices("unifrom", 5, 2, None)
-    with pytest.raises(RecipeError, match="at least 1"):
-        frame_indices("uniform", 5, 0, None)
+@pytest.mark.parametrize(
+    "arguments, fact",
+    [
+        ({"method": "unifrom"}, "Did you mean 'uniform'"),
+        ({"num_frames": 0}, "at least one frame"),
+        ({"indices": []}, "at least one frame"),
+        ({"backend": "decrod"}, "'decord'"),
+        ({"max_seconds": 0}, "max_seconds"),
+    ],
+)
+def test_bad_arguments_raise_when_the_stage_is_added(arguments, fact, tmp_path):
+    with pytest.raises(lp.RecipeError, match=fact):
+        lp.list_files(tmp_path, "*.mp4").decode_frames("path", **arguments)

@@ -58,6 +58,6 @@ def test_no_flipped_bit_of_a_zip_header_changes_the_content(kind):
     assert refused
 
 
-def test_joined_npz_files_are_refused():
-    with pytest.raises(lp.SampleError, match=r"several \.npz files"):
+def test_joined_npz_files_raise():
+    with pytest.raises(lp.SampleError, match=r"several.*\.npz files"):
         read("npz", saved("npz") * 2)

@@ -1,4 +1,4 @@
-"""Manifests: a row for each sample, in any of the formats that people keep them in."""
+"""Reads manifests, which have one row per sample, from JSON, CSV, TSV, Parquet or plain lists."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from ...messages import suggest
 from ...storage import File
 from ...tensors.numerals import decimal_marks, plain_numeral
 from ..text import check_encoding, decode_text
-from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, ColumnSelection, blocks, filled_lines, make_table
+from .columns import DECIMAL_COMMA, LINE, MAX_BYTES, ColumnSelection, blocks, make_table, non_blank_lines
 from .csv import read_csv
 from .header import is_tab_separated
 from .json import read_json_records
@@ -45,13 +45,13 @@ def read_manifest(
     decimal: str | None = None,
     expected: Sequence[str] = (),
 ) -> pa.Table:
-    """A row for each record, with the line where it starts (or its number) in the column `LINE`.
+    """Return a row per record. The column `LINE` holds the line where the record starts, or else its number.
 
-    `columns` must exist and `optional` may; both match whatever the case and spacing, and come back as the
-    caller spells them. Without `columns`, all are kept, in lower case. `names` names the values of rows that
-    have no names. `records` is the dotted key of the array in a JSON object. Nested values are JSON text.
-    `skip_rows` lines are passed over, and then no title is looked for. `expected` names help to find a header.
-    With a `decimal` mark, the numbers among the cells of text are rewritten as Python writes them.
+    `columns` must exist and `optional` may. Both ignore case and spacing, and keep the caller's spelling. Without
+    `columns`, all are kept, in lower case. `names` names the values of rows that have no names. `records` is the
+    dotted key of the array in a JSON object. Nested values become JSON text. `skip_rows` skips that many lines and
+    turns off the search for a title. `expected` names help to find the header. With a `decimal` mark, numbers in
+    text cells are rewritten as Python writes them.
     """
     is_inferred = format is None
     format = _format_of(file) if format is None else format
@@ -70,12 +70,12 @@ def read_manifest(
                 f"{file.path}: `{name}` is for {meant_for}, and this is read as {format}. "
                 "Leave it out, or set `format`."
             )
-    wanted = ColumnSelection(columns, optional, names or None, expected)
+    selection = ColumnSelection(columns, optional, names or None, expected)
     if format == "parquet":
-        return read_parquet(file, wanted)
+        return read_parquet(file, selection)
     text = decode_text(file, MAX_BYTES, encoding)
     if skip_rows:
-        text = _without_top(file, text, skip_rows)
+        text = _skip_lines(file, text, skip_rows)
     if not text or text.isspace():
         raise file.bad("the file is empty, not a manifest. Copy or write it again.")
     if text[:64].lstrip().startswith("<"):
@@ -83,11 +83,13 @@ def read_manifest(
     if format == "lines" and is_inferred and not names and is_tab_separated(text):
         format = "tsv"
     if format == "lines":
-        table = _read_lines(file, text, wanted)
+        table = _read_lines(file, text, selection)
     elif format in ("csv", "tsv"):
-        table = read_csv(file, text, wanted, "," if format == "csv" else "\t", delimiter, titles=skip_rows is None)
+        table = read_csv(
+            file, text, selection, "," if format == "csv" else "\t", delimiter, allow_titles=skip_rows is None
+        )
     else:
-        table = read_json_records(file, text, wanted, by_line=format == "jsonl", key=records)
+        table = read_json_records(file, text, selection, by_line=format == "jsonl", key=records)
     if decimal is None:
         return table
     return pa.table({name: _with_plain_numbers(table[name], decimal) for name in table.column_names})
@@ -112,8 +114,8 @@ def _with_plain_numbers(column: pa.ChunkedArray, decimal: str) -> pa.ChunkedArra
     return pc.coalesce(pa.array(plain, pa.string()).take(pc.index_in(column, value_set=texts)), column)
 
 
-def _without_top(file: File, text: str, count: int) -> str:
-    """With the first `count` lines made blank, so that the others keep their numbers."""
+def _skip_lines(file: File, text: str, count: int) -> str:
+    """Blank the first `count` lines, so that the others keep their line numbers."""
     parts = text.split("\n", min(count, len(text)))
     if len(parts) <= count or not parts[-1].strip():
         raise file.bad(f"nothing is left after `skip_rows={count}`. Give the number of lines above the header.")
@@ -126,21 +128,21 @@ def _format_of(file: File) -> str:
         if name.endswith(extension):
             return format
     raise RecipeError(
-        f"{file.path}: its extension does not tell the format. Set `format` to one of {', '.join(FORMATS)}."
+        f"{file.path}: its extension does not identify the format. Set `format` to one of {', '.join(FORMATS)}."
     )
 
 
-def _read_lines(file: File, text: str, wanted: ColumnSelection) -> pa.Table:
-    header = wanted.names or ["text"]
+def _read_lines(file: File, text: str, selection: ColumnSelection) -> pa.Table:
+    header = selection.names or ["text"]
     if len(header) > 1:
         raise RecipeError(
             f"{file.path}: a plain list has one column, and `names` has {len(header)}. "
             "Give one name, or set `format` to csv or tsv."
         )
-    places = wanted.places(file, header, "this plain list")
+    positions = selection.places(file, header, "this plain list")
     pieces, numbers = [], []
     for first, span in blocks(file, text):
-        lines, run = filled_lines(text[span], first)
+        lines, line_numbers = non_blank_lines(text[span], first)
         pieces.append(pa.array(lines, pa.string()))
-        numbers.append(run)
-    return make_table({name: [] if place is None else pieces for name, place in places.items()}, numbers)
+        numbers.append(line_numbers)
+    return make_table({name: [] if position is None else pieces for name, position in positions.items()}, numbers)

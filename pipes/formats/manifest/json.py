@@ -1,7 +1,7 @@
-"""JSON and JSON Lines manifests.
+"""Reads JSON and JSON Lines manifests.
 
-The standard library parses them, because Arrow's reader takes text for dates, adds keys to nested values
-and refuses a column of mixed types.
+The standard library parses them, because Arrow's reader mistakes text for dates, adds keys to nested values
+and fails on a column of mixed types.
 """
 
 import json
@@ -19,58 +19,64 @@ from ...errors import SampleError
 from ...messages import format_list, suggest
 from ...storage import File
 from ..text import json_error
-from .columns import RUN, ColumnSelection, blocks, filled_lines, fold, json_array, make_table
+from .columns import ROWS_AT_ONCE, ColumnSelection, blocks, fold, json_array, make_table, non_blank_lines
 
-Load = Callable[[json.JSONDecoder], tuple[list[Any], Sequence[int]]]  # a run of records, and their lines
+# Parses a batch of records with the given decoder, and returns them with their line numbers.
+BatchParser = Callable[[json.JSONDecoder], tuple[list[Any], Sequence[int]]]
 
 _TYPED = json.JSONDecoder()
-_SPELLED = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
-_BETWEEN = re.compile(r"[\s,]*")  # what may separate records
+_VERBATIM = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)  # keeps numbers as written
+_SEPARATOR = re.compile(r"[\s,]*")  # what may separate records
 
-_ARROW = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
-def read_json_records(file: File, text: str, wanted: ColumnSelection, *, by_line: bool, key: str | None) -> pa.Table:
+def read_json_records(file: File, text: str, selection: ColumnSelection, *, by_line: bool, key: str | None) -> pa.Table:
+    """Read a table from JSON text. `key` is the dotted key of the records in a JSON object."""
     if not by_line or _is_one_array(text):
 
         def parse(decoder: json.JSONDecoder) -> tuple[list[Any], range]:
-            records = _find(file, decoder.decode(text), key, wanted.names)
+            records = _find_records(file, decoder.decode(text), key, selection.names)
             return records, range(1, len(records) + 1)
 
         try:
-            return _Records(file, wanted, "record").table(_in_runs(parse))
+            return _TableBuilder(file, selection, "record").table(_in_batches(parse))
         except (ValueError, RecursionError) as error:
-            if key is not None or getattr(error, "msg", "") != "Extra data":  # else JSON Lines that are named .json
+            # "Extra data" means that this is JSON Lines in a file named .json.
+            if key is not None or getattr(error, "msg", "") != "Extra data":
                 raise json_error(file, error) from None
     try:
-        return _Records(file, wanted, "line").table(_runs(file, text))
-    except _NotOneALineError:
-        return _Records(file, wanted, "line").table(_in_runs(partial(_load_sequence, file, text)))
+        return _TableBuilder(file, selection, "line").table(_line_batches(file, text))
+    except _NotLineDelimitedError:
+        return _TableBuilder(file, selection, "line").table(_in_batches(partial(_parse_sequence, file, text)))
 
 
-class _NotOneALineError(Exception):
+class _NotLineDelimitedError(Exception):
     """A line does not hold exactly one record, so the file cannot be parsed a block of lines at a time."""
 
 
-def _in_runs(load_all: Load) -> Iterator[Load]:
-    """Divide the records of a file that is parsed whole into runs."""
-    parsed = cache(load_all)
+def _in_batches(parse_all: BatchParser) -> Iterator[BatchParser]:
+    """Split the records of a file that is parsed whole into batches."""
+    parsed = cache(parse_all)
 
-    def load(start: int, decoder: json.JSONDecoder) -> tuple[list[Any], Sequence[int]]:
+    def parse_batch(start: int, decoder: json.JSONDecoder) -> tuple[list[Any], Sequence[int]]:
         records, lines = parsed(decoder)
-        return records[start : start + RUN], lines[start : start + RUN]
+        return records[start : start + ROWS_AT_ONCE], lines[start : start + ROWS_AT_ONCE]
 
-    return (partial(load, start) for start in range(0, len(parsed(_TYPED)[0]), RUN))
+    return (partial(parse_batch, start) for start in range(0, len(parsed(_TYPED)[0]), ROWS_AT_ONCE))
 
 
 def _is_one_array(text: str) -> bool:
-    """An array of objects that was saved as .jsonl. A line that holds a row's values starts otherwise."""
+    """Return whether a .jsonl file is really one array of objects, rather than an array of values on each line."""
     head = text[:4096].lstrip()
     return head.startswith("[") and (head[1:].lstrip().startswith("{") or head[1:].startswith("\n"))
 
 
-def _find(file: File, value: Any, key: str | None, names: Sequence[str] | None) -> list[Any]:
-    parts = [] if key is None else [key] if isinstance(value, dict) and key in value else key.split(".")
+def _find_records(file: File, value: Any, key: str | None, names: Sequence[str] | None) -> list[Any]:
+    """Return the list of records in a parsed document."""
+    parts = [] if key is None else key.split(".")
+    if key is not None and isinstance(value, dict) and key in value:  # The key itself may contain dots.
+        parts = [key]
     for part in parts:
         if not isinstance(value, dict) or part not in value:
             hint = suggest(part, value) if isinstance(value, dict) else "Correct it, or leave it out."
@@ -133,31 +139,31 @@ def _from_object(file: File, value: dict[str, Any], names: Sequence[str] | None)
     return records
 
 
-def _runs(file: File, text: str) -> Iterator[Load]:
-    return (partial(_load_lines, file, text, first, span) for first, span in blocks(file, text))
+def _line_batches(file: File, text: str) -> Iterator[BatchParser]:
+    return (partial(_parse_lines, file, text, first, span) for first, span in blocks(file, text))
 
 
-def _load_lines(
+def _parse_lines(
     file: File, text: str, first: int, span: slice, decoder: json.JSONDecoder
 ) -> tuple[list[Any], Sequence[int]]:
-    lines, numbers = filled_lines(text[span], first)
+    lines, numbers = non_blank_lines(text[span], first)
     records: list[Any] = []
     parse = decoder.raw_decode
     try:
         for line in lines:
             record, end = parse(line)
             if end != len(line):
-                raise _NotOneALineError
+                raise _NotLineDelimitedError
             records.append(record)
     except (ValueError, RecursionError):
-        raise _NotOneALineError from None
+        raise _NotLineDelimitedError from None
     return records, numbers
 
 
-def _load_sequence(file: File, text: str, decoder: json.JSONDecoder) -> tuple[list[Any], list[int]]:
+def _parse_sequence(file: File, text: str, decoder: json.JSONDecoder) -> tuple[list[Any], list[int]]:
     """Parse records that follow each other with any line breaks, as jq and formatters write them."""
     records, lines, line, start, end = [], [], 1, 0, 0
-    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
+    while (gap := _SEPARATOR.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             record, end = decoder.raw_decode(text, start)
@@ -172,30 +178,30 @@ def _load_sequence(file: File, text: str, decoder: json.JSONDecoder) -> tuple[li
     return records, lines
 
 
-class _Records:
-    """Turns runs of records into columns, each of one type for the whole file."""
+class _TableBuilder:
+    """Converts batches of records to columns, each with one type for the whole file."""
 
-    def __init__(self, file: File, wanted: ColumnSelection, unit: str) -> None:
+    def __init__(self, file: File, selection: ColumnSelection, unit: str) -> None:
         self.file = file
-        self.wanted = wanted
+        self.selection = selection
         self.unit = unit
         self.found: dict[str, None] = {}
         self.named: bool | None = None  # whether records are objects; the first one decides
         self.types: dict[str, set[type]] = {}
         self.inexact: set[str] = set()  # columns with an integer that a float would round
 
-    def table(self, loads: Iterator[Load]) -> pa.Table:
-        runs = [(load, *self._convert(load)) for load in loads]
+    def table(self, parsers: Iterator[BatchParser]) -> pa.Table:
+        batches = [(parse_batch, *self._convert(parse_batch)) for parse_batch in parsers]
         if self.named is not None:
-            self.wanted.check(self.file, list(self.found), "the file")
-        names = self.wanted.outputs(self.found or self.wanted.names or ())
-        pieces: dict[str, list[pa.Array]] = {name: [] for name in names}
-        for load, arrays, lines in runs:
+            self.selection.check(self.file, list(self.found), "the file")
+        names = self.selection.outputs(self.found or self.selection.names or ())
+        chunks: dict[str, list[pa.Array]] = {name: [] for name in names}
+        for parse_batch, arrays, lines in batches:
             if any(array.type != self._type(name) for name, array in arrays.items()):
-                arrays, _ = self._convert(load)  # a later record has widened a column
+                arrays, _ = self._convert(parse_batch)  # a later record has widened a column
             for name in names:
-                pieces[name].append(arrays[name] if name in arrays else pa.nulls(len(lines), self._type(name)))
-        return make_table(pieces, [lines for _, _, lines in runs])
+                chunks[name].append(arrays[name] if name in arrays else pa.nulls(len(lines), self._type(name)))
+        return make_table(chunks, [lines for _, _, lines in batches])
 
     def _type(self, name: str) -> pa.DataType:
         types = self.types.get(name, set())
@@ -203,11 +209,11 @@ class _Records:
             return JSON
         if types == {int, float} and name not in self.inexact:
             return pa.float64()
-        return _ARROW[next(iter(types))] if len(types) == 1 else pa.string()
+        return _ARROW_TYPES[next(iter(types))] if len(types) == 1 else pa.string()
 
-    def _convert(self, load: Load) -> tuple[dict[str, pa.Array], Sequence[int]]:
-        records, lines = load(_TYPED)
-        arrays, spelled = {}, None
+    def _convert(self, parse_batch: BatchParser) -> tuple[dict[str, pa.Array], Sequence[int]]:
+        records, lines = parse_batch(_TYPED)
+        arrays, verbatim = {}, None
         for name, values in self._columns(records, lines).items():
             types = set(map(type, values)) - {type(None)}
             if float in types:  # NaN is what pandas has in an empty cell
@@ -226,8 +232,8 @@ class _Records:
             kind = self._type(name)
             if kind == pa.string() and types != {str}:
                 if float in types:
-                    spelled = spelled or self._columns(*load(_SPELLED))
-                    values = [None if v is None else text for v, text in zip(values, spelled[name], strict=True)]
+                    verbatim = verbatim or self._columns(*parse_batch(_VERBATIM))
+                    values = [None if v is None else text for v, text in zip(values, verbatim[name], strict=True)]
                 values = [v if v is None or type(v) is str else str(v).lower() for v in values]
             arrays[name] = self._array(values, kind, lines)
         return arrays, lines
@@ -236,7 +242,7 @@ class _Records:
         try:
             return json_array(values) if kind == JSON else pa.array(values, kind)
         except (UnicodeError, RecursionError) as error:
-            if len(values) > 1:  # halve the run until the record is found
+            if len(values) > 1:  # halve the batch until the record is found
                 half = len(values) // 2
                 self._array(values[:half], kind, lines[:half])
                 self._array(values[half:], kind, lines[half:])
@@ -253,27 +259,27 @@ class _Records:
             records = [self._object(record, line) for record, line in zip(records, lines, strict=True)]
         keys = dict.fromkeys(chain.from_iterable(records))
         self.found |= keys
-        if self.wanted.columns is None:
-            self.wanted.check(self.file, list(self.found), "the file")
+        if self.selection.columns is None:
+            self.selection.check(self.file, list(self.found), "the file")
         spellings: dict[str, list[str]] = {}
         for key in keys:
             if not key.isascii():  # Arrow has to be able to store the name, too
                 self._array([key], pa.string(), [next(n for r, n in zip(records, lines, strict=True) if key in r)])
             spellings.setdefault(fold(key), []).append(key)
         columns = {}
-        for name in self.wanted.outputs(keys):
+        for name in self.selection.outputs(keys):
             match spellings.get(fold(name), []):
                 case [key]:
                     columns[name] = [record.get(key) for record in records]
                 case [_, *_] as several:
-                    columns[name] = [self._pick(name, several, *pair) for pair in zip(records, lines, strict=True)]
+                    columns[name] = [self._value_of(name, several, *pair) for pair in zip(records, lines, strict=True)]
         return columns
 
-    def _pick(self, name: str, spellings: list[str], record: dict[str, Any], line: int) -> Any:
+    def _value_of(self, name: str, spellings: list[str], record: dict[str, Any], line: int) -> Any:
         present = [key for key in spellings if key in record]
         if len(present) < 2:
             return record[present[0]] if present else None
-        if self.wanted.columns is not None and name in present:
+        if self.selection.columns is not None and name in present:
             return record[name]
         raise self.file.bad(f"{self.unit} {line} has both {present[0]!r} and {present[1]!r}. Rename one.")
 
@@ -283,9 +289,9 @@ class _Records:
             raise self.file.bad(f"{self.unit} {line} is {what}. Give all records the same form.")
         if type(record) is dict:
             return record
-        if type(record) is list and not self.wanted.names:
+        if type(record) is list and not self.selection.names:
             raise self.file.bad(f"{self.unit} {line} is an array. Name its values with `names`.")
-        names, values = self.wanted.names or ["text"], record if type(record) is list else [record]
+        names, values = self.selection.names or ["text"], record if type(record) is list else [record]
         if len(values) != len(names):
             raise self.file.bad(
                 f"{self.unit} {line} has {len(values)} value(s), for the names {format_list(names)}. Correct it or "

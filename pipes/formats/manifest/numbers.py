@@ -1,7 +1,7 @@
-"""Numbers in a column of text.
+"""Converts a column of text to numbers.
 
-A CSV's cells are kept as they are written, because "3,7" may be a key or two labels. They become numbers here,
-once a stage asks for numbers.
+CSV cells are kept as written, because "3,7" may be a key or two labels. They are converted only when a stage needs
+numbers.
 """
 
 import re
@@ -20,22 +20,22 @@ from ...storage import paths
 from ...tensors.numerals import decimal_marks, plain_numeral, two_readings
 from . import DECIMAL_COMMA
 
-# In the metadata of a column that `join` added: how the names of its MANIFEST and LINE start, and their folder.
+# Metadata keys of a column that `join` added: the prefix of its MANIFEST and LINE columns, and the manifest's folder.
 JOINED_AS, JOINED_FROM = b"joined as", b"joined from"
 
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.200 and 1,200, whose mark may separate thousands
 
 
 def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.Array]:
-    """The column as text that Arrow can cast to numbers.
+    """Return the table, and the column as text that Arrow can cast to numbers.
 
-    A cell that is no number is refused. It becomes null, and its row is marked in the table that comes back.
+    A cell that is not a number is a bad sample. It becomes null, and its row is marked in the returned table.
     """
     column = table.text(name)
-    facts = (name in table.names and table.data.field(name).metadata) or {}
-    decimal_comma = DECIMAL_COMMA.items() <= facts.items()
+    metadata = (name in table.names and table.data.field(name).metadata) or {}
+    decimal_comma = DECIMAL_COMMA.items() <= metadata.items()
     where = partial(_where, table, name)
-    plain, causes = _respelled(column, decimal_comma)
+    plain, causes = _normalised(column, decimal_comma)
     if causes and plain.null_count == len(plain) and all("no number" in cause for cause in causes.values()):
         row, cause = next(iter(causes.items()))
         raise RecipeError(f"{context.stage}: {name} cannot be tested or used as numbers. {where(row)}: {cause}.")
@@ -52,36 +52,36 @@ def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.
 def require_clear_numbers(table: Table, names: Iterable[str]) -> None:
     """Raise if one of these columns has a point that may separate thousands.
 
-    A stage that converts one cell at a time cannot tell, since that depends on the other cells and on the file.
+    A stage that converts one cell at a time cannot decide, since that depends on the other cells and on the file.
     """
     for name in sorted(set(names).intersection(table.names)):
         if DECIMAL_COMMA.items() <= (table.data.field(name).metadata or {}).items():
             column = table.text(name)
-            for row, cause in _respelled(column, decimal_comma=True)[1].items():
+            for row, cause in _normalised(column, decimal_comma=True)[1].items():
                 if re.match(_AMBIGUOUS, column[row].as_py()):
                     raise SampleError(f"in {name!r}, {cause}.", file=_where(table, name, row), kind="dtype")
 
 
 def _where(table: Table, name: str, row: int) -> str:
     """Return the file and line of a cell, also in a column that `join` added."""
-    facts = (name in table.names and table.data.field(name).metadata) or {}
-    if prefix := facts.get(JOINED_AS, b"").decode():
+    metadata = (name in table.names and table.data.field(name).metadata) or {}
+    if prefix := metadata.get(JOINED_AS, b"").decode():
         file, line = (table.stored(prefix + part)[row].as_py() for part in (MANIFEST, LINE))
-        return f"{paths.join(facts[JOINED_FROM].decode(), file)}, line {line}"
+        return f"{paths.join(metadata[JOINED_FROM].decode(), file)}, line {line}"
     return table.where(row)
 
 
-def _respelled(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[int, str]]:
+def _normalised(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[int, str]]:
     """Return the plain numerals, and for each row that has none the reason."""
     if not (decimal_comma and pc.any(pc.match_substring_regex(column, _AMBIGUOUS)).as_py()):
         with suppress(pa.ArrowInvalid):
             column.cast(pa.float64())
             return column, {}
-    coded = column.dictionary_encode()
-    texts: list[str] = coded.dictionary.to_pylist()
+    encoded = column.dictionary_encode()
+    texts: list[str] = encoded.dictionary.to_pylist()
     # An ambiguous mark is a decimal mark if the other cells, or else the kind of file, show that it is one.
-    shown = {marks for marks in map(decimal_marks, texts) if len(marks) == 1}
-    decimal = "".join(shown) or ("," if decimal_comma else ".")
+    marks_seen = {marks for marks in map(decimal_marks, texts) if len(marks) == 1}
+    decimal = "".join(marks_seen) or ("," if decimal_comma else ".")
     plain: list[str | None] = [None] * len(texts)
     causes: dict[int, str] = {}
     for code, text in enumerate(texts):
@@ -92,6 +92,6 @@ def _respelled(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[in
                 plain[code] = plain_numeral(text, decimal)
             except ValueError as error:
                 causes[code] = f"{error}, or leave the cell empty"
-    codes = coded.indices.fill_null(-1).to_numpy()
+    codes = encoded.indices.fill_null(-1).to_numpy()
     by_row = {row: causes[codes[row]] for row in np.flatnonzero(np.isin(codes, list(causes))).tolist()}
-    return pa.array(plain, TEXT).take(coded.indices), by_row
+    return pa.array(plain, TEXT).take(encoded.indices), by_row

@@ -1,4 +1,4 @@
-"""Frames from video files. A frame's number is its place in the order of display, from 0."""
+"""Reads frames from video files. Frames are numbered from 0 in display order."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,23 +6,17 @@ from functools import partial
 import numpy as np
 import torch
 
-from ...errors import RecipeError
-from ...messages import suggest
 from ...storage import File
 from ..image import image_size
 from ..pixels import WHITE, ResizeSpec, Rgb
 from .animation import is_animated_webp, read_webp, webp_timing
-from .sampling import METHODS, Pick, frame_indices
+from .sampling import FrameSelector
 from .timing import Timing, at_rate
-
-__all__ = ["BACKENDS", "METHODS", "frame_indices", "read_frames", "video_info", "video_timing"]
-
-BACKENDS = ("av", "decord")
 
 
 def read_frames(
     file: File,
-    pick: Pick,
+    pick: FrameSelector,
     *,
     fit: ResizeSpec | None = None,
     max_seconds: float | None = None,
@@ -34,11 +28,11 @@ def read_frames(
     fps: float | None = None,
     on_size: Callable[[tuple[int, int]], object] = lambda size: None,
 ) -> torch.Tensor:
-    """Upright RGB, uint8 [F, 3, H, W], of the size that `fit` picks for what `video_info` gives.
+    """Return upright RGB frames, uint8 [F, 3, H, W], resized by `fit` from the size that `video_info` gives.
 
-    `pick` gets the number of frames that start within `max_seconds` of the first one, and returns the
-    indices to read. It must be pure: it is called again if decoding shows that the number was wrong. With `fps`, both
-    count frames at that rate. `on_size` gets the (height, width) that a player shows the clip at.
+    `pick` receives the number of frames that start within `max_seconds` of the first one, and returns the indices to
+    read. It must be pure, because it is called again if decoding shows that the number was wrong. With `fps`, it
+    counts frames at that rate. `on_size` receives the (height, width) at which a player would show the clip.
     """
     # Imported here, so that pipes without video never load FFmpeg.
     from . import decord, pyav
@@ -46,10 +40,6 @@ def read_frames(
     from .display import Display
     from .timeline import scan, scanned_timing
 
-    if backend not in BACKENDS:
-        raise RecipeError(f"{backend!r} is not a video backend. {suggest(backend, BACKENDS)}")
-    if max_seconds is not None and not max_seconds > 0:
-        raise RecipeError(f"max_seconds must be above 0, not {max_seconds}.")
     if is_animated_webp(file):
         timing = webp_timing(file).before(max_seconds)
         on_size(image_size(file))
@@ -65,18 +55,18 @@ def read_frames(
 
 
 def video_info(file: File, *, square_pixels: bool = True) -> tuple[int, int, int]:
-    """(frames, height, width) as `read_frames` sees them."""
+    """Return the (frames, height, width) that `read_frames` sees."""
     timing, size = video_timing(file, square_pixels=square_pixels)
     return len(timing.starts), *size
 
 
 def video_timing(file: File, *, square_pixels: bool = True) -> tuple[Timing, tuple[int, int]]:
-    """The times of the frames, and their (height, width).
+    """Return the times of the frames, and their (height, width).
 
-    The first frame is decoded, because PyAV tells a clip's rotation nowhere else.
+    The first frame is decoded, because PyAV reports a clip's rotation only on frames.
     """
     from .container import open_clip
-    from .display import Turn, clip_size
+    from .display import Orientation, clip_size
     from .pyav import count_frames
     from .timeline import indexed_timing, scan, scanned_timing
 
@@ -87,4 +77,4 @@ def video_timing(file: File, *, square_pixels: bool = True) -> tuple[Timing, tup
         if timing is None:
             timeline = scan(clip, None)
             timing = scanned_timing(clip, timeline, count_frames(clip, timeline))
-        return timing, Turn.of(next(clip.frames())).size(*clip_size(clip, square_pixels))
+        return timing, Orientation.of(next(clip.frames())).size(*clip_size(clip, square_pixels))

@@ -1,4 +1,4 @@
-"""Animated images as clips. FFmpeg decodes GIF and APNG, but reads a cut-off one as shorter, and has no WebP."""
+"""Does for animated images what FFmpeg does not: it decodes WebP, and finds where a GIF or APNG should end."""
 
 from itertools import accumulate
 
@@ -7,7 +7,7 @@ import torch
 from ...storage import File
 from ..image import from_pillow, opened_image
 from ..pixels import ResizeSpec, Rgb
-from .sampling import Pick, picked
+from .sampling import FrameSelector, selected_indices
 from .timing import Timing
 
 
@@ -19,46 +19,47 @@ def is_animated_webp(file: File) -> bool:
 def webp_timing(file: File) -> Timing:
     with opened_image(file, whole=True) as image:
         count = getattr(image, "n_frames", 1)
-    data, place, durations = file.read(), 12, list[int]()
-    while place < len(data):  # Pillow tells a frame's duration only with its pixels
-        if data[place : place + 4] == b"ANMF":
-            duration = int.from_bytes(data[place + 20 : place + 23], "little")
+    data, offset, durations = file.read(), 12, list[int]()
+    while offset < len(data):  # Pillow reports a frame's duration only after decoding it.
+        if data[offset : offset + 4] == b"ANMF":
+            duration = int.from_bytes(data[offset + 20 : offset + 23], "little")
             durations.append(duration if duration > 10 else 100)  # as browsers play it
-        place += 8 + (int.from_bytes(data[place + 4 : place + 8], "little") + 1 & ~1)
+        length = int.from_bytes(data[offset + 4 : offset + 8], "little")
+        offset += 8 + length + length % 2  # Chunks are padded to an even length.
     durations = (durations + [100] * count)[:count]
     starts = [time / 1000 for time in accumulate(durations[:-1], initial=0)]
     return Timing.of(starts, count, 1000 / durations[0])
 
 
 def read_webp(
-    file: File, pick: Pick, count: int, fit: ResizeSpec | None, icc: bool, background: Rgb | None
+    file: File, pick: FrameSelector, count: int, fit: ResizeSpec | None, icc: bool, background: Rgb | None
 ) -> torch.Tensor:
     with opened_image(file, whole=True) as image:
-        indices, found = picked(pick, count), {}
+        indices, frames = selected_indices(pick, count), {}
         for index in sorted(set(indices)):
             image.seek(index)
-            found[index] = from_pillow(image, fit, icc=icc, background=background)
-    return torch.stack([found[index] for index in indices])
+            frames[index] = from_pillow(image, fit, icc=icc, background=background)
+    return torch.stack([frames[index] for index in indices])
 
 
 def gif_end(data: bytes) -> int:
-    """Where the last block that a GIF begins would end. Writers often leave out the closing byte."""
+    """Return the offset at which a GIF's last block should end. Writers often omit the trailer byte after it."""
 
-    def palette(flags: bytes) -> int:
+    def palette_size(flags: bytes) -> int:
         return 6 << (flags[0] & 7) if flags >= b"\x80" else 0
 
-    place = 13 + palette(data[10:11])
-    while (kind := data[place : place + 1]) in (b"!", b","):  # an extension, or a picture
-        place += 2 if kind == b"!" else 11 + palette(data[place + 9 : place + 10])
-        while place < len(data) and data[place]:  # parts that start with their length, up to an empty one
-            place += 1 + data[place]
-        place += 1
-    return place
+    offset = 13 + palette_size(data[10:11])
+    while (kind := data[offset : offset + 1]) in (b"!", b","):  # an extension, or a picture
+        offset += 2 if kind == b"!" else 11 + palette_size(data[offset + 9 : offset + 10])
+        while offset < len(data) and data[offset]:  # length-prefixed sub-blocks, up to an empty one
+            offset += 1 + data[offset]
+        offset += 1
+    return offset
 
 
 def png_end(data: bytes) -> int:
-    """Where the closing chunk would end."""
-    place = 8
-    while place < len(data) and data[place + 4 : place + 8] != b"IEND":
-        place += 12 + int.from_bytes(data[place : place + 4], "big")
-    return place + 12
+    """Return the offset at which a PNG's IEND chunk should end."""
+    offset = 8
+    while offset < len(data) and data[offset + 4 : offset + 8] != b"IEND":
+        offset += 12 + int.from_bytes(data[offset : offset + 4], "big")
+    return offset + 12

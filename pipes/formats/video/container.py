@@ -1,4 +1,4 @@
-"""Opening a video file: its picture stream, its packets and frames, and errors that name it. For both backends."""
+"""Opens a video file with PyAV, for both backends, and gives the packets and frames of its video stream."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,17 +15,17 @@ from ..pixels import MAX_PIXELS, check_size
 from . import mp4
 from .animation import gif_end, png_end
 
-KEEP_BYTES = 64 << 20  # packets up to this much are kept between passes, so most clips are read once
+KEEP_BYTES = 64 << 20  # Packets up to this total are cached between passes, so most clips are read once.
 
-# Before release 19, PyAV refuses a clip whose tags are not UTF-8 unless it is told otherwise.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+# Before release 19, PyAV raises by default for a clip whose tags are not UTF-8.
+_TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
-_STILLS = ("mjpeg", "png", "bmp", "gif", "tiff", "webp")
-_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders pass over a WebM's alpha
+_IMAGE_CODECS = ("mjpeg", "png", "bmp", "gif", "tiff", "webp")
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's native decoders ignore a WebM's alpha.
 
 
 class _Reader:
-    """A `File` for FFmpeg, which treats a failed read as the end. The failure is kept, to be raised later."""
+    """A file object for FFmpeg, which treats a failed read as the end of the file. It keeps the error for later."""
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -38,7 +38,7 @@ class _Reader:
             return b""
         try:
             data = self.file.read(self.position, length)
-        except BaseException as error:  # Ctrl-C too, which PyAV's callback would print and forget
+        except BaseException as error:  # Ctrl-C too, which PyAV's callback would print and swallow
             self.failure = error
             return b""
         self.position += length
@@ -56,7 +56,7 @@ class _Reader:
 
 
 class Clip:
-    """The stream that FFmpeg ranks best in an open file. `height` and `width` are before any rotation."""
+    """The video stream that FFmpeg ranks best in an open file. `height` and `width` are before any rotation."""
 
     def __init__(self, source: _Reader, alpha: bool) -> None:
         self.file = source.file
@@ -66,7 +66,7 @@ class Clip:
         self.pixel_aspect = float(self.stream.sample_aspect_ratio or 1)  # the container's, else the codec's
         self._first_aspect = self.stream.codec_context.sample_aspect_ratio or 1
         self._aspect: Fraction | None = None  # the codec's, since the last keyframe
-        self._aspects: dict[int | None, Fraction | None] = {}  # and for each time
+        self._aspects: dict[int | None, Fraction | None] = {}  # the same, by timestamp
         self.primaries, self.transfer = self.stream.codec_context.color_primaries, self.stream.codec_context.color_trc
         self.rate = float(self.stream.guessed_rate or 0) or None
         self.codec = self.stream.codec_context.name  # the decoder's name
@@ -81,7 +81,7 @@ class Clip:
             "r",
             container_options={"protocol_whitelist": "none"},  # a playlist may not open other files or URLs
             buffer_size=1 << 20 if self.file.remote else 1 << 16,
-            **_ANY_TAGS,
+            **_TAG_OPTIONS,
         )
         if not self.container.streams:
             raise damaged("it has no streams")
@@ -91,39 +91,39 @@ class Clip:
         if stream.codec_context is None:
             raise SampleError("FFmpeg has no decoder for this video's codec. Encode it as H.264.")
         for other in self.container.streams:
-            if other is not stream and hasattr(av.stream, "Discard"):  # older PyAV reads them, and drops them
+            if other is not stream and hasattr(av.stream, "Discard"):  # Older PyAV reads and drops them.
                 other.discard = av.stream.Discard.all
         self.stream: av.VideoStream = stream
         self.context: VideoCodecContext = stream.codec_context
         tags = {name.lower(): value for name, value in stream.metadata.items()}
-        if self._alpha and tags.get("alpha_mode") == "1" and self.context.name in _WITH_ALPHA:
-            self.context = cast(VideoCodecContext, av.CodecContext.create(_WITH_ALPHA[self.context.name], "r"))
+        if self._alpha and tags.get("alpha_mode") == "1" and self.context.name in _ALPHA_DECODERS:
+            self.context = cast(VideoCodecContext, av.CodecContext.create(_ALPHA_DECODERS[self.context.name], "r"))
         self._demuxed = (packet for packet in self.container.demux(stream) if packet.size)
-        self._kept: list[av.Packet[Any]] | None = []
-        self._kept_bytes = 0
+        self._cached: list[av.Packet[Any]] | None = []
+        self._cached_bytes = 0
 
     def packets(self) -> Iterator["av.Packet[Any]"]:
-        """From the first one, in the order of decoding. Each call ends the pass before it.
+        """Yield the packets from the start, in decoding order. A new call invalidates the previous iterator.
 
-        A packet is known by its place in this order. That is exact in every container, which
-        FFmpeg's seeking by time is not.
+        Packets are identified by their index in this order. That is exact in every container, unlike FFmpeg's seeking
+        by time.
         """
-        if self._kept is None:
+        if self._cached is None:
             self.container.close()
             self._open()
-        yield from self._kept or ()
+        yield from self._cached or ()
         for packet in self._demuxed:
             if packet.is_corrupt:
                 raise damaged("a packet is incomplete")
-            self._kept_bytes += packet.size
-            if self._kept is not None and self._kept_bytes <= KEEP_BYTES:
-                self._kept.append(packet)
+            self._cached_bytes += packet.size
+            if self._cached is not None and self._cached_bytes <= KEEP_BYTES:
+                self._cached.append(packet)
             else:
-                self._kept = None
+                self._cached = None
             yield packet
 
     def reset_decoder(self) -> None:
-        """Call it once a pass has begun, since that may open the file again."""
+        """Prepare the decoder for a keyframe. Call it after `packets` has started, since that may reopen the file."""
         decoder = self.context
         if decoder.is_open:
             decoder.flush_buffers()
@@ -131,11 +131,11 @@ class Clip:
         else:
             decoder.thread_count = 1
             decoder.options = {"max_pixels": str(MAX_PIXELS)}
-            if self.codec == "hevc":  # passes over a bad slice without marking the frame, unless told not to
+            if self.codec == "hevc":  # By default it skips a bad slice without marking the frame as corrupt.
                 decoder.options["err_detect"] = "explode"
 
     def decode(self, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
-        """The frames that are due after this packet. None gives those that are held back for reordering."""
+        """Return the frames that are ready after this packet. None flushes the frames held back for reordering."""
         frames = self.context.decode(packet)
         if packet is not None:
             if packet.is_keyframe:
@@ -145,12 +145,12 @@ class Clip:
         return frames
 
     def pixel_aspect_of(self, frame: av.VideoFrame) -> float:
-        """It may change on the way. PyAV tells only the decoder's, which is some frames ahead."""
+        """Return a frame's pixel aspect ratio. It can change mid-clip, and the decoder's value is some frames ahead."""
         aspect = self._aspects.get(frame.pts, self._aspect)
         return self.pixel_aspect if aspect in (None, self._first_aspect) else float(aspect or 1)
 
     def frames(self) -> Iterator[av.VideoFrame]:
-        """Every frame, and at least one."""
+        """Yield every frame, and raise if there is none."""
         started, empty = False, True
         for packet in self.packets():
             if not started:
@@ -164,8 +164,8 @@ class Clip:
             raise damaged("no frame can be decoded")
         yield from map(checked, rest)
 
-    def check_whole(self) -> None:
-        """FFmpeg reads a cut-off file as a shorter clip, so compare its size with what it declares."""
+    def check_complete(self) -> None:
+        """Raise if the file is smaller than it declares, because FFmpeg reads a truncated file as a shorter clip."""
         size, head = self.file.size, self.file.read(0, min(self.file.size, 256))
         declared = 0
         if self.track:
@@ -183,16 +183,16 @@ class Clip:
 
 
 def _is_cover(stream: av.VideoStream) -> bool:
-    """An audio file's cover has no frame rate, and FFmpeg's stand-in for a clock. Older PyAV tells no more."""
-    return not stream.average_rate and stream.base_rate == 90000 and getattr(stream, "name", None) in _STILLS
+    """Detect cover art by its missing frame rate and FFmpeg's default clock. Older PyAV has no flag for it."""
+    return not stream.average_rate and stream.base_rate == 90000 and getattr(stream, "name", None) in _IMAGE_CODECS
 
 
 def _segment_end(head: bytes) -> int:
-    """Where a Matroska file says that it ends; 0 for a live recording, which does not say."""
+    """Return the size that a Matroska file declares, or 0 for a live recording, which declares none."""
     _, found, rest = head.partition(b"\x18\x53\x80\x67")
     if not found or not rest:
         return 0
-    width = 9 - rest[0].bit_length()  # the first set bit tells how many bytes the number has
+    width = 9 - rest[0].bit_length()  # the first set bit gives how many bytes the number has
     unknown = (1 << 7 * width) - 1
     length = int.from_bytes(rest[:width], "big") & unknown
     return 0 if length == unknown else len(head) - len(rest) + width + length
@@ -210,11 +210,11 @@ def damaged(detail: str) -> SampleError:
 
 @contextmanager
 def open_clip(file: File, alpha: bool = False) -> Iterator[Clip]:
-    """Whatever FFmpeg raises inside the block comes out as this file's `SampleError`."""
+    """Open a video, and convert FFmpeg's errors inside the block to a `SampleError` that names the file."""
     source, clip = _Reader(file), None
     try:
         clip = Clip(source, alpha)
-        clip.check_whole()
+        clip.check_complete()
         if not clip.height * clip.width:
             raise damaged("its size is unknown")
         check_size(clip.height, clip.width, "the video")
@@ -223,7 +223,7 @@ def open_clip(file: File, alpha: bool = False) -> Iterator[Clip]:
         error.file = error.file or file.path
         raise
     except av.FFmpegError as error:
-        if isinstance(error, MemoryError) and clip is not None:  # while opening, it is FFmpeg's word for an absurd size
+        if isinstance(error, MemoryError) and clip is not None:  # While opening, it means a damaged size field.
             raise
         if source.failure is None:
             file.check_content("a video")

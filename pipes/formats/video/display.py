@@ -1,4 +1,4 @@
-"""From a decoded frame to what a player shows: upright, in proportion, and in sRGB."""
+"""Converts a decoded frame to what a player shows: upright, with square pixels, and in sRGB."""
 
 import math
 import struct
@@ -21,11 +21,11 @@ from .filters import Filters, Scaler
 FrameSize = tuple[int, int]  # (height, width)
 
 _DROP_NEWER_SIDE_DATA = [f"sidedata=mode=delete:type={kind}" for kind in range(15, 48)]  # 15: a colour profile
-_ALIKE = 0.01  # encoders make up for an even width with pixels such as 1280:1281, which count as square
+_ASPECT_TOLERANCE = 0.01  # Encoders compensate for an even width with ratios such as 1280:1281, which count as square.
 
 # FFmpeg's numbers for colour matrices.
 _RGB, _BT709, _UNTAGGED, _YCGCO, _BT2020 = 0, 1, 2, 8, 9
-_CONVERTED = (_RGB, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)  # by swscale
+_SWSCALE_MATRICES = (_RGB, _BT709, _UNTAGGED, 4, 5, 6, 7, _BT2020)
 _FROM_PRIMARIES = (12, 13)
 _WIDE_GAMUT = {10: "BT.2020 with constant luminance", 11: "SMPTE 2085", 14: "ICtCp"}
 _FULL_RANGE = 2
@@ -33,15 +33,15 @@ _FULL_RANGE = 2
 _IMAGE_FORMATS = ("apng", "png_pipe", "jpeg_pipe", "webp_pipe", "tiff_pipe")  # these may hold an ICC profile
 
 
-class Turn(NamedTuple):
-    """How to set a stored frame upright: swap its axes, then step through them by 1 or -1."""
+class Orientation(NamedTuple):
+    """Says how to make a stored frame upright: swap its axes, then step through each by 1 or -1."""
 
     swap: bool = False
     down: int = 1
     across: int = 1
 
     @classmethod
-    def of(cls, frame: av.VideoFrame) -> "Turn":
+    def of(cls, frame: av.VideoFrame) -> "Orientation":
         # Before release 19, PyAV frees a PNG's colour profile twice once it has listed it, and some releases
         # fail on newer kinds of side data, such as a phone's Dolby Vision.
         side_data = None
@@ -49,7 +49,7 @@ class Turn(NamedTuple):
             side_data = frame.side_data if frame.format.name.startswith("yuv") else None
         if side_data is None:
             side_data = Filters().apply(frame, *_DROP_NEWER_SIDE_DATA).side_data
-        entries = (side_data[place] for place in range(len(side_data)))  # names work only in some releases
+        entries = (side_data[index] for index in range(len(side_data)))  # names work only in some releases
         matrix = next((entry for entry in entries if getattr(entry.type, "name", "") == "DISPLAYMATRIX"), None)
         if matrix is None:
             return cls()
@@ -70,12 +70,13 @@ class Turn(NamedTuple):
 
 
 def clip_size(clip: Clip, square_pixels: bool) -> FrameSize:
-    """Before any rotation."""
+    """Return the clip's (height, width) before any rotation."""
     return _squared(clip.height, clip.width, clip.pixel_aspect if square_pixels else 1)
 
 
 def _squared(height: int, width: int, pixel_aspect: float) -> FrameSize:
-    if math.isclose(pixel_aspect, 1, rel_tol=_ALIKE) or not 0.1 <= pixel_aspect <= 10:  # beyond that it is junk
+    is_plausible = 0.1 <= pixel_aspect <= 10  # Other values are damage.
+    if not is_plausible or math.isclose(pixel_aspect, 1, rel_tol=_ASPECT_TOLERANCE):
         return height, width
     return height, max(round(width * pixel_aspect), 1)
 
@@ -104,45 +105,46 @@ class Display:
                 self.profile = image.info.get("icc_profile")
         self._size, self._shown = clip_size(clip, square_pixels), clip_size(clip, True)
         self._scaler, self._flattener = Scaler(), Scaler()
-        self._layout: tuple[Turn, ResizeSpec, FrameSize] | None = None
+        self._layout: tuple[Orientation, ResizeSpec, FrameSize] | None = None
         self.upright = self._shown  # final once `plan` has run
 
-    def plan(self, turn: Turn) -> tuple[ResizeSpec, FrameSize]:
-        """The one size of the result, and the upright size that a player shows the clip at."""
-        size = turn.size(*self._size)
+    def plan(self, orientation: Orientation) -> tuple[ResizeSpec, FrameSize]:
+        """Return how to resize every frame, and the upright size at which a player shows the clip."""
+        size = orientation.size(*self._size)
         check_size(*size, "the video")
         fit = replace(self._fit, sizes=(self._fit.target(*size),)) if self._fit else ResizeSpec((size,), False)
-        self.upright = turn.size(*self._shown)
+        self.upright = orientation.size(*self._shown)
         return fit, self.upright
 
-    def fills(self, frame: av.VideoFrame) -> bool:
-        """Whether the frame has the proportions that the clip starts with."""
-        return self._own_size(frame) is None
+    def has_clip_aspect(self, frame: av.VideoFrame) -> bool:
+        """Return whether the frame has the aspect ratio that the clip starts with."""
+        return self._deviating_size(frame) is None
 
     def render(self, frame: av.VideoFrame) -> Pixels:
         if self._layout is None:
-            turn = Turn.of(frame)
-            self._layout = turn, *self.plan(turn)
-        turn, fit, shown = self._layout
-        own = self._own_size(frame)
-        own = own and turn.size(*own)
-        size, rows, columns = fit.plan(*own or shown)
-        if own is None or fit.crop:
-            return turn.apply(self._rgb(frame, *turn.size(*size)))[rows, columns]
-        # A player keeps its window, and puts bars beside a picture of another shape.
-        zoom = min(shown[0] / own[0], shown[1] / own[1])
-        height, width = (max(round(size[i] * own[i] * zoom / shown[i]), 1) for i in (0, 1))
+            orientation = Orientation.of(frame)
+            self._layout = orientation, *self.plan(orientation)
+        orientation, fit, shown = self._layout
+        frame_size = self._deviating_size(frame)
+        frame_size = frame_size and orientation.size(*frame_size)
+        size, rows, columns = fit.plan(*frame_size or shown)
+        if frame_size is None or fit.crop:
+            return orientation.apply(self._rgb(frame, *orientation.size(*size)))[rows, columns]
+        # Letterbox a frame of another aspect ratio, as a player does.
+        zoom = min(shown[0] / frame_size[0], shown[1] / frame_size[1])
+        height, width = (max(round(size[axis] * frame_size[axis] * zoom / shown[axis]), 1) for axis in (0, 1))
         top, left = (size[0] - height) // 2, (size[1] - width) // 2
         window = np.full((*size, 3), self._background if self.needs_background(frame) else 0, np.uint8)
-        window[top : top + height, left : left + width] = turn.apply(self._rgb(frame, *turn.size(height, width)))
+        pixels = self._rgb(frame, *orientation.size(height, width))
+        window[top : top + height, left : left + width] = orientation.apply(pixels)
         return window
 
-    def _own_size(self, frame: av.VideoFrame) -> FrameSize | None:
-        """The size to show the frame at, if its proportions are not the clip's."""
+    def _deviating_size(self, frame: av.VideoFrame) -> FrameSize | None:
+        """Return the frame's displayed size if its aspect ratio differs from the clip's, or else None."""
         height, width = _squared(frame.height, frame.width, self._clip.pixel_aspect_of(frame))
-        return (
-            None if math.isclose(width / height, self._shown[1] / self._shown[0], rel_tol=_ALIKE) else (height, width)
-        )
+        if math.isclose(width / height, self._shown[1] / self._shown[0], rel_tol=_ASPECT_TOLERANCE):
+            return None
+        return height, width
 
     def needs_background(self, frame: av.VideoFrame) -> bool:
         layout = frame.format
@@ -156,7 +158,7 @@ class Display:
             )
         if not (self._background and self.needs_background(frame)):
             return self._in_srgb(self._scaler, frame, height, width)
-        # Before scaling, or the colours under clear pixels would bleed into the edges.
+        # Blend before scaling, or the colours under transparent pixels would bleed into the edges.
         image = Image.fromarray(self._scaled(self._flattener, frame, frame.height, frame.width, "rgba"))
         alpha = image.getchannel("A")
         if self.colour_space or self.profile:
@@ -172,18 +174,20 @@ class Display:
 
     def _scaled(self, scaler: Scaler, frame: av.VideoFrame, height: int, width: int, layout: str) -> Pixels:
         ycgco = frame.colorspace == _YCGCO and not frame.format.is_rgb and len(frame.format.components) > 2
-        with _convertible(frame, self._clip):
+        with _with_supported_matrix(frame, self._clip):
             result = scaler.scale(frame, height, width, "yuva444p" if ycgco else layout)
-        return _from_ycgco(result)[..., : 3 + (layout == "rgba")] if ycgco else cast(Pixels, result.to_ndarray())
+        if ycgco:
+            return _from_ycgco(result)[..., : 4 if layout == "rgba" else 3]
+        return cast(Pixels, result.to_ndarray())
 
 
 @contextmanager
-def _convertible(frame: av.VideoFrame, clip: Clip) -> Iterator[None]:
-    """Inside, the frame's colour matrix is the nearest one that swscale has."""
+def _with_supported_matrix(frame: av.VideoFrame, clip: Clip) -> Iterator[None]:
+    """Temporarily tag the frame with the nearest colour matrix that swscale supports."""
     matrix = frame.colorspace
     if matrix in _FROM_PRIMARIES:
         frame.colorspace = {1: _BT709, 9: _BT2020}.get(clip.context.color_primaries, _UNTAGGED)
-    elif matrix not in _CONVERTED or (matrix == _RGB and not frame.format.is_rgb):
+    elif matrix not in _SWSCALE_MATRICES or (matrix == _RGB and not frame.format.is_rgb):
         frame.colorspace = _BT2020 if matrix in _WIDE_GAMUT else _UNTAGGED
     try:
         yield
@@ -192,7 +196,7 @@ def _convertible(frame: av.VideoFrame, clip: Clip) -> Iterator[None]:
 
 
 def _from_ycgco(frame: av.VideoFrame) -> Pixels:
-    """RGBA from four planes of one size. No matrix of swscale's is near this one."""
+    """Convert four full-size YCgCo and alpha planes to RGBA. swscale has no similar matrix."""
     y, green, orange, alpha = (
         np.frombuffer(bytes(plane), np.uint8).reshape(-1, plane.line_size)[:, : frame.width].astype(np.float32)
         for plane in frame.planes

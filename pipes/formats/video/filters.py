@@ -1,4 +1,4 @@
-"""Running a frame through FFmpeg's filters and its scaler."""
+"""Runs a frame through FFmpeg's filters or its scaler."""
 
 from itertools import pairwise
 from typing import cast
@@ -8,12 +8,12 @@ from av.filter import Graph
 from av.filter.context import FilterContext
 from av.video.reformatter import Interpolation, VideoReformatter
 
-# swscale refuses some of these tags, though we ask it to convert neither.
+# swscale fails on some values of these tags, though we ask it to convert neither.
 _UNTAG = "setparams=color_primaries=unknown:color_trc=unknown"
 
 
 class Filters:
-    """Keeps the graph for as long as the frames and the filters stay alike."""
+    """Applies a chain of filters, and reuses its graph until the frame format or the filters change."""
 
     def __init__(self) -> None:
         self._chain: tuple[str, ...] = ()
@@ -21,7 +21,7 @@ class Filters:
         self._nodes: list[FilterContext] = []
 
     def apply(self, frame: av.VideoFrame, *filters: str) -> av.VideoFrame:
-        """Each filter is written "name=options", and gives a frame for a frame."""
+        """Return the filtered frame. Each filter is written "name=options", and must output one frame per input."""
         source = (
             f"buffer=video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
             f":colorspace={int(frame.colorspace)}:range={int(frame.color_range)}"
@@ -41,20 +41,20 @@ class Filters:
 
 
 class Scaler:
-    """Bicubic. Without its other two flags, swscale halves the colour's resolution again and rounds towards dark."""
+    """Scales bicubically. Without the two extra flags, swscale halves the chroma resolution and rounds towards dark."""
 
     def __init__(self) -> None:
         self._filters, self._reformatter = Filters(), VideoReformatter()
 
     def scale(self, frame: av.VideoFrame, height: int, width: int, layout: str) -> av.VideoFrame:
-        # Scaled apart, the two fields of an interlaced frame would stay stripes at any size. Together they blend.
-        apart = frame.interlaced_frame and height == frame.height
+        # Scaled separately, the two fields of an interlaced frame would stay striped at any size. Together they blend.
+        by_field = frame.interlaced_frame and height == frame.height
         if not hasattr(Interpolation, "ACCURATE_RND"):
-            # In older PyAV only the filter takes flags. It is second best: it centres colour samples wherever they lie.
-            options = f"w={width}:h={height}:interl={int(apart and height % 4 == 0)}:threads=1"
+            # In older PyAV only the filter takes flags. It is less exact, since it ignores the chroma location.
+            options = f"w={width}:h={height}:interl={int(by_field and height % 4 == 0)}:threads=1"
             scale = f"scale={options}:flags=bicubic+full_chroma_int+accurate_rnd"
             return self._filters.apply(frame, _UNTAG, scale, f"format={layout}")
-        if frame.interlaced_frame and not apart:
+        if frame.interlaced_frame and not by_field:
             frame = self._filters.apply(frame, "setfield=prog")
         flags = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
         return self._reformatter.reformat(frame, width, height, layout, interpolation=flags, threads=1)

@@ -1,13 +1,12 @@
-"""Which frames of a clip to take."""
+"""Chooses which frames of a clip to read."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...errors import RecipeError, SampleError
-from ...messages import suggest
+from ...errors import SampleError
 
-Pick = Callable[[int], Sequence[int]]
+FrameSelector = Callable[[int], Sequence[int]]  # from the number of frames to the indices to read
 
 METHODS = {
     "uniform": "uniform",
@@ -21,16 +20,10 @@ METHODS = {
 
 
 def frame_indices(method: str, n: int, count: int, integers: Callable[[int], int]) -> list[int]:
-    """`count` of `n` frames, in rising order. `integers(k)` draws from [0, k)."""
-    if method not in METHODS:
-        raise RecipeError(f"{method!r} is not a way to sample frames. {suggest(method, METHODS)}")
-    if count < 1:
-        raise RecipeError(f"the number of frames to take must be at least 1, not {count}.")
-    if n < 1:
-        raise SampleError("the clip has no frames. Encode it again, or leave the sample out.")
+    """Return the sorted indices of `count` of `n` frames. `integers(k)` draws from [0, k)."""
     match METHODS[method]:
         case "uniform":
-            # In floats, as training scripts do it: exact arithmetic now and then lands one frame later.
+            # Use floats, as training scripts do. Exact arithmetic sometimes lands one frame later.
             return [int(position) for position in np.linspace(0, n - 1, count)]
         case "stride":
             return [min(i * max(n // count, 1), n - 1) for i in range(count)]
@@ -39,24 +32,22 @@ def frame_indices(method: str, n: int, count: int, integers: Callable[[int], int
     # A short clip gives every frame equally often, and only the remainder is drawn.
     rounds, rest = divmod(count, n)
     chosen: set[int] = set()
-    for top in range(n - rest, n):  # Floyd's sampling: one draw a frame, every subset equally likely
+    for top in range(n - rest, n):  # Floyd's sampling: one draw per frame, every subset equally likely
         drawn = int(integers(top + 1))
         chosen.add(top if drawn in chosen else drawn)
     return sorted([*chosen, *(list(range(n)) * rounds if rounds else ())])
 
 
 def run_of_frames(n: int, count: int, stride: int, integers: Callable[[int], int] | None) -> list[int]:
-    """`count` of `n` frames, `stride` apart, from the first or from a drawn start. A short clip repeats the last."""
-    room = n - (count - 1) * stride
-    start = int(integers(room)) if integers and room > 1 else 0
+    """Return `count` indices `stride` apart, from 0 or a random start. A short clip repeats its last chosen frame."""
+    num_starts = n - (count - 1) * stride
+    start = int(integers(num_starts)) if integers and num_starts > 1 else 0
     return [start + min(i, (n - 1) // stride) * stride for i in range(count)]
 
 
-def picked(pick: Pick, n: int) -> list[int]:
-    """What `pick` wants of `n` frames, checked, and counted from the start."""
+def selected_indices(pick: FrameSelector, n: int) -> list[int]:
+    """Return the indices that `pick` selects from `n` frames, checked and made non-negative."""
     indices = [int(index) for index in pick(n)]
-    if not indices:
-        raise RecipeError("no frames are asked for. Give at least one index.")
     for index in indices:
         if not -n <= index < n:
             raise SampleError(

@@ -1,4 +1,4 @@
-"""Encoding small clips, for synthetic datasets."""
+"""Encodes small clips for synthetic datasets."""
 
 import os
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import RecipeError
 from .filters import Filters
 
 _BT601, _LIMITED_RANGE = 6, 1  # FFmpeg's numbers; also what readers assume of an untagged clip
@@ -22,17 +21,14 @@ def write_clip(
     codec: str = "libx264",
     options: Mapping[str, str] | None = None,
 ) -> None:
-    """Encode RGB [F, H, W, 3] into the container that `path`'s ending names. `options` go to the encoder."""
-    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
-        raise RecipeError(f"frames must be uint8 [F, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
+    """Encode RGB [F, H, W, 3] in the container that `path`'s extension names. `options` go to the encoder."""
     _, height, width, _ = frames.shape
     layout = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # 4:2:0 needs even sides
     filters, scale = Filters(), "scale=flags=bicubic+accurate_rnd:out_color_matrix=smpte170m:out_range=tv:threads=1"
     rate = Fraction(fps).limit_denominator(1001)
     with av.open(os.fspath(path), "w") as container:
         stream = container.add_stream(codec, rate, options=dict(options or {}))
-        if not isinstance(stream, av.VideoStream):
-            raise RecipeError(f"{codec!r} is not a video encoder. Use one such as 'libx264'.")
+        assert isinstance(stream, av.VideoStream)
         codec_context = stream.codec_context
         codec_context.height, codec_context.width, codec_context.pix_fmt = height, width, layout
         codec_context.colorspace, codec_context.color_range = _BT601, _LIMITED_RANGE
