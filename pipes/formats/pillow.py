@@ -18,7 +18,7 @@ _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_METADATA = (*_PNG_TEXT, b"eXIf", b"iCCP", b"cICP", b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD", b"sBIT")
 _PNG_ORIENTATION_KEYS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _MAX_METADATA = 32 << 20  # bytes of one decompressed PNG chunk
-_SELF_LOADING = ("libtiff", "eps", "iptc")  # Their plugins decode these tiles themselves, and always raise on damage.
+_SELF_LOADING = ("libtiff", "eps", "iptc")  # Their plugins decode these tiles themselves. libtiff raises on damage.
 
 
 def open_image(stream: IO[bytes]) -> Image.Image:
