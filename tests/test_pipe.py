@@ -70,7 +70,7 @@ LOADED = FILES.load_torch("path", ["mean", "logvar"])
         (lambda: FILES.cast("bflaot16"), "Did you mean 'bfloat16'"),
         (lambda: FILES.cast("int64"), "Name the fields"),
         (lambda: FILES.select(), "name the fields"),
-        (lambda: FILES.select("a", ("b",)), "stands alone"),
+        (lambda: FILES.select("a", ("b",)), "list or tuple"),
         (lambda: FILES.rename("("), "rename"),
         (lambda: FILES.resize("x", 0), "size"),
         (lambda: FILES.decode_frames("path", method="unifrom"), "Did you mean 'uniform'"),
@@ -81,12 +81,12 @@ LOADED = FILES.load_torch("path", ["mean", "logvar"])
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refused_when_built(build, message):
+def test_an_invalid_chain_raises_when_built(build, message):
     with pytest.raises(lp.RecipeError, match=re.escape(message)):
         build()
 
 
-def test_a_pipe_is_immutable_and_order_stages_stand_anywhere():
+def test_a_pipe_is_immutable_and_order_stages_can_go_anywhere():
     fields = ["noise"]
     start = numbers(7)
     early, late = start.batch(3).shuffle().dropout(fields, 0.5), start.dropout(fields, 0.5).collate().shuffle().batch(3)

@@ -93,7 +93,7 @@ class Collation:
                         f"{{{path!r}: 'pad'}}, and make sure that it holds tensors with a length."
                     )
             elif value and not padded:
-                raise RecipeError(f"{argument} is given, but no field is padded. Say which, as in {{'text': 'pad'}}.")
+                raise RecipeError(f"{argument} is given, but no field is padded. Name one, as in {{'text': 'pad'}}.")
 
     def settles(self, hints: Sequence[Hints], fields: Iterable[str]) -> bool:
         """Tell whether each field is collated in the same way under the hints of every source of a mix."""

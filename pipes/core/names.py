@@ -74,7 +74,8 @@ def look_up(content: Any, key: str, file: str) -> Any:
                 detail = suggest(rest, names)
             else:
                 kind = "tensor" if isinstance(value, Ref) else type(value).__name__
-                detail = f"In its place is a {kind}, with no keys.{' Leave out keys to get it.' * (value is content)}"
+                advice = " Leave out keys to get it." if value is content else ""
+                detail = f"It holds a {kind} there, which has no keys.{advice}"
             raise SampleError(f"it has no key {key!r}. {detail}", file=file, kind="missing_key")
         value, rest = value[names[head]], rest[len(head) + 1 :]
 

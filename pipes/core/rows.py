@@ -94,9 +94,7 @@ class Rows:
 
     def _builtin_field(self, name: str) -> list[Any]:
         if self.collated:
-            raise RecipeError(
-                f"{name} belongs to a sample, and here they are a batch already. Select it before collate."
-            )
+            raise RecipeError(f"{name} is not available after the samples are collated. Select it before collate.")
         if name == KEY:
             return self.table.keys(self.picks.rows)
         return self.picks.sources.tolist() if name == SOURCE else [self.picks.padding] * len(self)

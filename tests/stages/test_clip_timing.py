@@ -94,7 +94,7 @@ def test_short_clips(clip):
     batch = lp.Loader(clip.decode_frames("path", 5, stride=15, short="keep").collate({"path": "pad"})).peek()
     assert batch["path_mask"].tolist() == [[True] * 3]
     strict = clip.decode_frames("path", 28, fps=16, short="error")
-    with pytest.raises(lp.SampleError, match=r"a\.mp4.* 27 frames at 16 fps, and 28 are asked"):
+    with pytest.raises(lp.SampleError, match=r"a\.mp4.* 27 frames at 16 fps.* 28 "):
         strict[0]
     assert not lp.check(strict, quick=True, num_workers=0).ok
 

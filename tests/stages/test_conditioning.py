@@ -70,8 +70,8 @@ def test_dropout_follows_nesting_and_gives_each_field_its_value():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"value": randn(5, 3)}, r"text is \[6, 4\], and its value is \[5, 3\]"),
-        ({"value": randn(2, 6, 4)}, "Only their lengths"),
+        ({"value": randn(5, 3)}, r"text is \[6, 4\].*\[5, 3\]"),
+        ({"value": randn(2, 6, 4)}, r"text is \[6, 4\].*\[2, 6, 4\]"),
         ({"value": {"txet": EMPTY}}, "value for 'txet'"),
         ({"value": EMPTY, "file": "a.pt"}, "either value or file"),
         ({"keys": {"text": "a"}}, "keys are for a file"),
@@ -79,13 +79,13 @@ def test_dropout_follows_nesting_and_gives_each_field_its_value():
         ({"fields": "mask", "value": randn(6)}, "does not fit torch.bool"),
     ],
 )
-def test_a_value_that_cannot_fit_is_refused_before_its_turn(arguments, message):
+def test_a_value_that_cannot_fit_raises_before_any_sample_is_hit(arguments, message):
     with pytest.raises(lp.RecipeError, match=message):
         lp.from_dataset(TEXTS).dropout(**{"fields": "text", "p": 1e-9} | arguments)[0]
 
 
 def test_no_sample_is_blamed_for_the_value(tmp_path):
-    with pytest.raises(lp.RecipeError, match=r"stands in for it is \[2, 4\]"):
+    with pytest.raises(lp.RecipeError, match=r"text is .* \[2, 4\]"):
         lp.Loader(
             lp.from_dataset(TEXTS).dropout("text", 0.5, EMPTY[:2]).cast("fp16").batch(20), on_error="replace"
         ).peek()

@@ -73,7 +73,7 @@ def test_a_name_or_a_glob_decides_at_any_depth(cast):
     assert [value.dtype for value in batch["info"].values()] == [torch.float16, F32, BF16]
 
 
-def test_a_bare_cat_refuses_uneven_lengths(tmp_path):
+def test_a_bare_cat_raises_for_uneven_lengths(tmp_path):
     pipe = loaded(tmp_path, [{"text": randn(length, 8)} for length in (3, 3, 5)])
     for bare in (pipe.collate("cat"), pipe.collate({"*": "cat"}), pipe.collate_as("cat")):
         with pytest.raises(lp.SampleError, match=r"002\.safetensors: text .*\{'text': 'cat'\}"):

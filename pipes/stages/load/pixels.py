@@ -313,7 +313,7 @@ class DecodeFrames(_DecodeStage):
         consecutive = self.fps or self.stride or METHODS[self.method] in ("clip", "stride")
         if found < wanted and (self.short == "error" or (self.short is None and consecutive)):
             rate = f" at {self.fps:g} fps" if self.fps else f" at a stride of {self.stride}" if self.stride else ""
-            cause = f"the clip has {found} frames{rate}, and {wanted} are asked for."
+            cause = f"the clip has {found} frames{rate}, and {wanted} are needed."
             advice = "Filter such clips out after probe, or pass short='repeat' or short='keep'."
             raise SampleError(f"{cause} {advice}", file=file.path, kind="shape")
         count = found if self.short == "keep" else wanted

@@ -45,7 +45,7 @@ class Select(RowsStage):
         object.__setattr__(self, "named", named)
         self.require(fields or named, "name the fields to keep")
         flat = all(isinstance(name, str) for name in fields)
-        self.require(flat or (len(fields) == 1 and not named), "a list or tuple stands alone, or needs a name")
+        self.require(flat or (len(fields) == 1 and not named), "a list or tuple needs a name, unless it is alone")
 
     def describe(self) -> str:
         shown = [*map(repr, self.fields), *(f"{name}={value!r}" for name, value in self.named.items())]

@@ -155,7 +155,7 @@ class Normalize(RowsStage):
         ]
         self.require(all(t is None or t.isfinite().all() for t in terms), "mean and std must be finite")
         self.require(math.isfinite(self.scale), "scale must be finite")
-        self.require(all(t is None or t.dim() <= 1 for t in terms), "mean and std take one value a channel")
+        self.require(all(t is None or t.dim() <= 1 for t in terms), "mean and std take one value per channel")
         self.require(terms[1] is None or terms[1].all(), "std cannot be 0")
         object.__setattr__(self, "_terms", terms)
 

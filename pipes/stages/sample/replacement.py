@@ -194,7 +194,7 @@ class Dropout(_ReplacementStage):
         if any(tensors(old)):
             return map_tensors(lambda tensor: self._constant(value, tensor.shape, tensor.dtype), old)
         self.require(
-            not any(tensors(value)), f"{name} is a {type(old).__name__}, and its value a tensor. Load it first"
+            not any(tensors(value)), f"{name} is a {type(old).__name__}, but its value is a tensor. Load it first"
         )
         if isinstance(old, int | float):
             number = _number(value)
@@ -205,8 +205,8 @@ class Dropout(_ReplacementStage):
         is_for_this_field = isinstance(self.value, Mapping) or as_list(self.fields) == [name]
         if isinstance(old, str) and old.isdecimal() and is_for_this_field and not isinstance(value, _NotGiven):
             return str(value)  # a label from a CSV file, which holds numbers as text
-        self.require(not (is_for_this_field and value), f"{name} is a {type(old).__name__}, and its value a number")
-        self.require(isinstance(old, str | bytes | list | dict), f"a {type(old).__name__} cannot be blanked")
+        self.require(not (is_for_this_field and value), f"{name} is a {type(old).__name__}, but its value is a number")
+        self.require(isinstance(old, str | bytes | list | dict), f"a {type(old).__name__} has no empty value")
         return type(old)()
 
     def _fit_tensor(self, name: str, old: Tensorlike, value: torch.Tensor) -> Replacement:
@@ -223,7 +223,7 @@ class Dropout(_ReplacementStage):
         """Return `new` padded to the mask's length, and its new mask. The mask's last dimension counts tokens."""
         dim = len(mask.shape) - 1
         self.require(
-            isinstance(new, Replacement) and 0 <= dim < len(new.shape), "mask needs a tensor with a row a token"
+            isinstance(new, Replacement) and 0 <= dim < len(new.shape), "mask needs a tensor with one row per token"
         )
         length = max(mask.shape[dim], count := new.shape[dim])
         padded = new.source.new_zeros(*new.shape[:dim], length, *new.shape[dim + 1 :])

@@ -198,7 +198,7 @@ class Narrow(RowsStage):
         if start < 0 or start + span > value.shape[dim]:
             cause = (
                 f"the slice is out of range: {name} is {list(value.shape)}, and {span} entries from {self.start} "
-                f"are asked along dimension {dim}. Ask for less, or filter such samples out."
+                f"are needed along dimension {dim}. Lower the length, or filter such samples out."
             )
             raise SampleError(cause, file=source_file(value), kind="shape")
         if isinstance(value, Ref):
