@@ -7,8 +7,9 @@ import math
 import pickle
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -20,6 +21,7 @@ from . import columnar, mds
 from .image import HEIC_BRANDS, image_size, read_image
 from .numpy import read_numpy
 from .registry import Format, read_any, register_format
+from .rows import LazyColumns
 from .safetensors import read_header
 from .text import decode_text, read_json
 from .torch_file import read_torch
@@ -193,7 +195,8 @@ class Columnar(Format):
         return columnar.outline(storage, self.open(file))
 
     def rows(self, storage: Storage, root: str, name: str) -> Any:
-        return columnar.ColumnReader(storage, self.open(self.open_shard(storage, root, name)))
+        file = self.open(self.open_shard(storage, root, name))
+        return LazyColumns([*file.large, *file.small], partial(columnar.read_column, storage, file))
 
 
 @register_format
@@ -215,20 +218,9 @@ class Mds(Format):
 
     def rows(self, storage: Storage, root: str, name: str) -> Any:
         file, shard = self.open_shard(storage, root, name), mds.find_shard(storage, root, name)
-        return _MdsColumns(storage, file, shard, self.allow_pickle)
 
+        def read(column: str) -> list[Any]:
+            every_row = range(shard.samples)
+            return mds.read_rows(storage, file, shard, every_row, [column], allow_pickle=self.allow_pickle)[column]
 
-class _MdsColumns(Mapping[str, list[Any]]):
-    """Reads a column when it is asked for."""
-
-    def __init__(self, storage: Storage, file: File, shard: mds.Shard, allow_pickle: bool) -> None:
-        self._place, self._shard, self._allow_pickle = (storage, file, shard), shard, allow_pickle
-
-    def __getitem__(self, name: str) -> list[Any]:
-        return mds.read_rows(*self._place, range(self._shard.samples), [name], allow_pickle=self._allow_pickle)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shard.columns)
-
-    def __len__(self) -> int:
-        return len(self._shard.columns)
+        return LazyColumns(list(shard.columns), read)

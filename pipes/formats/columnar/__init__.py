@@ -7,16 +7,16 @@ from .arrow import ArrowFile
 from .cells import Picture
 from .file import ColumnFile
 from .parquet import ParquetFile
-from .rows import ColumnOutline, ColumnReader, open_picture, outline, read_cells
+from .rows import ColumnOutline, open_picture, outline, read_cells, read_column
 
 __all__ = [
     "ArrowFile",
     "ColumnFile",
     "ColumnOutline",
-    "ColumnReader",
     "ParquetFile",
     "Picture",
     "open_picture",
     "outline",
     "read_cells",
+    "read_column",
 ]

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ...core.rows import ABSENT
 from ...errors import RecipeError, SampleError
 from ...storage import File, Storage
 from ...tensors.ref import Ref, row_major
@@ -36,8 +37,9 @@ class Picture(NamedTuple):
 
 
 def together(storage: Storage, readings: Sequence[Reading[Any]]) -> list[Any]:
-    results: list[Any] = [None] * len(readings)
-    answers: dict[int, Any] = dict.fromkeys(range(len(readings)))
+    """Run the readers in rounds, and return their results. An `ABSENT` entry stays as it is."""
+    results: list[Any] = [ABSENT] * len(readings)
+    answers: dict[int, Any] = {place: None for place, reading in enumerate(readings) if reading is not ABSENT}
     while answers:
         asked = {}
         for place, answer in answers.items():

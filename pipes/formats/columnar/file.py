@@ -35,9 +35,6 @@ class ColumnFile(ABC):
             self.fields: dict[str, pa.Field] = {field.name: field for field in self.schema}
             if min(self.counts, default=0) < 0 or self.edges[-1] > min(MAX_ROWS, MAX_ROWS_A_BYTE * file.size):
                 raise ValueError(f"it claims {self.edges[-1]:,} rows")
-            self.large = self._large()
-        if len(self.fields) < len(self.schema):
-            raise file.bad("two of its columns have one name. Rename one of them.")
 
     @abstractmethod
     def _open(self) -> tuple[pa.Schema, list[int]]:
@@ -69,8 +66,15 @@ class ColumnFile(ABC):
             cause = f"it is cut off, damaged or not {self.title} ({str(error).strip()}). Copy or write it again."
             raise self.file.bad(cause) from None
 
-    def _large(self) -> dict[str, tuple[str, ...]]:
-        """The columns that stay out of the table, each with its stored ones: itself, or bytes, shape and dtype."""
+    @cached_property
+    def large(self) -> dict[str, tuple[str, ...]]:
+        """Map each column that stays out of the table to its stored columns: itself, or its bytes, shape and dtype."""
+        if len(self.fields) < len(self.schema):
+            raise self.file.bad("two of its columns have one name. Rename one of them.")
+        with self.parsing():
+            return self._find_large()
+
+    def _find_large(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
         for name, field in self.fields.items():
             stem = name if f"{name}_shape" in self.fields else name.removesuffix("_bytes")
@@ -98,13 +102,20 @@ class ColumnFile(ABC):
         return True
 
     def checked(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """`batches`, sound and of plain types. A generator, so that what its user raises is not taken for damage."""
-        schema, count = self.plain_schema(names), 0
+        """Yield the `validated` batches without dictionary and view types."""
+        schema = self.plain_schema(names)
+        with self.parsing():
+            for batch in self.validated(part, names, rows):
+                yield pa.record_batch([batch[field.name].cast(field.type) for field in schema], schema)
+
+    def validated(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        """Yield `batches`, and raise for damage. As this is a generator, the caller's errors do not count as damage."""
+        count = 0
         with self.parsing():
             for batch in self.batches(part, names, rows):
                 batch.validate(full=True)
                 count += len(batch)
-                yield pa.record_batch([batch[field.name].cast(field.type) for field in schema], schema)
+                yield batch
             if count != self.counts[part]:
                 raise ValueError(f"a part of it claims {self.counts[part]:,} rows and holds {count:,}")
 

@@ -1,9 +1,9 @@
-"""Cells by file, row and column."""
+"""Reads cells of Parquet and Arrow files by row and column."""
 
 import io
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,49 +19,44 @@ from ...tensors.ref import Ref, Unreadable
 from ...tensors.tree import TENSORS
 from ..image import image_size
 from ..mds import RawBytes
+from ..rows import gather_rows
 from .arrow import ArrowFile
 from .cells import Array, Picture, Reading, together, values_of
 from .file import ColumnFile
 
 MAX_UNPACKING = 4  # row groups that a process decodes at a time, each of which takes memory
 
-RowGroup = tuple[ColumnFile, int]
-
 
 def read_cells(
-    storage: Storage, files: Sequence[ColumnFile], rows: Sequence[int], name: str, stage: str | None = None
+    storage: Storage, files: Mapping[ColumnFile, RowSelection], batch_size: int, name: str, stage: str | None = None
 ) -> Sequence[Any]:
-    """The column `name` in each of these rows of these files. Tensors, bytes and pictures stay unread."""
-    parts = _by_part(files, rows)
-    sources = storage.each(lambda part: _in_place(storage, *part, part[0].stored(name)), list(parts))
-    picked: dict[tuple[Array, ...], RowSelection] = {}
-    for (file, part), (places, own), source in zip(parts, parts.values(), sources, strict=True):
-        inner = {(source, part): (places, own)} if source is file else _by_part([source] * len(own), own, places)
-        for (_, batch), picks in inner.items():
-            picked[tuple(map(source.arrays(batch).__getitem__, file.stored(name)))] = picks
-    wholes = {arrays: arrays[0].whole for arrays in picked}
-    if (alike := ShardRowsColumn.of(wholes, picked)) is not None:
-        alike.stage = stage
-        return alike
-    readings: list[Any] = [None] * len(rows)
-    for arrays, (places, own) in picked.items():
-        for place, row in zip(places, own, strict=True):
-            readings[place] = _cell(arrays, row)
-    return together(storage, readings)
+    """Return the column `name` for the selected rows of each file. Tensors, bytes and pictures stay unread."""
+    parts = [(file, *item) for file, selection in files.items() for item in _by_part(file, selection).items()]
+    sources = storage.each(lambda item: _in_place(storage, item[0], item[1], item[0].stored(name)), parts)
+    selections: dict[tuple[Array, ...], RowSelection] = {}
+    for (file, part, selection), source in zip(parts, sources, strict=True):
+        batches = {part: selection} if source is file else _by_part(source, selection)
+        for batch, selected in batches.items():
+            selections[tuple(map(source.arrays(batch).__getitem__, file.stored(name)))] = selected
+    tensors = {arrays: arrays[0].whole for arrays in selections}
+    cells = gather_rows(selections, batch_size, lambda arrays, rows: [_cell(arrays, row) for row in rows], tensors)
+    if isinstance(cells, ShardRowsColumn):
+        cells.stage = stage
+        return cells
+    return together(storage, cells)
 
 
-def _by_part(
-    files: Sequence[ColumnFile], rows: Sequence[int], places: Sequence[int] | None = None
-) -> dict[RowGroup, RowSelection]:
-    parts: dict[RowGroup, RowSelection] = {}
-    for place, file, row in zip(places or range(len(rows)), files, rows, strict=True):
+def _by_part(file: ColumnFile, selection: RowSelection) -> dict[int, RowSelection]:
+    """Split a selection by row group or record batch, and count its rows from the start of each."""
+    parts: dict[int, RowSelection] = {}
+    for place, row in zip(*selection, strict=True):
         if type(row) is not int or not 0 <= row < file.edges[-1]:
             cause = f"it has {file.edges[-1]:,} rows, and no row {row!r}. Build the pipe again."
             raise SampleError(cause, file=file.file.path, kind="index")
         part = bisect_right(file.edges, row) - 1
-        picks = parts.get((file, part)) or parts.setdefault((file, part), ([], []))
-        picks[0].append(place)
-        picks[1].append(row - file.edges[part])
+        places, rows = parts.get(part) or parts.setdefault(part, ([], []))
+        places.append(place)
+        rows.append(row - file.edges[part])
     return parts
 
 
@@ -135,36 +130,24 @@ def open_picture(storage: Storage, file: ColumnFile, name: str, picture: Picture
     return storage.open(paths.join(paths.parent(file.file.path), picture.path))
 
 
-class ColumnReader(Mapping[str, list[Any]]):
-    """For `probe`: reads a column when it is asked for. Of tensors and images, only the shapes count."""
+def read_column(storage: Storage, file: ColumnFile, name: str) -> list[Any]:
+    """Return all rows of a column, for `probe`. Tensors and images may be placeholders that have only a shape."""
 
-    def __init__(self, storage: Storage, file: ColumnFile) -> None:
-        self._storage, self._file = storage, file
+    def placeholder(shape: tuple[int, ...]) -> Ref:
+        return Unreadable(file.file, shape, f"{name} does not fit the table. Load it, or probe its shape.")
 
-    def __getitem__(self, name: str) -> list[Any]:
-        storage, file, count = self._storage, self._file, self._file.edges[-1]
-        if name not in file.large:
-            values: list[Any] = file.table(storage, [name])[name].to_pylist()
-            return values
-        if len(stored := file.large[name]) > 1:
-            about = file.table(storage, stored[1:]).to_pydict().values()
-            return [self._shaped(name, _declared(file.file, name, *own)[0]) for own in zip(*about, strict=True)]
-        cells = read_cells(storage, [file] * count, range(count), name) if count else ()
-        return storage.each(partial(self._plain, name), list(cells))
-
-    def _plain(self, name: str, value: Any) -> Any:
+    def without_pixels(value: Any) -> Any:
         if isinstance(value, Picture):
-            return self._shaped(name, (3, *image_size(open_picture(self._storage, self._file, name, value))))
+            return placeholder((3, *image_size(open_picture(storage, file, name, value))))
         return value
 
-    def _shaped(self, name: str, shape: tuple[int, ...]) -> Ref:
-        return Unreadable(self._file.file, shape, f"{name} does not fit the table. Load it, or probe its shape.")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self._file.large, *self._file.small])
-
-    def __len__(self) -> int:
-        return len(self._file.large) + len(self._file.small)
+    if name not in file.large:
+        return list(file.table(storage, [name])[name].to_pylist())
+    if len(stored := file.large[name]) > 1:
+        shapes, dtypes = file.table(storage, stored[1:]).to_pydict().values()
+        return [placeholder(_declared(file.file, name, *pair)[0]) for pair in zip(shapes, dtypes, strict=True)]
+    every_row = list(range(file.edges[-1]))
+    return storage.each(without_pixels, list(read_cells(storage, {file: (every_row, every_row)}, len(every_row), name)))
 
 
 class ColumnOutline(NamedTuple):

@@ -1,58 +1,41 @@
-"""Parquet manifests."""
+"""Converts a Parquet file to a manifest table."""
 
 from typing import Any
 
 import pyarrow as pa
 
-from ...storage import File
+from ...storage import File, MemoryFile
+from ..columnar import ParquetFile
+from ..columnar.types import TEXTS
 from .columns import MAX_BYTES, ColumnSelection, json_array, make_table
 
-MAX_ROWS = 2**31 - 1
-SMALL = 8 << 20  # bytes; up to here one read of everything beats a read for each piece of a column
-
-_CHECKSUMS = {"page_checksum_verification": True} if int(pa.__version__.partition(".")[0]) >= 15 else {}
-_TEXT = ("string", "large_string", "string_view", "null")  # by name, since older Arrow has no string_view
+SMALL = 8 << 20  # bytes; up to this size, one read of the whole file is faster than one for each column chunk
+_BATCH_ROWS = 1 << 16  # decoded at a time, so that memory follows the actual data and not the declared counts
 
 
 def read_parquet(file: File, wanted: ColumnSelection) -> pa.Table:
-    import pyarrow.parquet as pq
-
-    source = pa.BufferReader(file.read()) if file.size <= SMALL else file.stream()
-    try:
-        # No threads: the process forks later, and they would call back into Python to read.
-        reader = pq.ParquetFile(source, pre_buffer=False, **_CHECKSUMS)
-        header, metadata = reader.schema_arrow.names, reader.metadata
-        places = wanted.places(file, header, "the file")
-        stored = {name: header[place] for name, place in places.items() if place is not None}
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        count = sum(group.num_rows for group in groups)
-        if count != metadata.num_rows or not 0 <= count <= MAX_ROWS:
-            raise ValueError(f"it claims {metadata.num_rows:,} rows, and its parts {count:,}")
-        pieces: dict[str, list[pa.Array]] = {name: [] for name in places}
-        rows = size = 0
-        # In batches, so that memory follows the data that is there and not the counts that are claimed.
-        for batch in reader.iter_batches(columns=list(dict.fromkeys(stored.values())), use_threads=False):
-            batch.validate(full=True)
-            rows, size = rows + len(batch), size + batch.nbytes
-            if size > MAX_BYTES:
-                raise file.bad(f"its columns unpack to over {MAX_BYTES:,} bytes. Ask for fewer, or split it.")
-            for name, original in stored.items():
-                pieces[name].append(_plain(batch[original]))
-        if rows != count:
-            raise ValueError(f"it claims {count:,} rows and holds {rows:,}")
-        return make_table(pieces, [range(1, count + 1)])
-    except MemoryError:  # Arrow's own is also an ArrowException
-        raise
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        file.check_content("a Parquet file")
-        raise file.bad(f"cannot be read as Parquet: {str(error).strip()}. Copy or write it again.") from None
+    parquet = ParquetFile(MemoryFile(file.path, file.read()) if file.size <= SMALL else file)
+    header = parquet.schema.names
+    places = wanted.places(file, header, "the file")
+    stored = {name: header[place] for name, place in places.items() if place is not None}
+    pieces: dict[str, list[pa.Array]] = {name: [] for name in places}
+    size = 0
+    with parquet.parsing():
+        for part in range(len(parquet.counts)):
+            for batch in parquet.validated(part, list(dict.fromkeys(stored.values())), _BATCH_ROWS):
+                size += batch.nbytes
+                if size > MAX_BYTES:
+                    raise file.bad(f"its columns unpack to over {MAX_BYTES:,} bytes. Ask for fewer, or split it.")
+                for name, column in stored.items():
+                    pieces[name].append(_plain(batch[column]))
+        return make_table(pieces, [range(1, parquet.edges[-1] + 1)])
 
 
 def _plain(array: pa.Array) -> pa.Array:
-    """In the type that the same values have in a JSON manifest, where there is one."""
+    """Convert an array to the type that its values would have in a JSON manifest, if there is one."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
-    if str(array.type) in _TEXT:
+    if array.type in (*TEXTS, pa.null()):
         return array.cast(pa.string())
     if pa.types.is_nested(array.type) and _fits_json(array.type):
         values, kind = array.to_pylist(), array.type
@@ -61,7 +44,7 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def _with_dicts(value: Any, kind: pa.DataType) -> Any:
-    """Arrow gives a map as a list of pairs."""
+    """Turn maps, which Arrow returns as lists of pairs, into dicts."""
     if value is None or not pa.types.is_nested(kind):
         return value
     if pa.types.is_struct(kind):
@@ -78,4 +61,4 @@ def _fits_json(kind: pa.DataType) -> bool:
         return False
     if pa.types.is_nested(kind):
         return all(_fits_json(kind.field(index).type) for index in range(kind.num_fields))
-    return bool(str(kind) in (*_TEXT, "bool") or pa.types.is_integer(kind) or pa.types.is_floating(kind))
+    return bool(kind in (*TEXTS, pa.null(), pa.bool_()) or pa.types.is_integer(kind) or pa.types.is_floating(kind))

@@ -1,6 +1,6 @@
 """Stages that open tensor files. They read headers; the values go straight into the batch later."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ from ...storage import File, Storage
 from ...tensors.ref import Ref
 from ...tensors.tree import from_numpy, tensors
 from ..sample.selection import Narrow
-from .shard_rows import take_rows
+from .rows import LoadRows
 
 
 def claim(content: Any, stage: RowsStage) -> Any:
@@ -33,7 +33,9 @@ def claim(content: Any, stage: RowsStage) -> Any:
 
 
 @dataclass(frozen=True)
-class _Load(RowsStage):
+class _Load(LoadRows):
+    """Makes fields of a file's content, or of the sample's row if the file is a shard."""
+
     field: str
     keys: Keys = None
     _: KW_ONLY
@@ -85,22 +87,24 @@ class _Load(RowsStage):
     @skips_absent_files
     def run(self, rows: Rows) -> None:
         row_column = self._row_column(rows)
+        paths = rows[self.field]
         self.require(self.to is None or row_column is None, "rows are loaded by `keys`, not `to`")
-        format = rows.table.formats.get(self.field)
-
-        def read(file: File) -> dict[str, Any]:
-            own = inflated(rows.storage, file) if format == "numpy" else file  # or each batch would inflate it all
-            return self._fields(format, row_column is not None, own)
-
-        loaded = rows.read(self.field, read, self.needs_whole_file and self.slice is None and not row_column)
-        names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
-        by_name = {name: {path: fields.get(name, ABSENT) for path, fields in loaded.items()} for name in names}
-        if row_column is None:
-            rows.columns |= {name: per_sample(rows[self.field], values) for name, values in by_name.items()}
+        if row_column is not None and isinstance(paths[0], Hashable):  # otherwise `rows.read` says what is wrong
+            names = self._load_rows(rows, paths, rows[row_column], partial(self._open_shard, rows))
         else:
-            rows.columns |= take_rows(rows[self.field], rows[row_column], by_name)
+            read = partial(self._fields, rows.table.formats.get(self.field), False)
+            loaded = rows.read(self.field, read, self.needs_whole_file and self.slice is None)
+            names = list(dict.fromkeys(name for fields in loaded.values() for name in fields))
+            for name in names:
+                rows[name] = per_sample(paths, {path: fields.get(name, ABSENT) for path, fields in loaded.items()})
         if self.slice is not None:
             self._narrow([name for name in names if any(tensors(rows[name][0]))]).run(rows)
+
+    def _open_shard(self, rows: Rows, shard: str, numbers: list[int]) -> Mapping[str, Any]:
+        file, format = rows.open(self.field, shard), rows.table.formats.get(self.field)
+        if format == "numpy":
+            file = inflated(rows.storage, file)  # otherwise each batch would inflate all of a compressed .npz
+        return self._fields(format, True, file)
 
     def _fields(self, format: str | None, is_shard: bool, file: File) -> dict[str, Any]:
         content = self._read(file, format)

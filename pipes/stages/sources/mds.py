@@ -1,22 +1,22 @@
-"""Rows of an MDS folder."""
+"""The source for rows of an MDS folder."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from ...core.content import Keys
 from ...core.context import TableContext
 from ...core.identity import content_digest
-from ...core.stage import Source
-from ...core.table import Table, shard_table
+from ...core.table import Table
 from ...errors import SampleError
 from ...formats import mds
-from ...formats.mds.index import Shard
 from ...order.hashing import key_of
 from ...storage import Storage, paths
 from ..table.probe import Probe
+from .shard_source import ShardIndex, ShardSource
 
 
 @dataclass(frozen=True)
-class MdsRows(Source):
+class MdsRows(ShardSource):
     """Make one sample of each row of a folder that mosaicml-streaming wrote, for `load_mds`.
 
         lp.mds_rows("data", columns="width").filter({"width": {"ge": 512}}).load_mds()
@@ -28,28 +28,28 @@ class MdsRows(Source):
             mapping from new name to stored name. They are read once and cached.
     """
 
-    root: paths.PathLike
     to: str = "shard"
     _: KW_ONLY
     columns: Keys = None
 
     def table(self, context: TableContext) -> Table:
-        root, storage = paths.normalize(self.root), context.storage
-        shards = {shard.name: shard for shard in mds.read_index(storage, root)}
-        good = context.readable(list(shards), lambda name: mds.check_shard(storage, root, shards[name]), lambda _: 0)
-        cached = list(good.values())
-        if any(cached):
-            storage.check_outside(root)
-        storage.require_room(max(cached, default=0), f"one shard of {paths.redact(root)}")
-        counts = {name: shards[name].samples for name in good}
-        contents = dict(
-            zip(good, storage.each(lambda name: _content(storage, root, shards[name]), list(good)), strict=True)
-        )
-        table = shard_table(root, counts, contents, self.to, cached, len(good) == len(shards), "mds")
+        table = self._shard_table(context, self.to)
+        context.storage.require_room(max(table.cached_bytes, default=0), f"one shard of {paths.redact(table.origin)}")
         return table if self.columns is None else Probe(self.to, columns=self.columns).apply(table, context)
 
+    def _list(self, context: TableContext, root: str) -> tuple[str, Sequence[str]]:
+        return root, [shard.name for shard in mds.read_index(context.storage, root)]
 
-def _content(storage: Storage, root: str, shard: Shard) -> int | None:
+    def _index(self, storage: Storage, root: str, name: str, cached: ShardIndex | None) -> ShardIndex:
+        size = mds.check_shard(storage, root, mds.find_shard(storage, root, name))
+        return self._recall(storage, root, name)._replace(cached_bytes=[size])
+
+    def _recall(self, storage: Storage, root: str, name: str) -> ShardIndex:
+        shard = mds.find_shard(storage, root, name)
+        return ShardIndex([shard.samples], [0], _content(storage, root, shard))
+
+
+def _content(storage: Storage, root: str, shard: mds.Shard) -> int | None:
     """Hash what the index says of a shard. Without a hash or compression, the index is the same for any order of rows
     of one size, so a writer's first shard is sampled too. Sampling all would cost a request for each.
     """

@@ -1,4 +1,4 @@
-"""Rows of NumPy arrays."""
+"""The source for rows of NumPy arrays."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,8 @@ from ...formats.numpy import inflated_size, read_numpy
 from ...messages import format_list
 from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, materialize
-from .shards import TensorRows, with_small_columns
+from .shard_source import ShardIndex, with_small_columns
+from .shards import TensorRows, row_count
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class NumpyRows(TensorRows):
 
     Args:
         root, pattern, to, keys, files: as for `safetensors_rows`
-        beside: columns, each with a .npy file that has the same rows. A `*` there stands for what it matched in
+        beside: columns, each with a .npy file that has the same rows. A `*` there is replaced by what it matched in
             `pattern`. Those with one value a row enter the table, and `load_numpy` loads the others.
         columns: the arrays of a .npz file that enter the table, as names or a mapping; by default all that have one
             value a row
@@ -44,108 +45,107 @@ class NumpyRows(TensorRows):
     beside: Mapping[str, str] | None = None
     columns: Keys = None
 
+    unpacks = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_star = [own.count("*") for own in as_list(self.pattern)] == [1]
+        one_star = [glob.count("*") for glob in as_list(self.pattern)] == [1]
         self.require(one_star or "*" not in "".join((self.beside or {}).values()), "pattern needs one * too")
-
-    def _format(self) -> str:
-        return "numpy"
 
     def _content(self, file: File) -> Any:
         content = read_numpy(file, inflate=False)
         arrays = content.values() if isinstance(content, dict) else [content]
-        if any(isinstance(own, torch.Tensor) and own.dim() > 1 for own in arrays):
+        if any(isinstance(array, torch.Tensor) and array.dim() > 1 for array in arrays):
             warn(f"{file.path} is big-endian, so each batch reads all of it. Save it little-endian.")
         return content
 
-    def _room(self, storage: Storage, file: File) -> int:
-        return file.parsed(inflated_size) or storage.room_for(file)
+    def _from_header(self, storage: Storage, file: File) -> ShardIndex:
+        index = super()._from_header(storage, file)
+        size = file.parsed(inflated_size)
+        return index._replace(cached_bytes=[size]) if size else index
 
     def table(self, context: TableContext) -> Table:
         table, storage = super().table(context), context.storage
         assert isinstance(table.data, ShardRows)
         root, counts = table.origin, dict(zip(table.data.shards, np.diff(table.data.edges).tolist(), strict=True))
-        if any(table.cached_bytes):
-            storage.check_outside(root)
-        found = dict(zip(counts, storage.each(partial(self._small, storage, root), list(counts)), strict=True))
+        found = dict(zip(counts, storage.each(partial(self._small_columns, storage, root), list(counts)), strict=True))
         ranks = {rank: name for name, (rank, _) in found.items() if rank}
         self.require(
             1 not in ranks or len(ranks) == 1,
-            f"{format_list(sorted(ranks.values()))} are no shards of one array. Give one as `pattern`, and others "
+            f"{format_list(sorted(ranks.values()))} are not shards of one array. Give one as `pattern`, and others "
             "in `beside`",
         )
         table = with_small_columns(table, {name: columns for name, (_, columns) in found.items()}, counts)
         for column, pattern in (self.beside or {}).items():
-            table = self._with_partners(table, context, counts, column, pattern)
+            table = self._with_sidecars(table, context, counts, column, pattern)
         return table
 
-    def _small(self, storage: Storage, root: str, name: str) -> tuple[int, pa.Table]:
-        """The dimensions of a .npy file, and the columns of a .npz file."""
+    def _small_columns(self, storage: Storage, root: str, name: str) -> tuple[int, pa.Table]:
+        """Return the number of dimensions of a .npy file, and the table columns of a .npz file."""
         content = None
-        with suppress(SampleError):  # then it was spared, and its samples will be replaced
+        with suppress(SampleError):  # a bad shard can stay in the table; its samples are replaced later
             content = read_numpy(file := storage.open(paths.join(root, name)), inflate=False)
         if not isinstance(content, dict):
             return _rank(content), pa.table({})
         if self.columns is None:
-            return 0, pa.table(
-                {x: _values(own) for x, own in select_keys(content, self.keys, file.path).items() if _fits(own)}
+            arrays = select_keys(content, self.keys, file.path)
+            return 0, pa.table({key: _values(array) for key, array in arrays.items() if _is_column(array)})
+        picked, count = select_keys(content, self.columns, file.path), self._from_header(storage, file).counts[0]
+        for column, array in picked.items():
+            self.require(
+                _is_column(array) and row_count(array) == count,
+                f"{column!r} of {name} needs exactly one value for each row",
             )
-        picked, count = select_keys(content, self.columns, file.path), self._facts(storage, file).rows
-        for column, own in picked.items():
-            self.require(_fits(own) and _count(own) == count, f"{column!r} of {name} has not one value for each row")
-        return 0, pa.table({column: _values(own) for column, own in picked.items()})
+        return 0, pa.table({column: _values(array) for column, array in picked.items()})
 
-    def _with_partners(
+    def _with_sidecars(
         self, table: Table, context: TableContext, counts: Mapping[str, int], column: str, pattern: str
     ) -> Table:
         if column in table.names:
             raise RecipeError(f"{self.stage_name()}: the table has a column {column!r} already. Rename it in `beside`.")
-        partners = {name: self._partner(name, pattern) for name in counts}
-        if len(set(partners.values())) < len(partners):
+        sidecars = {name: self._sidecar_name(name, pattern) for name in counts}
+        if len(set(sidecars.values())) < len(sidecars):
             raise RecipeError(
                 f"{self.stage_name()}: several files would share {pattern}. Give it a *, as in `pattern`."
             )
 
         def read(name: str) -> Any:
-            array = read_numpy(file := context.storage.open(paths.join(table.origin, partners[name])), inflate=False)
-            if isinstance(array, dict) or _count(array) != counts[name]:
+            array = read_numpy(file := context.storage.open(paths.join(table.origin, sidecars[name])), inflate=False)
+            if isinstance(array, dict) or row_count(array) != counts[name]:
                 cause = f"it must be one array with the {counts[name]:,} rows of {name}. Write it again."
                 raise SampleError(cause, file=file.path, kind="index")
-            return pa.table({column: _values(array)}) if _fits(array) else None
+            return pa.table({column: _values(array)}) if _is_column(array) else None
 
         found = context.readable(list(counts), read, lambda _: None)
-        if all(own is not None for own in found.values()):
+        if all(values is not None for values in found.values()):
             table = with_small_columns(table, {name: found.get(name, pa.table({})) for name in counts}, counts)
         else:
-            files, _ = shard_columns(list(partners.values()), list(counts.values()))
+            files, _ = shard_columns(list(sidecars.values()), list(counts.values()))
             table = table.with_column(column, files, table.origin)
             table = replace(table, row_columns={**table.row_columns, column: "row"})
         if len(found) == len(counts):
             return table
         return table.marked(np.repeat([name not in found for name in counts], list(counts.values())))
 
-    def _partner(self, name: str, pattern: str) -> str:
-        """In the folder of `name`, unless the patterns have folders of their own."""
-        own = as_list(self.pattern)[0]
-        folder = "" if "/" in own else name[: name.rfind("/") + 1]
+    def _sidecar_name(self, name: str, pattern: str) -> str:
+        """Return the sidecar file of the shard `name`. It is in the same folder, unless the patterns name folders."""
+        shard_pattern = as_list(self.pattern)[0]
+        folder = "" if "/" in shard_pattern else name[: name.rfind("/") + 1]
         if "*" not in pattern:
             return folder + pattern
-        before, after = own.split("*")
+        before, after = shard_pattern.split("*")
         match = re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", name.removeprefix(folder))
         self.require(match, "with a * in `beside`, pattern may have no other wildcard")
         return folder + pattern.replace("*", match[1] if match else "")
 
 
 def _rank(array: Any) -> int:
-    return len(array.shape) if isinstance(array, TENSORS) else np.ndim(array[:1]) if isinstance(array, list) else 0
+    if isinstance(array, TENSORS):
+        return len(array.shape)
+    return np.ndim(array[:1]) if isinstance(array, list) else 0
 
 
-def _count(array: Any) -> int | None:
-    return None if not _rank(array) else len(array) if isinstance(array, list) else int(array.shape[0])
-
-
-def _fits(array: Any) -> bool:
+def _is_column(array: Any) -> bool:
     return _rank(array) == 1 and not (isinstance(array, TENSORS) and array.dtype.is_complex)
 
 

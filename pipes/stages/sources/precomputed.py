@@ -1,10 +1,9 @@
 """What `precompute` has written."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +20,11 @@ from ...errors import RecipeError, SampleError, warn
 from ...formats.safetensors import read_header
 from ...messages import format_count, format_list, suggest
 from ...order.hashing import Ints
-from ...storage import paths
+from ...storage import Storage, paths
 from ...stored import precomputed as layout
 from ...stored.precomputed import FINGERPRINT, SHAPE, PrecomputedFolder, places_in
 from ...tensors.ref import Ref
-from ..load.shard_rows import take_rows
+from ..load.rows import LoadRows
 
 SHAPES = "shapes"
 _GROUP_BITS = 32  # a place in a shard is its group, above its row
@@ -180,11 +179,13 @@ def _columns(number: int) -> tuple[str, str]:
     return f"__shard_{number}__", f"__place_{number}__"
 
 
-_parsed = lru_cache(maxsize=64)(json.loads)
+_parse_json = lru_cache(maxsize=64)(json.loads)
 
 
 @dataclass(frozen=True)
-class LoadResults(RowsStage):
+class LoadResults(LoadRows):
+    """Loads the results of one folder. Each group of equally shaped rows in a file counts as a shard."""
+
     number: int  # of the folder
 
     def declare(self) -> Declaration:
@@ -192,19 +193,24 @@ class LoadResults(RowsStage):
 
     def run(self, rows: Rows) -> None:
         shard, place = _columns(self.number)
-        fields, padded = _parsed(rows.table.data.field(shard).metadata[b"fields"])
-        headers, label = rows.read(shard, read_header) if fields else {}, self.stage_label()
         places = np.array(rows.columns.pop(place), np.int64)
-        groups: list[Any] = list(zip(rows.columns.pop(shard), (places >> _GROUP_BITS).tolist(), strict=True))
-
-        def tensor(path: str, name: str) -> Ref:
-            if (ref := headers[path].tensors.get(name)) is None:
-                cause = f"it has no tensor {name!r}, unlike its index. Delete it, and run precompute again."
-                raise SampleError(cause, file=paths.redact(path), kind="missing_key")
-            ref.stage = label
-            return ref
-
-        distinct = dict.fromkeys(groups)
-        by_name = {x: {own: tensor(own[0], layout.tensor_name(own[1], x)) for own in distinct} for x in fields}
-        rows.columns |= take_rows(groups, (places & ((1 << _GROUP_BITS) - 1)).tolist(), by_name)
+        groups = list(zip(rows.columns.pop(shard), (places >> _GROUP_BITS).tolist(), strict=True))
+        fields, padded = _parse_json(rows.table.data.field(shard).metadata[b"fields"])
+        if fields:
+            numbers = (places & ((1 << _GROUP_BITS) - 1)).tolist()
+            self._load_rows(rows, groups, numbers, partial(_open_group, rows.storage, fields, self.stage_label()))
         rows.modes |= dict.fromkeys(padded, "pad")
+
+
+def _open_group(
+    storage: Storage, fields: Sequence[str], label: str, shard: tuple[str, int], numbers: list[int]
+) -> Mapping[str, Ref]:
+    path, group = shard
+    stored, refs = read_header(storage.open(path)).tensors, {}
+    for field in fields:
+        if (name := layout.tensor_name(group, field)) not in stored:
+            cause = f"it has no tensor {name!r}, unlike its index. Delete it, and run precompute again."
+            raise SampleError(cause, file=paths.redact(path), kind="missing_key")
+        refs[field] = stored[name]
+        refs[field].stage = label
+    return refs

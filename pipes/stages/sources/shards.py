@@ -1,93 +1,81 @@
-"""Rows of files whose tensors have one entry for each sample."""
+"""Sources for shards whose tensors have one row per sample."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import pyarrow as pa
+from typing import Any
 
 from ...core.arguments import as_list
 from ...core.context import TableContext
 from ...core.identity import content_digest
 from ...core.names import is_glob, matching
-from ...core.stage import Fields, Source
-from ...core.table import HIDDEN, KEY, TEXT, Table, shard_table
-from ...errors import RecipeError, SampleError
+from ...core.stage import Fields
+from ...core.table import Table
+from ...errors import SampleError
 from ...formats.registry import UnknownFormat, read_any, with_declared_size
 from ...formats.safetensors import read_header
 from ...formats.signature import formats_signature
-from ...messages import format_list, suggest
+from ...messages import suggest
 from ...storage import File, Storage, paths
-
-
-class TensorFileIndex(NamedTuple):
-    keys: list[str]
-    rows: int
-    room: int  # in the cache
-    content: int | None = None
-    stamp: str = ""  # of the version that `content` was read from
+from .shard_source import ShardIndex, ShardSource
 
 
 @dataclass(frozen=True)
-class TensorRows(Source):
-    root: paths.PathLike
+class TensorRows(ShardSource):
+    """Indexes shards that hold named tensors or lists, all with the same first dimension."""
+
     pattern: Fields = "*"
     to: str = "shard"
     keys: Fields = "*"
     files: Sequence[str] | None = None
 
+    unpacks = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.files is None or self.pattern == type(self).pattern, "give either pattern or files")
 
-    def _format(self) -> str | None:
-        raise NotImplementedError
+    def table(self, context: TableContext) -> Table:
+        return self._shard_table(context, self.to)
+
+    def _list(self, context: TableContext, root: str) -> tuple[str, Sequence[str]]:
+        return root, context.find(root, self.pattern) if self.files is None else self.files
+
+    def _index_settings(self) -> Sequence[Any]:
+        return as_list(self.keys)
+
+    def _index(self, storage: Storage, root: str, name: str, cached: ShardIndex | None) -> ShardIndex:
+        file = storage.open(paths.join(root, name))
+        index = self._from_header(storage, file)
+        content = cached.content if cached and cached.stamp == file.stamp else content_digest(storage, file)
+        return index._replace(content=content, stamp=file.stamp)
+
+    def _recall(self, storage: Storage, root: str, name: str) -> ShardIndex | None:
+        with suppress(SampleError, UnknownFormat):
+            return self._from_header(storage, with_declared_size(storage.open(paths.join(root, name)), self._format()))
+        return None
+
+    def _read_indexes(self, context: TableContext, root: str, names: Sequence[str]) -> dict[str, ShardIndex]:
+        """Also reject the shards whose tensor names differ from those of the majority."""
+        indexes = super()._read_indexes(context, root, names)
+        votes = Counter(tuple(index.keys) for index in indexes.values())
+        usual = list(max(votes, key=lambda keys: (votes[keys], len(keys)), default=()))
+        errors = []
+        for name in list(indexes):
+            if (keys := indexes[name].keys) != usual:
+                del indexes[name]
+                cause = f"it has the tensors {keys}, and other shards have {usual}. Write it again, or give `keys`."
+                errors.append(
+                    SampleError(cause, file=paths.redact(paths.join(root, name)), kind="missing_key", key=name)
+                )
+        context.refuse(errors)
+        return indexes
 
     def _content(self, file: File) -> Any:
         return read_any(file, self._format())
 
-    def _in_use(self, file: File, count: int) -> int:
-        return count
-
-    def _room(self, storage: Storage, file: File) -> int:
-        return storage.room_for(file)
-
-    def table(self, context: TableContext) -> Table:
-        root, storage = paths.normalize(self.root), context.storage
-        names = context.find(root, self.pattern) if self.files is None else self.files
-        code = formats_signature() if isinstance(self, FileRows) else None
-        with context.notes(root, self.stage_name(), self.keys, getattr(self, "length_key", None), code) as notes:
-
-            def read(name: str) -> TensorFileIndex:
-                facts = self._facts(storage, file := storage.open(paths.join(root, name)))
-                noted = TensorFileIndex(*notes.get(name, facts))
-                content = noted.content if noted.stamp == file.stamp else content_digest(storage, file)
-                notes[name] = list(facts := facts._replace(content=content, stamp=file.stamp))
-                return facts
-
-            def recall(name: str) -> TensorFileIndex | None:
-                with suppress(SampleError, UnknownFormat):
-                    if name in notes:
-                        return TensorFileIndex(*notes[name])
-                    return self._facts(
-                        storage, with_declared_size(storage.open(paths.join(root, name)), self._format())
-                    )
-                return None
-
-            found = context.readable(names, read, recall)
-        usual = Counter(tuple(facts.keys) for facts in found.values()).most_common()
-        keys = list(max(usual, key=lambda entry: (entry[1], len(entry[0])))[0]) if usual else []
-        odd = {name: found.pop(name).keys for name in list(found) if found[name].keys != keys}
-        cause = "it has the tensors {}, and other shards have {}. Write it again, or give `keys`."
-        files = {name: paths.redact(paths.join(root, name)) for name in odd}
-        context.refuse([SampleError(cause.format(odd[x], keys), file=files[x], kind="missing_key", key=x) for x in odd])
-        counts, cached = {name: facts.rows for name, facts in found.items()}, [facts.room for facts in found.values()]
-        contents = {name: facts.content for name, facts in found.items()}
-        return shard_table(root, counts, contents, self.to, cached, len(found) == len(names), self._format())
-
-    def _facts(self, storage: Storage, file: File) -> TensorFileIndex:
+    def _from_header(self, storage: Storage, file: File) -> ShardIndex:
         content = self._content(file)
         content = {str(key): x for key, x in content.items()} if isinstance(content, Mapping) else {self.to: content}
         lengths: dict[str, int | None] = {}
@@ -95,38 +83,19 @@ class TensorRows(Source):
             if not is_glob(pattern) and pattern not in content:
                 cause = f"it has no tensor {pattern!r}. {suggest(pattern, content)}"
                 raise SampleError(cause, file=file.path, kind="missing_key")
-            lengths |= {key: _length(content[key]) for key in matching(pattern, content)}
+            lengths |= {key: row_count(content[key]) for key in matching(pattern, content)}
         count = next(iter(lengths.values()), None)
         if count is None or len(set(lengths.values())) > 1:
             cause = f"its tensors must have one number of rows, not {lengths}. Name those with rows in `keys`."
             raise SampleError(cause, file=file.path, kind="index")
         if count > file.size and all(0 in getattr(content[key], "shape", ()) for key in lengths):
             raise file.bad(f"it claims {count:,} rows without a value in any, so it is damaged. Write it again.")
-        return TensorFileIndex(sorted(lengths), self._in_use(file, count), self._room(storage, file))
+        return ShardIndex([count], [storage.room_for(file)], keys=sorted(lengths))
 
 
-def _length(value: Any) -> int | None:
+def row_count(value: Any) -> int | None:
+    """Return the length of a list or a tensor's first dimension, or None if `value` has no rows."""
     return len(value) if isinstance(value, list) else next(iter(getattr(value, "shape", ())), None)
-
-
-def with_small_columns(table: Table, columns: Mapping[str, pa.Table], counts: Mapping[str, int]) -> Table:
-    """With the `columns` of each of its shards, which have `counts` rows. A shard that lacks one has nulls there."""
-    wider, where = {pa.string(): TEXT, pa.binary(): pa.large_binary(), pa.float16(): pa.float32()}, table.where_from()
-    for name in dict.fromkeys(name for own in columns.values() for name in own.column_names):
-        if name in (*table.names, KEY, *HIDDEN):
-            raise RecipeError(f"{where}: the table needs the name {name!r}. Rename that column with `columns`.")
-        pieces = {x: own[name] if name in own.column_names else pa.nulls(counts[x]) for x, own in columns.items()}
-        tables = [pa.table({name: piece.cast(wider.get(piece.type, piece.type))}) for piece in pieces.values()]
-        try:
-            values = pa.concat_tables(tables, promote_options="permissive")[name].combine_chunks()
-        except pa.ArrowException:
-            kinds = {str(piece.type): shard for shard, piece in pieces.items()}
-            raise RecipeError(
-                f"{where}: the column {name!r} is {format_list([f'{x} in {y}' for x, y in kinds.items()])}. "
-                "Write the files with one type, or leave it out of `columns`."
-            ) from None
-        table = table.with_column(name, values)
-    return table
 
 
 @dataclass(frozen=True)
@@ -145,6 +114,9 @@ class FileRows(TensorRows):
     def _format(self) -> str | None:
         return self.format
 
+    def _index_settings(self) -> Sequence[Any]:
+        return [as_list(self.keys), formats_signature()]
+
 
 @dataclass(frozen=True)
 class SafetensorsRows(TensorRows):
@@ -158,19 +130,21 @@ class SafetensorsRows(TensorRows):
         to: the column for the shard's path. The row's number goes in `row`.
         keys: names or globs of the tensors that have a row for each sample. Every shard must have them, with one
             length.
-        files: the shards' names, in place of `pattern`
+        files: the shards' names, instead of `pattern`
         length_key: a metadata entry that says how many of a shard's rows are in use
     """
 
     pattern: Fields = "*.safetensors"
     length_key: str | None = None
 
-    def _format(self) -> str:
-        return "safetensors"
+    def _index_settings(self) -> Sequence[Any]:
+        return [as_list(self.keys), self.length_key]
 
-    def _in_use(self, file: File, count: int) -> int:
-        stated = read_header(file).metadata.get(self.length_key or "", str(count)).strip()
-        if not stated.isdecimal() or int(stated) > count:
-            cause = f"its metadata says {self.length_key}={stated}, but it has {count:,} rows. Write it again."
+    def _from_header(self, storage: Storage, file: File) -> ShardIndex:
+        index = super()._from_header(storage, file)
+        [count] = index.counts
+        in_use = read_header(file).metadata.get(self.length_key or "", str(count)).strip()
+        if not in_use.isdecimal() or int(in_use) > count:
+            cause = f"its metadata says {self.length_key}={in_use}, but it has {count:,} rows. Write it again."
             raise SampleError(cause, file=file.path, kind="index")
-        return int(stated)
+        return index._replace(counts=[int(in_use)])
