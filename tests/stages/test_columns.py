@@ -385,7 +385,7 @@ def test_a_damaged_file_is_refused_or_its_rows_replaced(kind, root):
         path.write_bytes(data)
         with pytest.raises(lp.SampleError, match=f"1_{kind}.*(empty|cut off)"):
             len(source_of(kind)(root))
-    with pytest.warns(lp.PipeWarning, match="stand in"):
+    with pytest.warns(lp.PipeWarning, match=f"(?s)1 bad file.*1_{kind}"):
         loader = lp.Loader(source_of(kind)(root).load_columns().shuffle().batch(COUNT), on_error="replace")
         numbers = next(iter(loader))["n"].tolist()
     kept = [(n, int(key.rpartition("#")[2])) for n, key in zip(numbers, order, strict=True) if key.startswith("0")]

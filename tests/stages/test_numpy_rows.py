@@ -34,7 +34,7 @@ def test_one_large_array_beside_its_labels(root):
     with metered() as reading:
         lp.numpy_rows(root, "latents.npy", beside=beside).load_numpy("shard")[5]
     assert reading.bytes < 3 * LATENTS[0].nbytes
-    with pytest.raises(lp.RecipeError, match=r"no shards of one array.*beside"):
+    with pytest.raises(lp.RecipeError, match=r"labels\.npy, latents\.npy.*`beside`"):
         len(lp.numpy_rows(root))
 
 

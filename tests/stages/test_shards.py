@@ -134,8 +134,8 @@ def test_load_mds_and_its_views(mds):
     assert rows.load_mds(columns={"x": "raw"})[1]["x"] == halves[1].view(torch.uint16).numpy().tobytes()
     assert set(rows.load_mds(columns="*i*s")[0]) == {"shard", "row", "bits", "dims"}
     for wrong, message in [
-        (rows.load_mds(view={"raw": "bf16"}, shape={"raw": [5]}), "12 bytes of 'raw' are no bfloat16"),
-        (rows.load_mds(view={"name": "bf16"}), "no array or bytes column"),
+        (rows.load_mds(view={"raw": "bf16"}, shape={"raw": [5]}), "12 bytes of 'raw'.*bfloat16"),
+        (rows.load_mds(view={"name": "bf16"}), "'name'.*view"),
         (rows.load_mds(columns="bts"), "Did you mean 'bits'"),
         (rows.load_mds("row"), "shard column of mds_rows"),
     ]:

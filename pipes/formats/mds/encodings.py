@@ -12,13 +12,14 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 
 from ...extras import import_extra
 from ...storage import File
 from ...tensors.ref import Ref
 from ...tensors.tree import Group
 from ..image import from_pillow
-from ..pillow import Image, open_image
+from ..pillow import open_image
 
 MAX_ARRAY_HEADER = 2 + 63 * 8
 

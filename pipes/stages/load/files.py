@@ -71,7 +71,7 @@ class _Load(LoadRows):
             return [self.to or self.field]
         return list(self.keys) if isinstance(self.keys, Mapping) else as_list(self.keys)
 
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+    def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
         if not self.is_random() or rows.columns.get(self.field, [""])[0] is None:
             yield self
             return
@@ -249,7 +249,7 @@ class LoadFile(RowsStage):
     def prepared(self, storage: Storage) -> RowsStage:
         return self._by_keys() or self
 
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator[RowsStage]:
+    def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
         """One at a time, so that a bad file does not hide the next."""
         return (self._for_field(name) for name in rows.names(as_list(self.fields)))
 

@@ -150,10 +150,10 @@ class PrecomputedRows(Source):
 
     def _whole(self, table: Table, outputs: Sequence[_Output], context: TableContext) -> Ints:
         """The rows that have a result in every folder. The others are said."""
-        excused = {line["key"] for line in context.excused}
+        excused = {line["key"] for line in context.exclusions.lines}
         for output in outputs:
             left_out = [*table.keys(np.flatnonzero(output.bad)), *layout.about(output.samples)["refused"]]
-            context.forgiven |= excused.intersection(left_out)
+            context.exclusions.bad_keys |= excused.intersection(left_out)
             if count := int((output.bad & ~table.gone()).sum()):
                 context.dropped += count
                 warn(f"Left out {format_count(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")

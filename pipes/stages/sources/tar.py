@@ -69,7 +69,7 @@ class TarRows(Source):
 
             found = context.readable(names, read, recall)
         context.pass_over(sorted(passed, key=str))
-        self.require(found or context.problems, f"no tar under {paths.redact(root)} can be read")
+        self.require(found or context.bad_files.collected, f"no tar under {paths.redact(root)} can be read")
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]
         data = pa.concat_tables(tables, promote_options="default")
         present = sorted(set(data.column_names) - {NAME})
