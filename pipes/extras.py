@@ -1,4 +1,4 @@
-"""Optional packages."""
+"""Imports optional packages."""
 
 import importlib
 from types import ModuleType
@@ -7,7 +7,7 @@ from .errors import MissingPackageError
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional package, or say which extra brings it."""
+    """Import an optional package, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

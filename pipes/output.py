@@ -1,4 +1,4 @@
-"""Writing results where the user said. Readers see the old file or the whole new one."""
+"""Writes output files atomically: readers see either the old file or the complete new one."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ from typing import Any
 from .errors import MissingPackageError, RecipeError, StorageError
 from .storage import Storage, paths
 
-PARTIAL = ".latentpipes-{}.partial"  # the name of a file that is not whole yet
+PARTIAL = ".latentpipes-{}.partial"  # the name of a file that is still being written
 
 
 def writable(path: paths.PathLike) -> Path:
-    """Lets a command refuse a path before its long work."""
+    """Return `path` as a local file that can be written. Commands call this to fail before their long work."""
     if paths.is_url(os.fspath(path)):
         raise RecipeError(f"{paths.redact(os.fspath(path))}: results are written to local files. Give a local path.")
     target = Path(path).expanduser()
@@ -23,7 +23,7 @@ def writable(path: paths.PathLike) -> Path:
         return target
     target = target.resolve()
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise RecipeError(f"{path}: {target.parent} is not a folder that can be written to. Give another path.")
+        raise RecipeError(f"{path}: {target.parent} is not a writable folder. Give another path.")
     return target
 
 
@@ -36,18 +36,18 @@ def write_file(path: paths.PathLike, data: bytes) -> None:
 
 
 def write_atomically(storage: Storage, path: str, chunks: Iterable[bytes | memoryview]) -> None:
-    """Write to a normalized path or URL, and make its folder if need be."""
+    """Write to a normalized path or URL, and create its folder if necessary."""
     with _writing(path):
         if not paths.is_url(path):
             os.makedirs(paths.parent(path), exist_ok=True)
             _replace(Path(path), chunks)
             return
         system, target = _file_system(storage, path)
-        first = target
-        if not system.async_impl:  # those are object stores, which have no folders and show only whole uploads
+        upload_path = target
+        if not system.async_impl:  # async ones are object stores, which have no folders and show only complete uploads
             system.makedirs(paths.parent(target), exist_ok=True)
-            first = f"{paths.parent(target)}/{_partial_name()}"
-        file = system.open(first, "wb")
+            upload_path = f"{paths.parent(target)}/{_partial_name()}"
+        file = system.open(upload_path, "wb")
         try:
             for chunk in chunks:
                 file.write(chunk)
@@ -57,12 +57,12 @@ def write_atomically(storage: Storage, path: str, chunks: Iterable[bytes | memor
                 file.closed = True  # else the garbage collector would finish the upload
             raise
         file.close()
-        if first != target:
-            system.mv(first, target)
+        if upload_path != target:
+            system.mv(upload_path, target)
 
 
 def remove(storage: Storage, path: str) -> None:
-    """A file that is gone already is no error."""
+    """Delete a file, if it still exists."""
     with _writing(path), suppress(FileNotFoundError):
         if paths.is_url(path):
             system, target = _file_system(storage, path)
@@ -87,16 +87,16 @@ def _replace(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _file_system(storage: Storage, url: str) -> tuple[Any, str]:
+def _file_system(storage: Storage, url: str) -> Any:
+    """Return the fsspec file system of `url`, and the path within it."""
     import fsspec
 
     if paths.is_web(url):
         raise RecipeError(f"{paths.shown(url)}: a web server cannot be written to. Give a folder or a bucket.")
     try:
-        found: tuple[Any, str] = fsspec.core.url_to_fs(url, **storage.options_for(url))
+        return fsspec.core.url_to_fs(url, **storage.options_for(url))
     except ImportError as error:
         raise MissingPackageError(f"Writing to {paths.shown(url)} needs another package: {error}") from None
-    return found
 
 
 @contextmanager
@@ -105,8 +105,8 @@ def _writing(path: str) -> Iterator[None]:
         yield
     except (RecipeError, MissingPackageError, MemoryError):
         raise
-    except Exception as error:  # each file system has its own classes
+    except Exception as error:  # each file system has different exception classes
         cause = paths.redact(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")
         raise StorageError(
-            f"{paths.redact(path)} cannot be written: {cause}. Check the room that is left there, and your rights."
+            f"{paths.redact(path)} cannot be written: {cause}. Check the free space there, and your permissions."
         ) from None

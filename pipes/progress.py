@@ -1,4 +1,4 @@
-"""Progress of long work, on standard error: a bar on a terminal, plain lines in a log."""
+"""Shows the progress of long work on standard error: a bar on a terminal, plain lines in a log."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ LOG_EVERY = 10.0  # seconds
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each amount of work done."""
+    """Yield a function to call with each amount of work that is completed."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
@@ -36,6 +36,7 @@ def _counter(total: int, interval: float, show: Callable[[int, str], None]) -> C
             shown = time.perf_counter()
             rate = done / (shown - start)
             left = timedelta(seconds=round((total - done) / rate))
-            show(done, f"{done:,} of {total:,}, {rate:,.{2 * (rate < 100)}f} a second, {left} left")
+            decimals = 2 if rate < 100 else 0
+            show(done, f"{done:,} of {total:,}, {rate:,.{decimals}f} a second, {left} left")
 
     return advance

@@ -1,4 +1,4 @@
-"""The command line. A command's module, and with it torch, is imported only when that command runs."""
+"""Runs the command line. A command's module, and with it torch, is imported only when that command runs."""
 
 import importlib
 import json
@@ -31,14 +31,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except Exception as error:
-            message = complain(error)
+            message = report_error(error)
             if args.json:
                 print(json.dumps({"error": message}))
             return COULD_NOT_RUN
 
 
-def complain(error: Exception) -> str:
-    """Print an expected failure as a message, and a fault in code with its traceback."""
+def report_error(error: Exception) -> str:
+    """Print an expected failure as a message, or a bug with its traceback. Return the message."""
     if isinstance(error, PipeError | OSError | MemoryError):
         message = str(error) or type(error).__name__
         print(plain(f"error: {message}", "\n"), file=sys.stderr)

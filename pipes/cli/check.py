@@ -1,4 +1,4 @@
-"""`latentpipes check`"""
+"""Implements `latentpipes check`."""
 
 import os
 import shlex
@@ -16,7 +16,7 @@ from ..messages import format_count
 from ..output import writable
 from ..tools.check import Report, check
 from ..tools.check.report import stats_ending
-from .source import one_named
+from .source import single_spec
 from .text import say, say_json, table
 
 SHOWN = 20  # problems of each kind, and shapes of each field
@@ -29,17 +29,17 @@ def main(args: Namespace) -> int:
         if args.quick:
             raise RecipeError("--write-stats needs the values, which --quick does not read. Give one of the two.")
     start = time.perf_counter()
-    with _launched() as rank:
+    with _process_group() as rank:
         if rank:
             warnings.simplefilter("ignore", PipeWarning)
         for path in (args.report, args.write_stats):
             if path is not None and not rank:
                 writable(path)
-        pipe, options = one_named(args).parts()
-        workers = options.get("num_workers") or args.num_workers  # a trainer's 0 is no reason to check slowly
+        pipe, options = single_spec(args).parts()
+        workers = options.get("num_workers") or args.num_workers  # ignore a trainer's 0, which would be slow
         report = check(pipe, quick=args.quick, latents=args.latents, num_workers=workers, seed=options.get("seed", 0))
     if rank:
-        return 0  # torchrun would take any other status for a reason to stop rank 0
+        return 0  # with any other status, torchrun would stop rank 0
     seconds = time.perf_counter() - start
     if args.report is not None:
         report.write(args.report)
@@ -56,8 +56,8 @@ def main(args: Namespace) -> int:
 
 
 @contextmanager
-def _launched() -> Iterator[int]:
-    """This process's rank, inside a process group if a launcher such as torchrun started it."""
+def _process_group() -> Iterator[int]:
+    """Yield this process's rank, inside a process group if a launcher such as torchrun started it."""
     if int(os.environ.get("WORLD_SIZE", 1)) < 2 or not {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         yield 0
         return
@@ -74,18 +74,21 @@ def _show(report: Report, args: Namespace, seconds: float) -> None:
         for problem in [problem for problem in report.problems if problem.kind == kind][:SHOWN]:
             key = f" [{problem.key}]" if problem.key and not (problem.file or "").endswith(problem.key) else ""
             say(f"  {problem.file}{key}: {problem.message}")
-        say(*[f"  and {count - SHOWN:,} more"] * (count > SHOWN), "")
+        if count > SHOWN:
+            say(f"  and {count - SHOWN:,} more")
+        say("")
     if report.shapes:
         _show_shapes(report)
     for stats in report.stats:
         say(f"Statistics of {stats.field}, over {format_count(stats.samples, 'good sample')}:")
-        rows = [
-            (n, f"{mean:.5g}", f"{std:.5g}") for n, (mean, std) in enumerate(zip(stats.mean, stats.std, strict=True))
-        ]
+        channels = enumerate(zip(stats.mean, stats.std, strict=True))
+        rows = [(channel, f"{mean:.5g}", f"{std:.5g}") for channel, (mean, std) in channels]
         table(["channel", "mean", "std"], rows[:CHANNELS_SHOWN], numbers=3)
-        say(*[f"and {len(rows) - CHANNELS_SHOWN:,} more"] * (len(rows) > CHANNELS_SHOWN), "")
+        if len(rows) > CHANNELS_SHOWN:
+            say(f"and {len(rows) - CHANNELS_SHOWN:,} more")
+        say("")
     found = "no problems" if report.ok else format_count(len(report.problems), "problem")
-    subject = "the headers of " * args.quick + format_count(report.samples, "sample")
+    subject = ("the headers of " if args.quick else "") + format_count(report.samples, "sample")
     beyond = f" beyond the {len(report.excluded):,} that exclude names" if report.excluded else ""
     say(f"Checked {subject} in {seconds:.1f} s: {found}{beyond}.")
     if not report.ok and args.report is None:

@@ -1,4 +1,4 @@
-"""`latentpipes demo`"""
+"""Implements `latentpipes demo`."""
 
 import hashlib
 import subprocess
@@ -16,24 +16,24 @@ from ..tensors.scratch import bytes_of
 from . import demo_trainer
 from .text import say, say_json, table
 
-SAMPLES, KILL_AFTER = 20, 3  # of five steps an epoch
+SAMPLES, KILL_AFTER = 20, 3  # an epoch has five steps
 
 
 def main(args: Namespace) -> int:
-    def tell(line: str) -> None:
-        say(*[line] * (not args.json))
-
+    narrate = (lambda line: None) if args.json else say
     with tempfile.TemporaryDirectory(prefix="latentpipes-demo-") as folder:
         work = Path(folder)
         data_dir = synthesize("mochi_latents", work / "data", SAMPLES)
-        tell(f"1. Wrote {SAMPLES} samples in Mochi's layout to a temporary folder.")
+        narrate(f"1. Wrote {SAMPLES} samples in Mochi's layout to a temporary folder.")
         loader = demo_trainer.make_loader(data_dir, workers=0)
         expected = [_digest(batch) for _ in range(demo_trainer.EPOCHS) for batch in loader]
-        tell(f"2. Ran {demo_trainer.EPOCHS} epochs of {len(loader)} steps without interruption, with no workers.")
+        narrate(f"2. Ran {demo_trainer.EPOCHS} epochs of {len(loader)} steps without interruption, with no workers.")
         killed = _train(data_dir, work, workers=2, kill_after=KILL_AFTER)
-        tell(f"3. Ran them again in a child process with 2 workers, and sent it SIGKILL after step {KILL_AFTER - 1}.")
+        narrate(
+            f"3. Ran them again in a child process with 2 workers, and sent it SIGKILL after step {KILL_AFTER - 1}."
+        )
         _train(data_dir, work, workers=1)
-        tell("4. Resumed from its checkpoint in a new process with 1 worker.")
+        narrate("4. Resumed from its checkpoint in a new process with 1 worker.")
         got = [_digest(torch.load(path, weights_only=True)) for path in sorted(work.glob("batch_*"))]
     steps = [
         (*divmod(number, len(loader)), "killed" if number < KILL_AFTER else "resumed", wanted, seen)
@@ -52,7 +52,7 @@ def main(args: Namespace) -> int:
 
 
 def _train(data_dir: Path, work: Path, workers: int, kill_after: int | None = None) -> int:
-    """The child's exit status."""
+    """Run the trainer in a child process, and return its exit status."""
     command = [sys.executable, "-m", demo_trainer.__name__, str(data_dir), str(work), str(workers)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as child:
         assert child.stdin is not None and child.stdout is not None

@@ -1,4 +1,4 @@
-"""The training loop that `latentpipes demo` kills. Its arguments are data_dir, a folder for its work, and workers."""
+"""Runs the training loop that `latentpipes demo` kills. Its arguments are data_dir, a work folder and num_workers."""
 
 import sys
 from pathlib import Path
@@ -23,12 +23,12 @@ def train(data_dir: str, work: Path, workers: int) -> None:
         loader.load_state_dict(torch.load(checkpoint, weights_only=True))
     for _ in range(loader.epoch, EPOCHS):
         for batch in loader:
-            # Numbered by arrival, not by the loader, so that a batch that is lost or repeated shows.
+            # Files are numbered by arrival, not by the loader's step, so that a lost or repeated batch is visible.
             torch.save(batch, work / f"batch_{len(list(work.glob('batch_*'))):03}.pt")
             torch.save(loader.state_dict(), work / "partial.pt")
             (work / "partial.pt").replace(checkpoint)
             print("step", flush=True)
-            sys.stdin.readline()  # stands for the model's work; the demo says when that is done
+            sys.stdin.readline()  # simulates the model's step, which ends when the demo writes a line
 
 
 if __name__ == "__main__":

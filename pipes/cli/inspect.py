@@ -1,4 +1,4 @@
-"""`latentpipes inspect`"""
+"""Implements `latentpipes inspect`."""
 
 import shlex
 import sys
@@ -59,7 +59,7 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         best, trial, notes = fits[0], found.fits[0].trial, list(found.fits[0].notes)
         text = as_yaml({"recipe": best["recipe"], **best["params"]})
     if trial.dropped:
-        notes.append(f"It leaves out {format_count(trial.dropped, 'sample')} without a partner file.")
+        notes.append(f"It leaves out {format_count(trial.dropped, 'sample')} without a sidecar file.")
     errors = [content.error for kind in survey.kinds for content in kind.sampled if content.error]
     if any("allow_pickle" in error for error in errors):
         notes.append("If you trust the pickled files, add --allow-pickle.")
@@ -73,9 +73,8 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
     if text and unread:
         notes.append(f"It does not read {format_list(unread, 5)}. See pair, join and mix, if it should.")
     if survey.listing.unlisted:
-        notes.append(
-            f"The listing stopped with {format_count(survey.listing.unlisted, 'folder')} to go. See --max-files."
-        )
+        folders = format_count(survey.listing.unlisted, "folder")
+        notes.append(f"The listing stopped with {folders} remaining. See --max-files.")
     return {
         "path": paths.redact(path),
         "files": len(survey.listing.files),
@@ -125,7 +124,8 @@ def _fit(fit: LayoutMatch) -> dict[str, Any]:
 
 def _show(facts: dict[str, Any]) -> None:
     kinds = facts["kinds"][:KINDS_SHOWN]
-    say(f"{facts['path']}: {'at least ' * bool(facts['unlisted_folders'])}{format_count(facts['files'], 'file')}", "")
+    bound = "at least " if facts["unlisted_folders"] else ""
+    say(f"{facts['path']}: {bound}{format_count(facts['files'], 'file')}", "")
     if kinds:
         rows = [
             (x["name"], x["format"] or "", f"{x['files']:,}", "about " * x["bytes_estimated"] + decimal(x["bytes"]))
@@ -138,12 +138,15 @@ def _show(facts: dict[str, Any]) -> None:
         table(["kind", "key", "dtype", "shape"], rows)
         say("")
     lines = [f"Cannot read {kind['errors'][0]}" for kind in kinds if kind["errors"]]
-    seconds = [pair["kinds"][1] for pair in facts["pairs"]]
-    for pair in [x for place, x in enumerate(facts["pairs"]) if seconds[place] not in seconds[:place]]:
+    first_pairs: dict[str, Any] = {}  # each kind is shown as the second of only one pair
+    for pair in facts["pairs"]:
+        first_pairs.setdefault(pair["kinds"][1], pair)
+    for pair in first_pairs.values():
         alone = [(name, total - pair["count"]) for name, total in zip(pair["kinds"], pair["of"], strict=True)]
         rest = "".join(f"; {count:,} of {name} alone" for name, count in alone if count > 0)
         lines.append(f"{' and '.join(pair['kinds'])} pair by name: {format_count(pair['count'], 'pair')}{rest}.")
-    say(*lines, *[""] * bool(lines))
+    if lines:
+        say(*lines, "")
     samples = f", with {format_count(facts['samples'], 'sample')}" if facts["samples"] else ""
     if facts["recipe"]:
         say(f"The recipe {facts['recipe']} fits{samples}:", f"  {facts['command']}")
@@ -154,17 +157,19 @@ def _show(facts: dict[str, Any]) -> None:
         say(*_failure(facts))
     if others := [f"  {fit['command']}" for fit in facts["fits"] if fit["command"] != facts["command"]]:
         say("", "This also runs:", *others)
-    say(*[""] * bool(facts["notes"]), *facts["notes"])
+    if facts["notes"]:
+        say("", *facts["notes"])
 
 
 def _key_rows(kind: dict[str, Any]) -> list[tuple[str, str, str, str]]:
     rows: list[tuple[str, str, str, str]] = []
     for key in kind["keys"][:KEYS_SHOWN]:
         shapes = format_list([list(shape) for shape in key["shapes"]], SHAPES_SHOWN)
-        partly = f" (in {key['in']} of {kind['read']} read)" * (key["in"] < kind["read"])
+        partly = f" (in {key['in']} of {kind['read']} read)" if key["in"] < kind["read"] else ""
         rows.append(("" if rows else kind["name"], key["key"] + partly, " or ".join(key["dtypes"]), shapes))
-    more = len(kind["keys"]) - KEYS_SHOWN
-    return rows + [("", f"and {more:,} more", "", "")] * (more > 0)
+    if len(kind["keys"]) > KEYS_SHOWN:
+        rows.append(("", f"and {len(kind['keys']) - KEYS_SHOWN:,} more", "", ""))
+    return rows
 
 
 def _near_misses(facts: dict[str, Any]) -> list[str]:

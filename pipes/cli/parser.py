@@ -1,4 +1,4 @@
-"""Every command's arguments. Nothing heavy is imported here, so that `--help` is instant."""
+"""Declares every command's arguments. Nothing heavy is imported here, so that `--help` is instant."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from .. import __version__
 
 def count(text: str) -> int:
     if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a non-negative integer")
     return int(text)
 
 
@@ -19,26 +19,26 @@ def seconds(text: str) -> float:
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    """The program's parser, and each command's."""
+    """Return the program's parser, and each command's parser by name."""
     parser = argparse.ArgumentParser(
-        prog="latentpipes", description="Run, check and look at datasets of precomputed latents.", allow_abbrev=False
+        prog="latentpipes", description="Run, check and view datasets of precomputed latents.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"latentpipes {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, summary: str, more: str = "", data: bool = False) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}. {more}"
-        own = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
-        own.add_argument("--json", action="store_true", help="print the same facts as JSON")
+        subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        subparser.add_argument("--json", action="store_true", help="print the same facts as JSON")
         if data or name == "recipes":
             text = "let a YAML file from a URL import code, allow pickles and read the environment"
-            own.add_argument("--trust-remote-code", action="store_true", help=text)
+            subparser.add_argument("--trust-remote-code", action="store_true", help=text)
         if data:
             text = "a recipe's name, a YAML file or config=FILE, then key=value overrides"
-            own.add_argument("words", nargs="*", metavar="RECIPE|YAML key=value", help=text)
-            own.add_argument("--flows", metavar="A,B", help="which flows of a trainer's config, or all")
-            own.add_argument("--seed", type=int, help="of the order and the noise")
-        return own
+            subparser.add_argument("words", nargs="*", metavar="RECIPE|YAML key=value", help=text)
+            subparser.add_argument("--flows", metavar="A,B", help="which flows of a trainer's config, or all")
+            subparser.add_argument("--seed", type=int, help="the seed of the order and the noise")
+        return subparser
 
     statuses = "Exit status: 1 if it finds no way to load the data."
     inspect = command("inspect", "say what is in a folder, a file or a URL, and how to load it", statuses)
@@ -47,8 +47,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     inspect.add_argument("--yaml", action="store_true", help="print only a YAML file that loads the data")
     inspect.add_argument("--no-recipe", action="store_true", help="write stages even where a recipe fits")
     inspect.add_argument("--allow-pickle", action="store_true", help="unpickle any object; that can run code")
-    inspect.add_argument("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1252")
-    text = "stop listing after so many; 0 is all; default: 5,000,000"
+    inspect.add_argument("--encoding", metavar="NAME", help="the encoding of non-Unicode text, such as cp1252")
+    text = "stop listing after N files; 0 is all; default: 5,000,000"
     inspect.add_argument("--max-files", type=count, default=5_000_000, metavar="N", help=text)
 
     recipes = command("recipes", "list the recipes, or show one")
@@ -66,7 +66,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     run.add_argument("--max-batches", type=count, default=20, metavar="N", help="0 is a whole epoch; default: 20")
     run.add_argument("--num-workers", type=count, metavar="N")
     run.add_argument("--persistent-workers", action=argparse.BooleanOptionalAction, help="keep them between epochs")
-    text = "stand in for a trainer whose step takes so long, and say how much it would wait"
+    text = "simulate a trainer with this step time, and report how long it would wait"
     run.add_argument("--step-time", type=seconds, metavar="SECONDS", help=text)
     run.add_argument("--profile", action="store_true", help="show each stage's time and bytes")
 

@@ -1,4 +1,4 @@
-"""`latentpipes precompute`"""
+"""Implements `latentpipes precompute`."""
 
 import inspect
 from argparse import Namespace
@@ -11,26 +11,26 @@ from ..core.trust import distrusting
 from ..errors import RecipeError
 from ..messages import format_count
 from ..tools.precompute import PrecomputeReport, precompute
-from .source import one_named
+from .source import single_spec
 from .text import say, say_json
 
-_NEEDED = "encoder", "output", "version"
+_REQUIRED = "encoder", "output", "version"
 
 
 def main(args: Namespace) -> int:
-    named = one_named(args)
-    section = named.config.get("precompute")
-    if not isinstance(section, Mapping) or not all(name in section for name in _NEEDED):
+    spec = single_spec(args)
+    section = spec.config.get("precompute")
+    if not isinstance(section, Mapping) or not all(name in section for name in _REQUIRED):
         raise RecipeError(
-            f"{named.name}: it needs a section `precompute:` with encoder (a module:name), output and version. "
+            f"{spec.name}: it needs a section `precompute:` with encoder (a module:name), output and version. "
             "Here you can write them as precompute.output=DIR."
         )
-    pipe, options = named.parts()
+    pipe, options = spec.parts()
     given: dict[str, Any] = {name: x for name, x in options.items() if name in inspect.signature(precompute).parameters}
     given |= {str(name): value for name, value in section.items()}
     flags = {name: getattr(args, name) for name in ("dry_run", "prune", "num_workers", "seed", "rank", "world_size")}
     given |= {name: value for name, value in flags.items() if value is not None}
-    with distrusting(named.untrusted):
+    with distrusting(spec.untrusted):
         report = call(precompute, "precompute", [pipe], given)
     if args.json:
         say_json(asdict(report))

@@ -1,4 +1,4 @@
-"""`latentpipes preview`"""
+"""Implements `latentpipes preview`."""
 
 import io
 from argparse import Namespace
@@ -11,30 +11,31 @@ from ..plan import compile
 from ..storage import paths
 from ..tools.preview.cards import cards_of
 from ..tools.preview.sheet import draw_sheet
-from .source import one_named
+from .source import single_spec
 from .text import say, say_json
 
 
 def main(args: Namespace) -> int:
     output = "preview.png" if args.output is None else args.output
     writable(output)
-    named = one_named(args)
-    pipe, options = named.parts()
+    spec = single_spec(args)
+    pipe, options = spec.parts()
     if args.output is None:
-        _refuse_inside(pipe)
+        _check_outside_dataset(pipe)
     cards, shown = cards_of(pipe, options, args.epoch, args.step, args.max_samples)
     data = io.BytesIO()
-    draw_sheet(f"{named.name}: epoch {args.epoch}, step {args.step}, {shown}", cards).save(data, "PNG")
+    draw_sheet(f"{spec.name}: epoch {args.epoch}, step {args.step}, {shown}", cards).save(data, "PNG")
     write_file(output, data.getvalue())
     if args.json:
         samples = [{"key": card.key, "caption": card.caption, "pictures": list(card.strips)} for card in cards]
         say_json({"output": output, "epoch": args.epoch, "step": args.step, "samples": samples})
     else:
-        say(f"Wrote {output}, with {shown}.{' For more, give batch_size=8.' * (shown == '1 sample')}")
+        hint = " For more, give batch_size=8." if shown == "1 sample" else ""
+        say(f"Wrote {output}, with {shown}.{hint}")
     return 0
 
 
-def _refuse_inside(pipe: Pipe) -> None:
+def _check_outside_dataset(pipe: Pipe) -> None:
     for built in compile(pipe).tables:
         for root in (built.table.origin, *built.table.roots.values()):
             if not paths.is_url(root) and Path.cwd().is_relative_to(Path(root).resolve()):

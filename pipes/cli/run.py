@@ -1,4 +1,4 @@
-"""`latentpipes run`"""
+"""Implements `latentpipes run`."""
 
 import math
 import time
@@ -14,16 +14,16 @@ from ..loader import Loader
 from ..progress import progress
 from ..tensors.dtypes import name_of
 from ..tensors.tree import leaves, tensors
-from . import COULD_NOT_RUN, complain
-from .source import Named, all_named
+from . import COULD_NOT_RUN, report_error
+from .source import PipeSpec, all_specs
 from .text import say, say_json, table
 
-ENOUGH = 0.01  # a share of waiting that is not worth changing anything for
-MARGIN = 1.25  # of workers over those that just keep up
+NEGLIGIBLE_WAIT = 0.01  # a trainer that waits for less than this fraction of its time gets no advice
+MARGIN = 1.25  # the recommended workers, relative to the number that just keeps up
 
 
 @dataclass
-class Outcome:
+class RunResult:
     name: str
     status: int = 0
     error: str | None = None
@@ -31,66 +31,68 @@ class Outcome:
     steps: int = 0
     samples: int = 0
     failures: int = 0
-    bytes: int = 0  # of the batches' tensors
+    bytes: int = 0  # the total size of the batches' tensors
     setup_seconds: float = 0.0
     seconds: float = 0.0
     samples_per_second: float = 0.0
     mb_per_second: float = 0.0
     profile: list[dict[str, Any]] = field(default_factory=list)
     bottleneck: str | None = None
-    waiting_share: float | None = None  # with --step-time: of a trainer's time, after its first batch
+    waiting_share: float | None = None  # with --step-time: the fraction of time spent waiting, after the first batch
     advice: str | None = None
 
 
 def main(args: Namespace) -> int:
-    outcomes: list[Outcome] = []
-    for named in all_named(args):
+    results: list[RunResult] = []
+    for spec in all_specs(args):
         if not args.json:
-            say(*[""] * bool(outcomes), f"== {named.name}")
-        outcomes.append(_run(named, args))
+            if results:
+                say("")
+            say(f"== {spec.name}")
+        results.append(_run(spec, args))
         if not args.json:
-            _show(outcomes[-1])
+            _show(results[-1])
     if args.json:
-        say_json({"runs": [asdict(outcome) for outcome in outcomes]})
-    return max(outcome.status for outcome in outcomes)
+        say_json({"runs": [asdict(result) for result in results]})
+    return max(result.status for result in results)
 
 
-def _run(named: Named, args: Namespace) -> Outcome:
-    """A flow that fails does not stop the others."""
-    outcome, start = Outcome(named.name), time.perf_counter()
+def _run(spec: PipeSpec, args: Namespace) -> RunResult:
+    """Run one pipe. Errors are recorded in the result, so that a failing flow does not stop the others."""
+    result, start = RunResult(spec.name), time.perf_counter()
     try:
-        pipe, options = named.parts()
+        pipe, options = spec.parts()
         options["profile"] = args.profile or bool(args.step_time) or options.get("profile", False)
         loader = Loader(pipe, **options)
         steps = args.max_batches or len(loader)
     except Exception as error:
-        outcome.status, outcome.error, outcome.failures = COULD_NOT_RUN, complain(error), 1
-        return outcome
-    outcome.setup_seconds, start = time.perf_counter() - start, time.perf_counter()
+        result.status, result.error, result.failures = COULD_NOT_RUN, report_error(error), 1
+        return result
+    result.setup_seconds, start = time.perf_counter() - start, time.perf_counter()
     with closing(loader):
         try:
-            _iterate(loader, min(steps, len(loader)), outcome, args.step_time)
+            _iterate(loader, min(steps, len(loader)), result, args.step_time)
         except Exception as error:
-            outcome.status, outcome.error = 1, complain(error)
-        outcome.seconds = time.perf_counter() - start
+            result.status, result.error = 1, report_error(error)
+        result.seconds = time.perf_counter() - start
     stats = loader.stats
-    outcome.steps, outcome.samples, outcome.failures = stats.steps, stats.samples, stats.errors or outcome.status
-    outcome.samples_per_second = outcome.samples / outcome.seconds
-    outcome.mb_per_second = outcome.bytes / 1e6 / outcome.seconds
+    result.steps, result.samples, result.failures = stats.steps, stats.samples, stats.errors or result.status
+    result.samples_per_second = result.samples / result.seconds
+    result.mb_per_second = result.bytes / 1e6 / result.seconds
     costs = sorted(stats.stages.items(), key=lambda item: -item[1].seconds)
-    outcome.profile = [{"stage": stage, "seconds": cost.seconds, "bytes": cost.bytes} for stage, cost in costs]
-    outcome.bottleneck = costs[0][0] if costs else None
-    if outcome.waiting_share is not None:
-        outcome.advice = _advice(outcome, args.step_time, loader.num_workers)
-    return outcome
+    result.profile = [{"stage": stage, "seconds": cost.seconds, "bytes": cost.bytes} for stage, cost in costs]
+    result.bottleneck = costs[0][0] if costs else None
+    if result.waiting_share is not None:
+        result.advice = _advice(result, args.step_time, loader.num_workers)
+    return result
 
 
-def _advice(outcome: Outcome, step_time: float, workers: int) -> str:
-    if (outcome.waiting_share or 0) < ENOUGH:
+def _advice(result: RunResult, step_time: float, workers: int) -> str:
+    if (result.waiting_share or 0) < NEGLIGIBLE_WAIT:
         return "The loader keeps up."
-    work = sum(cost["seconds"] for cost in outcome.profile) / outcome.steps
+    work = sum(cost["seconds"] for cost in result.profile) / result.steps
     needed = math.ceil(MARGIN * work / step_time)
-    text = f"A batch takes {work:.3g} s to make, most of it in {outcome.bottleneck}."
+    text = f"A batch takes {work:.3g} s to make, most of it in {result.bottleneck}."
     if needed <= workers:
         return f"{text} The workers are enough on average, but uneven: raise prefetch_factor."
     if needed <= cores():
@@ -101,16 +103,16 @@ def _advice(outcome: Outcome, step_time: float, workers: int) -> str:
     )
 
 
-def _iterate(loader: Loader, steps: int, outcome: Outcome, step_time: float | None) -> None:
+def _iterate(loader: Loader, steps: int, result: RunResult, step_time: float | None) -> None:
     with progress("Loading", steps) as advance:
         for step, batch in zip(range(steps), loader, strict=False):
             if not step:
-                outcome.batch = [_describe(key, value) for key, value in leaves(batch)]
+                result.batch = [_describe(key, value) for key, value in leaves(batch)]
                 start, waited = time.perf_counter(), loader.stats.wait_seconds
             elif step_time:
-                outcome.waiting_share = (loader.stats.wait_seconds - waited) / (time.perf_counter() - start)
+                result.waiting_share = (loader.stats.wait_seconds - waited) / (time.perf_counter() - start)
             distinct = {id(x): x for _, x in tensors(batch) if isinstance(x, torch.Tensor)}
-            outcome.bytes += sum(tensor.nbytes for tensor in distinct.values())
+            result.bytes += sum(tensor.nbytes for tensor in distinct.values())
             advance(1)
             if step_time and step + 1 < steps:
                 time.sleep(step_time)
@@ -125,24 +127,24 @@ def _describe(key: str, value: Any) -> dict[str, Any]:
     return {"key": key, "shape": [], "dtype": type(value).__name__, "device": None}
 
 
-def _show(outcome: Outcome) -> None:
-    if outcome.batch:
-        rows = [(x["key"] or "(the batch)", x["shape"], x["dtype"], x["device"] or "") for x in outcome.batch]
+def _show(result: RunResult) -> None:
+    if result.batch:
+        rows = [(x["key"] or "(the batch)", x["shape"], x["dtype"], x["device"] or "") for x in result.batch]
         table(["key", "shape", "dtype", "device"], rows)
         say("")
     say(
-        f"steps {outcome.steps:,}, samples {outcome.samples:,}, failures {outcome.failures:,}",
-        f"elapsed {outcome.seconds:.2f} s after {outcome.setup_seconds:.2f} s of set-up: "
-        f"{outcome.samples_per_second:,.1f} samples/s, {outcome.mb_per_second:,.1f} MB/s",
+        f"steps {result.steps:,}, samples {result.samples:,}, failures {result.failures:,}",
+        f"elapsed {result.seconds:.2f} s after {result.setup_seconds:.2f} s of set-up: "
+        f"{result.samples_per_second:,.1f} samples/s, {result.mb_per_second:,.1f} MB/s",
     )
-    if outcome.waiting_share is not None:
-        say(f"A trainer would spend {outcome.waiting_share:.1%} of its time waiting. {outcome.advice}")
-    if outcome.profile:
-        total = sum(cost["seconds"] for cost in outcome.profile) or 1
+    if result.waiting_share is not None:
+        say(f"A trainer would spend {result.waiting_share:.1%} of its time waiting. {result.advice}")
+    if result.profile:
+        total = sum(cost["seconds"] for cost in result.profile) or 1
         costs = [
             (x["stage"], f"{x['seconds']:.3f}", f"{x['seconds'] / total:.0%}", f"{x['bytes'] / 1e6:,.2f}")
-            for x in outcome.profile
+            for x in result.profile
         ]
         say("")
         table(["stage", "seconds", "share", "MB read"], costs, numbers=3)
-        say(f"The bottleneck is {outcome.bottleneck}, with {costs[0][2]} of the time summed over workers.")
+        say(f"The bottleneck is {result.bottleneck}, with {costs[0][2]} of the time summed over workers.")

@@ -1,4 +1,4 @@
-"""Printing. Names and captions come from the data, so nothing in them is taken for markup or a terminal's code."""
+"""Prints output. Names and captions come from the data, so they are never interpreted as markup or terminal codes."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def plain(value: object, keep: str = "") -> str:
-    """With control characters, except those in `keep`, spelled out."""
+    """Return `value` as text, with all control characters escaped except those in `keep`."""
     text = "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(value))
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -23,7 +23,7 @@ def say_json(facts: Any) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
-    """The last `numbers` columns are set flush right."""
+    """Print a table whose last `numbers` columns are right-aligned."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -33,7 +33,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
         grid.add_column(header, justify="right" if place > len(headers) - numbers else "left", overflow="fold")
     for row in rows:
         grid.add_row(*(Text(plain(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)  # a log's lines stay whole
+    console = Console(width=None if sys.stdout.isatty() else 10_000)  # lines in a log are not wrapped
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

@@ -1,4 +1,4 @@
-"""Bytes from a path or URL: handles, ranges, retries and the cache."""
+"""Reads bytes from a path or URL, with byte ranges, retries and a local cache."""
 
 from .file import ArchiveMember, File, MemoryFile, member_path
 from .storage import Storage

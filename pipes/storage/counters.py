@@ -1,4 +1,4 @@
-"""How many bytes this process has read, for profiles."""
+"""Counts the bytes that this process has read, for profiles."""
 
 
 class IoCounters:

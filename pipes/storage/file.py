@@ -1,4 +1,4 @@
-"""One version of one file, readable by range."""
+"""Defines `File`, a handle that reads byte ranges of one version of one file."""
 
 import hashlib
 import io
@@ -13,16 +13,28 @@ from ..errors import SampleError
 T = TypeVar("T")
 
 SMALL = 1 << 20  # any read of a remote file up to this size fetches all of it
-WHOLE = 32 << 20  # and so does `stream()` up to this size, which is also the longest single request
+WHOLE = 32 << 20  # `stream()` does the same up to this size, which is also the largest single request
 
 _MEMBER = re.compile(r"(.+?)::(.+)@(\d+)\+(\d+)", re.DOTALL)
 
 
+def missing_file_error(path: str, cause: str = "no such file") -> SampleError:
+    return SampleError(f"{cause}. Restore it, or leave the sample out.", file=path, kind="missing")
+
+
+class FileChangedError(SampleError):
+    """The file is no longer the version that its handle was opened on."""
+
+
+def changed_file_error(path: str) -> FileChangedError:
+    return FileChangedError("the file changed while it was being read. Do not write to a dataset in use.", file=path)
+
+
 class File(ABC):
-    """`path` is safe to print. `stamp` differs between two versions of a file."""
+    """A handle on one version of a file. `path` is safe to print, and `stamp` differs between versions."""
 
     remote = False
-    held_by: object = None  # the pins that it was last found to agree with
+    checked_against: object = None  # the path and the pinned versions that this handle was last checked against
 
     def __init__(self, path: str, size: int, stamp: str) -> None:
         self.path = path
@@ -32,35 +44,35 @@ class File(ABC):
 
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
-        """Fill `target` completely, or raise. Safe from any thread, and after a fork."""
+        """Fill `target` completely, or raise. This is safe from any thread, and after a fork."""
 
     def scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
-        """Read `length` bytes from each of `offsets` to the matching one of `places` in `target`."""
+        """Read `length` bytes from each of `offsets` into `target`, at the matching position in `places`."""
         for offset, place in zip(offsets, places, strict=True):
             self.read_into(offset, target[place : place + length])
 
     def fetch(self, offset: int, length: int) -> None:  # noqa: B027
-        """A hint that this range is about to be read in parts: a remote one then comes in one request."""
+        """Hint that this range will be read in parts, so that a remote file can fetch it in one request."""
 
     def fetch_whole(self) -> None:
         self.fetch(0, self.size)
 
-    def passing(self) -> AbstractContextManager[None]:
-        """Inside, the file is read once from start to end, and none of it is worth caching."""
+    def read_once(self) -> AbstractContextManager[None]:
+        """Return a context in which the file is read once from start to end, so that none of it is cached."""
         return nullcontext()
 
     @property
     def identity(self) -> str:
-        """Names this version of this file in cache keys. Unlike `path`, it is not for people."""
+        """A string that identifies this version of the file in cache keys. It is not meant to be printed."""
         return f"{self.path}\0{self.stamp}"
 
     @property
     def version(self) -> str:
-        """Like `stamp`, but a copy that keeps the file's size and time has the same."""
+        """A version string that, unlike `stamp`, is the same for a copy with the same size and modification time."""
         return self.stamp
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
-        """Exactly `length` bytes (default: the rest). The range is checked before anything is allocated."""
+        """Read exactly `length` bytes (default: the rest). The range is checked before anything is allocated."""
         length = max(self.size - offset, 0) if length is None else length
         self.check_range(offset, length)
         data = bytearray(length)
@@ -68,13 +80,13 @@ class File(ABC):
         return bytes(data)
 
     def stream(self) -> BinaryIO:
-        """A seekable file object with a position of its own, for libraries that want one."""
+        """Return a seekable file object with an independent position, for libraries that need one."""
         if self.remote and self.size <= WHOLE:
             self.fetch_whole()
         return _Buffered(_Stream(ReadAhead(self) if self.remote else self))
 
     def parsed(self, parse: Callable[["File"], T]) -> T:
-        """`parse(self)`, kept for as long as this handle is. For headers, not for data."""
+        """Return `parse(self)`, cached for the lifetime of this handle. Use it for headers, not for data."""
         if parse not in self._parsed:
             self._parsed[parse] = parse(self)
         result: T = self._parsed[parse]
@@ -88,7 +100,7 @@ class File(ABC):
             )
 
     def check_content(self, expected: str) -> None:
-        """Name the common impostors. Call it when the file fails to parse as `expected` ("a video")."""
+        """Raise if this is an empty file, an LFS pointer or a web page. Call it when parsing as `expected` fails."""
         head = self.read(0, min(self.size, 64))
         if not head:
             raise self.bad(f"the file is empty, not {expected}. Copy or write it again.")
@@ -102,7 +114,7 @@ class File(ABC):
 
 
 class MemoryFile(File):
-    """Bytes that a stage has already read, such as an MDS column that holds a file."""
+    """A file whose bytes are already in memory, such as the value of an MDS column."""
 
     def __init__(self, path: str, data: bytes) -> None:
         super().__init__(path, len(data), "")
@@ -118,7 +130,7 @@ class MemoryFile(File):
 
 
 class ArchiveMember(File):
-    """A member of an archive, stored without compression at `start`."""
+    """A file that is stored uncompressed inside an archive, at offset `start`."""
 
     def __init__(self, archive: File, name: str, start: int, size: int) -> None:
         archive.check_range(start, size)
@@ -142,7 +154,7 @@ class ArchiveMember(File):
 
 
 class ReadAhead(File):
-    """Turns many little reads into few. The window grows from `step` while the reads go forwards."""
+    """A wrapper that turns many small reads into a few. Its window grows from `step` while reads move forwards."""
 
     def __init__(self, file: File, step: int = 64 << 10) -> None:
         super().__init__(file.path, file.size, file.stamp)
@@ -156,8 +168,9 @@ class ReadAhead(File):
             known = data[offset - start : offset - start + len(target)]
             target[: len(known)] = known
             offset, target = offset + len(known), target[len(known) :]
-        onwards = 0 <= offset - start - len(data) <= SMALL
-        length = min(max(self._step, min(2 * len(data), WHOLE // 4) * onwards), self.size - offset)
+        is_sequential = 0 <= offset - start - len(data) <= SMALL
+        grown = min(2 * len(data), WHOLE // 4) if is_sequential else 0
+        length = min(max(self._step, grown), self.size - offset)
         if len(target) >= length:
             if target:
                 self._file.read_into(offset, target)
@@ -169,7 +182,7 @@ class ReadAhead(File):
 
 
 def member_path(archive: str, name: str, start: int, size: int) -> str:
-    """The text that `Storage.open` turns into a `ArchiveMember`."""
+    """Return the path that `Storage.open` opens as an `ArchiveMember`."""
     return f"{archive}::{name}@{start}+{size}"
 
 
@@ -179,13 +192,11 @@ def split_member(path: str) -> tuple[str, str, int, int] | None:
 
 
 class _Buffered(io.BufferedReader):
-    def __init__(self, stream: "_Stream") -> None:
-        super().__init__(stream)
-        self._size = stream.size
+    raw: "_Stream"
 
     def read(self, size: int | None = -1) -> bytes:
-        """Its base class allocates all that is asked for, and a damaged length may ask for gigabytes."""
-        return super().read(size and min(size, self._size))
+        """Limit the read to the file's size. The base class allocates `size`, which damage can make gigabytes."""
+        return super().read(size and min(size, self.raw.size))
 
 
 class _Stream(io.RawIOBase):

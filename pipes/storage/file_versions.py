@@ -1,4 +1,4 @@
-"""The versions of the files that a table was built from."""
+"""Records the versions of the files that a table was built from, and detects later changes."""
 
 import hashlib
 
@@ -8,37 +8,37 @@ from .file import File
 
 
 def _hash(text: str) -> int:
-    """The same in every process, unlike `hash`."""
+    """Return a hash that is the same in every process, unlike that of `hash`."""
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
 class FileVersions:
-    """Hashes of paths and of their versions: a dict while it records, then 16 bytes a file in sorted arrays."""
+    """A map from hashed paths to hashed versions. It is a dict while recording, then 16 bytes a file in arrays."""
 
     def __init__(self) -> None:
         self._recording: dict[int, int] | None = {}
         self._paths = self._versions = np.empty(0, np.int64)
 
-    def hold(self, path: str, file: File) -> None:
-        """Refuse `file` if `path` is held to another version. While recording, hold it to this one."""
+    def check(self, path: str, file: File) -> None:
+        """Raise if another version of `path` was recorded. While recording, record this one if there is none."""
         key = _hash(path)
         if (recording := self._recording) is not None:
-            held = recording.setdefault(key, _hash(file.version))
+            recorded = recording.setdefault(key, _hash(file.version))
         else:
             index = self._paths.searchsorted(key)
             if index == len(self._paths) or self._paths.item(index) != key:
                 return
-            held = self._versions.item(index)
-        if held != _hash(file.version):
+            recorded = self._versions.item(index)
+        if recorded != _hash(file.version):
             raise file.bad(
-                "the file changed after the run started, so what was read from it then no longer fits. "
-                "Put the old file back, or build the pipe again. Do not write to a dataset in use."
+                "the file changed after the run started, so what was read from it at start-up is out of date. "
+                "Restore the old file, or build the pipe again. Do not write to a dataset in use."
             )
 
     def stop_recording(self) -> None:
-        held = dict(self._recording or {})  # a copy, since other threads may still be opening files
-        paths = np.fromiter(held, np.int64, len(held))
+        recorded = dict(self._recording or {})  # a copy, since other threads may still be opening files
+        paths = np.fromiter(recorded, np.int64, len(recorded))
         order = paths.argsort()
-        self._paths, self._versions = paths[order], np.fromiter(held.values(), np.int64, len(held))[order]
+        self._paths, self._versions = paths[order], np.fromiter(recorded.values(), np.int64, len(recorded))[order]
         self._recording = None

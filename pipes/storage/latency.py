@@ -1,4 +1,4 @@
-"""Telling, at next to no cost, that a call to the file system will wait or has waited."""
+"""Detects cheaply that a file system call is about to block, or has blocked."""
 
 import resource
 import time
@@ -9,28 +9,29 @@ from .threads import about_to_wait
 
 T = TypeVar("T")
 
-QUICK, SLOW = 50e-6, 150e-6  # seconds: no server answers within the first, and the kernel's caches need not the second
+QUICK = 50e-6  # seconds; no server answers this fast
+SLOW = 150e-6  # seconds; the kernel's caches never need this long
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class Latency:
-    """Of one kind of call. After two slow ones it expects a wait, until one is quick: that one cannot be chance."""
+    """A timer for one kind of call. After two slow calls it expects blocking, until a quick one proves otherwise."""
 
     def __init__(self) -> None:
-        self._slow = 0
+        self._slow_calls = 0
 
     def timed(self, call: Callable[[str], T], path: str) -> T:
-        if self._slow > 1:
+        if self._slow_calls > 1:
             about_to_wait()
         start = time.perf_counter()
         result = call(path)
         seconds = time.perf_counter() - start
-        self._slow = 0 if seconds < QUICK else self._slow + (seconds > SLOW)
+        self._slow_calls = 0 if seconds < QUICK else self._slow_calls + (seconds > SLOW)
         return result
 
 
 def watch_for_waits() -> Callable[[], bool]:
-    """A function to call after each read: has this thread slept, as opposed to copying or losing its core?"""
+    """Return a function that tells, after each read, whether this thread slept rather than copied or was preempted."""
     clock = time.perf_counter
     sleeps, last = resource.getrusage(_THREAD).ru_nvcsw, clock()
 

@@ -1,4 +1,4 @@
-"""Files on a mounted file system.
+"""Reads files on a mounted file system.
 
 They are read with `pread`, never mapped: a mapped file that shrinks kills the process, and mapped pages
 count towards a worker's memory.
@@ -7,9 +7,7 @@ count towards a worker's memory.
 import errno
 import math
 import os
-import resource
 import stat
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,48 +17,30 @@ from typing import TypeVar
 from ..errors import PipeError, SampleError, StorageError
 from . import prefetch
 from .counters import IO_COUNTERS
-from .file import File
+from .descriptors import Descriptor, DescriptorTable
+from .file import File, changed_file_error, missing_file_error
 from .latency import Latency, watch_for_waits
 from .threads import about_to_wait, parallel_map
 
 T = TypeVar("T")
 
-# Descriptors that a process keeps. On a mount, a file of a batch that has to be opened twice costs a round trip.
-MAX_OPEN = max(64, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 32) // 4, 512))
-SETTLE_SECONDS = 2
-ADVICE = 128 << 10  # bytes: the kernel's usual read-ahead, and the most that it reads for one piece of advice
+SETTLE_SECONDS = 2  # a folder that changed more recently could change again without getting a new timestamp
+ADVICE = 128 << 10  # bytes: the kernel's usual read-ahead, and the most that it reads for one `posix_fadvise`
 PAUSES = (0, 0.1, 0.5, 1, 2, 4, 8)  # seconds before each retry
 
-# What a network or FUSE mount says while its server restarts or fails over.
-_PASSING = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN}
+# A network or FUSE mount returns these errors while its server restarts or fails over.
+_TRANSIENT = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN}
 
-
-class Descriptor:
-    """Closed when its last user lets go, so that dropping it from `_open` never disturbs a read."""
-
-    __slots__ = ("number",)
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-    def __del__(self, close: object = os.close) -> None:
-        close(self.number)  # type: ignore[operator]  # bound early: `os` may be gone at exit
-
-
-_open: dict["LocalFile", Descriptor] = {}
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)  # makes a read of what is not in the page cache fail at once
-_cannot_tell: set[int] = set()  # the devices that lack it, as most mounts do
+_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)  # makes a read fail at once unless its data is in the page cache
+_lacks_nowait: set[int] = set()  # the devices that do not support that flag, which includes most mounts
+_open: DescriptorTable["LocalFile", Descriptor] = DescriptorTable()
 _stat = partial(Latency().timed, lambda path: os.stat(path))
 _open_file = partial(Latency().timed, lambda path: os.open(path, os.O_RDONLY))
 _scandir = partial(Latency().timed, lambda path: os.scandir(path))
 
 
 def _read_ahead() -> None:
-    """Have the kernel read all the ranges of the batch at once, which on a mount overlaps their round trips."""
+    """Ask the kernel to read all ranges of the batch at once, which overlaps their round trips on a mount."""
     by_file: dict[File, list[tuple[int, int]]] = {}
     for scope in prefetch.active.get():
         for file, offset, length in scope.take(remote=False):
@@ -78,12 +58,11 @@ def stamp_of(status: os.stat_result) -> str:
 
 
 def failure(path: str, error: OSError) -> PipeError:
-    """Tell a fault of this one file from a fault of the machine."""
+    """Convert `error` to a `SampleError` if only this file is at fault, and to a `StorageError` otherwise."""
     if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-        what = "a link whose target is missing" if os.path.islink(path) else "no such file"
-        return SampleError(f"{what}. Restore it, or leave the sample out.", file=path, kind="missing")
+        return missing_file_error(path, "a link whose target is missing" if os.path.islink(path) else "no such file")
     if error.errno in (errno.EACCES, errno.EPERM):
-        return SampleError("permission denied. Give this user the right to read it.", file=path)
+        return SampleError("permission denied. Give this user permission to read it.", file=path)
     return StorageError(f"{path}: {error.strerror}. Check the file system and this process's limits.")
 
 
@@ -92,18 +71,18 @@ def _retried(function: Callable[[str], T], path: str) -> T:
         try:
             return function(path)
         except OSError as error:
-            if error.errno not in _PASSING:
+            if error.errno not in _TRANSIENT:
                 raise
         time.sleep(pause)
     return function(path)
 
 
 def _mode(path: str) -> int:
-    """0 if nothing is there. Unlike `os.path.isfile`, it does not take a failing mount for that."""
+    """Return the file mode, or 0 if nothing is there. Unlike `os.path.isfile`, raise if the mount is failing."""
     try:
         return _retried(_stat, path).st_mode
     except OSError as error:
-        if error.errno in _PASSING:
+        if error.errno in _TRANSIENT:
             raise failure(path, error) from None
     except ValueError:  # a null byte
         pass
@@ -132,7 +111,7 @@ class LocalFile(File):
     def __init__(self, path: str, status: os.stat_result) -> None:
         super().__init__(path, status.st_size, stamp_of(status))
         self._device = status.st_dev
-        self._remounted = False  # if so, the same file may have another inode
+        self._remounted = False  # after a remount, the same file may have another inode
 
     @property
     def version(self) -> str:
@@ -152,11 +131,11 @@ class LocalFile(File):
         try:
             descriptor = _open.get(self) or self._reopen()
             number, preadv = descriptor.number, os.preadv
-            flags = 0 if self._device in _cannot_tell else _NOWAIT
+            flags = 0 if self._device in _lacks_nowait else _NOWAIT
             has_waited = None if flags else watch_for_waits()
             for offset, place in zip(offsets, places, strict=True):
-                if has_waited and length > ADVICE:  # a long read would wait many times before it could tell
-                    os.pread(number, 1, offset + length // 2)  # its ends may have come with a header or a neighbour
+                if has_waited and length > ADVICE:  # a long read would block many times before we could notice
+                    os.pread(number, 1, offset + length // 2)  # its ends may be cached with a header or neighbour
                 if has_waited and has_waited():
                     has_waited = None
                     _read_ahead()
@@ -164,7 +143,7 @@ class LocalFile(File):
                     done = preadv(number, (target[place : place + length],), offset, flags)
                 except OSError as error:
                     if error.errno in (errno.EOPNOTSUPP, errno.EINVAL) and flags:
-                        _cannot_tell.add(self._device)
+                        _lacks_nowait.add(self._device)
                         return self._scatter(offsets, length, target, places)
                     if error.errno != errno.EAGAIN:
                         raise
@@ -173,22 +152,21 @@ class LocalFile(File):
                     flags = 0
                     _read_ahead()
                     about_to_wait()
-                while done < length:  # Linux stops at 2 GiB, and network file systems where they like
+                while done < length:  # Linux reads at most 2 GiB, and network file systems may return less
                     more = preadv(number, (target[place + done : place + length],), offset + done)
                     if not more:
                         self.check_range(offset, length)
-                        raise self._changed()
+                        raise changed_file_error(self.path)
                     done += more
             if has_waited and has_waited():
                 _read_ahead()
         except OSError as error:
-            self._remounted |= error.errno in _PASSING
-            with _lock:
-                _open.pop(self, None)
+            self._remounted |= error.errno in _TRANSIENT
+            _open.discard(self)
             raise
 
     def fetch(self, offset: int, length: int) -> None:
-        with suppress(OSError, PipeError, AttributeError, OverflowError):  # the read will say what is wrong
+        with suppress(OSError, PipeError, AttributeError, OverflowError):  # the read will report the error
             descriptor, end = _open.get(self) or self._reopen(), min(offset + length, self.size)
             for start in range(offset, end, ADVICE):
                 os.posix_fadvise(descriptor.number, start, min(ADVICE, end - start), os.POSIX_FADV_WILLNEED)
@@ -197,19 +175,13 @@ class LocalFile(File):
         descriptor = Descriptor(_open_file(self.path))
         stamp = stamp_of(os.fstat(descriptor.number))
         if stamp != self.stamp and not (self._remounted and stamp.startswith(f"{self.version}-")):
-            raise self._changed()
-        with _lock:
-            _open[self] = descriptor
-            if len(_open) > MAX_OPEN:
-                del _open[next(iter(_open))]
+            raise changed_file_error(self.path)
+        _open.add(self, descriptor)
         return descriptor
-
-    def _changed(self) -> SampleError:
-        return self.bad("the file changed while it was being read. Do not write to a dataset in use.")
 
 
 def list_folder(path: str) -> tuple[list[str], list[str]]:
-    """The names of the files and of the folders in `path`. A broken link counts as a file, to fail later."""
+    """Return the names of the files and of the folders in `path`. A broken link is a file, which fails when read."""
     try:
         return _retried(_scan, path)
     except (FileNotFoundError, NotADirectoryError):
@@ -226,7 +198,7 @@ def _scan(path: str) -> tuple[list[str], list[str]]:
             try:
                 names = folders if entry.is_dir() else files
             except OSError as error:
-                if error.errno in _PASSING:
+                if error.errno in _TRANSIENT:
                     raise
                 names = files  # a link to itself
             names.append(entry.name)
@@ -234,9 +206,10 @@ def _scan(path: str) -> tuple[list[str], list[str]]:
 
 
 def names_version(folder: str) -> object:
-    """Changes when a name in it does. NaN, which equals nothing, while the file system's clock could hide that."""
+    """Return a value that changes with the folder's names, or NaN (equal to nothing) if a change could be missed."""
     try:
         status = _retried(_stat, folder)
     except OSError:
         return None
-    return f"{status.st_ino}-{status.st_ctime_ns}" if abs(time.time() - status.st_ctime) > SETTLE_SECONDS else math.nan
+    is_settled = abs(time.time() - status.st_ctime) > SETTLE_SECONDS
+    return f"{status.st_ino}-{status.st_ctime_ns}" if is_settled else math.nan

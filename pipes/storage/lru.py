@@ -1,4 +1,4 @@
-"""A bounded table of handles."""
+"""Keeps the most recently used file handles."""
 
 from collections import OrderedDict
 from contextlib import suppress
@@ -7,11 +7,11 @@ from typing import Generic, TypeVar
 K = TypeVar("K")
 V = TypeVar("V")
 
-MAX_HANDLES = 4096  # with their parsed headers, that a process keeps
+MAX_HANDLES = 4096  # per cache; each handle keeps its parsed headers
 
 
 class LruCache(Generic[K, V]):
-    """The least recently used goes first, so an index that every sample needs stays. Threads need no lock."""
+    """A thread-safe cache that evicts the least recently used item, so an index that every sample needs stays."""
 
     def __init__(self) -> None:
         self._items: OrderedDict[K, V] = OrderedDict()

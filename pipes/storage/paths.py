@@ -1,8 +1,8 @@
-"""Paths and URLs as text, with forward slashes.
+"""Manipulates paths and URLs as text, with forward slashes.
 
-A normalized path is literal on every storage, so names are joined and split as plain text. For that, a web
-URL is percent-decoded and its query moves in front of the host, beside the password, where it stays with
-every path made from it and out of every message: `https://;query=sig%3D1@host/a b`.
+A normalized path is literal on every storage, so names are joined and split as plain text. To allow that, a web URL is
+percent-decoded and its query moves in front of the host, beside the password. There it is inherited by every derived
+path and is masked in every message: `https://;query=sig%3D1@host/a b`.
 """
 
 import os
@@ -39,13 +39,13 @@ def _parts(url: str) -> tuple[str, str, str, str]:
 
 
 def normalize(path: PathLike) -> str:
-    """An absolute path or a URL, without a trailing slash. Links are left as they are."""
+    """Return an absolute path or a URL, without a trailing slash. Links are not resolved."""
     text = os.fspath(path).removeprefix("file://")
     if is_web(text) and _QUERY not in _parts(text)[1]:
         scheme, login, host, rest = _parts(text)
         rest, _, query = rest.partition("?")
         rest = unquote(rest, errors="surrogateescape")
-        if query or "%" in rest or "?" in rest:  # the mark also keeps it from being decoded twice
+        if query or "%" in rest or "?" in rest:  # the marker also prevents decoding it twice
             login += _QUERY + quote(query, safe="")
         text = f"{scheme}{login and login + '@'}{host}{rest}"
     if is_url(text):
@@ -62,7 +62,7 @@ def is_absolute(path: str) -> bool:
 
 
 def join(root: str, name: str) -> str:
-    """`name` under `root`, unless it is absolute already."""
+    """Return `name` under `root`, or `name` itself if it is absolute."""
     return name if not root or is_absolute(name) else f"{root.rstrip('/')}/{name}"
 
 
@@ -75,26 +75,29 @@ def basename(path: str) -> str:
 
 
 def shown(url: str, listed: bool = False) -> str:
-    """One URL as it may be printed. In a `listed` name, a question mark is known to start no query."""
+    """Return `url` with its secrets masked. In a name from a listing (`listed`), a "?" does not start a query."""
     scheme, login, host, rest = _parts(url)
     if not listed and _QUERY not in login:
-        rest = re.sub(r"\?.*" if is_web(url) else _LOOKS_LIKE_QUERY, "?***", rest, count=1)
-    return f"{scheme}{'***@' if login.partition(_QUERY)[0] else ''}{host}{rest}"
+        query_pattern = r"\?.*" if is_web(url) else _LOOKS_LIKE_QUERY
+        rest = re.sub(query_pattern, "?***", rest, count=1)
+    masked_login = "***@" if login.partition(_QUERY)[0] else ""
+    return f"{scheme}{masked_login}{host}{rest}"
 
 
 def secrets(url: str) -> list[str]:
-    """The parts of `url` that a library's error message may quote and ours must not."""
+    """Return the parts of `url` to mask when we quote another library's error message."""
     _, login, _, rest = _parts(url)
     parts = [*login.split(":"), rest.partition("?")[2]]
     return parts + [unquote(part) for part in parts]
 
 
 def may_be_unlisted(name: str) -> bool:
+    """Return whether an index page could omit `name`, because it is hidden or has a query or an escape."""
     return name.startswith(".") or bool(_LOOKS_LIKE_QUERY.search(name) or _ESCAPE.search(name))
 
 
 def wire_urls(path: str, listed: bool) -> list[str]:
-    """The URL to request. Two, to try in turn, if `path` may be a manifest's URL that nothing normalized."""
+    """Return the URLs to try in turn. There are two if `path` may be a manifest's URL that was never normalized."""
     if not is_web(path):
         return [path]
     scheme, login, host, rest = _parts(path)

@@ -1,7 +1,7 @@
-"""The ranges of a batch, fetched together.
+"""Collects the byte ranges of a batch, so that they are fetched together.
 
-A scope does nothing until a read inside it has to wait for a disk or a server. So data that is in the page cache, or
-in ours, never pays for working out its ranges.
+A scope does nothing until a read inside it has to wait for a disk or a server. So the ranges are never computed for
+data that is in the page cache or in our cache.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from typing import Any
 from .file import File
 from .threads import keyed_lock
 
-Range = tuple[File, int, int]  # offset and length
+Range = tuple[File, int, int]  # file, offset and length
 
 # The threads of `Storage.each` inherit their caller's scopes, and never wait for each other's.
 active: ContextVar[tuple["PrefetchScope", ...]] = ContextVar("latentpipes_scopes", default=())
@@ -34,7 +34,7 @@ class PrefetchScope:
         self.fetched = {}
 
     def take(self, remote: bool) -> list[Range]:
-        """Its remote ranges, or its local ones: once."""
+        """Return the scope's remote or local ranges the first time that they are requested, and nothing afterwards."""
         if remote in self._taken:
             return []
         with keyed_lock(self):

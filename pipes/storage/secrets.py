@@ -1,4 +1,4 @@
-"""Finds URLs in data. Those with a login or a signature must not be written to the cache."""
+"""Finds URLs in data, because those with a login or a signature must not be written to the cache."""
 
 import re
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ _PATTERNS = [re.compile(pattern.encode()) for pattern in (SIGNATURE.pattern, _LO
 
 
 def holds_secret(data: bytes | memoryview) -> bool:
-    """Whether encoded text has a URL with a login or a signature."""
+    """Return whether encoded text contains a URL with a login or a signature."""
     return re.search(rb":\\?/", data) is not None and any(pattern.search(data) for pattern in _PATTERNS)
 
 
 def table_holds_secret(table: pa.Table) -> bool:
-    """Whether any text in `table` has a URL with a login or a signature."""
+    """Return whether any string in `table` contains a URL with a login or a signature."""
     found = (pc.match_substring_regex(urls, _SECRET) for column in table.columns for urls in _with_urls(column))
     return any(pc.any(matches).as_py() for matches in found)
 
@@ -32,7 +32,7 @@ def servers_in(column: pa.ChunkedArray) -> set[str]:
 
 
 def _with_urls(values: pa.Array | pa.ChunkedArray) -> Iterator[pa.Array]:
-    """Yield the texts that have a URL, from any depth of lists and structs."""
+    """Yield the strings that contain a URL, from any depth of lists and structs."""
     if isinstance(values, pa.ChunkedArray):
         parts = values.chunks
     elif isinstance(values, pa.ExtensionArray):

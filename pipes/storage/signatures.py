@@ -1,12 +1,12 @@
-"""The query parameters that sign a URL. They are secret and they expire, so they are no part of a sample's identity."""
+"""Removes the signatures from URLs. They are secret and they expire, so they are not part of a sample's identity."""
 
 import re
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# Each scheme is recognised by the parameter with its signature, and its other parameters are only removed beside that
-# one: `sp`, `se` or `policy` alone may well select the file.
+# Each key is the parameter that holds a scheme's signature. The scheme's other parameters are removed only if that one
+# is present, because `sp`, `se` or `policy` alone may select the file.
 _SCHEMES = {
     "x-amz-signature": "x-amz-.*|x-id",  # S3 and the stores that are compatible with it
     "x-goog-signature": "x-goog-.*",

@@ -1,4 +1,4 @@
-"""The one door to files, local or remote."""
+"""Defines `Storage`, through which all local and remote files are listed and opened."""
 
 import hashlib
 import math
@@ -14,12 +14,12 @@ from typing_extensions import Self
 from ..errors import RecipeError, SampleError, StorageError
 from . import local, paths
 from .cache.derived import DerivedFile, read_note, write_note
-from .cache.folder import Cache, usual_folder
+from .cache.folder import Cache, default_folder
 from .file import WHOLE, ArchiveMember, File, split_member
 from .file_versions import FileVersions
 from .lru import LruCache
 from .prefetch import PrefetchScope
-from .remote.catalog import Remote
+from .remote.catalog import RemoteCatalog
 from .remote.credentials import Credentials
 from .secrets import holds_secret
 from .threads import parallel_map
@@ -27,15 +27,11 @@ from .threads import parallel_map
 T = TypeVar("T")
 R = TypeVar("R")
 
-_ambient: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
-
-
-def _is_visible(prefix: str, name: str) -> bool:
-    return not name.startswith(".")
+_active_storages: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
 
 
 class Storage:
-    """How to reach remote files and where to cache them.
+    """The settings for accessing remote files and for caching them.
 
     Pipes and recipes started inside `with Storage(...):` use these settings.
     """
@@ -46,38 +42,37 @@ class Storage:
         cache_dir: paths.PathLike | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        self._cache = Cache(cache_dir, cache_limit)
-        self._settings: tuple[Any, ...] = (
-            storage_options,
-            None if cache_dir is None else self._cache.root,
-            cache_limit,
-        )
-        self._remote = Remote(Credentials(storage_options), self._cache, caches_ranges=cache_dir is not None)
+        self.cache = Cache(cache_dir, cache_limit)
+        given_cache_dir = None if cache_dir is None else self.cache.root
+        self._settings: tuple[Any, ...] = storage_options, given_cache_dir, cache_limit
+        self._remote = RemoteCatalog(Credentials(storage_options), self.cache, caches_ranges=cache_dir is not None)
         self._derived: LruCache[tuple[str, str], File] = LruCache()
         self._handles: LruCache[str, File] = LruCache()
         self._pins: tuple[FileVersions, ...] = ()
-        self.looks: dict[tuple[str, str], object] | None = None  # if set, it collects each `look` that is relied on
+        self.looks: dict[tuple[str, str], object] | None = None  # if set, records everything accessed
 
     @classmethod
     def current(cls, *settings: Any) -> "Storage":
-        """The storage of the innermost `with`, with those of `settings` that are not None put over it."""
-        outer = _ambient.get()[-1] if _ambient.get() else cls()
+        """Return the storage of the innermost `with` block, overridden by the `settings` that are not None."""
+        outer = _active_storages.get()[-1] if _active_storages.get() else cls()
         return outer if all(setting is None for setting in settings) else outer.changed(*settings)
 
     def changed(self, *settings: Any) -> "Storage":
-        storage = Storage(*(old if new is None else new for old, new in zip(self._settings, settings, strict=True)))
-        if settings[0] is None:  # the same credentials stay with the same servers
+        """Return a new storage. `settings` are the constructor's arguments, where None keeps the current value."""
+        merged = [old if new is None else new for old, new in zip(self._settings, settings, strict=True)]
+        storage = Storage(*merged)
+        if settings[0] is None:  # unchanged credentials stay bound to the same servers
             storage._remote.client.credentials = self.credentials
         return storage
 
     @contextmanager
     def pinning(self) -> Iterator["Storage"]:
-        """A storage like this one that holds every file opened inside the block to the version it had then.
+        """Yield a copy of this storage that pins each file opened inside the block to its current version.
 
-        The hold outlasts the block, and goes with the new storage to workers. This one is not affected.
+        The pins outlast the block, and are sent to workers with the copy. This storage is not affected.
         """
         pinned, pins = Storage(*self._settings), FileVersions()
-        pinned._cache, pinned._remote = self._cache, self._remote
+        pinned.cache, pinned._remote = self.cache, self._remote
         pinned._derived, pinned._handles = self._derived, self._handles
         pinned._pins = (*self._pins, pins)
         try:
@@ -86,14 +81,14 @@ class Storage:
             pins.stop_recording()
 
     def __enter__(self) -> Self:
-        _ambient.set((*_ambient.get(), self))
+        _active_storages.set((*_active_storages.get(), self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        _ambient.set(_ambient.get()[:-1])
+        _active_storages.set(_active_storages.get()[:-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # With the listings, spawned workers read the versions that their parent saw, and ask nothing again.
+        # With the listings, spawned workers read the versions that their parent saw, and repeat no request.
         remote = self._remote
         state = remote.started, remote.listings, remote.client.commits, self.credentials, self._pins
         return type(self), self._settings, state
@@ -103,51 +98,53 @@ class Storage:
         remote.started, remote.listings, remote.client.commits, remote.client.credentials, self._pins = state
 
     def open(self, path: str) -> File:
-        """A handle on the file as it is now; for a remote one, as this storage first saw it.
+        """Return a handle on the current version of a local file, or the first seen version of a remote one.
 
-        It needs no closing. A missing file is a `SampleError`, and so is a change to one that `pinning` holds.
+        The handle needs no closing. A missing file raises `SampleError`, and so does a pinned file that has changed.
         """
         if member := split_member(path):
             return ArchiveMember(self.open(member[0]), *member[1:])
         try:
             return self._open(path)
         except SampleError as error:
-            self._note("version", path)
-            for form in ("NFC", "NFD") if error.kind == "missing" else ():  # macOS spells accents its own way
+            self._record_token("version", path)
+            for form in ("NFC", "NFD") if error.kind == "missing" else ():  # macOS separates accents
                 if (other := unicodedata.normalize(form, path)) != path and self.is_file(other):
                     return self._open(other)
             raise
 
     def _open(self, path: str) -> File:
         if "://" in path and paths.is_url(path):
-            return self._held(path, self._remote.open(path))
+            return self._check_pins(path, self._remote.open(path))
         status = local.status_of(path)
         file = self._handles.get(path)
         if file is None or file.stamp != local.stamp_of(status):
             file = self._handles[path] = local.LocalFile(path, status)
-        return self._held(path, file)
+        return self._check_pins(path, file)
 
-    def _held(self, path: str, file: File) -> File:
+    def _check_pins(self, path: str, file: File) -> File:
         if self.looks is not None:
             self.looks["version", path] = file.version
-        if file.held_by != (path, self._pins):  # a handle stands for one version, so once is enough
+        if file.checked_against != (path, self._pins):  # a handle is for one version, so one check is enough
             for pins in self._pins:
-                pins.hold(path, file)
-            file.held_by = path, self._pins
+                pins.check(path, file)
+            file.checked_against = path, self._pins
         return file
 
     def open_whole(self, path: str) -> File:
-        """`open` for a file that is needed whole. A remote one takes a single request, listed or not."""
+        """Open a file that will be read completely. A remote file takes one request, even if it was not listed."""
         if not paths.is_url(path):
             return self.open(path)
-        file = self.open(path) if split_member(path) else self._held(path, self._remote.open(path, WHOLE))
+        file = self.open(path) if split_member(path) else self._check_pins(path, self._remote.open(path, WHOLE))
         file.fetch_whole()
         return file
 
     def look(self, kind: str, path: str) -> object:
-        """A value that is equal while a file's "version", a folder's "names", or what "is" at a path is unchanged."""
+        """Return a value that stays equal while a file's "version", a folder's "names" or what a path "is" does."""
         if kind == "is":
-            return "file" if self.is_file(path) else "folder" if self.is_folder(path) else None
+            if self.is_file(path):
+                return "file"
+            return "folder" if self.is_folder(path) else None
         if kind == "version":
             with suppress(SampleError):
                 return self._open(path).version
@@ -155,34 +152,34 @@ class Storage:
         if not paths.is_url(path):
             return local.names_version(path)
         listing = self._remote.listing(path)
-        return (
-            hashlib.sha256(ascii((listing.files, listing.folders)).encode()).hexdigest() if listing.given else math.nan
-        )
+        if not listing.available:
+            return math.nan
+        return hashlib.sha256(ascii((listing.files, listing.folders)).encode()).hexdigest()
 
-    def _note(self, kind: str, path: str) -> None:
+    def _record_token(self, kind: str, path: str) -> None:
         if self.looks is not None and (kind, path) not in self.looks:
-            self.looks[kind, path] = math.nan  # which equals nothing
+            self.looks[kind, path] = math.nan  # NaN equals nothing, so it counts as changed
             with suppress(StorageError):
                 self.looks[kind, path] = self.look(kind, path)
 
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
-        """The names of the files and of the folders in `path`, in any order; none if it is no folder."""
-        self._note("names", path)
+        """Return the names of the files and of the folders in `path`, unsorted. Both are empty if it is no folder."""
+        self._record_token("names", path)
         if paths.is_url(path):
             listing = self._remote.listing(path)
             return listing.files, list(listing.folders)
         return local.list_folder(path)
 
     def is_folder(self, path: str) -> bool:
-        self._note("is", path)
+        self._record_token("is", path)
         return self._remote.is_folder(path) if paths.is_url(path) else local.is_folder(path)
 
     def is_file(self, path: str) -> bool:
-        self._note("is", path)
+        self._record_token("is", path)
         return self._remote.is_file(path) if paths.is_url(path) else local.is_file(path)
 
     def existing(self, paths: Sequence[str]) -> list[bool]:
-        """Whether each is a file, from one listing a folder; file by file only where there is no listing."""
+        """Return whether each path is a file. This lists each folder once, or checks file by file if it cannot."""
         folders: dict[str, tuple[list[int], list[str]]] = {}
         for index, path in enumerate(paths):
             folder, slash, name = path.rpartition("/")
@@ -198,7 +195,7 @@ class Storage:
         return found
 
     def _existing_in(self, folder: str, names: list[str]) -> list[bool]:
-        self._note("names", folder)
+        self._record_token("names", folder)
         if paths.is_url(folder):
             return self._remote.existing(folder, names)
         try:
@@ -210,16 +207,17 @@ class Storage:
     def walk(
         self, root: str, depth: int | None = None, enter: Callable[[str, str], bool] | None = None
     ) -> Iterator[tuple[str, list[str]]]:
-        """(prefix, file names) for each folder down to `depth` levels below `root`.
+        """Yield (prefix, file names) for each folder down to `depth` levels below `root`.
 
-        `enter(prefix, name)` says which sub-folders to enter; by default, all but hidden ones.
+        `enter(prefix, name)` selects the sub-folders to enter. By default, all except hidden ones are entered.
         A prefix is empty or ends in a slash. Links are followed, except to a folder that is being walked.
         """
 
         def listed(folder: str) -> tuple[str, list[str], list[str]]:
             return folder if paths.is_url(folder) else os.path.realpath(folder), *self.list_folder(folder)
 
-        level: list[tuple[str, tuple[str, ...]]] = [("", ())]  # each with the real paths of the folders above it
+        enter = enter or (lambda _, name: not name.startswith("."))
+        level: list[tuple[str, tuple[str, ...]]] = [("", ())]  # prefixes, with the real paths of their ancestors
         while level:
             listings = self.each(listed, [paths.join(root, prefix).rstrip("/") or "/" for prefix, _ in level])
             deeper = []
@@ -227,41 +225,41 @@ class Storage:
                 if real not in above:
                     yield prefix, files
                     names = sorted(folders) if depth is None or len(above) < depth else ()
-                    deeper += [(f"{prefix}{x}/", (*above, real)) for x in names if (enter or _is_visible)(prefix, x)]
+                    deeper += [(f"{prefix}{name}/", (*above, real)) for name in names if enter(prefix, name)]
             level = deeper
 
-    def each(self, function: Callable[[T], R], items: Sequence[T], like: str = "") -> list[R]:
-        """`function` of each item, in order; on threads once they wait for storage. `like` plays no part."""
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply `function` to each item and return the results in order. Threads start once a call waits for I/O."""
         return parallel_map(function, items) if len(items) > 1 else [function(item) for item in items]
 
     def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> AbstractContextManager[None]:
         """Fetch these (file, offset, length) ranges together, so that reads inside the block do not wait.
 
-        `ranges` is iterated inside the block, by the first read that has to wait, or else never.
+        `ranges` is iterated lazily, by the first read inside the block that has to wait.
         """
         return PrefetchScope(ranges)
 
     def derived(self, source: File, tag: str, make: Callable[[BinaryIO], None], size: int = 0) -> File:
-        """What `make` writes for this version of `source`, made once a machine and kept in the cache.
+        """Return a cached file with what `make` writes for this version of `source`. It is made once per machine.
 
-        `size` is the room to free first, if known. The result's `path` is the source's.
+        `size` is the number of bytes to reserve, if known. The result has the same `path` as `source`.
         """
         key = source.identity, tag
         if (file := self._derived.get(key)) is None:
-            file = self._derived[key] = DerivedFile(self._cache, source, tag, make, size)
+            file = self._derived[key] = DerivedFile(self.cache, source, tag, make, size)
         return file
 
     def remembered(self, name: str) -> bytes | None:
-        """The note last stored under `name` in the cache, unless it was evicted or damaged."""
-        return read_note(self._cache, name)
+        """Return the note last saved under `name` in the cache, or None if it was evicted or damaged."""
+        return read_note(self.cache, name)
 
     def remember(self, name: str, data: bytes) -> None:
-        """Store a note that is costly to work out again, unless it holds a secret or the cache cannot take it."""
+        """Cache a small result that is costly to compute, unless it contains a secret or does not fit."""
         if not holds_secret(data):
-            write_note(self._cache, name, data)
+            write_note(self.cache, name, data)
 
     def options_for(self, url: str) -> dict[str, Any]:
-        """Those of the `storage_options` that are meant for the fsspec file system of `url`."""
+        """Return the `storage_options` to pass to the fsspec file system of `url`."""
         options = self.credentials.options_for(url)
         return {name: value for name, value in options.items() if name != "compare"}
 
@@ -270,31 +268,27 @@ class Storage:
         return self._remote.client.credentials
 
     @property
-    def cache(self) -> Cache:
-        return self._cache
-
-    @property
     def cache_dir(self) -> str:
-        return self._cache.root
+        return self.cache.root
 
     def room_for(self, file: File) -> int:
-        """The bytes that all of `file` takes in the cache."""
+        """Return the number of bytes that all of `file` would take in the cache."""
         return file.size if file.remote and self._settings[1] is not None else 0
 
     def require_room(self, size: int, what: str) -> None:
-        """Refuse, at start, a `cache_limit` below the `size` bytes that `what` needs at once."""
-        self._cache.require_room(size, what)
+        """Raise at start-up if `cache_limit` is below the `size` bytes that `what` needs at once."""
+        self.cache.require_room(size, what)
 
     def check_outside(self, root: str) -> None:
-        """Refuse a cache that lies inside the dataset folder `root`. The home folder may hold the usual one."""
+        """Raise if the cache is inside the dataset folder `root`. The default cache may be inside the home folder."""
         if paths.is_url(root):
             return
-        dataset, cache = os.path.realpath(root), os.path.realpath(self._cache.folder)
+        dataset, cache = os.path.realpath(root), os.path.realpath(self.cache.folder)
         home = os.path.realpath(os.path.expanduser("~"))
-        if self._cache.root == paths.normalize(usual_folder()) and os.path.commonpath((dataset, home)) == dataset:
+        if self.cache.root == paths.normalize(default_folder()) and os.path.commonpath((dataset, home)) == dataset:
             return
         if os.path.commonpath((dataset, cache)) == dataset:
             raise RecipeError(
-                f"the cache, {self._cache.root}, lies inside the dataset's folder {root}, which is never "
+                f"the cache, {self.cache.root}, is inside the dataset's folder {root}, which is never "
                 "written to. Set cache_dir (or LATENTPIPES_CACHE_DIR) to a folder outside it."
             )

@@ -1,25 +1,24 @@
-"""Threads that start only when there is a wait to overlap, so that cached data pays nothing for them."""
+"""Provides locks, and threads that start only when a call blocks, so that cached data pays nothing for them."""
 
-import contextvars
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_THREADS = 64  # a process
+MAX_THREADS = 64  # per process
 
-_recruiters: contextvars.ContextVar[tuple[Callable[[], None], ...]] = contextvars.ContextVar(
-    "latentpipes_recruiters", default=()
-)
+# One function for each `parallel_map` that this thread works for. Calling it adds a thread to that map.
+_thread_starters: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("latentpipes_threads", default=())
 
 
 class _Process:
-    """Replaced after a fork, where the threads that hold these no longer exist."""
+    """The locks of this process. They are recreated after a fork, where the threads that held them are gone."""
 
     def __init__(self) -> None:
         self.slots = threading.Semaphore(MAX_THREADS)
@@ -31,15 +30,22 @@ _process = _Process()
 os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
 
 
+def fork_safe_lock() -> threading.Lock:
+    """Return a module-level lock that is held during a fork, so that a child never inherits a half-done update."""
+    lock = threading.Lock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
 def about_to_wait() -> None:
-    """Let every `parallel_map` that this thread works for start on another item meanwhile."""
-    for recruit in _recruiters.get():
-        recruit()
+    """Announce that this thread will block, so that each enclosing `parallel_map` starts another item meanwhile."""
+    for start_thread in _thread_starters.get():
+        start_thread()
 
 
 @contextmanager
 def keyed_lock(key: Hashable) -> Iterator[None]:
-    """One thread at a time for each `key`."""
+    """Hold a reentrant lock that is specific to `key`."""
     with _process.guard:
         lock = _process.locks.setdefault(key, threading.RLock())
     if not lock.acquire(blocking=False):
@@ -52,7 +58,7 @@ def keyed_lock(key: Hashable) -> Iterator[None]:
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` of each item, in order, or the error of the first that fails.
+    """Apply `function` to each item and return the results in order, or raise the first failing item's error.
 
     The caller works through the items itself and never waits for a free thread, so nesting cannot deadlock.
     """
@@ -80,24 +86,24 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         finally:
             slots.release()
 
-    def recruit() -> None:
+    def start_thread() -> None:
         if waiting and slots.acquire(blocking=False):
             thread = threading.Thread(target=context.copy().run, args=(assist,), daemon=True)
             thread.start()
             threads.append(thread)
 
-    token = _recruiters.set((*_recruiters.get(), recruit))
-    context = contextvars.copy_context()
+    token = _thread_starters.set((*_thread_starters.get(), start_thread))
+    context = copy_context()
     try:
         work()
     finally:
-        _recruiters.reset(token)
+        _thread_starters.reset(token)
     for error in list(errors.values()):
         if not isinstance(error, Exception):  # Ctrl-C does not wait for requests in flight
             raise error
-    for thread in threads:  # one that is recruited late is listed before its recruiter ends
+    for thread in threads:  # a thread that starts late is appended before the thread that started it ends
         thread.join()
-    context.run(_recruiters.set, ())  # else it and `recruit` hold each other, and so the results
+    context.run(_thread_starters.set, ())  # breaks a reference cycle that would keep the results alive
     if errors:
         raise errors[min(errors)]
     return results

@@ -131,7 +131,7 @@ def test_a_listing_tells_an_absent_file_from_a_denied_one(secretive):
 def test_without_a_listing_a_denied_optional_file_is_absent_with_a_warning(secretive, scheme):
     secretive.index = 403
     folder, options = (f"{secretive.url}/d", None) if scheme == "http" else ("s3://d", s3_options(secretive))
-    with pytest.warns(PipeWarning, match=r"taken to be absent: \S+/absent \(1 in all"):
+    with pytest.warns(PipeWarning, match=r"missing: \S+/absent \(1 in all"):
         assert not Storage(options).is_file(f"{folder}/absent")
     with pytest.warns(PipeWarning, match="2 in all"):
         assert Storage(options).existing([f"{folder}/{name}" for name in ("x", "here", "y")]) == [False, True, False]
@@ -166,11 +166,11 @@ def test_a_file_served_as_gzip_is_unpacked(data, web, tmp_path, ranges):
     assert [sample["a"] for sample in lp.read_manifest(f"{web.url}/m.jsonl")] == [1] * 30 + [2] * 20
     storage = Storage(cache_dir=tmp_path / "cache")
     file = storage.open(f"{web.url}/large")
-    with file.passing():
+    with file.read_once():
         assert file.read(2_200_000) == large[2_200_000:]
     assert (file.size, file.read(299_990, 20)) == (len(large), large[299_990:300_010])
     assert storage.open(f"{web.url}/m.jsonl.gz").read() == packed
-    with pytest.raises(SampleError, match="/cut: it is served as gzip, and does not unpack"):
+    with pytest.raises(SampleError, match="/cut: .*gzip.*decompress"):
         storage.open(f"{web.url}/cut")
 
 

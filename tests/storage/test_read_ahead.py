@@ -25,7 +25,7 @@ class Mount:
     def __init__(self, monkeypatch, tells):
         self.tells, self.warm, self.waits, self.advised = tells, set(), 0, 0
         self.preadv, self.sleeps = os.preadv, 0
-        monkeypatch.setattr(local, "_cannot_tell", set())
+        monkeypatch.setattr(local, "_lacks_nowait", set())
         monkeypatch.setattr(os, "preadv", self.read)
         monkeypatch.setattr(os, "pread", lambda number, length, offset: self.read(number, [bytearray(length)], offset))
         monkeypatch.setattr(os, "posix_fadvise", self.advise)

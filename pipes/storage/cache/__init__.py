@@ -1,1 +1,1 @@
-"""The cache on a local disk, which the processes of a machine share."""
+"""Implements the cache on a local disk, which all processes of a machine share."""

@@ -1,4 +1,4 @@
-"""Cache entries that are written whole: unpacked shards, downloads and notes."""
+"""Implements the cache entries that are written in one piece: unpacked shards, downloads and notes."""
 
 import io
 import os
@@ -15,13 +15,13 @@ from .entry import CacheEntry
 from .folder import Cache, remove
 from .log import HEADER, RECORD
 
-WAIT_SECONDS = 60  # for room that entries still being written hold
+WAIT_SECONDS = 60  # to wait for space that is held by entries still being written
 
 _DATA = HEADER.size + RECORD.size  # where the bytes of an entry's first record start
 
 
 class DerivedFile(File):
-    """What `make` writes. It is made again whenever the cache has lost it."""
+    """A file with the output of `make`, which runs again whenever the cache has lost that output."""
 
     def __init__(self, cache: Cache, source: File, tag: str, make: Callable[[BinaryIO], None], size: int) -> None:
         super().__init__(source.path, size, f"{source.stamp}/{tag}")
@@ -31,7 +31,7 @@ class DerivedFile(File):
             with self._entry.locked() as descriptor:
                 self.size = self._ensure(descriptor)
         except OSError as error:
-            raise _blame(cache, error) from None
+            raise _wrap_error(cache, error) from None
 
     @property
     def identity(self) -> str:
@@ -46,27 +46,27 @@ class DerivedFile(File):
         for offset in offsets:
             self.check_range(offset, length)
         try:
-            with self._entry.locked() as descriptor:  # held while reading, so it is not evicted again first
+            with self._entry.locked() as descriptor:  # held while reading, to prevent another eviction
                 same = self._ensure(descriptor) == self.size
                 if not same or not self._entry.read_locked(descriptor, offsets, length, target, places):
                     raise StorageError(f"{self.path}: its copy in the cache keeps changing. Check that disk.")
         except OSError as error:
-            raise _blame(self._entry.cache, error) from None
+            raise _wrap_error(self._entry.cache, error) from None
 
     def _ensure(self, descriptor: int) -> int:
         if not os.fstat(descriptor).st_size:
-            with self._source.passing():
+            with self._source.read_once():
                 write_whole(self._entry, descriptor, self._make, self.size, self.path)
         return self._entry.extents.end
 
 
-def _blame(cache: Cache, error: OSError) -> Exception:
-    """Decompressors report bad data as an `OSError` without a number, which is no fault of the cache."""
+def _wrap_error(cache: Cache, error: OSError) -> Exception:
+    """Wrap an error of the cache's disk. One without an errno is a decompressor's report of bad data, and stays."""
     return error if error.errno is None else cache.failure(error)
 
 
 def write_whole(entry: CacheEntry, descriptor: int, make: Callable[[BinaryIO], None], size: int, what: str) -> None:
-    """Fill a locked, empty entry with one record. After a failure nothing of it is left."""
+    """Fill a locked, empty entry with one record. A failure removes the entry."""
     cache = entry.cache
     cache.require_room(size, what)
     try:
@@ -130,4 +130,4 @@ def write_note(cache: Cache, name: str, data: bytes) -> None:
     entry = CacheEntry(cache, "note", name)
     with suppress(OSError), entry.locked() as descriptor:
         os.ftruncate(descriptor, 0)
-    entry.add([(0, memoryview(b"\0" + data))])  # one byte more, since an empty range is never stored
+    entry.add([(0, memoryview(b"\0" + data))])  # padded, because an empty range is never stored

@@ -1,9 +1,8 @@
-"""One file of the cache: ranges of one object, only ever appended to, shared by a machine's processes."""
+"""Implements a cache entry: an append-only file with ranges of one object, shared by a machine's processes."""
 
 import fcntl
 import hashlib
 import os
-import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from ...errors import warn
 from ..counters import IO_COUNTERS
-from ..local import MAX_OPEN, Descriptor
+from ..descriptors import Descriptor, DescriptorTable
 from ..threads import about_to_wait, keyed_lock
 from . import log
 from .folder import NO_LOCKS, Cache, release, remove
@@ -21,30 +20,28 @@ from .range_index import RangeIndex
 TOUCH_SECONDS = 0.5  # how stale the time of an entry's last use may be
 
 _CLOSED = None, RangeIndex(), b""
-_open: dict["CacheEntry", tuple[Descriptor, RangeIndex, bytes]] = {}
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_open: DescriptorTable["CacheEntry", tuple[Descriptor, RangeIndex, bytes]] = DescriptorTable()
 
 
 class CacheEntry:
     extents: RangeIndex
-    _birth: bytes  # of the file that `extents` describes
-    _indexed: int  # how much of that file they cover
+    _file_id: bytes  # the random id in the header of the file that `extents` describes
+    _indexed: int  # how many bytes of that file have been indexed
 
     def __init__(self, cache: Cache, *key: str) -> None:
         self.cache = cache
         self.name = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
         self.path = f"{cache.folder}/{self.name}.entry"
-        self._forget()
+        self._reset()
 
     def scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> bool:
-        """Like `File.scatter`, but False, with `target` undefined, unless all of it is here and sound."""
+        """Read like `File.scatter`. Return False, with `target` undefined, if any range is absent or damaged."""
         with suppress(OSError):
-            file, extents, birth = _open.get(self, _CLOSED)
+            file, extents, file_id = _open.get(self, _CLOSED)
             if file and _read(file.number, extents, offsets, length, target, places):
-                # After the read, to vouch for it. A file that was emptied and refilled has a new birth.
+                # Validate after the read. A file that was emptied and refilled meanwhile has a new id.
                 status = os.fstat(file.number)
-                if log.is_sealed(status) and os.pread(file.number, 8, 0) == birth:
+                if log.is_sealed(status) and os.pread(file.number, 8, 0) == file_id:
                     if time.time() - status.st_ctime > TOUCH_SECONDS:
                         self.refresh()
                     return True
@@ -59,12 +56,12 @@ class CacheEntry:
         return done and log.is_sealed(os.fstat(descriptor))
 
     def refresh(self) -> None:
-        """Learn what other processes have added or evicted, and mark the entry as used."""
+        """Load what other processes have added or evicted, and mark the entry as used."""
         with suppress(OSError), self.locked(create=False):
             pass
 
     def add(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
-        """Keep these disjoint (start, bytes) pieces, if the limit and the disk allow."""
+        """Store these disjoint (start, bytes) pieces, if the limit and the disk allow."""
         try:
             with self.locked() as descriptor:
                 self.add_locked(descriptor, pieces)
@@ -101,9 +98,9 @@ class CacheEntry:
 
     @contextmanager
     def locked(self, create: bool = True) -> Iterator[int]:
-        """The descriptor of the entry, sound or empty, which nobody else writes or evicts meanwhile.
+        """Lock the entry against other writers and eviction, and yield its descriptor. It is intact or empty.
 
-        It is -1 if there is no entry and none is to be created.
+        The descriptor is -1 if the entry does not exist and `create` is false.
         """
         # Once the folder is deleted, two threads could each lock a file of this name, and mix up their extents.
         with keyed_lock(self):
@@ -117,11 +114,11 @@ class CacheEntry:
             except FileNotFoundError:
                 if create:
                     raise
-                self._forget()
+                self._reset()
                 break
             try:
                 _wait_for_lock(descriptor)
-                if self._admit(descriptor):
+                if self._validate(descriptor):
                     try:
                         yield descriptor
                     finally:
@@ -137,44 +134,39 @@ class CacheEntry:
                 release(descriptor)
         yield -1
 
-    def _admit(self, descriptor: int) -> bool:
-        """Check a file that was just locked. False if it is gone, or was damaged and is gone now."""
+    def _validate(self, descriptor: int) -> bool:
+        """Check a file that was just locked. Return False if it was deleted, or was damaged and is deleted now."""
         status = os.fstat(descriptor)
         if not status.st_nlink:
             return False
         if not status.st_size:
-            self._forget()
+            self._reset()
             return True
         header = os.pread(descriptor, HEADER.size, 0)
-        if not log.is_sealed(status) or (header[:8] != self._birth and header[8:] != log.boot()):
+        if not log.is_sealed(status) or (header[:8] != self._file_id and header[8:] != log.boot()):
             if not log.is_intact(descriptor, self.name, status.st_size):
                 remove(self.path, descriptor)
                 return False
-            # A new birth, because what was indexed before may have been cut off since.
-            birth = header[:8] if log.is_sealed(status) else os.urandom(8)
-            log.write_at(descriptor, HEADER.pack(birth, log.boot()), 0)
+            # An unsealed file gets a new id, because what was indexed before may have been truncated since.
+            file_id = header[:8] if log.is_sealed(status) else os.urandom(8)
+            log.write_at(descriptor, HEADER.pack(file_id, log.boot()), 0)
         self.commit(descriptor, is_new=False)
         return True
 
     def _load(self, descriptor: int, size: int) -> None:
-        birth = os.pread(descriptor, 8, 0)
-        if birth != self._birth:
-            self._forget()
-            self._birth = birth
+        file_id = os.pread(descriptor, 8, 0)
+        if file_id != self._file_id:
+            self._reset()
+            self._file_id = file_id
         if self._indexed < size:
             self.extents.extend([record[:3] for record in log.records(descriptor, self._indexed, size)])
             self._indexed = size
         if self not in _open:
-            opened = Descriptor(os.dup(descriptor)), self.extents, birth
-            with _lock:
-                _open[self] = opened
-                if len(_open) > MAX_OPEN:
-                    del _open[next(iter(_open))]
+            _open.add(self, (Descriptor(os.dup(descriptor)), self.extents, file_id))
 
-    def _forget(self) -> None:
-        with _lock:
-            _open.pop(self, None)
-        self._birth, self._indexed, self.extents = b"", HEADER.size, RangeIndex()
+    def _reset(self) -> None:
+        _open.discard(self)
+        self._file_id, self._indexed, self.extents = b"", HEADER.size, RangeIndex()
 
 
 def _wait_for_lock(descriptor: int) -> None:

@@ -1,6 +1,6 @@
-"""The cache's folder: its limit, its account of bytes, and eviction.
+"""Manages the cache's folder: its size limit, its running total of bytes, and eviction.
 
-Processes agree through `flock`, which the kernel releases when its holder dies, so a kill leaves no lock.
+Processes coordinate through `flock`, which the kernel releases when its holder dies, so a kill leaves no stale lock.
 """
 
 import errno
@@ -16,9 +16,9 @@ from ...errors import RecipeError, StorageError
 from .. import paths
 
 DEFAULT_LIMIT = "50GB"
-RECOUNT_SECONDS = 600  # the account is only an estimate after a crash, so it is checked now and then
-CREATE_TRIES = 100  # while somebody keeps deleting the folder
-NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}  # what `flock` says where there is none
+RECOUNT_SECONDS = 600  # after a crash the running total is only an estimate, so it is recounted periodically
+CREATE_TRIES = 100  # in case another process keeps deleting the folder
+NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}  # from `flock` where it is unsupported
 
 MAPPED = ".table"
 
@@ -37,16 +37,12 @@ def parse_limit(limit: object, name: str = "cache_limit") -> int:
     return round(size)
 
 
-def usual_folder() -> str:
+def default_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "latentpipes")
 
 
-def default_folder() -> str:
-    return os.environ.get("LATENTPIPES_CACHE_DIR") or usual_folder()
-
-
 def remove(path: str, descriptor: int) -> None:
-    """Delete a locked entry. Emptying it returns its room even while other processes have it open."""
+    """Delete a locked entry. Truncating it frees its space even while other processes have it open."""
     with suppress(FileNotFoundError):
         os.unlink(path)
     if not path.endswith(MAPPED):
@@ -60,16 +56,16 @@ def release(descriptor: int) -> None:
 
 
 class Cache:
-    """Nothing is made on disk until the first entry is written."""
+    """A cache folder with a size limit. Nothing is created on disk until the first entry is written."""
 
     def __init__(self, folder: paths.PathLike | None, limit: int | str | None) -> None:
         if not isinstance(folder, str | os.PathLike | None) or folder == "":
             raise RecipeError(f"cache_dir is {folder!r}. Give the path of a folder.")
-        self.root = paths.normalize(default_folder() if folder is None else folder)
+        self.root = paths.normalize(folder or os.environ.get("LATENTPIPES_CACHE_DIR") or default_folder())
         if paths.is_url(self.root):
             raise RecipeError(f"cache_dir is {paths.redact(self.root)}. Give a folder on a local disk.")
         self.limit = parse_limit(DEFAULT_LIMIT if limit is None else limit)
-        # One folder a user: entries hold what that user's credentials gave access to.
+        # Each user has a separate folder, because entries hold data that was read with that user's credentials.
         self.folder = f"{self.root}/latentpipes-v1-{os.getuid()}"
 
     def create(self, path: str) -> int:
@@ -95,12 +91,12 @@ class Cache:
                 "NFS and FUSE mounts. Set cache_dir (or LATENTPIPES_CACHE_DIR) to a folder on a local disk."
             )
         return StorageError(
-            f"cannot use the cache in {self.root}: {error.strerror}. Free some room there, or set "
+            f"cannot use the cache in {self.root}: {error.strerror}. Free some space there, or set "
             "cache_dir (or LATENTPIPES_CACHE_DIR) to a folder that this user can write to."
         )
 
     def grow(self, descriptor: int, size: int, force: bool = False) -> bool:
-        """Extend a locked entry to `size` bytes, evicting others first. False if there is no room."""
+        """Extend a locked entry to `size` bytes, evicting others first. Return False if it does not fit."""
         more = size - os.fstat(descriptor).st_size
         if size > self.limit and not force:
             return False
@@ -121,7 +117,7 @@ class Cache:
             release(account)
 
     def _evict(self, more: int, free: int) -> int:
-        """Delete the least recently used entries until `more` bytes fit. Returns the bytes that remain."""
+        """Delete the least recently used entries until `more` bytes fit, and return the bytes that remain."""
         entries = []
         with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
             for item in listing:
@@ -133,7 +129,7 @@ class Cache:
         goal = min(self.limit, total + free) - more
         if total <= goal:
             return total
-        # A few more small entries go, so that a folder of a million is not counted for each newcomer.
+        # Evict a few extra small entries, so that a folder of a million files is not scanned for every new one.
         floor = goal - self.limit // 50
         for _, size, path in sorted(entries):
             if total <= goal and (total - size < floor or size > self.limit // 1000):

@@ -1,9 +1,9 @@
-"""The format of a cache entry: a header, then (start, length, checksum) records, each before its bytes.
+"""Defines the format of a cache entry: a header, then (start, length, checksum) records, each before its bytes.
 
 Checksumming every read would cost more than the read. Instead, a finished write *seals* the file: it sets
-the modification time to a date in the past that is worked out from the inode and the size. Any other write
-or truncation, and a kill half-way, leaves another time, which one `fstat` shows. Checksums decide what
-becomes of a file whose seal is broken, or that was last checked before the machine started.
+the modification time to a date in the past that is computed from the inode and the size. Any other write
+or truncation, or a kill half-way, leaves another time, which one `fstat` shows. Checksums are verified only
+for a file whose seal is broken, or that was last checked before the machine rebooted.
 """
 
 import functools
@@ -14,7 +14,7 @@ import subprocess
 import zlib
 from collections.abc import Iterator
 
-HEADER = struct.Struct("<8s8s")  # tells this file from an evicted one of the same name; `boot()`
+HEADER = struct.Struct("<8s8s")  # a random id that distinguishes it from an evicted file, and `boot()`
 RECORD = struct.Struct("<QQI")
 
 _BLOCK = 1 << 20
@@ -23,7 +23,7 @@ _YEAR_1981 = 347_155_200
 
 @functools.cache
 def boot() -> bytes:
-    """Differs after a restart, when writes that never reached the disk may be missing."""
+    """Return an id that changes with each reboot, after which writes that never reached the disk may be missing."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
             text = file.read()
@@ -42,13 +42,13 @@ def is_sealed(status: os.stat_result) -> bool:
 
 
 def seal(descriptor: int) -> None:
-    """Also marks the entry as used: the kernel sets its `st_ctime`, which eviction sorts by."""
+    """Seal the entry. This also marks it as used: the kernel sets `st_ctime`, which eviction sorts by."""
     status = os.fstat(descriptor)
     os.utime(descriptor, (status.st_atime, _seal_time(status)))
 
 
 def first_checksum(name: str, start: int) -> int:
-    """Ties a record to its entry and its place, so that good bytes in the wrong place fail too."""
+    """Return a checksum's initial value. It depends on the entry and offset, so misplaced bytes fail too."""
     return zlib.crc32(f"{name}@{start}".encode())
 
 
@@ -60,7 +60,7 @@ def write_at(descriptor: int, data: bytes | memoryview, position: int) -> None:
 
 
 def records(descriptor: int, position: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-    """(start, length, position of the bytes, checksum) for each record from `position` on."""
+    """Yield (start, length, position of the bytes, checksum) for each record from `position` on."""
     while position < size:
         start, length, checksum = RECORD.unpack(os.pread(descriptor, RECORD.size, position))
         yield start, length, position + RECORD.size, checksum

@@ -1,4 +1,4 @@
-"""Arrow tables in the cache, which the processes of a machine map instead of each holding a copy.
+"""Stores Arrow tables in the cache, so that a machine's processes memory-map one copy.
 
 They are written whole and renamed, and only ever unlinked: a mapped file that shrinks would kill its readers.
 """
@@ -28,7 +28,7 @@ class MappedTable:
         self.data.validate()
 
     def can_be_sent(self) -> bool:
-        """Only to a worker that is being started."""
+        """Return whether the descriptor can be pickled now, which is only while a worker is being spawned."""
         return get_spawning_popen() is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def _received(descriptor: Any) -> pa.Table:
 
 
 def open_table(cache: Cache, name: str) -> MappedTable | None:
-    """None if it is absent or damaged."""
+    """Map the table called `name`, or return None if it is absent or damaged."""
     with suppress(OSError, ValueError, pa.ArrowException):
         table = MappedTable(descriptor := os.open(f"{cache.folder}/{name}{MAPPED}", os.O_RDONLY | os.O_NOFOLLOW))
         os.fchmod(descriptor, 0o600)  # which marks it as used
@@ -49,8 +49,8 @@ def open_table(cache: Cache, name: str) -> MappedTable | None:
 
 
 def write_table(cache: Cache, name: str, data: pa.Table) -> None:
-    """If the limit and the disk allow."""
-    partial = f"{cache.folder}/{os.urandom(16).hex()}{MAPPED}"  # a name that eviction knows, in case we are killed
+    """Store a table under `name`, if the limit and the disk allow."""
+    partial = f"{cache.folder}/{os.urandom(16).hex()}{MAPPED}"  # evictable, in case this process is killed
     with suppress(OSError), ExitStack() as stack:
         file = stack.enter_context(open(cache.create(partial), "wb"))
         stack.callback(Path(partial).unlink, missing_ok=True)
@@ -64,7 +64,7 @@ def write_table(cache: Cache, name: str, data: pa.Table) -> None:
 
 @contextmanager
 def first_on_machine(name: str) -> Iterator[None]:
-    """The first process runs the block at once. Those that come meanwhile wait for it, and then run together."""
+    """Let the first process run the block at once. Those that arrive meanwhile wait for it, and then run together."""
     path, byte = f"{tempfile.gettempdir()}/latentpipes-{os.getuid()}.lock", int(name[:8], 16)
     with ExitStack() as stack:
         with suppress(OSError):  # without the lock, each does the work

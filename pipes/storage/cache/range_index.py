@@ -1,7 +1,5 @@
-"""Which byte ranges of an object are at hand, and where."""
+"""Indexes which byte ranges of an object are cached, and where."""
 
-import os
-import threading
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,22 +7,23 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ..threads import fork_safe_lock
+
 Span = tuple[int, int]  # start, end
 
-_MANY = 12  # ranges from which NumPy finds them faster
+_MANY = 12  # from this many ranges on, NumPy finds them faster
 
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 class RangeIndex:
-    """Disjoint ranges of an object, each with its position in a cache file. 24 bytes a range."""
+    """An index of an object's disjoint ranges and their positions in a cache file. It takes 24 bytes a range."""
 
     def __init__(self) -> None:
         self._starts, self._ends, self._shifts = array("q"), array("q"), array("q")
 
     def extend(self, records: Iterable[tuple[int, int, int]]) -> None:
-        """Add (start, length, position) records. Sorted, so that loading a whole entry only appends."""
+        """Add (start, length, position) records. They are sorted first, so that loading a whole entry only appends."""
         with _lock:
             for start, length, position in sorted(records):
                 index = bisect_right(self._starts, start)
@@ -37,7 +36,7 @@ class RangeIndex:
         return self._ends[-1] if self._ends else 0
 
     def positions(self, offsets: Sequence[int], length: int) -> list[int] | None:
-        """Where each range lies, if every one is inside a single extent."""
+        """Return the position of each range, or None unless every range is inside a single record."""
         starts, ends, shifts = self._starts, self._ends, self._shifts
         found = []
         with _lock:
@@ -51,7 +50,7 @@ class RangeIndex:
         return found
 
     def cut(self, start: int, end: int) -> Iterator[tuple[int, int, int | None]]:
-        """The range as consecutive (start, end, position) pieces. A hole has no position."""
+        """Split a range into consecutive (start, end, position) pieces. The position of a hole is None."""
         while start < end:
             with _lock:
                 index = bisect_right(self._starts, start)
@@ -67,7 +66,7 @@ class RangeIndex:
 
 
 def _positions(offsets: NDArray[np.int64], length: int, *columns: "array[int]") -> list[int] | None:
-    """A function of its own, so that the views, which keep the arrays from growing, are gone when it returns."""
+    """Find many positions at once. The NumPy views keep the arrays from growing, so they must end with this call."""
     starts, ends, shifts = (np.frombuffer(column, np.int64) for column in columns)
     index = starts.searchsorted(offsets, "right") - 1
     if index.min() < 0 or (ends[index] - offsets).min() < length:

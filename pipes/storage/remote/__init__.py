@@ -1,1 +1,1 @@
-"""Files behind URLs: drivers, requests, listings and fetched ranges."""
+"""Reads and lists files behind URLs."""

@@ -1,30 +1,26 @@
-"""Fetched bytes in memory, and which requests to make for a set of ranges."""
+"""Holds fetched byte ranges in memory, and merges nearby ranges into one request."""
 
-import os
-import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import TypeVar
 
 from ..cache.range_index import Span
+from ..threads import fork_safe_lock
 
 K = TypeVar("K")
 
-WASTE = 0.05  # of the bytes wanted: what the gaps between merged ranges may add up to
-MAX_GAP = 1 << 20  # longer than this takes more time to download than a request of its own
+WASTE = 0.05  # the gaps between merged ranges may add up to this fraction of the requested bytes
+MAX_GAP = 1 << 20  # a longer gap takes more time to download than a separate request
 MAX_KEPT = 512 << 20
 MAX_KEPT_COUNT = 4096
 
-_lock = threading.Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 def merge(wanted: Mapping[K, Iterable[Span]]) -> dict[K, list[Span]]:
-    """Sorted, disjoint spans that cover each file's. The shortest gaps are bridged, within one budget."""
-    runs: dict[K, list[Span]] = {}
-    for key, spans in wanted.items():
-        runs[key] = _bridge(sorted(spans), set())
+    """Return sorted, disjoint spans that cover each file's. The shortest gaps are bridged, within one budget."""
+    runs = {key: _bridge(sorted(spans), set()) for key, spans in wanted.items()}
     budget = WASTE * sum(end - start for spans in runs.values() for start, end in spans)
     gaps = [(b[0] - a[1], key, b[0]) for key, spans in runs.items() for a, b in pairwise(spans)]
     bridged: dict[K, set[int]] = {key: set() for key in runs}
@@ -37,7 +33,7 @@ def merge(wanted: Mapping[K, Iterable[Span]]) -> dict[K, list[Span]]:
 
 
 def _bridge(spans: list[Span], joined: set[int]) -> list[Span]:
-    """Unite the spans that touch, and those whose start is in `joined`, with the one before."""
+    """Merge each span into the previous one if they touch, or if its start is in `joined`."""
     result: list[Span] = []
     for start, end in spans:
         if result and (start <= result[-1][1] or start in joined):
@@ -48,7 +44,7 @@ def _bridge(spans: list[Span], joined: set[int]) -> list[Span]:
 
 
 class ByteRanges:
-    """Ranges of one object."""
+    """The fetched ranges of one object, sorted by their start."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []
@@ -64,7 +60,7 @@ class ByteRanges:
         del self.starts[index], self.data[index]
 
     def find(self, offset: int, length: int) -> tuple[int, memoryview] | None:
-        """The piece that holds this range, and its start."""
+        """Return the start and the bytes of the piece that contains this range, if there is one."""
         index = bisect_right(self.starts, offset) - 1
         if index >= 0 and offset + length <= self.starts[index] + len(self.data[index]):
             return self.starts[index], self.data[index]
@@ -72,7 +68,7 @@ class ByteRanges:
 
 
 class KeptRanges:
-    """Whole files and headers, kept from parsing until they are read. The oldest go first."""
+    """A bounded store that keeps whole files and headers between parsing and reading. It evicts the oldest first."""
 
     def __init__(self) -> None:
         self._pieces: dict[str, ByteRanges] = {}

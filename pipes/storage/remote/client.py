@@ -1,4 +1,4 @@
-"""Requests with retries, version checks, and errors that hold no credentials."""
+"""Sends requests through the drivers, with retries, version checks, and errors that contain no credentials."""
 
 import asyncio
 import random
@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from ...errors import PipeError, RecipeError, SampleError, StorageError, warn
 from .. import paths
 from ..counters import IO_COUNTERS
+from ..file import FileChangedError, changed_file_error, missing_file_error
 from ..threads import keyed_lock
 from . import loop
 from .credentials import Credentials
-from .driver import Driver, HttpStatusError, Info, Page, Reply
+from .driver import Driver, FileInfo, HttpStatusError, Page, Reply
 from .driver_fsspec import FsspecDriver
 from .driver_gcs import GcsDriver
 from .driver_http import HttpDriver
@@ -22,28 +23,24 @@ from .driver_s3 import S3Driver
 T = TypeVar("T")
 
 PAUSES = (0.1, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
-LONGEST_WAIT = 310  # that a server may ask for: rate limits tend to count five minutes
-NOTICED_WAIT = 30  # a longer one gets a warning
+LONGEST_WAIT = 310  # seconds that a server may ask us to wait; rate limits often use five-minute windows
+WARN_WAIT = 30  # a longer wait gets a warning
 
 
-class Denied(StorageError):
-    """Status 403, which some servers also give for a folder without an index page, or for an absent file."""
-
-
-class Changed(SampleError):
-    """The object is no longer the version that a handle stands for."""
+class AccessDeniedError(StorageError):
+    """The server returned status 403, which some also do for a missing file or a folder without an index page."""
 
 
 class Client:
-    """`url` is what the driver is given, and `shown` what errors say."""
+    """The sender of all requests of one storage. In its methods, `url` goes to the driver and `shown` into errors."""
 
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
         self._key = repr(credentials.given)
-        self.commits: dict[HubPath, str] = {}  # what each revision on the Hub stood for when it was first used
+        self.commits: dict[HubPath, str] = {}  # the commit that each Hub revision resolved to at first use
 
     def connect(self, url: str) -> tuple[Driver, str]:
-        """The driver, and the URL to give it. Call it before a coroutine does, or it would stall the event loop."""
+        """Return the driver and the URL to give it. The first call blocks, so make it outside the event loop."""
         driver = self._driver(url)
         if not isinstance(driver, HubDriver):
             return driver, url
@@ -74,46 +71,46 @@ class Client:
         raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
 
     def _new_driver(self, url: str, scheme: str, host: str, options: dict[str, Any]) -> Driver:
-        by_size, elsewhere = _compares_size(options), partial(self._driver, redirected=True)
+        by_size, driver_for = _compares_size(options), partial(self._driver, redirected=True)
         options.pop("compare", None)
         if paths.is_web(url):
-            return HttpDriver(options, elsewhere)
+            return HttpDriver(options, driver_for)
         if scheme in ("s3", "s3a"):
             return S3Driver(host, options)
         if scheme in ("gs", "gcs"):
-            return GcsDriver(options, elsewhere)
-        return HubDriver(options, elsewhere) if is_hub(url) else FsspecDriver(url, options, by_size)
+            return GcsDriver(options, driver_for)
+        return HubDriver(options, driver_for) if is_hub(url) else FsspecDriver(url, options, by_size)
 
     def _by_size(self, url: str) -> bool:
         return _compares_size(self.credentials.options_for(url))
 
     def endpoint(self, url: str) -> str:
-        """Tells apart two servers that have a bucket of the same name."""
+        """Return the endpoint of `url`, which distinguishes servers that have a bucket of the same name."""
         options = self.credentials.options_for(url)
         endpoint = options.get("endpoint_url") or options.get("endpoint") or options.get("account_name")
         return str(endpoint or options.get("client_kwargs", {}).get("endpoint_url", ""))
 
-    def probe(self, url: str, shown: str, most: int) -> tuple[Info, bytes]:
-        """The object's size and version, and up to `most` bytes from its start, in one request."""
+    def probe(self, url: str, shown: str, max_bytes: int) -> tuple[FileInfo, bytes]:
+        """Fetch the object's size and version, and up to `max_bytes` bytes from its start, in one request."""
         driver, url = self.connect(url)
 
-        async def attempt() -> tuple[Info, bytes]:
+        async def attempt() -> tuple[FileInfo, bytes]:
             try:
-                async with driver.get(url, 0, most) as reply:
+                async with driver.get(url, 0, max_bytes) as reply:
                     info, data, size = reply.info, bytearray(), 0
-                    if not info.ranged and info.size > most:
+                    if not info.ranged and info.size > max_bytes:
                         return info, b""
                     async for chunk in reply.chunks:
                         IO_COUNTERS.fetched += len(chunk)
                         size += len(chunk)
-                        data += chunk[: most - len(data)]
-            except HttpStatusError as refusal:
-                if refusal.status == 416:  # not even a first byte
-                    return Info(0, ""), b""
+                        data += chunk[: max_bytes - len(data)]
+            except HttpStatusError as error:
+                if error.status == 416:  # the object is empty
+                    return FileInfo(0, ""), b""
                 raise
-            if reply.start or size < min(info.size, most):
+            if reply.start or size < min(info.size, max_bytes):
                 raise ConnectionError("the reply was cut short")
-            if info.size < 0 and info.ranged and size >= most:
+            if info.size < 0 and info.ranged and size >= max_bytes:
                 raise ValueError("the server sent a range without a Content-Range, so the size is unknown")
             return info if info.size >= 0 else info._replace(size=size), bytes(data)
 
@@ -121,9 +118,9 @@ class Client:
         return info._replace(version="") if self._by_size(url) else info, data
 
     async def transfer(
-        self, url: str, shown: str, info: Info, start: int, end: int, write: Callable[[memoryview], object]
+        self, url: str, shown: str, info: FileInfo, start: int, end: int, write: Callable[[memoryview], object]
     ) -> None:
-        """Give `write` this range of this version, in order. A retry goes on where the last try stopped."""
+        """Pass this range of this version to `write`, in order. A retry resumes where the last attempt stopped."""
         driver, url = self.connect(url)
 
         async def attempt() -> None:
@@ -149,26 +146,26 @@ class Client:
         await self._retry(driver, attempt, url, shown)
 
     def pages(self, url: str, shown: str) -> Iterator[Page]:
-        """The listing of a folder: nothing if the server gives none."""
+        """Yield the pages of a folder's listing, or nothing if the server does not list it."""
         (driver, url), token = self.connect(url), None
 
         async def attempt() -> Page | None:
             try:
                 return await driver.list(url, token)
-            except HttpStatusError as refusal:
-                if refusal.status == 404:
+            except HttpStatusError as error:
+                if error.status == 404:
                     return Page({}, [])
                 raise
 
         while page := loop.current().run(self._retry(driver, attempt, url, shown)):
             if self._by_size(url):
-                page.files.update({name: Info(info.size, "") for name, info in page.files.items() if info})
+                page.files.update({name: FileInfo(info.size, "") for name, info in page.files.items() if info})
             yield page
             if not (token := page.next):
                 return
 
     async def _retry(self, driver: Driver, attempt: Callable[[], Awaitable[T]], url: str, shown: str) -> T:
-        # Ours are raised outside the `except`, so that they carry no driver's error, which quotes URLs.
+        # Our errors are raised outside `except`, so that they do not chain the driver's error, which quotes URLs.
         for pause in (*PAUSES, None):
             try:
                 async with loop.current().requests:
@@ -178,18 +175,19 @@ class Client:
                 raise
             except (PipeError, MemoryError, ImportError):
                 raise
-            except HttpStatusError as refusal:
-                status, asked, cause = refusal.status, refusal.retry_after, self._describe(refusal, url)
-                again = refusal.again
+            except HttpStatusError as error:
+                status, retry_after, cause = error.status, error.retry_after, self._describe(error, url)
+                retryable = error.retryable
             except Exception as error:
-                status, asked, cause = 0, 0, self._describe(error, url)
-                again = isinstance(error, driver.transient) and not isinstance(error, driver.permanent)
-            if not again or (pause is None and status in (401, 403)):
+                status, retry_after, cause = 0, 0, self._describe(error, url)
+                retryable = isinstance(error, driver.transient) and not isinstance(error, driver.permanent)
+            if not retryable or (pause is None and status in (401, 403)):
                 raise _final_error(status, cause, shown, self.credentials.advice(url))
             if pause is not None:
-                if asked > NOTICED_WAIT:
-                    warn(f"{'/'.join(shown.split('/')[:3])} limits the rate of requests, so reading waits as it asks.")
-                await asyncio.sleep(min(asked, LONGEST_WAIT) + pause * random.SystemRandom().uniform(0.5, 1))
+                if retry_after > WARN_WAIT:
+                    server = "/".join(shown.split("/")[:3])
+                    warn(f"{server} limits the rate of requests, so reading pauses for as long as it asks.")
+                await asyncio.sleep(min(retry_after, LONGEST_WAIT) + pause * random.SystemRandom().uniform(0.5, 1))
         raise StorageError(
             f"{shown}: the storage still fails after {len(PAUSES) + 1} tries ({cause}). "
             "Check the server and the network, then resume."
@@ -197,46 +195,46 @@ class Client:
 
     def _describe(self, error: Exception, url: str) -> str:
         text = str(error) if isinstance(error, HttpStatusError) else f"{type(error).__name__}: {error}".rstrip(": ")
-        for secret in sorted({*_texts(self.credentials.given), *paths.secrets(url)}, key=len, reverse=True):
+        for secret in sorted({*_strings_in(self.credentials.given), *paths.secrets(url)}, key=len, reverse=True):
             if len(secret) > 3:
                 text = text.replace(secret, "***")
         return paths.redact(text)
 
 
-def _check_version(reply: Reply, info: Info, shown: str) -> None:
+def _check_version(reply: Reply, info: FileInfo, shown: str) -> None:
     if reply.info.size not in (info.size, -1):
-        raise _final_error(412, "", shown)
+        raise changed_file_error(shown)
     if info.version and reply.info.version != info.version:
-        raise Changed(
+        raise FileChangedError(
             "the file changed while it was being read: its size is the same, but its ETag or time is not. Do not write "
             "to a dataset in use. If replicas of the server differ in these, put compare='size' in storage_options.",
             file=shown,
         )
 
 
-def _final_error(status: int, cause: str, shown: str, advice: str = "") -> PipeError:
+def _final_error(status: int, cause: str, shown: str, advice: str) -> PipeError:
     if status in (404, 410):
-        return SampleError("no such file. Restore it, or leave the sample out.", file=shown, kind="missing")
+        return missing_file_error(shown)
     if status in (412, 416):
-        return Changed("the file changed while it was being read. Do not write to a dataset in use.", file=shown)
+        return changed_file_error(shown)
     if status in (401, 403):
         text = f"{shown}: access is denied ({cause}). {advice}"
-        return Denied(text) if status == 403 else StorageError(text)
+        return AccessDeniedError(text) if status == 403 else StorageError(text)
     return StorageError(f"{shown}: the request failed ({cause}). Check the URL and storage_options.")
 
 
 def _compares_size(options: dict[str, Any]) -> bool:
-    """Whether versions are to be ignored, as for replicas that each have their own."""
+    """Return whether to ignore versions, as is needed when each replica of a server reports a different one."""
     compare = options.get("compare", "version")
     if compare not in ("version", "size"):
         raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
     return bool(compare == "size")
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
         yield repr(value)[1:-1]
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _strings_in(item)

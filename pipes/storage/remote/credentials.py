@@ -17,7 +17,7 @@ _KINDS = {"http": "https", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"
 _TOP = ""  # the level of the options that are not nested
 _ENDPOINTS = {"endpoint", "endpoint_url", "client_kwargs", "account_name", "host"}
 _NESTED = {"headers", "client_kwargs"}
-# The options and headers that tell a server nothing secret. Any other may be a credential.
+# These options and headers reveal no secret to a server. Any other may be a credential.
 _PUBLIC = {
     *("compare", "proxy", "proxy_auth", "ssl", "timeout", "trust_env", "auto_decompress", "read_bufsize"),
     *("user-agent", "accept", "accept-language", "cache-control", "referer"),
@@ -47,9 +47,11 @@ def origin_of(url: str) -> str:
 
 
 def is_same_server(first: str, url: str) -> bool:
-    """Whether credentials for the web URL `first` may go to `url`. They may follow an upgrade to HTTPS."""
+    """Return whether credentials for the web URL `first` may go to `url`. They may follow an upgrade to HTTPS."""
     origin = address_of(first)
-    return address_of(url) in (origin, origin if ":" in origin[5:] else origin.replace("http:", "https:"))
+    has_port = ":" in origin[5:]
+    upgraded = origin if has_port else origin.replace("http:", "https:")
+    return address_of(url) in (origin, upgraded)
 
 
 def _kind_of(url: str) -> str:
@@ -69,7 +71,7 @@ def _copied(value: Any) -> Any:
 
 
 class Credentials:
-    """The `storage_options`, and the origins that own those which name no server."""
+    """The `storage_options`, and for those that name no server, the origins that they belong to."""
 
     def __init__(self, options: Mapping[str, Any] | None) -> None:
         if not isinstance(options, Mapping | None):
@@ -148,7 +150,7 @@ class Credentials:
         return False
 
     def withheld_for(self, url: str) -> set[str]:
-        """Return the origins whose credentials the server of `url` does not get, if it has none of its own."""
+        """Return the origins whose credentials the server of `url` does not get, unless options name that server."""
         levels = set() if address_of(url) in self._levels else self._owners.keys() & {_TOP, _kind_of(url)}
         return {x for level in levels if origin_of(url) not in self._owners[level] for x in self._owners[level]}
 
@@ -157,7 +159,6 @@ class Credentials:
         if others := self.withheld_for(url):
             return (
                 f"The credentials in storage_options go only to {format_list(sorted(others))}. Give this server's "
-                "under its "
-                f"name: storage_options={{{origin_of(url).removesuffix('://')!r}: {{...}}}}."
+                f"under its name: storage_options={{{origin_of(url).removesuffix('://')!r}: {{...}}}}."
             )
-        return "Check the credentials in storage_options and their rights."
+        return "Check the credentials in storage_options and their permissions."

@@ -1,4 +1,8 @@
-"""What a kind of remote storage has to provide: one try at a range, and one at a listing."""
+"""Defines what each kind of remote storage provides: one attempt to read a range, and one to list a folder.
+
+We maintain these drivers instead of using obstore, because obstore 0.12 hangs in a child process that is forked after
+the parent has used it. A loader does exactly that: it lists files, and then forks its workers.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -7,51 +11,51 @@ from typing import NamedTuple
 
 MAX_REQUESTS = 128  # in flight from one process, and the size of each connection pool
 CONNECT_SECONDS = 15
-SILENCE_SECONDS = 30  # without a byte; a long download is no timeout
+READ_SECONDS = 30  # the timeout between two bytes, so that a long download does not time out
 
 
-class Info(NamedTuple):
-    size: int  # -1 in a reply that does not say
+class FileInfo(NamedTuple):
+    size: int  # -1 if the reply does not include it
     version: str  # empty if the server gives none
     ranged: bool = True
 
 
 class Reply(NamedTuple):
-    info: Info
-    start: int  # of the first byte in `chunks`: 0 if the server ignored the range
+    info: FileInfo
+    start: int  # the offset of the first byte in `chunks`: 0 if the server ignored the range
     chunks: AsyncIterator[bytes]
 
 
 class Page(NamedTuple):
-    files: dict[str, Info | None]
+    files: dict[str, FileInfo | None]
     folders: list[str]
     next: str | None = None
 
 
 class HttpStatusError(Exception):
-    """An HTTP status, or the nearest to what happened. `again` says whether another try may succeed."""
+    """A request failed with this HTTP status, or with an error that is equivalent to it."""
 
-    def __init__(self, status: int, detail: str = "", retry_after: str = "", again: bool = False) -> None:
+    def __init__(self, status: int, detail: str = "", retry_after: str = "", retryable: bool = False) -> None:
         super().__init__(f"status {status} {detail}".strip())
         self.status = status
         self.retry_after = int(retry_after) if retry_after.isdecimal() else 0
-        self.again = again or status in (408, 429) or status >= 500
+        self.retryable = retryable or status in (408, 429) or status >= 500
 
 
 class Driver(ABC):
-    """Made in any thread; its coroutines run on the process's event loop."""
+    """The interface to one kind of storage. Any thread may create it; its coroutines run on the event loop."""
 
-    transient: tuple[type[BaseException], ...] = (OSError,)  # worth another try
-    permanent: tuple[type[BaseException], ...] = ()  # exceptions to those
+    transient: tuple[type[BaseException], ...] = (OSError,)  # the errors to retry
+    permanent: tuple[type[BaseException], ...] = ()  # subclasses of those that are not retried
     immutable = False  # whether a URL always gives the same bytes, whatever version its replies name
 
     @abstractmethod
     def get(self, url: str, start: int, end: int) -> AbstractAsyncContextManager[Reply]:
-        """`end` may lie beyond the object's. A `start` that does is a `HttpStatusError` with status 416."""
+        """Request a range. `end` may be past the object's end; if `start` is, this raises status 416."""
 
     @abstractmethod
     async def list(self, url: str, token: str | None) -> Page | None:
-        """None if the server does not say what is in this folder."""
+        """Return one page of a folder's listing, or None if the server does not list it."""
 
     async def close(self) -> None:  # noqa: B027
         pass
@@ -61,13 +65,20 @@ async def one_chunk(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
+def bucket_page(prefix: str, objects: dict[str, FileInfo | None], prefixes: list[str], token: str | None) -> Page:
+    """Convert an object store's listing to names below `prefix`, without the empty marker of a console's folder."""
+    files = {key[len(prefix) :]: info for key, info in objects.items() if key != prefix}
+    folders = [key[len(prefix) : -1] for key in prefixes]
+    return Page(files, [name for name in folders if name], token)
+
+
 def plain_etag(etag: str) -> str:
-    """Listings, replies and CDNs differ in whether they quote an ETag and mark it as weak."""
+    """Strip the quotes and the weak marker from an ETag, because listings, replies and CDNs differ in these."""
     return etag.removeprefix("W/").strip('"')
 
 
 def parse_range(header: str) -> tuple[int, int]:
-    """The first byte and the object's size, from `bytes 10-19/500`."""
+    """Return the first offset and the object's size from a header such as `bytes 10-19/500`."""
     first, size = header.removeprefix("bytes").strip().partition("-")[0], header.rpartition("/")[2]
     if not (first.isdecimal() and size.isdecimal()):
         raise ValueError(f"the server's Content-Range, {header!r}, does not give a start and a size")

@@ -1,4 +1,4 @@
-"""Every other fsspec file system. Its reads do not name a version, so each is followed by a look at it."""
+"""Reads from any other fsspec file system. Its reads report no version, so each is followed by an `info` call."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,11 +8,11 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from ...errors import MissingPackageError, RecipeError
-from .driver import MAX_REQUESTS, Driver, HttpStatusError, Info, Page, Reply, one_chunk, plain_etag
+from .driver import MAX_REQUESTS, Driver, FileInfo, HttpStatusError, Page, Reply, one_chunk, plain_etag
 
 T = TypeVar("T")
 
-# The fields in which file systems report a version, the most telling first.
+# The fields in which file systems report a version, the most reliable first.
 _VERSIONS = (
     "generation",
     "etag",
@@ -59,19 +59,19 @@ class FsspecDriver(Driver):
                     raise HttpStatusError(status) from None
             raise
 
-    def _look(self, path: str) -> Info:
+    def _stat(self, path: str) -> FileInfo:
         self._system.invalidate_cache()
         details = self._system.info(path)
         if details["type"] == "directory":
             raise IsADirectoryError
-        return Info(int(details["size"]), "") if self._by_size else _info(details)
+        return FileInfo(int(details["size"]), "") if self._by_size else _info(details)
 
-    def _read(self, path: str, start: int, end: int) -> tuple[Info, bytes]:
+    def _read(self, path: str, start: int, end: int) -> tuple[FileInfo, bytes]:
         # A read from the start may be the first, with no earlier version to compare with.
-        before = None if start else self._look(path)
+        before = None if start else self._stat(path)
         end = min(end, before.size) if before else end
         data = self._system.cat_file(path, start=start, end=end) if end else b""
-        after = self._look(path)
+        after = self._stat(path)
         if before not in (None, after):
             raise OSError("the file changed during the request")
         return after, data
@@ -97,7 +97,7 @@ class FsspecDriver(Driver):
         return await self._call(self._list, url)
 
 
-def _info(details: dict[str, Any]) -> Info:
+def _info(details: dict[str, Any]) -> FileInfo:
     version = next((details[name] for name in _VERSIONS if details.get(name)), "")
     text = str(version.timestamp() if isinstance(version, datetime) else version)
-    return Info(int(details["size"]), plain_etag(text))
+    return FileInfo(int(details["size"]), plain_etag(text))

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. gcsfs finds the endpoint and the credentials; asking directly gives each range's generation."""
+"""Reads from Google Cloud Storage. gcsfs finds the endpoint and credentials; direct requests report generations."""
 
 import asyncio
 import json
@@ -8,25 +8,25 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from ...extras import import_extra
-from .driver import HttpStatusError, Info, Page, Reply
-from .driver_http import Elsewhere, HttpDriver
+from .driver import FileInfo, HttpStatusError, Page, Reply, bucket_page
+from .driver_http import DriverForUrl, HttpDriver
 
 
 class GcsDriver(HttpDriver):
-    def __init__(self, options: dict[str, Any], elsewhere: Elsewhere) -> None:
+    def __init__(self, options: dict[str, Any], driver_for: DriverForUrl) -> None:
         purpose = "Reading from Google Cloud Storage"
-        # The core class: the default one opens a gRPC channel, which crashes a forked worker.
+        # Use the core class, because the default one opens a gRPC channel, which crashes a forked worker.
         kind = import_extra("gcsfs", "gcs", purpose).core.GCSFileSystem
         self._system = system = kind(**options | {"asynchronous": True, "skip_instance_cache": True})
         timeout = {"timeout": options["requests_timeout"]} if options.get("requests_timeout") else {}
-        super().__init__({"client_kwargs": system.session_kwargs, **timeout}, elsewhere)
+        super().__init__({"client_kwargs": system.session_kwargs, **timeout}, driver_for)
         self.transient += (import_extra("google.auth.exceptions", "gcs", purpose).TransportError,)
         payer = system.project if system.requester_pays is True else system.requester_pays
         self._billing = f"&{urlencode({'userProject': payer})}" if payer else ""
 
-    async def _login(self) -> dict[str, str]:
+    async def _auth_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
-        await asyncio.to_thread(self._system.credentials.apply, headers)  # it renews a token that is due
+        await asyncio.to_thread(self._system.credentials.apply, headers)  # this renews an expiring token
         return headers
 
     def _version(self, response: Any) -> str:
@@ -36,7 +36,9 @@ class GcsDriver(HttpDriver):
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
         if not self._system.split_path(url)[1]:
             raise HttpStatusError(404)
-        async with self._range(self._system.url(url) + self._billing, await self._login(), start, end, url) as reply:
+        async with self._range(
+            self._system.url(url) + self._billing, await self._auth_headers(), start, end, url
+        ) as reply:
             yield reply
 
     async def list(self, url: str, token: str | None) -> Page:
@@ -49,12 +51,10 @@ class GcsDriver(HttpDriver):
             **({"pageToken": token} if token else {}),
         }
         address = f"{self._system.base}b/{quote(bucket)}/o?{urlencode(query, quote_via=quote)}{self._billing}"
-        async with self._request(address, await self._login()) as response:
+        async with self._request(address, await self._auth_headers()) as response:
             page = json.loads(await self._body(response))
-        files: dict[str, Info | None] = {}
+        files: dict[str, FileInfo | None] = {}
         for item in page.get("items", ()):
-            packed = item.get("contentEncoding") == "gzip"  # served unpacked, at a size that the listing lacks
-            files[item["name"][len(prefix) :]] = None if packed else Info(int(item["size"]), str(item["generation"]))
-        files.pop("", None)  # the marker that consoles write for a folder
-        folders = [name[len(prefix) : -1] for name in page.get("prefixes", ())]
-        return Page(files, [name for name in folders if name], page.get("nextPageToken"))
+            is_gzipped = item.get("contentEncoding") == "gzip"  # served decompressed, at a size that the listing lacks
+            files[item["name"]] = None if is_gzipped else FileInfo(int(item["size"]), str(item["generation"]))
+        return bucket_page(prefix, files, page.get("prefixes", []), page.get("nextPageToken"))

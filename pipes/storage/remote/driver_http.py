@@ -1,4 +1,4 @@
-"""Web servers, through aiohttp. Folders are listed from their index pages."""
+"""Reads from web servers through aiohttp, and lists folders by parsing their index pages."""
 
 import asyncio
 import base64
@@ -20,10 +20,10 @@ from .credentials import is_same_server
 from .driver import (
     CONNECT_SECONDS,
     MAX_REQUESTS,
-    SILENCE_SECONDS,
+    READ_SECONDS,
     Driver,
+    FileInfo,
     HttpStatusError,
-    Info,
     Page,
     Reply,
     one_chunk,
@@ -35,17 +35,17 @@ from .driver import (
 OPTIONS = ("client_kwargs", "headers", "cookies", "auth", "params", "proxy", "proxy_auth", "ssl", "timeout")
 MAX_REDIRECTS = 10
 
-Elsewhere = Callable[[str], Any]  # gives the `HttpDriver` for another server that a redirect leads to
+DriverForUrl = Callable[[str], Any]  # returns the `HttpDriver` for the other server that a redirect leads to
 
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""", re.IGNORECASE)
-_RATE_LIMIT = re.compile(r"\br=0\s*;\s*t=(\d+)")  # none remain, for this many seconds
+_RATE_LIMIT = re.compile(r"\br=0\s*;\s*t=(\d+)")  # no requests remain for this many seconds
 
 
 class HttpDriver(Driver):
-    """Takes URLs as they go on the wire: see `paths.wire_urls`."""
+    """The driver for web servers. It takes percent-encoded URLs, as `paths.wire_urls` returns them."""
 
-    def __init__(self, options: dict[str, Any], elsewhere: Elsewhere) -> None:
-        self._elsewhere = elsewhere
+    def __init__(self, options: dict[str, Any], driver_for: DriverForUrl) -> None:
+        self._driver_for = driver_for
         self._aiohttp = import_extra("aiohttp", "http", "Reading from a web server")
         self._url = import_extra("yarl", "http", "Reading from a web server").URL
         for name in options.keys() - OPTIONS:
@@ -62,7 +62,7 @@ class HttpDriver(Driver):
         self.permanent = (self._aiohttp.ClientSSLError, self._aiohttp.InvalidURL)
 
     def _proxy(self, url: str) -> dict[str, str]:
-        """From the environment. aiohttp's `trust_env` would also send logins from .netrc, and slows each request."""
+        """Return the environment's proxy. aiohttp's `trust_env` would also send .netrc logins, and is slower."""
         scheme, host = key = urlsplit(url)[:2]
         if key not in self._proxies:
             proxy = getproxies().get(scheme)
@@ -75,7 +75,7 @@ class HttpDriver(Driver):
     def send(self, method: str, url: str, headers: dict[str, str], is_first: bool) -> Any:
         """Start one request with this driver's options. It follows no redirect."""
         if self._session is None:
-            timeout = self._aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
+            timeout = self._aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=READ_SECONDS)
             self._session = self._aiohttp.ClientSession(
                 connector=self._aiohttp.TCPConnector(limit=MAX_REQUESTS),
                 **{"timeout": timeout, "auto_decompress": False, **self._client_options},
@@ -87,18 +87,18 @@ class HttpDriver(Driver):
 
     @asynccontextmanager
     async def _request(self, url: str, headers: dict[str, str], method: str = "GET") -> AsyncIterator[Any]:
-        """Yield the response, with the `redirects` that led to it. A GET follows redirects, and a HEAD gives them.
+        """Yield the response, with the `redirects` that led to it. A GET follows redirects, and a HEAD returns them.
 
         aiohttp would follow them with our headers and cookies, whichever server they lead to.
         """
         first, redirects = url, list[Any]()
         while len(redirects) < MAX_REDIRECTS:
-            is_home = is_same_server(first, url)
-            sent = headers if is_home else {name: x for name, x in headers.items() if name == "Range"}
+            is_same_host = is_same_server(first, url)
+            sent = headers if is_same_host else {name: x for name, x in headers.items() if name == "Range"}
             if match := re.match(r"(\w+://)([^/?]*)@(.*)", url):
                 url, login = match[1] + match[3], unquote(match[2] if ":" in match[2] else match[2] + ":")
                 sent["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-            driver = self if is_home else self._elsewhere(url)
+            driver = self if is_same_host else self._driver_for(url)
             async with driver.send(method, url, sent, not redirects) as response:
                 if response.status in (200, 206) or (method == "HEAD" and response.status < 400):
                     response.redirects = redirects
@@ -109,7 +109,7 @@ class HttpDriver(Driver):
             if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
                 limit = _RATE_LIMIT.search(response.headers.get("RateLimit", ""))
                 wait = str(int(limit[1]) + 1) if limit else response.headers.get("Retry-After", "")  # t is rounded
-                moved = "" if is_home else f" from {response.url.origin()}, to which it was redirected"
+                moved = "" if is_same_host else f" from {response.url.origin()}, to which it was redirected"
                 raise HttpStatusError(response.status, f"{response.reason or ''}{moved}", wait)
             redirects.append(response)
             url = str(response.url.join(self._url(response.headers["Location"])))
@@ -117,17 +117,17 @@ class HttpDriver(Driver):
                 raise HttpStatusError(response.status, "redirects to something other than a web server")
         raise HttpStatusError(redirects[-1].status, f"redirects more than {MAX_REDIRECTS} times")
 
-    def _is_packed(self, response: Any) -> bool:
-        """Some servers store a file packed, and send it so whatever was asked for."""
+    def _is_gzipped(self, response: Any) -> bool:
+        """Return whether the body is gzipped. Some servers store a file that way, and ignore `Accept-Encoding`."""
         encoding = response.headers.get("Content-Encoding", "").lower()
         return encoding in ("gzip", "x-gzip") and not self._session.auto_decompress
 
     async def _body(self, response: Any) -> bytes:
         data: bytes = await response.read()
         try:
-            return await asyncio.to_thread(gzip.decompress, data) if self._is_packed(response) else data
+            return await asyncio.to_thread(gzip.decompress, data) if self._is_gzipped(response) else data
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise SampleError(f"it is served as gzip, and does not unpack ({error}). Upload it again.") from None
+            raise SampleError(f"it is served as gzip, but cannot be decompressed ({error}). Upload it again.") from None
 
     def _version(self, response: Any) -> str:
         return plain_etag(response.headers.get("ETag", "")) or response.headers.get("Last-Modified", "")
@@ -140,23 +140,23 @@ class HttpDriver(Driver):
         async with self._request(url, login | {"Range": f"bytes={start}-{end - 1}"}) as response:
             headers, ranged = response.headers, response.status == 206
             if response.redirects and response.url.path.endswith("/"):
-                raise HttpStatusError(404)  # a folder, sent on to its index page
-            # For a .gz file the header only describes the file, whose reader unpacks it.
-            if not self._is_packed(response) or name.lower().endswith((".gz", ".tgz")):
+                raise HttpStatusError(404)  # a folder, redirected to its index page
+            # For a .gz file, the header only describes the file. Its format's reader decompresses it.
+            if not self._is_gzipped(response) or name.lower().endswith((".gz", ".tgz")):
                 first, size = (start, -1) if ranged else (0, int(headers.get("Content-Length", -1)))
                 if ranged and "Content-Range" in headers:
                     first, size = parse_range(headers["Content-Range"])
-                yield Reply(Info(size, self._version(response), ranged), first, response.content.iter_any())
+                yield Reply(FileInfo(size, self._version(response), ranged), first, response.content.iter_any())
                 return
             if not ranged:
-                yield await self._unpacked(response)
+                yield await self._decompressed(response)
                 return
-        async with self._request(url, dict(login)) as response:  # a range of packed bytes is of no use
-            yield await self._unpacked(response)
+        async with self._request(url, dict(login)) as response:  # a range of gzipped bytes is useless
+            yield await self._decompressed(response)
 
-    async def _unpacked(self, response: Any) -> Reply:
+    async def _decompressed(self, response: Any) -> Reply:
         data = await self._body(response)
-        return Reply(Info(len(data), self._version(response), ranged=False), 0, one_chunk(data))
+        return Reply(FileInfo(len(data), self._version(response), ranged=False), 0, one_chunk(data))
 
     async def list(self, url: str, token: str | None) -> Page | None:
         path, mark, query = url.partition("?")
@@ -166,8 +166,8 @@ class HttpDriver(Driver):
                     return None
                 text = (await self._body(response)).decode(errors="replace")
                 return parse_index(text, str(response.url))
-        except HttpStatusError as refusal:
-            if refusal.status in (400, 404, 405, 410, 501):
+        except HttpStatusError as error:
+            if error.status in (400, 404, 405, 410, 501):
                 return None
             raise
 
@@ -177,10 +177,10 @@ class HttpDriver(Driver):
 
 
 def parse_index(text: str, url: str) -> Page | None:
-    """The links that lead one level down. A page without any may well be no index at all."""
+    """Return the links that lead one level down, or None if there are none, since the page may not be an index."""
     here = urlsplit(url)
     prefix = unquote(here.path, errors="surrogateescape").rstrip("/") + "/"
-    files: dict[str, Info | None] = {}
+    files: dict[str, FileInfo | None] = {}
     folders = set()
     for match in _LINK.finditer(text):
         try:

@@ -1,7 +1,7 @@
-"""Repositories on the Hugging Face Hub. huggingface_hub finds the endpoint and the token.
+"""Reads repositories on the Hugging Face Hub. huggingface_hub finds the endpoint and the token.
 
-The Hub limits API calls, and less tightly the requests for a file, which it sends on to a signed link. So
-only listings use the API, and the ranges of a file share one link.
+The Hub limits API calls strictly, and file requests less so. It redirects the latter to a signed link. So only listings
+use the API, and all ranges of a file share one link.
 """
 
 import asyncio
@@ -17,10 +17,10 @@ from weakref import WeakValueDictionary
 from ...errors import RecipeError, StorageError
 from ...extras import import_extra
 from ..lru import MAX_HANDLES
-from .driver import HttpStatusError, Info, Page, Reply, plain_etag
-from .driver_http import Elsewhere, HttpDriver
+from .driver import FileInfo, HttpStatusError, Page, Reply, plain_etag
+from .driver_http import DriverForUrl, HttpDriver
 
-TOKEN_SECONDS = 60  # how long a token that was found is used before looking again
+TOKEN_SECONDS = 60  # how long to use a token before searching for it again
 
 _KIND = "datasets|spaces|models"
 _REVISION = "refs/(?:convert|pr)/[^/]+|[^/]+"
@@ -48,30 +48,30 @@ def is_hub(url: str) -> bool:
 
 
 class HubDriver(HttpDriver):
-    """`get` and `list` take URLs whose revision is a commit."""
+    """The driver for the Hub. `get` and `list` take URLs whose revision is a commit."""
 
     immutable = True
 
-    def __init__(self, options: dict[str, Any], elsewhere: Elsewhere) -> None:
+    def __init__(self, options: dict[str, Any], driver_for: DriverForUrl) -> None:
         purpose = "Reading from the Hugging Face Hub"
         constants = import_extra("huggingface_hub.constants", "hf", purpose)
         if constants.HF_HUB_OFFLINE:
             raise StorageError("hf:// URLs cannot be read while HF_HUB_OFFLINE is set. Unset it, or read a local copy.")
         self._find_token = import_extra("huggingface_hub", "hf", purpose).get_token
-        super().__init__({}, elsewhere)
+        super().__init__({}, driver_for)
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         given = options.get("token")
         self._token = given if isinstance(given, str) else None
-        self._searches = given is True or (given is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN)
+        self._finds_token = given is True or (given is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN)
         self._token_due = 0.0
         self._links: dict[str, str] = {}
-        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._link_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def _login_for(self, address: str) -> dict[str, str]:
-        """The token goes to the Hub alone, not to the hosts of its links."""
+    async def _auth_headers(self, address: str) -> dict[str, str]:
+        """Return the authorization header for `address`. Only the Hub gets the token, not the hosts of its links."""
         if urlsplit(address)[:2] != urlsplit(self._endpoint)[:2]:
             return {}
-        if self._searches and time.monotonic() > self._token_due:
+        if self._finds_token and time.monotonic() > self._token_due:
             self._token = await asyncio.to_thread(self._find_token)
             self._token_due = time.monotonic() + TOKEN_SECONDS
         return {"Authorization": f"Bearer {self._token}"} if self._token else {}
@@ -81,16 +81,16 @@ class HubDriver(HttpDriver):
         return plain_etag(next(filter(None, linked), response.headers.get("ETag", "")))
 
     async def commit(self, at: HubPath) -> str:
-        """What the revision of `at` stands for now."""
+        """Return the commit that the revision of `at` points to now."""
         self._token_due = 0.0  # the user may have logged in since the last run
         if re.fullmatch("[0-9a-f]{40}", at.revision):
             return at.revision
         address = f"{self._api(at)}/revision/{quote(at.revision, safe='')}?expand=sha"
         try:
-            async with self._request(address, await self._login_for(address)) as response:
+            async with self._request(address, await self._auth_headers(address)) as response:
                 return str(json.loads(await self._body(response))["sha"])
-        except HttpStatusError as refusal:
-            if refusal.status not in (401, 404):
+        except HttpStatusError as error:
+            if error.status not in (401, 404):
                 raise
         raise StorageError(
             f"the Hub shows no {at.kind[:-1]} {at.repository} with a revision {at.revision!r}. Check the URL, which "
@@ -101,14 +101,14 @@ class HubDriver(HttpDriver):
         return f"{self._endpoint}/api/{at.kind}/{quote(at.repository)}"
 
     async def _link(self, address: str) -> str:
-        """Where the Hub sends requests for this file. Asked without a range, or the link may be signed for that one."""
-        async with self._asking.setdefault(address, asyncio.Lock()):
+        """Return the link that the Hub redirects to. The request has no range, or the link may be signed for it."""
+        async with self._link_locks.setdefault(address, asyncio.Lock()):
             if address not in self._links:
                 try:
-                    async with self._request(address, await self._login_for(address), "HEAD") as response:
+                    async with self._request(address, await self._auth_headers(address), "HEAD") as response:
                         link = urljoin(address, response.headers.get("Location", ""))
-                except HttpStatusError as refusal:
-                    if refusal.status not in (405, 501):  # a mirror may know only GET
+                except HttpStatusError as error:
+                    if error.status not in (405, 501):  # a mirror may support only GET
                         raise
                     link = address
                 if len(self._links) >= MAX_HANDLES:
@@ -124,13 +124,13 @@ class HubDriver(HttpDriver):
         kind = "" if at.kind == "models" else f"{at.kind}/"
         address = f"{self._endpoint}/{kind}{quote(at.repository)}/resolve/{at.revision}/{quote(at.path)}"
         link = await self._link(address) if start else address  # a read from the start is often the only one
-        login = await self._login_for(link)
+        login = await self._auth_headers(link)
         async with AsyncExitStack() as stack:
             try:
                 reply = await stack.enter_async_context(self._range(link, login, start, end, url))
-            except HttpStatusError as refusal:
-                if link != address and refusal.status in (400, 401, 403, 404, 410):  # it has expired
-                    refusal.again = True
+            except HttpStatusError as error:
+                if link != address and error.status in (400, 401, 403, 404, 410):  # the link has expired
+                    error.retryable = True
                     if self._links.get(address) == link:
                         del self._links[address]
                 raise
@@ -139,7 +139,7 @@ class HubDriver(HttpDriver):
     async def list(self, url: str, token: str | None) -> Page:
         at = HubPath.parse(url)
         address = token or f"{self._api(at)}/tree/{at.revision}/{quote(at.path, safe='')}".rstrip("/")
-        async with self._request(address, await self._login_for(address)) as response:
+        async with self._request(address, await self._auth_headers(address)) as response:
             items, following = json.loads(await self._body(response)), response.links.get("next")
         page = Page({}, [], str(following["url"]) if following else None)
         for item in items:
@@ -149,5 +149,5 @@ class HubDriver(HttpDriver):
             if item["type"] == "directory":
                 page.folders.append(name)
             else:
-                page.files[name] = Info(item["size"], (item.get("lfs") or item)["oid"])
+                page.files[name] = FileInfo(item["size"], (item.get("lfs") or item)["oid"])
         return page

@@ -1,4 +1,4 @@
-"""S3 and its look-alikes. s3fs sets up the client; calling that directly gives each range's ETag."""
+"""Reads from S3 and compatible stores. s3fs sets up the client; calling that directly gives each range's ETag."""
 
 import asyncio
 import time
@@ -12,18 +12,19 @@ from ...extras import import_extra
 from .driver import (
     CONNECT_SECONDS,
     MAX_REQUESTS,
-    SILENCE_SECONDS,
+    READ_SECONDS,
     Driver,
+    FileInfo,
     HttpStatusError,
-    Info,
     Page,
     Reply,
+    bucket_page,
     parse_range,
     plain_etag,
 )
 
-# Codes that come with status 400 or 409 and pass by themselves.
-_PASSING = {
+# These error codes come with status 400 or 409, but are transient.
+_TRANSIENT = {
     "BadDigest",
     "IncompleteBody",
     "OperationAborted",
@@ -45,27 +46,27 @@ _BAD_CREDENTIALS = {*_EXPIRED, "InvalidAccessKeyId", "InvalidToken", "SignatureD
 
 class S3Driver(Driver):
     def __init__(self, bucket: str, options: dict[str, Any]) -> None:
-        s3fs = import_extra("s3fs", "s3", "Reading from S3")
-        self._errors = import_extra("botocore.exceptions", "s3", "Reading from S3")
+        require = partial(import_extra, extra="s3", purpose="Reading from S3")
+        s3fs, self._errors = require("s3fs"), require("botocore.exceptions")
         if "@" in bucket:
             raise RecipeError("an S3 URL cannot hold credentials. Give `key` and `secret` in storage_options.")
         options["config_kwargs"] = {
             "max_pool_connections": MAX_REQUESTS,
             "connect_timeout": CONNECT_SECONDS,
-            "read_timeout": SILENCE_SECONDS,
-            "retries": {"total_max_attempts": 1},  # ours are bounded; two layers of them would multiply
+            "read_timeout": READ_SECONDS,
+            "retries": {"total_max_attempts": 1},  # the client retries, and two layers of retries would multiply
             "parameter_validation": False,
             **options.get("config_kwargs", {}),
         }
         self._new_system = partial(s3fs.S3FileSystem, **options | {"asynchronous": True, "skip_instance_cache": True})
-        self._new_session = import_extra("aiobotocore.session", "s3", "Reading from S3").AioSession
+        self._new_session = require("aiobotocore.session").AioSession
         self._system = system = self._new_system()
-        # Credentials that were given cannot change. Those of a file, the environment or a program can.
+        # Explicit credentials cannot change, but those from a file, the environment or a program can.
         self._renewable = not (
             system.anon or system.key or system.session or "aws_access_key_id" in system.client_kwargs
         )
-        self._looked = 0.0  # when it last looked for new ones
-        self._retired: Any = None  # the client before this one, which requests in flight still use
+        self._last_renewal = 0.0  # when new credentials were last searched for
+        self._retired: Any = None  # the previous client, which requests in flight still use
         self._bucket = bucket
         self._client: Any = None
         self._connecting = asyncio.Lock()
@@ -76,8 +77,8 @@ class S3Driver(Driver):
             self._errors.ConnectionError,
             self._errors.HTTPClientError,
             self._errors.IncompleteReadError,
-            import_extra("botocore.parsers", "s3", "Reading from S3").ResponseParserError,  # a listing that is cut off
-            import_extra("aiohttp", "s3", "Reading from S3").ClientError,
+            require("botocore.parsers").ResponseParserError,  # a truncated listing
+            require("aiohttp").ClientError,
         )
         self.permanent = (self._errors.SSLError,)
 
@@ -85,8 +86,8 @@ class S3Driver(Driver):
         system, sent = self._system, time.monotonic()
         try:
             return await self._send(method, arguments)
-        except HttpStatusError as refusal:
-            if refusal.status not in (401, 403) or not self._renewable:
+        except HttpStatusError as error:
+            if error.status not in (401, 403) or not self._renewable:
                 raise
             await self._renew(sent)
             if self._system is system:
@@ -94,11 +95,11 @@ class S3Driver(Driver):
         return await self._send(method, arguments)
 
     async def _renew(self, sent: float) -> None:
-        """Change to a new client if the credentials are others now. Requests that failed together look once."""
+        """Switch to a new client if the credentials have changed. Requests that failed together check only once."""
         async with self._connecting:
-            if self._looked > sent or self._client is None:
+            if self._last_renewal > sent or self._client is None:
                 return
-            self._looked = time.monotonic()
+            self._last_renewal = time.monotonic()
             if await _credentials(self._new_session(**self._system.kwargs)) != await _credentials(self._system.session):
                 if self._retired is not None:
                     await self._retired.close()
@@ -114,11 +115,11 @@ class S3Driver(Driver):
         except self._errors.NoCredentialsError:
             raise HttpStatusError(401, "no credentials were found; a public bucket needs anon=True") from None
         except self._errors.ClientError as error:
-            # The code only: the message can quote the access key.
+            # Report only the code, because the message can quote the access key.
             code, meta = error.response.get("Error", {}).get("Code", ""), error.response["ResponseMetadata"]
             status = 401 if code in _BAD_CREDENTIALS else meta["HTTPStatusCode"]
-            again = code in _PASSING or (code in _EXPIRED and self._renewable)  # their renewal may be a little late
-            raise HttpStatusError(status, code, meta.get("HTTPHeaders", {}).get("retry-after", ""), again) from None
+            retryable = code in _TRANSIENT or (code in _EXPIRED and self._renewable)  # a renewal may be late
+            raise HttpStatusError(status, code, meta.get("HTTPHeaders", {}).get("retry-after", ""), retryable) from None
 
     @asynccontextmanager
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
@@ -129,7 +130,7 @@ class S3Driver(Driver):
         try:
             ranged = "ContentRange" in response
             first, size = parse_range(response["ContentRange"]) if ranged else (0, response["ContentLength"])
-            info = Info(size, plain_etag(response.get("ETag", "")), ranged)
+            info = FileInfo(size, plain_etag(response.get("ETag", "")), ranged)
             yield Reply(info, first, response["Body"].iter_chunks(1 << 20))
         finally:
             response["Body"].close()
@@ -138,13 +139,11 @@ class S3Driver(Driver):
         prefix = _key(url) and f"{_key(url)}/"
         resume = {"ContinuationToken": token} if token else {}
         page = await self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **resume)
-        files: dict[str, Info | None] = {
-            item["Key"][len(prefix) :]: Info(item["Size"], plain_etag(item.get("ETag", "")))
-            for item in page.get("Contents", ())
+        files: dict[str, FileInfo | None] = {
+            item["Key"]: FileInfo(item["Size"], plain_etag(item.get("ETag", ""))) for item in page.get("Contents", ())
         }
-        files.pop("", None)  # the marker that consoles write for a folder
-        folders = [item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())]
-        return Page(files, [name for name in folders if name], page.get("NextContinuationToken"))
+        folders = [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+        return bucket_page(prefix, files, folders, page.get("NextContinuationToken"))
 
     async def close(self) -> None:
         for client in filter(None, (self._retired, self._client)):

@@ -1,4 +1,4 @@
-"""One version of a remote object. Its bytes come from the cache, from memory, or else from the network."""
+"""Reads one version of a remote object from the cache, from memory, or else from the network."""
 
 import copy
 import re
@@ -20,19 +20,19 @@ from ..secrets import holds_secret
 from ..threads import keyed_lock
 from .byte_ranges import MAX_KEPT, ByteRanges, KeptRanges
 from .client import Client
-from .driver import Info
+from .driver import FileInfo
 from .network import NetworkFile, download
 
 T = TypeVar("T")
 
-HEAD = 64 << 10  # the first read brings this much: headers come as a length, then the rest
+HEAD = 64 << 10  # the first read fetches this much, because a header is read as a length and then the rest
 
 _TEXT_FILE = re.compile(r"(?i)\.(csv|tsv|txt|jsonl?|ndjson|ya?ml)(\?|$)")
 
 
 @dataclass(eq=False)
 class RemoteContext:
-    """What the remote files of one storage share."""
+    """The state that all remote files of one storage share."""
 
     client: Client
     cache: Cache
@@ -44,14 +44,14 @@ class RemoteContext:
 class RemoteFile(File):
     remote = True
 
-    def __init__(self, origin: RemoteContext, url: str, shown: str, info: Info) -> None:
-        # Without a version nothing shows a change, so what is cached serves this run alone.
+    def __init__(self, origin: RemoteContext, url: str, shown: str, info: FileInfo) -> None:
+        # Without a version a change cannot be detected, so cached bytes are valid only for this run.
         super().__init__(shown, info.size, f"{info.size}-{info.version or origin.started}")
         self.network = NetworkFile(origin.client, url, shown, info, self.stamp)
         self._origin, self._key = origin, self.network.identity
         self._entry = CacheEntry(origin.cache, "ranges", self._key) if origin.caches_ranges else None
         self._copy: File | None = None
-        self._passing: File | None = None
+        self._one_pass: File | None = None
 
     @property
     def identity(self) -> str:
@@ -68,16 +68,19 @@ class RemoteFile(File):
 
     def scatter(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
         if self._copy:
-            return self._copy.scatter(offsets, length, target, places)
-        if self._entry and self._entry.scatter(offsets, length, target, places):
-            return None
+            self._copy.scatter(offsets, length, target, places)
+        elif not (self._entry and self._entry.scatter(offsets, length, target, places)):
+            self._scatter_uncached(offsets, length, target, places)
+
+    def _scatter_uncached(self, offsets: Sequence[int], length: int, target: memoryview, places: Sequence[int]) -> None:
         for offset in offsets:
             self.check_range(offset, length)
         parts = [(offset, target[at : at + length]) for offset, at in zip(offsets, places, strict=True) if length]
         if not (parts := self._fill(parts)):
-            return None
-        if source := self._passing or (None if self.network.info.ranged else self._local_copy()):
-            return source.scatter(offsets, length, target, places)
+            return
+        if source := self._one_pass or (None if self.network.info.ranged else self._local_copy()):
+            source.scatter(offsets, length, target, places)
+            return
         _start_scopes()
         if (parts := self._fill(parts)) and (self.size <= SMALL or max(offsets) + length <= HEAD):
             self.fetch(0, self.size if self.size <= SMALL else HEAD)
@@ -87,10 +90,9 @@ class RemoteFile(File):
             self.store(pieces)
             for offset, part in parts:
                 _copy_out(pieces.find(offset, length), offset, part)
-        return None
 
     def fetch(self, offset: int, length: int) -> None:
-        if self._passing or not self.network.info.ranged or length > MAX_KEPT or self.has(offset, length):
+        if self._one_pass or not self.network.info.ranged or length > MAX_KEPT or self.has(offset, length):
             return
         self.check_range(offset, length)
         self.refresh()
@@ -105,7 +107,7 @@ class RemoteFile(File):
                 self.keep(offset, self.network.download([(offset, offset + length)]).data[0], descriptor)
 
     def keep(self, start: int, data: memoryview, descriptor: int = -1) -> None:
-        """Keep bytes that are about to be read: in the cache, locked or not, or else in memory."""
+        """Keep bytes that will be read soon, in the cache or else in memory. Pass `descriptor` if it is locked."""
         if self._entry and not self._is_secret(data):
             if descriptor < 0:
                 self._entry.add([(start, data)])
@@ -116,16 +118,16 @@ class RemoteFile(File):
             self._origin.kept.add(self._key, start, data)
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
+    def read_once(self) -> Iterator[None]:
         step = WHOLE if self.network.info.ranged else self.size
-        self._passing = ReadAhead(self.network, step)
+        self._one_pass = ReadAhead(self.network, step)
         try:
             yield
         finally:
-            self._passing = None
+            self._one_pass = None
 
     def refresh(self) -> None:
-        """Learn what other processes have cached."""
+        """Load what other processes have cached."""
         if self._entry:
             self._entry.refresh()
 
@@ -138,7 +140,7 @@ class RemoteFile(File):
         for scope in prefetch.active.get():
             pieces: ByteRanges | SampleError | None = scope.fetched.get(self._key)
             if isinstance(pieces, SampleError):
-                raise copy.copy(pieces)  # each sample fills in its own key
+                raise copy.copy(pieces)  # a copy, because each sample fills in its key
             if pieces and (found := pieces.find(offset, length)):
                 return found
         return self._origin.kept.find(self._key, offset, length)
@@ -149,7 +151,7 @@ class RemoteFile(File):
         for offset, part in parts:
             if found := self._in_memory(offset, len(part)):
                 _copy_out(found, offset, part)
-                if len(found[1]) > SMALL:  # its batch is the last to need a large file
+                if len(found[1]) > SMALL:  # a large file is not needed after its batch
                     for scope in prefetch.active.get()[-1:]:
                         scope.at_exit[self, found[0]] = partial(self._origin.kept.drop, self._key, found[0])
             elif not (
@@ -159,7 +161,7 @@ class RemoteFile(File):
         return rest
 
     def _local_copy(self) -> File:
-        self._copy = DerivedFile(self._origin.cache, self.network, "download", self.network.pour, self.size)
+        self._copy = DerivedFile(self._origin.cache, self.network, "download", self.network.download_to, self.size)
         return self._copy
 
     def store(self, pieces: ByteRanges) -> None:
@@ -167,7 +169,7 @@ class RemoteFile(File):
             self._entry.add(zip(pieces.starts, pieces.data, strict=True))
 
     def _is_secret(self, data: memoryview) -> bool:
-        """Whether these are bytes of a manifest with signed URLs."""
+        """Return whether `data` is part of a manifest with signed URLs."""
         return _TEXT_FILE.search(self.path) is not None and holds_secret(data)
 
 
@@ -192,7 +194,7 @@ def _missing(ranges: Iterable[tuple[File, int, int]]) -> dict[RemoteFile, list[S
     seen: dict[str, RemoteFile] = {}  # two handles on one version count as one
     for file, offset, length in ranges:
         if offset < 0 or length <= 0 or offset + length > file.size:
-            continue  # a bad range is its own read's error
+            continue  # reading a bad range raises the error later
         if file.size <= SMALL:
             offset, length = 0, file.size
         while isinstance(file, ArchiveMember):

@@ -1,10 +1,10 @@
-"""What is in a remote folder."""
+"""Stores the listing of a remote folder."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from .driver import Info, Page
+from .driver import FileInfo, Page
 
 
 def _encode(name: str) -> bytes:
@@ -12,17 +12,18 @@ def _encode(name: str) -> bytes:
 
 
 class Listing:
-    """Arrays, not an object a file: there may be millions, and forked workers share them."""
+    """A folder's files, held in arrays because there may be millions, and forked workers share them."""
 
     def __init__(self, pages: Iterable[Page]) -> None:
         rows: list[tuple[bytes, int, bytes]] = []
         self.folders: list[str] = []
-        self.given = False  # whether the server lists this folder at all
+        self.available = False  # whether the server lists this folder at all
         for page in pages:
-            self.given = True
+            self.available = True
             self.folders += page.folders
             for name, info in page.files.items():
-                rows.append((_encode(name), info.size, _encode(info.version)) if info else (_encode(name), -1, b""))
+                size, version = (info.size, info.version) if info else (-1, "")
+                rows.append((_encode(name), size, _encode(version)))
         rows.sort()
         self._names = np.array([row[0] for row in rows], dtype=bytes)
         self._sizes = np.array([row[1] for row in rows], dtype=np.int64)
@@ -32,12 +33,12 @@ class Listing:
     def files(self) -> list[str]:
         return [name.decode(errors="surrogateescape") for name in self._names.tolist()]
 
-    def find(self, name: str) -> Info | None:
-        """None if it is not listed. The size is -1 if only its name is."""
+    def find(self, name: str) -> FileInfo | None:
+        """Return a file's metadata, or None if it is not listed. The size is -1 if only its name is listed."""
         key = _encode(name)
         if len(key) > self._names.itemsize:  # the search would copy every name to the new width
             return None
         index = int(self._names.searchsorted(key))
         if index == len(self._names) or self._names[index] != key:
             return None
-        return Info(int(self._sizes[index]), self._versions[index].decode(errors="surrogateescape"))
+        return FileInfo(int(self._sizes[index]), self._versions[index].decode(errors="surrogateescape"))

@@ -1,4 +1,4 @@
-"""This process's event loop and connections. A forked child starts its own and never touches its parent's."""
+"""Runs this process's event loop. A forked child starts a new one, and never touches its parent's connections."""
 
 import asyncio
 import atexit
@@ -15,12 +15,12 @@ from .driver import MAX_REQUESTS, Driver
 T = TypeVar("T")
 
 
-class Loop:
+class NetworkLoop:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.drivers: dict[tuple[str, str], Driver] = {}
         self.requests = asyncio.Semaphore(MAX_REQUESTS)
-        # poll, because an epoll set is shared with forked children, whose clean-up would empty it.
+        # Use poll, because an epoll set is shared with forked children, whose clean-up would empty it.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         threading.Thread(target=self._loop.run_forever, name="latentpipes-network", daemon=True).start()
         atexit.register(self._close)
@@ -40,12 +40,12 @@ class Loop:
                     asyncio.run_coroutine_threadsafe(driver.close(), self._loop).result(2)
 
 
-_loops: list[Loop] = []  # the ancestors' too: collecting those would complain of their open connections
+_loops: list[NetworkLoop] = []  # keeps the ancestors' loops too: collecting them would warn about open connections
 
 
-def current() -> Loop:
+def current() -> NetworkLoop:
     if not _loops or _loops[-1].pid != os.getpid():
-        with keyed_lock(Loop):
+        with keyed_lock(NetworkLoop):
             if not _loops or _loops[-1].pid != os.getpid():
-                _loops.append(Loop())
+                _loops.append(NetworkLoop())
     return _loops[-1]

@@ -1,4 +1,4 @@
-"""One version of a remote object, straight from the network, and many ranges of many at once."""
+"""Downloads byte ranges of remote objects concurrently, without any caching."""
 
 import asyncio
 import hashlib
@@ -7,17 +7,17 @@ from typing import BinaryIO
 
 from ...errors import SampleError
 from ..cache.range_index import Span
-from ..file import WHOLE, File
+from ..file import WHOLE, File, FileChangedError
 from . import loop
 from .byte_ranges import ByteRanges, merge
-from .client import Changed, Client
-from .driver import Info
+from .client import Client
+from .driver import FileInfo
 
 
 class NetworkFile(File):
-    """Keeps nothing: every read is a request."""
+    """One version of a remote object, for which every read is a request."""
 
-    def __init__(self, client: Client, url: str, shown: str, info: Info, stamp: str) -> None:
+    def __init__(self, client: Client, url: str, shown: str, info: FileInfo, stamp: str) -> None:
         super().__init__(shown, info.size, stamp)
         self._client, self._url, self.info = client, url, info
         self.outdated = False
@@ -36,8 +36,8 @@ class NetworkFile(File):
             raise result
         return result
 
-    def pour(self, out: BinaryIO) -> None:
-        """All of it in one request, without holding it in memory."""
+    def download_to(self, out: BinaryIO) -> None:
+        """Stream the whole object to `out` in one request, without holding it in memory."""
         self.connect()
         loop.current().run(self.transfer(0, self.size, out.write))
 
@@ -47,13 +47,13 @@ class NetworkFile(File):
     async def transfer(self, start: int, end: int, write: Callable[[memoryview], object]) -> None:
         try:
             await self._client.transfer(self._url, self.path, self.info, start, end, write)
-        except Changed as error:
+        except FileChangedError as error:
             self.outdated = True
             raise self.bad(error.cause) from None
 
 
 def download(wanted: Mapping[NetworkFile, Iterable[Span]]) -> dict[NetworkFile, ByteRanges | SampleError]:
-    """All of it at once. A bad file fails alone; an outage ends everything."""
+    """Download all ranges concurrently. A bad file gets its error as its result, and an outage raises."""
     results: dict[NetworkFile, ByteRanges | SampleError] = {}
     requests = []
     for file, spans in merge(wanted).items():

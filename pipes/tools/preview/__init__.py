@@ -1,4 +1,4 @@
-"""A batch as a contact sheet."""
+"""Draws a batch as a contact sheet."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ __all__ = ["preview"]
 def preview(
     source: Pipe | Config, /, *, epoch: int = 0, step: int = 0, max_samples: int = 32, **overrides: Any
 ) -> Image.Image:
-    """One step of a pipe, or of what `load_recipe` takes, as a contact sheet. A notebook shows it.
+    """Draw one step of a pipe, or of what `load_recipe` takes, as a contact sheet. A notebook displays the result.
 
     `max_samples` 0 shows the whole batch. With a pipe, `overrides` are those options of `Loader` that pick a batch.
     """

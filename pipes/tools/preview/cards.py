@@ -1,4 +1,4 @@
-"""What a contact sheet shows of each sample."""
+"""Collects the key, caption and pictures that a contact sheet shows for each sample."""
 
 import re
 from collections import defaultdict
@@ -31,14 +31,14 @@ _IS_CAPTION = re.compile(r"caption|prompt|conversations|(^|\.)te?xt$")
 
 
 def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most: int) -> tuple[list[Card], str]:
-    """For up to `most` samples of a step (0: all), under a Loader's `options`; and how many they are, in words."""
+    """Return cards for up to `most` samples of a step (0 is all) with a Loader's `options`, and their count as text."""
     if most < 0:
         raise RecipeError("max_samples starts at 0, which is all.")
     plan = compile(pipe, options.get("seed", 0), options.get("fixed_epoch"))
     position = Position(plan, Ranks(options.get("rank"), options.get("world_size"), options.get("process_group")))
     runner = Runner.of(plan, replaces=options.get("on_error") == "replace")
     picks = runner.pick(next(position.tasks(position.at(epoch, step))))
-    runner.batch(picks)  # fails, or replaces, as in training
+    runner.batch(picks)  # raises, or replaces bad samples, as in training
     size = len(picks)
     picks = picks.only(list(range(min(most or size, size))))
     cards, found = [], []
@@ -50,11 +50,17 @@ def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most
         table = runner.sources[key.source].table
         row = {name: values[0] for name, values in table.fetch(one.rows).items() if name not in table.roots}
         cards.append(Card(key.key, _caption(sample, unread.get(key.key, {}) | row)))
-        distinct = {id(x): (path, _unpacked(sample, path, x)) for path, x in reversed(list(tensors(sample)))}
-        found.append({path: frames for path, tensor in reversed(distinct.values()) if (frames := frames_of(tensor))})
+        found.append(_frames_by_path(sample))
     _add_strips(cards, found)
     shown = format_count(size, "sample") if len(cards) == size else f"{len(cards):,} of {size:,} samples"
     return cards, shown
+
+
+def _frames_by_path(sample: Any) -> dict[str, Frames]:
+    """Return the frames of each tensor that can be drawn. A tensor that appears under several paths is drawn once."""
+    distinct = {id(tensor): (path, tensor) for path, tensor in reversed(list(tensors(sample)))}
+    found = {path: frames_of(_unpacked(sample, path, tensor)) for path, tensor in reversed(distinct.values())}
+    return {path: frames for path, frames in found.items() if frames}
 
 
 def _unpacked(sample: Any, path: str, tensor: Any) -> Any:
@@ -63,7 +69,7 @@ def _unpacked(sample: Any, path: str, tensor: Any) -> Any:
 
 
 def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:
-    """The captions of these samples, which a recipe that trains on embeddings leaves unread in its manifest."""
+    """Read these samples' captions from the manifest, since a recipe that trains on embeddings does not load them."""
     source = pipe.stages[0].with_captions(_CAPTIONS) if isinstance(pipe.stages[0], Source) else None
     if source is None:
         return {}
@@ -74,7 +80,7 @@ def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def _caption(sample: Any, row: Mapping[str, Any]) -> str:
-    """The sample's own text, else that of its row in the table, else its class."""
+    """Return the sample's text, or else the text of its row in the table, or else its class."""
     fields = [*(sample.items() if isinstance(sample, dict) else ()), *leaves(sample), *row.items()]
     for name, value in fields:
         if _IS_CAPTION.search(str(name)) and isinstance(value, str | list) and (text := _text(value)):
@@ -87,20 +93,22 @@ def _caption(sample: Any, row: Mapping[str, Any]) -> str:
 
 
 def _text(value: Any) -> str:
-    """Of a caption, or of the turns of a conversation."""
+    """Return the text of a caption, or of all turns of a conversation."""
     if isinstance(value, list):
         return " / ".join(filter(None, map(_text, value)))
-    return _text(value.get("value")) if isinstance(value, dict) else value if isinstance(value, str) else ""
+    if isinstance(value, dict):
+        return _text(value.get("value"))
+    return value if isinstance(value, str) else ""
 
 
 def _add_strips(cards: list[Card], found: list[dict[str, Frames]]) -> None:
     latents: dict[tuple[str, int], list[torch.Tensor]] = defaultdict(list)
-    for own in found:
-        for path, frames in own.items():
+    for sample_frames in found:
+        for path, frames in sample_frames.items():
             if frames.values.is_floating_point():
                 latents[path, frames.values.shape[3]].append(frames.values)
     pictures = {key: iter(projected(values)) for key, values in latents.items()}
-    for card, own in zip(cards, found, strict=True):
-        for path, frames in own.items():
+    for card, sample_frames in zip(cards, found, strict=True):
+        for path, frames in sample_frames.items():
             key, is_latent = (path, frames.values.shape[3]), frames.values.is_floating_point()
             card.strips[f"{path} {frames.shape}"] = next(pictures[key]) if is_latent else frames.values

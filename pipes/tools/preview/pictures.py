@@ -1,4 +1,4 @@
-"""Tensors as something to look at: pixels as they are, latents by their three main components."""
+"""Converts tensors to pictures: pixels as they are, and latents by their first three principal components."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ import torch
 from ...tensors.computed import Affine, Converted
 from ...tensors.lazy import Lazy, Tensorlike
 
-FRAMES = 4  # shown of a clip
+FRAMES = 4  # the number shown of each clip
 NOT_FINITE = torch.tensor([255, 0, 255], dtype=torch.uint8)
 
 
 @dataclass(frozen=True)
 class Frames:
     values: torch.Tensor  # [F, H, W, C]: uint8 pixels, or float32 latents
-    shape: list[int]  # of the sample's tensor
+    shape: list[int]  # the shape of the sample's tensor
 
 
 def frames_of(value: Tensorlike) -> Frames | None:
-    """A few frames, evenly spaced, unless the tensor is no picture, clip or latent."""
+    """Return a few evenly spaced frames, or None if the tensor is not an image, a clip or a latent."""
     sizes = list(value.shape)
     while len(sizes) > 3 and sizes[0] == 1:
         sizes.pop(0)
@@ -47,7 +47,7 @@ def frames_of(value: Tensorlike) -> Frames | None:
 
 
 def projected(latents: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """[F, H, W, C] to RGB, all by one projection, so that equal colours are equal values in every sample."""
+    """Project [F, H, W, C] latents to RGB. All share one projection, so equal values have equal colours."""
     points = torch.cat([latent.flatten(0, 2) for latent in latents]).double()
     points = points[points.isfinite().all(1)]
     points = points[:: len(points) // 100_000 + 1] if len(points) else points.new_zeros(1, points.shape[1])

@@ -1,4 +1,4 @@
-"""Laying out a contact sheet: a card a sample."""
+"""Lays out a contact sheet, with one card per sample."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Card:
 def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
     font = _font()
     strips = [[_strip(label, frames, font) for label, frames in card.strips.items()] for card in cards]
-    width = max(MIN_CARD, *(sum(strip.width + MARGIN for strip in own) + MARGIN for own in strips))
+    width = max(MIN_CARD, *(sum(strip.width + MARGIN for strip in row) + MARGIN for row in strips))
     captions = [_wrapped(card.caption, width - 2 * MARGIN, font) for card in cards]
     text_height = LINE * (1 + max(map(len, captions)))
     height = 2 * MARGIN + text_height + any(strips) * (TILE + LINE)
@@ -34,16 +34,16 @@ def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
         "RGB", (MARGIN + columns * (width + MARGIN), 2 * MARGIN + LINE + rows * (height + MARGIN)), _PAPER
     )
     draw = ImageDraw.Draw(sheet)
-    draw.text((MARGIN, MARGIN), _ending(title, sheet.width - 2 * MARGIN, font), _FAINT, font)
-    for place, (card, own, caption) in enumerate(zip(cards, strips, captions, strict=True)):
+    draw.text((MARGIN, MARGIN), _truncate_left(title, sheet.width - 2 * MARGIN, font), _FAINT, font)
+    for place, (card, card_strips, caption) in enumerate(zip(cards, strips, captions, strict=True)):
         left = MARGIN + place % columns * (width + MARGIN)
         top = 2 * MARGIN + LINE + place // columns * (height + MARGIN)
         draw.rounded_rectangle((left, top, left + width, top + height), 6, _CARD)
         left, top = left + MARGIN, top + MARGIN
-        draw.text((left, top - GAP), _ending(card.key, width - 2 * MARGIN, font), _FAINT, font)
+        draw.text((left, top - GAP), _truncate_left(card.key, width - 2 * MARGIN, font), _FAINT, font)
         for number, line in enumerate(caption, 1):
             draw.text((left, top - GAP + number * LINE), line, _INK, font)
-        for strip in own:
+        for strip in card_strips:
             sheet.paste(strip, (left, top + text_height))
             left += strip.width + MARGIN
     return sheet
@@ -57,7 +57,7 @@ def _font() -> Font:
 
 
 def _drawable(text: str, font: Font) -> str:
-    """A bitmap font fails on anything beyond Latin-1, and a line break would leave its card."""
+    """Return `text` on one line, so that it stays on its card. A bitmap font also needs it limited to Latin-1."""
     text = " ".join(text.splitlines())
     return text if isinstance(font, ImageFont.FreeTypeFont) else text.encode("latin-1", "replace").decode("latin-1")
 
@@ -75,8 +75,8 @@ def _strip(label: str, frames: torch.Tensor, font: Font) -> Image.Image:
     return strip
 
 
-def _ending(text: str, width: int, font: Font) -> str:
-    """As much of its end as fits, which is where keys differ."""
+def _truncate_left(text: str, width: int, font: Font) -> str:
+    """Return as much of the end of `text` as fits, because keys differ at their end."""
     text = _drawable(text[-400:], font)
     while font.getlength(text) > width:
         text = f"...{text[4:]}"
