@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from ...core.bad_files import BadFilePolicy
 from ...core.context import TableContext
 from ...core.stage import Source
 from ...core.table import KEY, TEXT
@@ -73,7 +74,7 @@ def _in_manifest(pipe: Pipe, keys: list[str]) -> dict[str, dict[str, Any]]:
     source = pipe.stages[0].with_captions(_CAPTIONS) if isinstance(pipe.stages[0], Source) else None
     if source is None:
         return {}
-    table = source.table(TableContext(source.storage, tables_of, problems=[]))
+    table = source.table(TableContext(source.storage, tables_of, bad_files=BadFilePolicy(collected=[])))
     rows = pc.index_in(pa.array(keys, TEXT), value_set=table.text(KEY)).to_numpy()
     columns = table.fetch(rows)
     return {key: {name: values[place] for name, values in columns.items()} for place, key in enumerate(keys)}
