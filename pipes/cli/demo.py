@@ -20,20 +20,18 @@ SAMPLES, KILL_AFTER = 20, 3  # an epoch has five steps
 
 
 def main(args: Namespace) -> int:
-    narrate = (lambda line: None) if args.json else say
+    log = (lambda line: None) if args.json else say
     with tempfile.TemporaryDirectory(prefix="latentpipes-demo-") as folder:
         work = Path(folder)
         data_dir = synthesize("mochi_latents", work / "data", SAMPLES)
-        narrate(f"1. Wrote {SAMPLES} samples in Mochi's layout to a temporary folder.")
+        log(f"1. Wrote {SAMPLES} samples in Mochi's layout to a temporary folder.")
         loader = demo_trainer.make_loader(data_dir, workers=0)
         expected = [_digest(batch) for _ in range(demo_trainer.EPOCHS) for batch in loader]
-        narrate(f"2. Ran {demo_trainer.EPOCHS} epochs of {len(loader)} steps without interruption, with no workers.")
+        log(f"2. Ran {demo_trainer.EPOCHS} epochs of {len(loader)} steps without interruption, with no workers.")
         killed = _train(data_dir, work, workers=2, kill_after=KILL_AFTER)
-        narrate(
-            f"3. Ran them again in a child process with 2 workers, and sent it SIGKILL after step {KILL_AFTER - 1}."
-        )
+        log(f"3. Ran them again in a child process with 2 workers, and sent it SIGKILL after step {KILL_AFTER - 1}.")
         _train(data_dir, work, workers=1)
-        narrate("4. Resumed from its checkpoint in a new process with 1 worker.")
+        log("4. Resumed from its checkpoint in a new process with 1 worker.")
         got = [_digest(torch.load(path, weights_only=True)) for path in sorted(work.glob("batch_*"))]
     steps = [
         (*divmod(number, len(loader)), "killed" if number < KILL_AFTER else "resumed", wanted, seen)

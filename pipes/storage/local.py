@@ -17,9 +17,9 @@ from typing import TypeVar
 from ..errors import PipeError, SampleError, StorageError
 from . import prefetch
 from .counters import IO_COUNTERS
-from .descriptors import Descriptor, DescriptorTable
 from .file import File, changed_file_error, missing_file_error
 from .latency import Latency, watch_for_waits
+from .lru import Descriptor, DescriptorTable
 from .threads import about_to_wait, parallel_map
 
 T = TypeVar("T")

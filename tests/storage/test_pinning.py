@@ -87,11 +87,11 @@ def test_a_held_file_costs_16_bytes():
     pins, old, new = FileVersions(), MemoryFile("a", b""), MemoryFile("a", b"")
     new.stamp = "new"
     for index in range(20_000):
-        pins.hold(f"/data/{index}", old)
+        pins.check(f"/data/{index}", old)
     pins.stop_recording()
     assert len(pickle.dumps(pins)) < 16 * 20_000 + 1000
     for index in range(0, 20_000, 97):
-        pins.hold(f"/data/{index}", old)
-        pins.hold(f"/other/{index}", new)
+        pins.check(f"/data/{index}", old)
+        pins.check(f"/other/{index}", new)
         with pytest.raises(SampleError, match=CHANGED):
-            pins.hold(f"/data/{index}", new)
+            pins.check(f"/data/{index}", new)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from ...errors import warn
 from ..counters import IO_COUNTERS
-from ..descriptors import Descriptor, DescriptorTable
+from ..lru import Descriptor, DescriptorTable
 from ..threads import about_to_wait, keyed_lock
 from . import log
 from .folder import NO_LOCKS, Cache, release, remove

@@ -153,9 +153,8 @@ class RemoteCatalog(RemoteContext):
     def _warn_denied(self, files: Sequence[str]) -> None:
         credentials = self.client.credentials
         if credentials.withheld_for(files[0]):
-            raise AccessDeniedError(
-                f"{paths.shown(files[0])}: access is denied (status 403). {credentials.advice(files[0])}"
-            )
+            advice = credentials.advice(files[0])
+            raise AccessDeniedError(f"{paths.shown(files[0])}: access is denied (status 403). {advice}")
         examples = format_list([paths.shown(path) for path in files[:3]]) + (", ..." if len(files) > 3 else "")
         warn(
             f"treated as missing: {examples} ({len(files):,} in all). "

@@ -71,7 +71,7 @@ class Client:
         raise StorageError(f"cannot connect to {paths.shown(url)}: {cause}. Check the URL and storage_options.")
 
     def _new_driver(self, url: str, scheme: str, host: str, options: dict[str, Any]) -> Driver:
-        by_size, driver_for = _compares_size(options), partial(self._driver, redirected=True)
+        driver_for = partial(self._driver, redirected=True)
         options.pop("compare", None)
         if paths.is_web(url):
             return HttpDriver(options, driver_for)
@@ -79,10 +79,14 @@ class Client:
             return S3Driver(host, options)
         if scheme in ("gs", "gcs"):
             return GcsDriver(options, driver_for)
-        return HubDriver(options, driver_for) if is_hub(url) else FsspecDriver(url, options, by_size)
+        return HubDriver(options, driver_for) if is_hub(url) else FsspecDriver(url, options, self._by_size(url))
 
     def _by_size(self, url: str) -> bool:
-        return _compares_size(self.credentials.options_for(url))
+        """Return whether to ignore versions, as is needed when each replica of a server reports a different one."""
+        compare = self.credentials.options_for(url).get("compare", "version")
+        if compare not in ("version", "size"):
+            raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
+        return bool(compare == "size")
 
     def endpoint(self, url: str) -> str:
         """Return the endpoint of `url`, which distinguishes servers that have a bucket of the same name."""
@@ -221,14 +225,6 @@ def _final_error(status: int, cause: str, shown: str, advice: str) -> PipeError:
         text = f"{shown}: access is denied ({cause}). {advice}"
         return AccessDeniedError(text) if status == 403 else StorageError(text)
     return StorageError(f"{shown}: the request failed ({cause}). Check the URL and storage_options.")
-
-
-def _compares_size(options: dict[str, Any]) -> bool:
-    """Return whether to ignore versions, as is needed when each replica of a server reports a different one."""
-    compare = options.get("compare", "version")
-    if compare not in ("version", "size"):
-        raise RecipeError(f"storage_options has compare={compare!r}. Give 'version' or 'size'.")
-    return bool(compare == "size")
 
 
 def _strings_in(value: object) -> Iterator[str]:

@@ -9,10 +9,6 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
-MAX_REQUESTS = 128  # in flight from one process, and the size of each connection pool
-CONNECT_SECONDS = 15
-READ_SECONDS = 30  # the timeout between two bytes, so that a long download does not time out
-
 
 class FileInfo(NamedTuple):
     size: int  # -1 if the reply does not include it

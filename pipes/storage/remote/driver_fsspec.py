@@ -8,7 +8,8 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from ...errors import MissingPackageError, RecipeError
-from .driver import MAX_REQUESTS, Driver, FileInfo, HttpStatusError, Page, Reply, one_chunk, plain_etag
+from .driver import Driver, FileInfo, HttpStatusError, Page, Reply, one_chunk, plain_etag
+from .loop import MAX_REQUESTS
 
 T = TypeVar("T")
 

@@ -36,9 +36,8 @@ class GcsDriver(HttpDriver):
     async def get(self, url: str, start: int, end: int) -> AsyncIterator[Reply]:
         if not self._system.split_path(url)[1]:
             raise HttpStatusError(404)
-        async with self._range(
-            self._system.url(url) + self._billing, await self._auth_headers(), start, end, url
-        ) as reply:
+        address = self._system.url(url) + self._billing
+        async with self._range(address, await self._auth_headers(), start, end, url) as reply:
             yield reply
 
     async def list(self, url: str, token: str | None) -> Page:

@@ -17,19 +17,8 @@ from ...errors import RecipeError, SampleError
 from ...extras import import_extra
 from ...messages import suggest
 from .credentials import is_same_server
-from .driver import (
-    CONNECT_SECONDS,
-    MAX_REQUESTS,
-    READ_SECONDS,
-    Driver,
-    FileInfo,
-    HttpStatusError,
-    Page,
-    Reply,
-    one_chunk,
-    parse_range,
-    plain_etag,
-)
+from .driver import Driver, FileInfo, HttpStatusError, Page, Reply, one_chunk, parse_range, plain_etag
+from .loop import CONNECT_SECONDS, MAX_REQUESTS, READ_SECONDS
 
 # As in fsspec's HTTP file system: `client_kwargs` go to the session, and the rest with each request.
 OPTIONS = ("client_kwargs", "headers", "cookies", "auth", "params", "proxy", "proxy_auth", "ssl", "timeout")

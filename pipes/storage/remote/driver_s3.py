@@ -9,19 +9,8 @@ from typing import Any
 
 from ...errors import RecipeError
 from ...extras import import_extra
-from .driver import (
-    CONNECT_SECONDS,
-    MAX_REQUESTS,
-    READ_SECONDS,
-    Driver,
-    FileInfo,
-    HttpStatusError,
-    Page,
-    Reply,
-    bucket_page,
-    parse_range,
-    plain_etag,
-)
+from .driver import Driver, FileInfo, HttpStatusError, Page, Reply, bucket_page, parse_range, plain_etag
+from .loop import CONNECT_SECONDS, MAX_REQUESTS, READ_SECONDS
 
 # These error codes come with status 400 or 409, but are transient.
 _TRANSIENT = {

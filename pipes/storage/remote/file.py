@@ -44,12 +44,12 @@ class RemoteContext:
 class RemoteFile(File):
     remote = True
 
-    def __init__(self, origin: RemoteContext, url: str, shown: str, info: FileInfo) -> None:
+    def __init__(self, context: RemoteContext, url: str, shown: str, info: FileInfo) -> None:
         # Without a version a change cannot be detected, so cached bytes are valid only for this run.
-        super().__init__(shown, info.size, f"{info.size}-{info.version or origin.started}")
-        self.network = NetworkFile(origin.client, url, shown, info, self.stamp)
-        self._origin, self._key = origin, self.network.identity
-        self._entry = CacheEntry(origin.cache, "ranges", self._key) if origin.caches_ranges else None
+        super().__init__(shown, info.size, f"{info.size}-{info.version or context.started}")
+        self.network = NetworkFile(context.client, url, shown, info, self.stamp)
+        self._context, self._key = context, self.network.identity
+        self._entry = CacheEntry(context.cache, "ranges", self._key) if context.caches_ranges else None
         self._copy: File | None = None
         self._one_pass: File | None = None
 
@@ -115,7 +115,7 @@ class RemoteFile(File):
                 with suppress(OSError):
                     self._entry.add_locked(descriptor, [(start, data)])
         if not self.has(start, len(data)):
-            self._origin.kept.add(self._key, start, data)
+            self._context.kept.add(self._key, start, data)
 
     @contextmanager
     def read_once(self) -> Iterator[None]:
@@ -143,7 +143,7 @@ class RemoteFile(File):
                 raise copy.copy(pieces)  # a copy, because each sample fills in its key
             if pieces and (found := pieces.find(offset, length)):
                 return found
-        return self._origin.kept.find(self._key, offset, length)
+        return self._context.kept.find(self._key, offset, length)
 
     def _fill(self, parts: list[tuple[int, memoryview]]) -> list[tuple[int, memoryview]]:
         """Fill the parts that need no request, and return the rest."""
@@ -153,7 +153,7 @@ class RemoteFile(File):
                 _copy_out(found, offset, part)
                 if len(found[1]) > SMALL:  # a large file is not needed after its batch
                     for scope in prefetch.active.get()[-1:]:
-                        scope.at_exit[self, found[0]] = partial(self._origin.kept.drop, self._key, found[0])
+                        scope.at_exit[self, found[0]] = partial(self._context.kept.drop, self._key, found[0])
             elif not (
                 self._entry and self.has(offset, len(part)) and self._entry.scatter((offset,), len(part), part, (0,))
             ):
@@ -161,7 +161,7 @@ class RemoteFile(File):
         return rest
 
     def _local_copy(self) -> File:
-        self._copy = DerivedFile(self._origin.cache, self.network, "download", self.network.download_to, self.size)
+        self._copy = DerivedFile(self._context.cache, self.network, "download", self.network.download_to, self.size)
         return self._copy
 
     def store(self, pieces: ByteRanges) -> None:

@@ -1,4 +1,4 @@
-"""Runs this process's event loop. A forked child starts a new one, and never touches its parent's connections."""
+"""Runs the event loop and sets its limits. A forked child starts a new loop, and never touches its parent's."""
 
 import asyncio
 import atexit
@@ -10,9 +10,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..threads import about_to_wait, keyed_lock
-from .driver import MAX_REQUESTS, Driver
+from .driver import Driver
 
 T = TypeVar("T")
+
+MAX_REQUESTS = 128  # in flight from one process, and the size of each connection pool
+CONNECT_SECONDS = 15
+READ_SECONDS = 30  # the timeout between two bytes, so that a long download does not time out
 
 
 class NetworkLoop:
