@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..config import load_recipe
+from ..config.load import load_recipe
 from ..loader import Loader
 
 EPOCHS, BATCH_SIZE = 2, 4

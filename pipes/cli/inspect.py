@@ -16,7 +16,7 @@ from ..tools.inspect import Findings, inspect
 from ..tools.inspect.contents import items_of
 from ..tools.inspect.draft import shown
 from ..tools.inspect.kinds import SIZES, FileKind
-from ..tools.inspect.signs import LayoutMatch
+from ..tools.inspect.layouts import LayoutMatch
 from ..tools.inspect.suggest import as_yaml
 from ..tools.inspect.trial import Trial
 from .source import as_word, split
@@ -87,7 +87,7 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         "recipe": best.get("recipe"),
         "command": best.get("command"),
         "fits": fits,
-        "near_misses": [{"recipe": x.sign.recipe, "error": str(x.trial.error)} for x in found.misses],
+        "near_misses": [{"recipe": x.recipe, "error": str(x.trial.error)} for x in found.misses],
         "yaml": text,
         "samples": trial.count,
         "batch": [{"key": key, "shape": x.shape, "dtype": x.dtype} for key, x in items_of(trial.batch or {}).items()],
@@ -118,7 +118,7 @@ def _fit(fit: LayoutMatch) -> dict[str, Any]:
     folders = fit.params["data_dir"]
     params = fit.params | {"data_dir": shown(folders) if isinstance(folders, str) else list(map(shown, folders))}
     words = [as_word(key, value) for key, value in params.items()]
-    name = fit.sign.recipe
+    name = fit.recipe
     return {"recipe": name, "params": params, "command": shlex.join(["latentpipes", "run", name, *words])}
 
 

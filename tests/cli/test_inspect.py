@@ -93,7 +93,7 @@ def test_it_names_the_recipe_of_a_url(inspect, dataset, name):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_its_yaml_gives_every_sample_with_its_own_partners(cli, tmp_path, layout):
+def test_its_yaml_gives_every_sample_with_its_sidecar_files(cli, tmp_path, layout):
     (root := tmp_path / "data").mkdir()
     fields = LAYOUTS[layout](root)
     ran = cli("inspect", "data", "--yaml", *["--no-recipe"] * layout.startswith("tars"))
@@ -116,7 +116,7 @@ def test_what_it_prints(cli, tmp_path):
     assert "mean float32 [4, 3, 4, 6], [4, 3, 5, 6]" in lines
     assert "t5/**/*.safetensors pair by name: 11 pairs; 1 of vae/**/*.safetensors alone." in ran.out
     assert any(line.startswith("Cannot read") and "empty" in line for line in lines)
-    assert "missing: drop" in lines and "It leaves out 1 sample without a partner file." in lines
+    assert "missing: drop" in lines and "It leaves out 1 sample without a sidecar file." in lines
 
 
 def test_it_keeps_the_splits_of_a_dataset_apart(inspect, tmp_path):

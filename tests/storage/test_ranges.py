@@ -259,14 +259,14 @@ def test_each_overlaps_waits_keeps_order_and_nests(data, web, monkeypatch):
     web.delay = 0.1
 
     def read_ten(start):
-        return storage.each(lambda name: storage.open(f"{web.url}/{name}").read(), names[start:][:10], web.url)
+        return storage.each(lambda name: storage.open(f"{web.url}/{name}").read(), names[start:][:10])
 
-    assert [item for ten in storage.each(read_ten, range(0, 100, 10), web.url) for item in ten] == expected
+    assert [item for ten in storage.each(read_ten, range(0, 100, 10)) for item in ten] == expected
     assert 10 < web.peak <= threads.MAX_THREADS + 1
     here = threading.get_ident()
-    assert set(storage.each(lambda start: read_ten(start) and threading.get_ident(), [0, 10], web.url)) == {here}
+    assert set(storage.each(lambda start: read_ten(start) and threading.get_ident(), [0, 10])) == {here}
     with pytest.raises(SampleError, match="/first"):
-        storage.each(lambda name: storage.open(f"{web.url}/{name}"), ["0-0", "first", "second"], web.url)
+        storage.each(lambda name: storage.open(f"{web.url}/{name}"), ["0-0", "first", "second"])
 
 
 def test_the_rows_of_a_batch_parse_their_shard_once(data, web):
@@ -276,7 +276,7 @@ def test_the_rows_of_a_batch_parse_their_shard_once(data, web):
     def footer(file):
         return file.read(file.size - 8)
 
-    results = storage.each(lambda url: storage.open(url).parsed(footer), [f"{web.url}/shard"] * 50, web.url)
+    results = storage.each(lambda url: storage.open(url).parsed(footer), [f"{web.url}/shard"] * 50)
     assert results == [shard[-8:]] * 50
     assert len(web.requests) == 2
 
@@ -288,9 +288,9 @@ def test_blocks_and_each_nest_either_way(data, web):
     web.delay = 0.1
     web.reset()
     with storage.prefetch((file, offset, 9) for offset in offsets):
-        assert storage.each(lambda offset: file.read(offset, 9), offsets, web.url) == expected
+        assert storage.each(lambda offset: file.read(offset, 9), offsets) == expected
     assert len(web.requests) == len(offsets)
     web.reset()
-    assert storage.each(lambda offset: read_rows(storage, file, [offset], 9), offsets, web.url) == expected
+    assert storage.each(lambda offset: read_rows(storage, file, [offset], 9), offsets) == expected
     assert len(web.requests) == len(offsets)
     assert web.peak > 3
