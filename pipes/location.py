@@ -1,4 +1,4 @@
-"""A path for recipes to look around with."""
+"""Defines `Location`, the path object with which recipes list and read files."""
 
 import copy
 import os
@@ -41,7 +41,7 @@ class Location(os.PathLike[str]):
 
     @property
     def parent(self) -> "Location":
-        """A bucket or a host is its own parent, as / is."""
+        """Return the folder above. The parent of a bucket or a host is itself, as for /."""
         above = paths.parent(self._path)
         return self if above.endswith(":/") else self / above
 
@@ -52,19 +52,19 @@ class Location(os.PathLike[str]):
         return self.storage.is_folder(self._path)
 
     def find(self, *patterns: str, recursive: bool = False, required: bool = False) -> list[str]:
-        """Sorted relative paths of the files that match, as in `list_files`. If `required`, none is an error."""
+        """Return the sorted relative paths that match, as in `list_files`. If `required`, raise if there are none."""
         return (find_some if required else find)(self.storage, self._path, patterns, recursive)
 
     def read_bytes(self) -> bytes:
         return self.storage.open(self._path).read()
 
     def read_text(self, encoding: str | None = None) -> str:
-        """With LF line ends. `encoding` is needed for text that is not Unicode."""
+        """Return the text with LF line ends. `encoding` is needed for text that is not Unicode."""
         return decode_text(self.storage.open(self._path), encoding=encoding)
 
     def read_json(self) -> Any:
         return read_json(self.storage.open(self._path))
 
     def tensor_names(self, pattern: str = "*") -> list[str]:
-        """The keys of a safetensors file that match, from its header."""
+        """Return the keys of a safetensors file that match. Only its header is read."""
         return list(matching(pattern, read_header(self.storage.open(self._path)).tensors))

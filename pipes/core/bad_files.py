@@ -1,21 +1,25 @@
 """Decides what happens to a file that is found to be bad while the table is built. See docs/resuming.md."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import SampleError, warn
 from ..messages import format_count, format_list
+from ..storage.signatures import unsigned
 
 T = TypeVar("T")
+
+ReportLine = Mapping[str, Any]  # a line of a report, plus the report's path as "report" and a list entry's "paths"
 
 
 @dataclass
 class BadFilePolicy:
     """A bad file raises, has its errors collected, keeps its samples in the table, or has them dropped.
 
-    By default it raises. Each source of a pipe gets a copy of the policy, and so a budget to itself.
+    By default it raises. Each source of a pipe gets a copy of the policy, and so a separate budget.
     """
 
     budget: float = 0  # how many bad files may be kept or dropped
@@ -60,6 +64,34 @@ class BadFilePolicy:
         listing = format_list([f"{file}: {cause}" for file, cause in causes.items()], 5, "\n  ")
         warn(f"{effect} the samples of {format_count(len(causes), 'bad file')}:\n  {listing}")
         return True
+
+
+@dataclass
+class Exclusions:
+    """The samples that the `exclude` stages of a source leave out. Earlier stages do not raise for them."""
+
+    lines: Sequence[ReportLine] = ()
+    bad_keys: set[str | None] = field(default_factory=set)  # the excluded samples that a stage has found to be bad
+    file_suffixes: Mapping[str, str] = field(default_factory=dict)  # by key, how the name of its bad file must end
+
+    def covers(self, error: SampleError) -> bool:
+        """Return whether the error's sample or file is excluded."""
+        key = error.key and unsigned(error.key)
+        if (key, False) in self._keys or (key, error.kind == "duplicate") in self._keys:
+            return True
+        suffix = self.file_suffixes.get(key or "")
+        return error.file in self._files or (suffix is not None and str(error.file).endswith(suffix))
+
+    @cached_property
+    def _keys(self) -> set[tuple[str, bool]]:
+        """Return each key, and whether it is excluded only as a duplicate."""
+        return {(line["key"], line.get("kind") == "duplicate") for line in self.lines if line["key"]}
+
+    @cached_property
+    def _files(self) -> set[str]:
+        """Return the listed paths, and the missing files of records that a report knows only by their position."""
+        missing = {x.get("file", "") for x in self.lines if x.get("kind") == "missing" and "#" in (x["key"] or "")}
+        return missing | {path for line in self.lines for path in line.get("paths", ())}
 
 
 def _combined(errors: Sequence[SampleError], summary: str) -> SampleError:

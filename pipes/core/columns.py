@@ -1,4 +1,4 @@
-"""Users' own values as Arrow columns."""
+"""Converts the user's tables and values to Arrow columns."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 def typed_column(name: str, values: Iterable[Any]) -> pa.ChunkedArray:
-    """Of the one type that holds all of `values`."""
+    """Return `values` as a column of the one type that holds all of them."""
     parts, rest = [], iter(values)
     while chunk := [value if type(value) in _PLAIN else _plain(value) for value in islice(rest, CHUNK)]:
         parts.append(_converted(name, lambda: pa.table({name: pa.array(chunk)})))
@@ -46,14 +46,13 @@ def _plain(value: Any) -> Any:
 
 
 def to_arrow(rows: Any) -> pa.Table:
-    """A copy of a pandas or Arrow table, a dict of columns or a list of dicts."""
+    """Return an Arrow copy of a pandas or Arrow table, a dict of columns or a list of dicts."""
     if hasattr(rows, "reset_index") and hasattr(rows, "columns"):  # pandas, whose index is a column if it is named
         rows = rows.reset_index(drop=not any(rows.index.names))
-        series = {name: column.astype(object).where(column.notna(), None) for name, column in rows.items()}
-        rows = _distinct(series, len(rows.columns))
+        rows = _by_name([(name, column.astype(object).where(column.notna(), None)) for name, column in rows.items()])
     elif hasattr(rows, "__arrow_c_stream__"):
         rows = pa.table(rows)
-        rows = _distinct(dict(zip(rows.column_names, rows.columns, strict=True)), rows.num_columns)
+        rows = _by_name(list(zip(rows.column_names, rows.columns, strict=True)))
     elif isinstance(rows, Iterable) and not isinstance(rows, Mapping | str | bytes):
         records = list(rows)
         if all(isinstance(record, Mapping) for record in records):
@@ -70,10 +69,10 @@ def to_arrow(rows: Any) -> pa.Table:
     return pa.table(columns).combine_chunks()
 
 
-def _distinct(columns: dict[Any, Any], count: int) -> dict[Any, Any]:
-    if len(columns) < count:
+def _by_name(columns: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(dict(columns)) < len(columns):
         raise RecipeError("two columns of the table have one name. Rename one of them.")
-    return columns
+    return dict(columns)
 
 
 def _column(name: Any, values: Any) -> pa.Array | pa.ChunkedArray:

@@ -1,10 +1,10 @@
-"""What sources and table stages get while they run: the storage, and what to do about bad rows."""
+"""The context that sources and table stages run in: it builds tables, finds files and reports bad ones."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -15,13 +15,12 @@ from ..errors import RecipeError, SampleError, warn
 from ..storage import Storage, member_path
 from ..storage.paths import PathLike, join, normalize
 from .arguments import as_list
-from .bad_files import BadFilePolicy
+from .bad_files import BadFilePolicy, Exclusions
 from .columns import to_arrow
-from .exclusion import Exclusions
 from .identity import with_groups, with_keys
 from .listing import find_some
 from .shards import shard_columns
-from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes
+from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes, rows_where
 from .trust import expect_servers
 
 T = TypeVar("T")
@@ -31,10 +30,12 @@ Missing = Literal["error", "drop"]
 
 @dataclass
 class TableContext:
+    """The state that the stages of one source share while its table is built."""
+
     storage: Storage
-    tables_of: Callable[[Any], Sequence[Table]]  # of another pipe: one for each of its sources
-    source: int = 0  # of a mix
-    stage: str = ""
+    tables_of: Callable[[Any], Sequence[Table]]  # builds another pipe's tables, one for each source
+    source: int = 0  # the source's index in a mix
+    stage: str = ""  # the name of the running stage, for errors
     bad_files: BadFilePolicy = field(default_factory=BadFilePolicy)
     exclusions: Exclusions = field(default_factory=Exclusions)
     dropped: int = 0  # samples that `missing="drop"` left out
@@ -54,55 +55,49 @@ class TableContext:
         root: PathLike | None = None,
         ranges: Mapping[str, tuple[str, str]] | None = None,
     ) -> Table:
-        """What a source returns. The arguments are those of `from_table`."""
+        """Build the table that a source returns. The arguments are those of `from_table`."""
         data, folder = to_arrow(rows), normalize("." if root is None else root)
         if not len(data):
             raise RecipeError(f"{self.stage}: the table has no rows.")
         names, numbers = shard_columns(["table"], [len(data)])
         table = Table(data.append_column(NAME, names).append_column(ROW, numbers), folder)
-        table = replace(
-            table, identifying=[*as_list(paths), *(x for y in (ranges or {}).values() for x in y)] or table.names
-        )
+        paths, ranges = as_list(paths), ranges or {}
+        table = replace(table, identifying=[*paths, *chain(*ranges.values())] or table.names)
         table = table if key is None else self.keyed(table, key)
-        for name in dict.fromkeys([*as_list(paths), *(ranges or ())]):
+        for name in dict.fromkeys([*paths, *ranges]):
             table = table.with_column(name, forward_slashes(table.text(name)), folder)
-        for name, (offset, size) in (ranges or {}).items():
+        for name, (offset, size) in ranges.items():
             table = table.with_column(name, self._members(table, name, offset, size), folder)
-        if ranges:  # the samples of one archive are no group
+        if ranges:  # the samples of one archive do not form a group
             return with_keys(table, list(ranges), table.names)
-        return with_keys(with_groups(table, as_list(paths), folder), as_list(paths), table.names)
+        return with_keys(with_groups(table, paths, folder), paths, table.names)
 
     def _members(self, table: Table, name: str, offset: str, size: str) -> pa.Array:
-        """Paths that open a range of bytes as a file of its own."""
+        """Return paths that each open a range of bytes as if it were a file."""
         for column in map(table.column, (offset, size)):
             if not pa.types.is_integer(column.type) or column.null_count or pc.min(column).as_py() < 0:
                 raise RecipeError(f"{self.stage}: {offset!r} and {size!r} must hold whole numbers from 0 up.")
         archives = [join(table.origin, path) for path in table.codes(name)[1] if path]
         expect_servers(self.storage, table)
-        self.storage.each(self._hold, archives)
+        self.storage.each(self._pin_version, archives)
         cells = zip(*(table.column(column).to_pylist() for column in (name, offset, size)), strict=True)
         return pa.array([path and member_path(path, "bytes", start, length) for path, start, length in cells], TEXT)
 
-    def _hold(self, path: str) -> None:
-        """Opening a file while the table is built holds the run to that version of it."""
-        with suppress(SampleError):  # its samples fail when they are due
+    def _pin_version(self, path: str) -> None:
+        """Open a file while the table is built, which pins the run to its current version."""
+        with suppress(SampleError):  # its samples fail when they are loaded
             self.storage.open(path)
 
     def keyed(self, table: Table, key: str) -> Table:
-        """With the column `key` as the samples' keys, in place of their numbers."""
+        """Return the table with the column `key` as the samples' keys, in place of their row numbers."""
         keys = table.text(key)
-        empty = keys.is_null().to_numpy(zero_copy_only=False)
-        if empty.any():
-            keys = pc.coalesce(keys, table.text(KEY))
-            rows = np.flatnonzero(empty)
+        if keys.null_count:
             cause = f"the record has no {key!r}. Fill it in, or remove the record."
-            errors = [
-                SampleError(cause, file=table.where(row), kind="missing_key", key=own)
-                for row, own in zip(rows.tolist(), table.keys(rows), strict=True)
-            ]
-            self.refuse(errors, "records have no key")
-        table = table.with_column(NAME, forward_slashes(keys)).marked(empty)
-        return replace(table, data=table.data.drop_columns([ROW]), identifying=(), contents={})
+            errors = {row: SampleError(cause, kind="missing_key") for row in rows_where(keys.is_null())}
+            table = self.reject_rows(table, errors, "records have no key")
+            keys = pc.coalesce(keys, table.text(KEY))
+        table = table.with_column(NAME, forward_slashes(keys))
+        return replace(table.without(ROW), identifying=(), contents={})
 
     def refuse(
         self, errors: Sequence[SampleError], summary: str = "files cannot be used", keepable: Sequence[bool] = ()
@@ -119,8 +114,19 @@ class TableContext:
         keeps = self.bad_files.handle(list(compress(errors, is_new)), can_keep[is_new].tolist(), summary)
         return can_keep & keeps
 
+    def reject_rows(
+        self, table: Table, errors: Mapping[int, SampleError], summary: str, keepable: Sequence[bool] = ()
+    ) -> Table:
+        """Report an error for each of some rows, and return the table with those marked that do not stay."""
+        if not errors:
+            return table
+        rows = np.array(list(errors))
+        for (row, error), key in zip(errors.items(), table.keys(rows), strict=True):
+            error.file, error.key = error.file or table.where(row), key
+        return table.marked(rows[~self.refuse(list(errors.values()), summary, keepable)])
+
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
-        """Sorted relative paths of the files that match, as in `list_files`."""
+        """Return the sorted relative paths of the files that match, as in `list_files`."""
         return find_some(self.storage, root, as_list(patterns), recursive, self.pass_over)
 
     def pass_over(self, errors: Sequence[SampleError]) -> None:
@@ -130,7 +136,7 @@ class TableContext:
 
     @contextmanager
     def notes(self, root: str, *subject: object) -> Iterator[dict[str, Any]]:
-        """What earlier starts on this machine noted of the files under `root`, by name. Changes are kept."""
+        """Yield what earlier runs on this machine cached about the files under `root`, by name. Changes are saved."""
         name = json.dumps([root, *subject])
         known = json.loads(self.storage.remembered(name) or "{}")
         notes = dict(known)
@@ -169,22 +175,20 @@ class TableContext:
         fails_later: bool = False,
         if_all: str = "",
     ) -> Table:
-        """Refuse or drop the rows of `mask`, which have no `what`. They may be spared if loading them `fails_later`.
+        """Report or drop the rows of `mask`, which have no `what`. They can be kept if loading them `fails_later`.
 
-        `if_all` is the fix where every row lacks it.
+        `if_all` is the advice to give when every row lacks it.
         """
-        rows = np.flatnonzero(mask if missing == "error" else mask & ~table.gone())
-        if len(rows) and missing == "drop":
-            self.dropped += len(rows)
-            examples = ", ".join(table.keys(rows[:3])) + (", ..." if len(rows) > 3 else "")
-            warn(f"Dropped {len(rows):,} of {len(table):,} samples that have no {what}: {examples}")
-        elif len(rows):
+        if missing == "error":
+            rows = rows_where(mask)
             fix = if_all if if_all and len(rows) == len(table) > 1 else "Add it, or pass missing='drop'"
             cause = f"this {what} is missing. {fix}."
-            errors = [
-                SampleError(cause, file=file(row), kind="missing", key=key)
-                for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
-            ]
-            stays = self.refuse(errors, f"of {len(table):,} samples have no {what}", [fails_later] * len(errors))
-            return table.marked(rows[~stays])
+            errors = {row: SampleError(cause, file=file(row), kind="missing") for row in rows}
+            return self.reject_rows(
+                table, errors, f"of {len(table):,} samples have no {what}", [fails_later] * len(rows)
+            )
+        if rows := rows_where(mask & ~table.gone()):
+            self.dropped += len(rows)
+            examples = ", ".join(map(table.key, rows[:3])) + (", ..." if len(rows) > 3 else "")
+            warn(f"Dropped {len(rows):,} of {len(table):,} samples that have no {what}: {examples}")
         return table.marked(mask)

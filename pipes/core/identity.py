@@ -1,4 +1,4 @@
-"""What identifies a sample: its key, the group that a split keeps together, and the content of its shard.
+"""Computes what identifies a sample: its key, the group that a split keeps together, and the content of its shard.
 
 All three end up in stored data, so the hashes here may never change.
 """
@@ -16,20 +16,20 @@ from ..storage import File, Storage
 from ..storage.paths import join, parent
 from ..storage.signatures import unsigned_column
 from .spelling import looks_like_file
-from .table import CHUNK, GROUP, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Mask, Table, forward_slashes
+from .table import CHUNK, GROUP, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Table, forward_slashes
 
 _SAMPLE_BYTES = 256  # read at each of three places of a shard
 
 
 def with_groups(table: Table, paths: Sequence[str], root: str | None) -> Table:
-    """Group records by their first path, counted from `root` or else from each record's own manifest.
+    """Group records by their first path, counted from `root` or else from the manifest of each record.
 
     So adding a manifest in another folder, which changes the table's origin, changes no group.
     """
     if not paths:
         return table
     names = _first_path(table, paths)
-    if root is not None or MANIFEST not in table.data.column_names:
+    if root is not None or not table.has(MANIFEST):
         return table.with_column(GROUP, below(names, root or table.origin))
     codes, manifests = table.codes(MANIFEST)
     counts = np.bincount(codes, minlength=len(manifests))
@@ -54,11 +54,12 @@ def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Tab
         if files:
             keys = below(_first_path(table, files), table.roots.get(files[0], table.origin))
         table = table if paths else with_groups(table, files, None)
-        unclear = _is_repeated(keys) | keys.is_null().to_numpy(zero_copy_only=False)
-        if unclear.any():
-            hashed = _joined(keys.filter(unclear), _content_hashes(table.keep(unclear), content))
-            keys = pc.replace_with_mask(keys, pa.array(unclear), hashed)
-        groups = pc.coalesce(table.text(GROUP), keys) if GROUP in table.data.column_names else keys
+        codes = _codes(keys)
+        is_ambiguous = (np.bincount(codes)[codes] > 1) | np.asarray(keys.is_null())
+        if is_ambiguous.any():
+            hashed = _joined(keys.filter(is_ambiguous), _content_hashes(table.keep(is_ambiguous), content))
+            keys = pc.replace_with_mask(keys, pa.array(is_ambiguous), hashed)
+        groups = pc.coalesce(table.text(GROUP), keys) if table.has(GROUP) else keys
         numbers = _occurrences(keys)
         numbered = _joined(keys, pa.array(numbers, mask=numbers == 1).cast(TEXT)) if numbers.max() > 1 else keys
         table = table.with_column(GROUP, groups).with_column(RECORD, numbered)
@@ -67,21 +68,18 @@ def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Tab
 
 def without_plain_groups(table: Table) -> Table:
     """Drop the column of groups if each sample's group is just its key."""
-    is_plain = GROUP in table.data.column_names and table.text(GROUP).equals(table.column(KEY))
+    is_plain = table.has(GROUP) and table.text(GROUP).equals(table.column(KEY))
     return table.without(GROUP) if is_plain else table
 
 
 def group_hashes(table: Table, by: str | None = None) -> Words:
     """Hash each sample's group, or its value in the column `by`, for a split."""
-    columns = table.data.column_names
-    if by is None and GROUP in columns and table.stored(GROUP).type == pa.uint64():
-        hashes: Words = table.stored(GROUP).to_numpy()  # as `precompute` stores them
-        return hashes
-    name = by or next((name for name in (GROUP, RECORD) if name in columns), POSITION)
-    if name == GROUP and table.stored(GROUP).null_count:
-        table = table.with_column(GROUP, pc.coalesce(table.text(GROUP), table.column(KEY)))
-    if name == GROUP:  # `derive` may have copied a signed URL or an absolute path
-        table = table.with_column(GROUP, below(_first_path(table, [GROUP]), table.origin))
+    if by is None and table.has(GROUP) and table.stored(GROUP).type == pa.uint64():
+        return np.asarray(table.stored(GROUP))  # `precompute` stores the hashes
+    name = by or next(filter(table.has, (GROUP, RECORD)), POSITION)
+    if name == GROUP:  # `derive` may have copied a signed URL or an absolute path, or left a cell empty
+        groups = _first_path(table, [GROUP, KEY] if table.stored(GROUP).null_count else [GROUP])
+        table = table.with_column(GROUP, below(groups, table.origin))
     codes, texts = table.codes(NAME if name == POSITION else name)
     digests = b"".join(hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts)
     rows = table.row_numbers() if name == POSITION else None
@@ -113,12 +111,12 @@ def hash_texts(column: pa.Array) -> Words:
         _, offsets, data = part.buffers()
         edges = np.frombuffer(offsets, np.int64, len(part) + 1, 8 * part.offset)
         text = bytes(memoryview(data or b"")[edges[0] : edges[-1]]) + bytes(8)
-        eights: Words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))  # one that starts at each byte
+        windows: Words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))  # 8 bytes from each offset
         lengths = np.diff(edges)
         hashes, rows, done = words(0, lengths), np.arange(len(part)), 0
         while len(rows := rows[lengths[rows] > done]):
-            beyond = (8 * np.maximum(done + 8 - lengths[rows], 0)).view(np.uint64)
-            hashes[rows] = words(hashes[rows], eights[edges[rows] - edges[0] + done] << beyond >> beyond)
+            excess_bits = (8 * np.maximum(done + 8 - lengths[rows], 0)).view(np.uint64)
+            hashes[rows] = words(hashes[rows], windows[edges[rows] - edges[0] + done] << excess_bits >> excess_bits)
             done += 8
         found.append(hashes)
     return np.concatenate(found)
@@ -136,7 +134,7 @@ def below(names: pa.Array, root: str) -> pa.Array:
 
 
 def _names_files(table: Table, name: str) -> bool:
-    if "string" not in str(table.stored(name).type):
+    if not table.is_text(name):
         return False
     values = table.stored(name).drop_null()[:100].to_pylist()
     return 2 * sum(isinstance(x, str) and looks_like_file(x.partition("?")[0]) for x in values) > len(values)
@@ -147,7 +145,7 @@ def _content_hashes(table: Table, names: Sequence[str]) -> pa.Array:
     total = np.zeros(len(table), np.uint64)
     for name in names:
         hashes = words(key_of(name.lower()), hash_texts(unsigned_column(portable_text(table, name))))
-        total += hashes * table.column(name).is_valid().to_numpy(zero_copy_only=False)
+        total += hashes * np.asarray(table.column(name).is_valid())
     return pa.array(np.frombuffer(total.astype(">u8").tobytes().hex().encode(), "S16")).cast(TEXT)
 
 
@@ -157,11 +155,6 @@ def _joined(first: pa.Array, second: pa.Array) -> pa.Array:
 
 def _codes(texts: pa.Array) -> Ints:
     return np.asarray(texts.dictionary_encode(null_encoding="encode").indices, np.int64)
-
-
-def _is_repeated(texts: pa.Array) -> Mask:
-    codes = _codes(texts)
-    return np.asarray(np.bincount(codes)[codes] > 1)
 
 
 def _occurrences(texts: pa.Array) -> Ints:

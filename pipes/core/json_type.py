@@ -1,4 +1,4 @@
-"""The type of a column whose cells are JSON text."""
+"""Defines the Arrow type of a column whose cells are JSON text."""
 
 import pyarrow as pa
 

@@ -1,4 +1,4 @@
-"""Finding files by pattern."""
+"""Finds files by glob pattern."""
 
 import fnmatch
 import re
@@ -26,12 +26,12 @@ def is_clutter(name: str) -> bool:
 
 
 def find(
-    storage: Storage, root: str, patterns: Sequence[str], recursive: bool = True, passed: OnSkipped | None = None
+    storage: Storage, root: str, patterns: Sequence[str], recursive: bool = True, on_skipped: OnSkipped | None = None
 ) -> list[str]:
     """Return the sorted paths, relative to `root`, of the files that match one of `patterns`.
 
-    A pattern without a slash is for the file's name: at any depth if `recursive`. One with a slash is for
-    the whole relative path, where `**` stands for any folders. Only a part that starts with a dot matches a name
+    A pattern without a slash matches the file's name, at any depth if `recursive`. One with a slash matches
+    the whole relative path, where `**` matches any number of folders. Only a part that starts with a dot matches a name
     that does. Extensions match in any letter case.
     """
     split = [(["**"] if recursive and "/" not in pattern else []) + _parts(pattern) for pattern in patterns]
@@ -48,17 +48,17 @@ def find(
         globs = [parts[-1] for parts in split if _folders_match(parts[:-1], folders)]
         matches = dict.fromkeys(filter(_matcher(*map(any_case, globs)), names))
         found += [prefix + name for name in matches]
-        if passed is not None and len(matches) < len(names):
+        if on_skipped is not None and len(matches) < len(names):
             match = _matcher(*(any_case(glob) for glob in globs if any_case(glob) != glob))
             packed = (name for name in names if name.lower().endswith(_COMPRESSED) and name not in matches)
             compressed += [prefix + x for x in packed if match(plain := x.rpartition(".")[0]) and plain not in matches]
-    if passed is not None and compressed:
+    if on_skipped is not None and compressed:
         cause = (
             "this file matches the pattern but is compressed. Unpack it, or add a `pattern` for it. To skip it, "
             "write the extension's dot in brackets, as in '*[.]tar', or `exclude` the report of a check."
         )
         files = [paths.redact(paths.join(root, name)) for name in sorted(compressed)]
-        passed([SampleError(cause, file=file, kind="passed_over") for file in files])
+        on_skipped([SampleError(cause, file=file, kind="passed_over") for file in files])
     return sorted(found)
 
 
@@ -83,34 +83,34 @@ def _folders_match(patterns: Sequence[str], folders: Sequence[str]) -> bool:
 
 
 def find_some(
-    storage: Storage, root: str, patterns: Sequence[str], recursive: bool = True, passed: OnSkipped | None = None
+    storage: Storage, root: str, patterns: Sequence[str], recursive: bool = True, on_skipped: OnSkipped | None = None
 ) -> list[str]:
-    """`find`, where finding nothing is an error that says what is there instead."""
-    if found := find(storage, root, patterns, recursive, passed):
+    """Call `find`, and if nothing matches raise an error that lists what the folder holds."""
+    if found := find(storage, root, patterns, recursive, on_skipped):
         return found
     shown = paths.redact(root)
     if not storage.is_folder(root):
-        raise RecipeError(f"{shown}: there is no such folder. Correct the path.")
+        raise RecipeError(f"{shown}: contents is no such folder. Correct the path.")
     files, folders = storage.list_folder(root)
-    there = format_list(sorted(files + [f"{name}/" for name in folders]), 8)
+    contents = format_list(sorted(files + [f"{name}/" for name in folders]), 8)
     raise RecipeError(
         f"{shown}: no file matches {' or '.join(patterns)}; "
-        f"the folder {f'holds {there}' if there else 'is empty'}. Correct the path or the pattern."
+        f"the folder {f'holds {contents}' if contents else 'is empty'}. Correct the path or the pattern."
     )
 
 
 def expand(storage: Storage, path: str) -> tuple[str, list[str]]:
-    """A file, or a glob of files, as a root and the names below it."""
+    """Resolve a path or glob to a root folder and the relative names of its files."""
     if not is_glob(path) or storage.is_file(path):
         return paths.parent(path), [paths.basename(path)]
     parts = path.split("/")
     first = next(
-        place
-        for place, part in enumerate(parts)
-        if place == len(parts) - 1 or (is_glob(part) and not storage.is_folder("/".join(parts[: place + 1])))
+        index
+        for index, part in enumerate(parts)
+        if index == len(parts) - 1 or (is_glob(part) and not storage.is_folder("/".join(parts[: index + 1])))
     )
     root = "/".join(parts[:first]) or "/"
-    return root, find_some(storage, root, ["/".join(parts[first:])], recursive=False, passed=_raise_first)
+    return root, find_some(storage, root, ["/".join(parts[first:])], recursive=False, on_skipped=_raise_first)
 
 
 def _raise_first(errors: Sequence[SampleError]) -> None:

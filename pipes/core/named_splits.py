@@ -1,4 +1,4 @@
-"""The splits that a dataset names itself: in a column `split`, or in the names of its manifests, folders and files."""
+"""Detects a dataset's predefined splits from a column `split`, or from the names of manifests, folders and files."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,7 +24,7 @@ def named_splits(table: Table) -> pa.Array:
     """Return "train", "val", "test" or null for each sample."""
     columns, found = table.data.column_names, [pa.nulls(len(table), TEXT)]
     for name in (*(x for x in columns if x.lower() == "split"), SPLIT):
-        if name in columns and "string" in str(table.stored(name).type):
+        if name in columns and table.is_text(name):
             found.append(_sides(pc.replace_substring_regex(pc.utf8_trim_whitespace(table.text(name)), "^dev$", "val")))
     for name in (MANIFEST, *[NAME] * (ROW in columns), *table.row_columns):  # files with many samples
         if name in columns:
@@ -32,11 +32,11 @@ def named_splits(table: Table) -> pa.Array:
             found.append(_in_paths([pa.array([f"{file}#" for file in files], TEXT)]).take(codes))
     paths = [table.column(KEY)] if RECORD in columns or ROW not in columns else []
     paths += [below(table.text(x), table.roots[x]) for x in list(table.roots)[:1] if x not in table.row_columns]
-    return pc.coalesce(*found, *[_in_paths(paths)] if paths else [])
+    return pc.coalesce(*found, _in_paths(paths)) if paths else pc.coalesce(*found)
 
 
 def _in_paths(columns: list[pa.Array]) -> pa.Array:
-    """Longer names of folders count only if they make both a train split and a held-out one."""
+    """Detect splits in paths. Longer folder names count only if they give both a train and a held-out split."""
     certain, likely = (
         pc.coalesce(*(_sides(pc.struct_field(pc.extract_regex(paths, pattern), "name")) for paths in columns))
         for pattern in (_IN_PATH, _IN_FOLDER)
@@ -47,5 +47,5 @@ def _in_paths(columns: list[pa.Array]) -> pa.Array:
 
 
 def _sides(names: pa.Array) -> pa.Array:
-    places = pc.index_in(pc.utf8_lower(names), pa.array(list(SIDES), names.type))
-    return pa.array(list(SIDES.values()), TEXT).take(places)
+    indices = pc.index_in(pc.utf8_lower(names), pa.array(list(SIDES), names.type))
+    return pa.array(list(SIDES.values()), TEXT).take(indices)

@@ -1,4 +1,4 @@
-"""Columns of paths that a sample may lack. Loading passes such a sample by, and leaves None."""
+"""Marks path columns whose file a sample may lack. Load stages skip such a sample and leave None."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,9 +18,7 @@ _MARK = b"optional"
 
 
 def as_optional(table: Table, name: str) -> Table:
-    data = table.data
-    field = data.field(name).with_metadata({_MARK: b""})
-    return replace(table, data=data.set_column(data.column_names.index(name), field, data[name]))
+    return table.with_metadata(name, {_MARK: ""})
 
 
 def is_optional(table: Table, name: str) -> bool:
@@ -29,25 +27,25 @@ def is_optional(table: Table, name: str) -> bool:
 
 
 def skips_absent_files(run: F) -> F:
-    """For the `run` of a load stage: it then gets only the samples that have a file."""
+    """Decorate the `run` of a load stage so that it gets only the samples that have a file."""
 
     @wraps(run)
-    def run_present(stage: RowsStage, rows: Rows, **more: Any) -> None:
+    def run_present(stage: RowsStage, rows: Rows, **kwargs: Any) -> None:
         declared = stage.declare()
         name = (declared.reads or [""])[0]
         if not is_optional(rows.table, name) or all(path is not None for path in rows[name]):
-            run(stage, rows, **more)
+            run(stage, rows, **kwargs)
             return
-        places = [place for place, path in enumerate(rows[name]) if path is not None]
-        before: dict[str, Any] = {key: [column[place] for place in places] for key, column in rows.columns.items()}
-        part = replace(rows, columns=dict(before), picks=rows.picks.only(places))
-        if places:
-            run(stage, part, **more)
+        present = [index for index, path in enumerate(rows[name]) if path is not None]
+        before: dict[str, Any] = {key: [column[index] for index in present] for key, column in rows.columns.items()}
+        part = replace(rows, columns=dict(before), picks=rows.picks.only(present))
+        if present:
+            run(stage, part, **kwargs)
         named = [key for key in declared.writes if not is_glob(key)]
         for key in [*named, *(key for key, column in part.columns.items() if column is not before.get(key))]:
             column = [None] * len(rows) if key in named else list(rows.columns.get(key, [ABSENT] * len(rows)))
-            for place, value in zip(places, part.columns.get(key, [ABSENT] * len(places)), strict=True):
-                column[place] = value
+            for index, value in zip(present, part.columns.get(key, [ABSENT] * len(present)), strict=True):
+                column[index] = value
             rows[key] = column
 
     return cast(F, run_present)

@@ -1,4 +1,4 @@
-"""One Arrow row a sample. No Python object stands for a row, so forked workers share all of it."""
+"""The table of samples, one Arrow row each. It holds no Python object per row, so forked workers share all of it."""
 
 import hashlib
 import json
@@ -24,20 +24,20 @@ from .shards import ShardRows
 
 # A sample's position is its NAME, relative to the data's root, and "#" and its ROW if it shares a file.
 NAME, ROW = "__name__", "__row__"
-POSITION = "__position__"  # the two as one text, which was the sample's key up to release 0.2
+POSITION = "__position__"  # NAME and ROW as one string, which was the sample's key up to release 0.2
 RECORD = "__record__"  # the key, where the position would be a line number or a signed URL
 KEY = "__key__"  # the RECORD if there is one, or else the POSITION
 GROUP = "__group__"  # what a split keeps on one side, where that is not the key
 SPLIT = "__split__"  # the split that the dataset names, where no visible column says so
-SOURCE = "__source__"  # which source of a mix
+SOURCE = "__source__"  # the index of its source in a mix
 MANIFEST, LINE = "__manifest__", "__line__"  # where the row was read
 GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
-JOINED = "__joined__"  # starts the names of a joined manifest's own MANIFEST and LINE
+JOINED = "__joined__"  # the prefix of the MANIFEST and LINE columns of a joined manifest
 WEIGHT, CLASS = "__weight__", "__class__"  # how often an epoch draws the row, and what it is balanced by
 HIDDEN = (NAME, ROW, POSITION, RECORD, GROUP, SPLIT, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
 
-_PLACE = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, around its last name
+_LOCATION = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, capturing its base name
 _QUERY = r"^\w+://.*[?@]"  # a URL with a query or a login
 CHUNK = 1 << 16  # rows turned into Python objects at a time
 
@@ -61,38 +61,46 @@ class AppliedSplit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    data: pa.Table  # or `ShardRows`, which acts as one
+    """An immutable Arrow table of one source's samples, with what is known about its columns and shards."""
+
+    data: pa.Table  # or `ShardRows`, which has the same interface
     origin: str  # the data's folder
     roots: Mapping[str, str] = field(default_factory=dict)  # path columns are stored relative to these
-    endings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that a path column was listed by
-    row_columns: Mapping[str, str] = field(default_factory=dict)  # a column of shards: its column of rows
+    endings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the extensions that listed a path column
+    row_columns: Mapping[str, str] = field(default_factory=dict)  # maps a shard column to its row-number column
     shards: str | None = None  # the column that says which shard a sample is in
-    cached_bytes: Sequence[int] = ()  # the room that each shard takes in the cache
+    cached_bytes: Sequence[int] = ()  # the bytes that each shard takes in the cache
     complete: bool = True  # no row has been left out yet
-    formats: Mapping[str, str] = field(default_factory=dict)  # of a column of shards, whatever their names say
-    identifying: Sequence[str] = ()  # where positions are only the numbers of records: the columns that tell them apart
+    formats: Mapping[str, str] = field(default_factory=dict)  # a shard column's format, whatever the extension
+    identifying: Sequence[str] = ()  # the columns that tell records apart, if positions are only row numbers
     unfetched: Sequence[str] = ()  # columns that table stages and buckets can use, and that samples do not get
     unpacks: bool = False  # reading any row of a shard puts all of it in the cache
     contents: Mapping[str, int | None] = field(default_factory=dict)  # each shard's content digest, if it is known
     splits: Sequence[AppliedSplit] = ()
     matched_reports: Sequence[str] = ()  # the reports of `exclude` stages that have named one of its rows
-    file: MappedTable | None = None  # that `data`, or some of it, lies in
+    file: MappedTable | None = None  # the memory-mapped file that holds some or all of `data`
 
     def __len__(self) -> int:
         return int(self.data.num_rows)
 
     def __getstate__(self) -> dict[str, Any]:
         shared = self.file is not None and self.file.data is self.data and self.file.can_be_sent()
-        own = {"data": self.file if shared else self.data, "file": None}  # a file arrives as its data
-        return {name: value for name, value in vars(self).items() if name != "_getters"} | own
+        overrides = {"data": self.file if shared else self.data, "file": None}  # a file unpickles as its data
+        return {name: value for name, value in vars(self).items() if name != "_getters"} | overrides
 
     @property
     def names(self) -> list[str]:
         return [name for name in self.data.column_names if name not in HIDDEN and not name.startswith(JOINED)]
 
+    def has(self, name: str) -> bool:
+        return name in self.data.column_names
+
+    def is_text(self, name: str) -> bool:
+        return "string" in str(self.stored(name).type)
+
     def stored(self, name: str) -> pa.Array:
-        """A column as one array, possibly of dictionary type."""
-        if name not in self.data.column_names:
+        """Return a column as one array, possibly of dictionary type."""
+        if not self.has(name):
             raise RecipeError(f"the table has no column {name!r}. {suggest(name, self.names)}")
         column = self.data[name]
         if not column.num_chunks:  # older releases of Arrow cannot combine these
@@ -100,11 +108,11 @@ class Table:
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
     def column(self, name: str) -> pa.Array:
-        """Plain values; paths are relative to their root, so nothing changes when the data moves."""
-        if name == KEY and RECORD in self.data.column_names:
+        """Return a column's decoded values. Paths are relative to their root, so the data can move."""
+        if name == KEY and self.has(RECORD):
             return self.stored(RECORD)
         if name in (KEY, POSITION):
-            parts = [self.text(part) for part in (NAME, ROW) if part in self.data.column_names]
+            parts = [self.text(part) for part in (NAME, ROW) if self.has(part)]
             return pc.binary_join_element_wise(*parts, pa.scalar("#", TEXT))
         column = self.stored(name)
         if isinstance(column, pa.ExtensionArray):
@@ -112,7 +120,7 @@ class Table:
         return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
     def text(self, name: str) -> pa.Array:
-        """A column as text; a shape is spelled 16x60x90."""
+        """Return a column as text. A shape is spelled 16x60x90."""
         column = self.column(name)
         try:
             if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
@@ -122,28 +130,33 @@ class Table:
             raise RecipeError(f"the column {name!r} ({column.type}) cannot be used as text.") from None
 
     def codes(self, name: str) -> tuple[NDArray[np.int32], list[Any]]:
-        """The distinct texts of a column, and each row's place among them."""
+        """Return each row's index into the column's distinct strings, and those strings."""
         column = self.stored(name) if name not in (KEY, POSITION) else None
         if column is None or not pa.types.is_dictionary(column.type) or column.null_count:
             column = self.text(name).dictionary_encode(null_encoding="encode")
         return column.indices.to_numpy(), column.dictionary.cast(TEXT).to_pylist()
 
     def row_numbers(self) -> NDArray[np.integer[Any]] | None:
-        return self.stored(ROW).to_numpy() if ROW in self.data.column_names else None
+        return self.stored(ROW).to_numpy() if self.has(ROW) else None
 
     def with_column(self, name: str, values: Any, root: str | None = None) -> "Table":
-        data = self.data.drop_columns([name]) if name in self.data.column_names else self.data
+        data = self.without(name).data
         roots = {key: value for key, value in self.roots.items() if key != name}
         roots |= {} if root is None else {name: root}
         endings = {key: value for key, value in self.endings.items() if key != name}
         unfetched = [key for key in self.unfetched if key != name]
         return replace(self, data=data.append_column(name, values), roots=roots, endings=endings, unfetched=unfetched)
 
+    def with_metadata(self, name: str, metadata: Mapping[bytes, str]) -> "Table":
+        index = self.data.column_names.index(name)
+        column = self.data.field(name).with_metadata(metadata)
+        return replace(self, data=self.data.set_column(index, column, self.data[name]))
+
     def without(self, name: str) -> "Table":
-        return replace(self, data=self.data.drop_columns([name])) if name in self.data.column_names else self
+        return replace(self, data=self.data.drop_columns([name])) if self.has(name) else self
 
     def with_column_of(self, other: "Table", name: str, values: Any) -> "Table":
-        """With `values`, which are taken from that column of `other` and mean here what they mean there."""
+        """Add `values`, taken from the column `name` of `other`, together with its root, extensions and format."""
         table = self.with_column(name, values, other.roots.get(name))
         facts = {fact: getattr(other, fact) for fact in ("endings", "row_columns", "formats")}
         known = {fact: {**getattr(table, fact), name: theirs[name]} for fact, theirs in facts.items() if name in theirs}
@@ -155,29 +168,27 @@ class Table:
     def head(self, count: int) -> "Table":
         if count >= len(self):
             return self
-        is_free = isinstance(self.data, ShardRows)  # a slice of an Arrow table would keep all of it
+        is_lazy = isinstance(self.data, ShardRows)  # a slice of an Arrow table would keep all of its memory
         return replace(
-            self, data=self.data.slice(0, count) if is_free else self.data.take(np.arange(count)), complete=False
+            self, data=self.data.slice(0, count) if is_lazy else self.data.take(np.arange(count)), complete=False
         )
 
     def shard_runs(self, rows: Ints | None = None) -> tuple[Ints, Ints, Sequence[str]]:
-        """Among `rows` (default: all), where each run of one shard starts, and its place among the shards' names."""
+        """Split `rows` (default: all) into runs of one shard. Return their starts, shard indices and the names."""
         if isinstance(self.data, ShardRows) and rows is None:
             filled = np.flatnonzero(np.diff(self.data.edges))
             return self.data.edges[filled], filled, self.data.shards
         codes, names = self.codes(str(self.shards))
-        own = codes if rows is None else codes[rows]
-        starts = np.append(0, np.flatnonzero(own[1:] != own[:-1]) + 1)[: len(own)]
-        return starts, own[starts].astype(np.int64), names
+        codes = codes if rows is None else codes[rows]
+        starts = np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)[: len(codes)]
+        return starts, codes[starts].astype(np.int64), names
 
     def row_number(self, row: int) -> int | None:
-        return self._getters[ROW](np.array([row]))[0] if ROW in self._getters else None
+        return self._cell(ROW, row) if ROW in self._getters else None
 
     def gone(self) -> Mask:
-        if GONE not in self.data.column_names:
-            return np.zeros(len(self), bool)
-        mask: Mask = self.stored(GONE).to_numpy(zero_copy_only=False)
-        return mask
+        """Return which rows are marked to be dropped."""
+        return np.asarray(self.stored(GONE)) if self.has(GONE) else np.zeros(len(self), bool)
 
     def marked(self, rows: Mask | Sequence[int] | Ints) -> "Table":
         """Mark rows to be dropped. They stay for now, so that their sidecar files are not mistaken for orphans."""
@@ -186,10 +197,11 @@ class Table:
         return self.with_column(GONE, pa.array(mask | self.gone())) if mask.any() else self
 
     def settled(self) -> "Table":
-        return self.without(GONE).keep(~self.gone()) if GONE in self.data.column_names else self
+        """Remove the rows that are marked to be dropped."""
+        return self.without(GONE).keep(~self.gone()) if self.has(GONE) else self
 
     def shown(self, count: int | None = None) -> pa.Table:
-        """The keys and the visible columns of the first rows, with whole paths and without secrets."""
+        """Return the keys and visible columns of the first rows, with full paths and without secrets."""
         part = replace(self, data=self.data.slice(0, count))
         columns = {name: part.stored(name) for name in self.names}
         for name, root in self.roots.items():
@@ -199,7 +211,7 @@ class Table:
         return pa.table({KEY: part.column(KEY)} | columns)
 
     def fetch(self, rows: Ints) -> dict[str, Sequence[Any]]:
-        """Python values of the columns that samples get, with whole paths."""
+        """Return Python values of the columns that samples get, with full paths."""
         return {name: self._getters[name](rows) for name in self.names if name not in self.unfetched}
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -220,23 +232,23 @@ class Table:
         return self.keys(np.array([row]))[0]
 
     def files(self, row: int) -> dict[str, str]:
-        found = {name: self._getters[name](np.array([row]))[0] for name in self.roots}
+        found = {name: self._cell(name, row) for name in self.roots}
         return {name: paths.redact(path) for name, path in found.items() if path is not None}
 
     def where(self, row: int) -> str:
-        """The manifest and line of a row, or else its first file."""
+        """Return the manifest and line of a row, or else its first file."""
         if LINE in self._getters:
-            return f"{self.where_from(row)}, line {self._getters[LINE](np.array([row]))[0]}"
+            return f"{self.where_from(row)}, line {self._cell(LINE, row)}"
         return next(iter(self.files(row).values()), self.where_from())
 
     def where_from(self, row: int = 0) -> str:
-        """The manifest of a row, or else the data's folder."""
+        """Return the manifest of a row, or else the data's folder."""
         if MANIFEST not in self._getters or not len(self):
             return paths.redact(self.origin)
-        return paths.redact(paths.join(self.origin, self._getters[MANIFEST](np.array([row]))[0]))
+        return paths.redact(paths.join(self.origin, self._cell(MANIFEST, row)))
 
     def digest(self) -> str:
-        """Of the keys in their order. It is part of the state format."""
+        """Hash the keys in their order. It is part of the state format."""
         digest = hashlib.blake2b(digest_size=8)
         if isinstance(self.data, ShardRows):
             starts, codes, shards = self.shard_runs()
@@ -254,18 +266,18 @@ class Table:
         return digest.hexdigest()
 
     def records_digest(self) -> str:
-        """Of the `identifying` columns, less what differs when data moves. It is part of the state format."""
+        """Hash the `identifying` columns, without what changes when data moves. It is part of the state format."""
         digest = hashlib.blake2b(digest_size=8)
         for column in map(self.column, self.identifying):
             is_text = column.type in (pa.string(), TEXT)
             for start in range(0, len(column), CHUNK):
                 part = column[start : start + CHUNK]
-                if is_text and RECORD in self.data.column_names and pc.match_substring_regex(part, _QUERY).true_count:
-                    digest.update(
-                        repr([(url or "").partition("?")[2] for url in unsigned_column(part).to_pylist()]).encode()
-                    )
-                part = pc.replace_substring_regex(part, _PLACE, r"\1").fill_null("") if is_text else part
-                digest.update("\0".join([*(part.to_pylist() if is_text else map(str, part.to_pylist())), ""]).encode())
+                if is_text and self.has(RECORD) and pc.match_substring_regex(part, _QUERY).true_count:
+                    queries = [(url or "").partition("?")[2] for url in unsigned_column(part).to_pylist()]
+                    digest.update(repr(queries).encode())
+                part = pc.replace_substring_regex(part, _LOCATION, r"\1").fill_null("") if is_text else part
+                values = part.to_pylist() if is_text else map(str, part.to_pylist())
+                digest.update("\0".join([*values, ""]).encode())
         return digest.hexdigest()
 
     def contents_digest(self) -> str | None:
@@ -276,6 +288,9 @@ class Table:
         digests = [self.contents.get(names[code]) for code in np.unique(codes).tolist()]
         return None if None in digests else f"{key_of(digests):016x}"
 
+    def _cell(self, name: str, row: int) -> Any:
+        return self._getters[name](np.array([row]))[0]
+
     @cached_property
     def _getters(self) -> dict[str, Callable[[Ints], list[Any]]]:
         if isinstance(self.data, ShardRows):
@@ -284,11 +299,11 @@ class Table:
 
 
 def _run_starts(codes: NDArray[Any], rows: NDArray[Any]) -> Ints:
-    """A piece at a time, so that it needs no memory for each row."""
+    """Return where each run of consecutive rows of one file starts. It works in chunks to save memory."""
     found = [np.zeros(1, np.int64)]
     for start in range(0, len(rows), 16 * CHUNK):
-        own, numbers = codes[start : start + 16 * CHUNK + 1], rows[start : start + 16 * CHUNK + 1]
-        found.append(np.flatnonzero((own[1:] != own[:-1]) | (numbers[1:] != numbers[:-1] + 1)) + start + 1)
+        files, numbers = codes[start : start + 16 * CHUNK + 1], rows[start : start + 16 * CHUNK + 1]
+        found.append(np.flatnonzero((files[1:] != files[:-1]) | (numbers[1:] != numbers[:-1] + 1)) + start + 1)
     return np.concatenate(found)
 
 
@@ -324,14 +339,18 @@ def shard_table(
     complete: bool,
     format: str | None,
 ) -> Table:
-    """For shards with `counts` rows each, in the columns `to` and `row`."""
+    """Build the table of shards with `counts` rows each, in the columns `to` and `row`."""
     data = ShardRows(list(counts), list(counts.values()), [NAME, to], [ROW, "row"])
     formats = {to: format} if format else {}
     return Table(data, root, {to: root}, {}, {to: "row"}, to, cached, complete, formats, contents=contents)
 
 
+def rows_where(mask: Mask | pa.Array) -> list[int]:
+    return list(np.flatnonzero(mask).tolist())
+
+
 def forward_slashes(column: pa.Array) -> pa.Array:
-    """Paths as Windows writes them, made portable."""
+    """Replace the backslashes of Windows paths, and remove a leading "./"."""
     if pc.any(pc.or_(pc.match_substring(column, "\\"), pc.starts_with(column, "./"))).as_py():
         return pc.replace_substring_regex(pc.replace_substring(column, "\\", "/"), r"^\./", "")
     return column

@@ -1,4 +1,4 @@
-"""Tells what the user gave from what a manifest or a YAML file from a URL says. Only the former is trusted."""
+"""Separates the user's arguments, which are trusted, from the contents of manifests and remote YAML files."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -37,8 +37,8 @@ class UntrustedFile:
     """A YAML file from a URL, for which the user gave no consent."""
 
     url: str
-    texts: list[str]  # that the file supplies, after interpolation
-    user_urls: list[str]  # among the overrides
+    texts: list[str]  # the strings that the file supplies, after interpolation
+    user_urls: list[str]  # the URLs in the user's overrides
 
 
 _loading: ContextVar[UntrustedFile | None] = ContextVar("latentpipes_untrusted", default=None)
@@ -69,7 +69,7 @@ def grant_credentials(storage: Storage, given: Any) -> None:
 
 
 def expect_servers(storage: Storage, table: Table) -> None:
-    """Tell `storage` which servers `table` names, so that it raises rather than guess whose its credentials are."""
+    """Register the servers that `table` names, so that `storage` raises rather than guess which gets credentials."""
     if not storage.credentials.lacks_owner:
         return
     columns = table.data.column_names if isinstance(table.data, pa.Table) else []

@@ -1,4 +1,4 @@
-"""A pipe's table, to look at."""
+"""Presents a pipe's table to the user, as one Arrow table or as HTML for notebooks."""
 
 import html
 
@@ -11,8 +11,8 @@ from ..errors import PipeError, RecipeError
 from ..messages import redact
 from .plan import Plan, compile
 
-ROWS_SHOWN = 5  # of each source
-WIDEST = 120  # characters of a cell
+ROWS_SHOWN = 5  # per source
+MAX_CELL_CHARS = 120
 
 
 def _parts(plan: Plan, count: int | None) -> list[pa.Table]:
@@ -29,7 +29,8 @@ def table_of(plan: Plan) -> pa.Table:
 
 def as_html(pipe: AnyPipe, stages: str) -> str:
     def line(tag: str, cells: list[object]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(redact(str(cell))[:WIDEST])}</{tag}>' for cell in cells)}</tr>"
+        texts = [html.escape(redact(str(cell))[:MAX_CELL_CHARS]) for cell in cells]
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
 
     text = f"<pre>{html.escape(stages)}</pre>"
     try:

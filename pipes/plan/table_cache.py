@@ -1,9 +1,9 @@
-"""A large table is built once a machine, and mapped by every rank and worker for as long as its data is unchanged."""
+"""Caches a large table once per machine. Every rank and worker maps it for as long as its data is unchanged."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from itertools import takewhile
@@ -22,7 +22,7 @@ _FACTS = [field.name for field in fields(Table) if field.name not in ("data", "f
 
 
 def repeatable(stages: Sequence[Stage]) -> list[Any]:
-    """The arguments of the first of `stages`, up to one that runs a user's code or holds a user's object."""
+    """Return the arguments of the leading stages, up to one that runs the user's code or holds the user's object."""
     return list(takewhile(lambda arguments: arguments is not None, map(_arguments, stages)))
 
 
@@ -35,53 +35,47 @@ def _arguments(stage: Any) -> str | None:
 
 
 def shared_table(arguments: Sequence[Any], context: TableContext, build: Callable[[], Table]) -> Table:
-    """What `build` gives, where `arguments` and the files that it reads decide that."""
+    """Return the result of `build`, cached until `arguments` or one of the files that it reads changes."""
     if not arguments or context.bad_files.is_collecting:
         return build()
-    key = json.dumps(
-        [__version__, _FACTS, os.getcwd(), os.path.expanduser("~"), arguments, context.source, context.exclusions.lines]
-    )
+    environment = [__version__, _FACTS, os.getcwd(), os.path.expanduser("~")]
+    key = json.dumps([environment, arguments, context.source, context.exclusions.lines])
     name = hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
     if (table := _load(name, context)) is None:
         with first_on_machine(name):
             table = _load(name, context)
-            table = _build_and_keep(name, context, build) if table is None else table
+            table = _build_and_store(name, context, build) if table is None else table
     return table
 
 
 def _load(name: str, context: TableContext) -> Table | None:
     if (file := open_table(context.storage.cache, name)) is None:
         return None
-    about = _about(file)
-    if not all(context.storage.each(lambda look: context.storage.look(*look[:2]) == look[2], about["looks"])):
+    about = json.loads(file.data.schema.metadata[b"latentpipes"])
+    if not all(context.storage.each(lambda entry: context.storage.look(*entry[:2]) == entry[2], about["freshness"])):
         return None
     context.dropped = about["dropped"]
-    context.exclusions.bad_keys.update(about["forgiven"])
+    context.exclusions.bad_keys.update(about["excluded_bad_keys"])
     for message in about["warnings"]:
         warn(message)
-    return _table(file)
+    return _mapped(file, about["facts"])
 
 
-def _table(file: MappedTable) -> Table:
-    facts = _about(file)["facts"]
-    return Table(file.data, file=file, **facts | {"splits": [AppliedSplit(*split) for split in facts["splits"]]})
+def _mapped(file: MappedTable, facts: dict[str, Any]) -> Table:
+    splits = [AppliedSplit(*split) for split in facts["splits"]]  # JSON holds them as lists
+    return Table(file.data, file=file, **facts | {"splits": splits})
 
 
-def _about(file: MappedTable) -> Mapping[str, Any]:
-    about: Mapping[str, Any] = json.loads(file.data.schema.metadata[b"latentpipes"])
-    return about
-
-
-def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]) -> Table:
-    storage, said = context.storage, list[str]()
-    looks: dict[tuple[str, str], object] = {}
-    storage.looks = looks
-    token = warnings_said.set(said)
+def _build_and_store(name: str, context: TableContext, build: Callable[[], Table]) -> Table:
+    storage, warnings = context.storage, list[str]()
+    tokens: dict[tuple[str, str], object] = {}
+    storage.looks = tokens
+    previous = warnings_said.set(warnings)
     try:
         table = build()
     finally:
         storage.looks = None
-        warnings_said.reset(token)
+        warnings_said.reset(previous)
     if len(table) < LARGE or context.bad_files.num_tolerated:
         return table
     try:
@@ -89,8 +83,14 @@ def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]
             storage.check_outside(root)
     except RecipeError:
         return table
-    about = {"looks": [[*look, found] for look, found in looks.items()], "warnings": said, "dropped": context.dropped}
-    about |= {"forgiven": list(context.exclusions.bad_keys), "facts": {fact: getattr(table, fact) for fact in _FACTS}}
+    facts = {fact: getattr(table, fact) for fact in _FACTS}
+    about = {
+        "freshness": [[*query, token] for query, token in tokens.items()],
+        "warnings": warnings,
+        "dropped": context.dropped,
+        "excluded_bad_keys": list(context.exclusions.bad_keys),
+        "facts": facts,
+    }
     metadata = json.dumps(about).encode()
     if holds_secret(metadata) or table_holds_secret(table.data):
         return table
@@ -98,4 +98,4 @@ def _build_and_keep(name: str, context: TableContext, build: Callable[[], Table]
     write_table(storage.cache, name, data)
     file = open_table(storage.cache, name)
     is_ours = file is not None and file.data.schema.metadata == data.schema.metadata
-    return _table(file) if file and is_ours else table
+    return _mapped(file, facts) if file and is_ours else table

@@ -1,33 +1,35 @@
-"""Running the table stages: each source of a pipe gets a table, and a share of the epoch."""
+"""Runs a pipe's sources and table stages, which gives each source a table and a share of the epoch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import pyarrow as pa
 
-from ..core.bad_files import BadFilePolicy
+from ..core.bad_files import BadFilePolicy, Exclusions
 from ..core.context import TableContext
-from ..core.exclusion import Exclusions, with_matches
 from ..core.stage import AnyPipe, Combiner, Source, TableStage
 from ..core.table import Table
 from ..core.trust import expect_servers
 from ..errors import RecipeError, SampleError
 from ..order.quotas import apportion
+from ..stored.report_rows import bad_file_suffixes, with_matches
 from .chain import Chain
 from .table_cache import repeatable, shared_table
 
 
 @dataclass
 class BuiltTable:
+    """The table of one source, and the context that it was built in."""
+
     table: Table
     context: TableContext
 
     @cached_property
     def digests(self) -> tuple[str, str | None]:
-        """Of its keys, and of its records if the keys only number them."""
+        """Return the digest of its keys, and that of its records if the keys are only row numbers."""
         return self.table.digest(), self.table.records_digest() if self.table.identifying else None
 
     @cached_property
@@ -46,24 +48,19 @@ def built_tables(
     policy = bad_files if isinstance(bad_files, BadFilePolicy) else BadFilePolicy(spare, drops_bad, bad_files)
     if pipe.built_tables and not policy.is_collecting:
         return pipe.built_tables
+    chain = Chain(pipe.stages)
     found: list[BuiltTable] = []
     try:
-        with ExitStack() as building:
-
-            def new_context(source: Source, later_stages: Sequence[TableStage]) -> TableContext:
-                storage, number = building.enter_context(source.storage.pinning()), len(found)
-                lines = [line for stage in later_stages for line in stage.excused(source.storage, number)]
-                return TableContext(storage, tables_of, number, source.stage_name(), replace(policy), Exclusions(lines))
-
-            _build(Chain(pipe.stages), found, [], new_context)
+        with ExitStack() as pinned:
+            _build(chain, [], found, policy, pinned)
     except AttributeError as error:  # from a user's function; `Pipe.__getattr__` would hide it
         raise RecipeError(f"building the table raised {error!r}") from error
     for built in found:
         built.table = built.table.settled()
         expect_servers(built.context.storage, built.table)
-    for stage in _table_stages(Chain(pipe.stages)):
+    for stage in _table_stages(chain):
         stage.check_result([(built.table, built.context) for built in found])
-    pa.default_memory_pool().release_unused()  # of the tables in between
+    pa.default_memory_pool().release_unused()  # frees the intermediate tables
     if not policy.is_collecting:
         pipe.built_tables[:] = found
     return found
@@ -73,27 +70,32 @@ def _table_stages(chain: Chain) -> list[TableStage]:
     return [*(stage for inner in chain.inner for stage in _table_stages(inner)), *chain.table]
 
 
-def _build(chain: Chain, found: list[BuiltTable], outer: list[TableStage], new: Callable[..., TableContext]) -> None:
-    first, later, done = len(found), [*chain.table, *outer], 0
+def _build(
+    chain: Chain, outer_stages: list[TableStage], found: list[BuiltTable], policy: BadFilePolicy, pinned: ExitStack
+) -> None:
+    """Append the tables of the chain's sources to `found`. `outer_stages` are those of the mixes around it."""
+    first, stages, num_done = len(found), [*chain.table, *outer_stages], 0
     for inner in chain.inner:
-        _build(inner, found, later, new)
+        _build(inner, stages, found, policy, pinned)
     if isinstance(source := chain.source, Source):
-        context = new(source, later)
+        storage = pinned.enter_context(source.storage.pinning())
+        exclusions = Exclusions([line for stage in stages for line in stage.excused(source.storage, first)])
+        context = TableContext(storage, tables_of, first, source.stage_name(), replace(policy), exclusions)
         arguments = repeatable([source, *chain.table])
-        done = max(len(arguments) - 1, 0)
-        table = shared_table(arguments, context, partial(_start, source, chain.table[:done], context))
-        if not context.exclusions.file_suffixes:  # the table may have come from the cache
-            context.exclusions.resolve_keys(table)
+        num_done = max(len(arguments) - 1, 0)
+        table = shared_table(arguments, context, partial(_run_source, source, chain.table[:num_done], context))
+        if not exclusions.file_suffixes:  # the table may have come from the cache
+            exclusions.file_suffixes = bad_file_suffixes(table, exclusions.lines)
         found.append(BuiltTable(table, context))
-    for stage in chain.table[done:]:
+    for stage in chain.table[num_done:]:
         _apply(stage, found[first:])
 
 
-def _start(source: Source, stages: Sequence[TableStage], context: TableContext) -> Table:
-    with context.storage:  # so that a `Location` reaches what the source does
+def _run_source(source: Source, stages: Sequence[TableStage], context: TableContext) -> Table:
+    with context.storage:  # so that a `Location` uses the source's storage options
         built = BuiltTable(source.table(context), context)
     source.require(isinstance(built.table, Table), "its method `table` must return context.table(rows)")
-    context.exclusions.resolve_keys(built.table)
+    context.exclusions.file_suffixes = bad_file_suffixes(built.table, context.exclusions.lines)
     for stage in stages:
         _apply(stage, [built])
     return built.table
@@ -103,14 +105,15 @@ def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
     for built in () if stage.adds_columns_only else sources:
         built.table = with_matches(built.table, built.context.exclusions.lines)
     tables = [built.table if stage.adds_columns_only else built.table.settled() for built in sources]
-    for built, own, table in zip(sources, stage.for_sources([len(table) for table in tables]), tables, strict=True):
+    stages = stage.for_sources([len(table) for table in tables])
+    for built, source_stage, table in zip(sources, stages, tables, strict=True):
         built.context.stage = stage.stage_name()
         expect_servers(built.context.storage, table)
-        built.table = own.apply(table, built.context)
+        built.table = source_stage.apply(table, built.context)
 
 
 def quotas_of(chain: Chain, sizes: Sequence[int], capped: bool) -> list[int]:
-    """The samples that an epoch draws from each source, where one pass over them has `sizes`."""
+    """Return how many samples an epoch draws from each source, given the `sizes` of one pass over each."""
     remaining = iter(sizes)
 
     def quotas(chain: Chain) -> list[int]:
@@ -122,12 +125,12 @@ def quotas_of(chain: Chain, sizes: Sequence[int], capped: bool) -> list[int]:
         is_cut = min(caps, default=math.inf) < sum(totals)
         if is_cut:  # `take` may have left a source without samples
             totals = apportion(min(caps), [total * any(counts) for total, counts in zip(totals, inner, strict=True)])
-        for place, (total, counts) in enumerate(zip(totals, inner, strict=True)):
+        for index, (total, counts) in enumerate(zip(totals, inner, strict=True)):
             if total and not sum(counts):
-                raise RecipeError(f"source {place} of the mix has a weight but no samples. Set its weight to 0.")
-            if not is_cut and chain.source.wants(place) and total < sum(map(bool, counts)):
+                raise RecipeError(f"source {index} of the mix has a weight but no samples. Set its weight to 0.")
+            if not is_cut and chain.source.wants(index) and total < sum(map(bool, counts)):
                 raise RecipeError(
-                    f"{'part of ' * bool(total)}source {place} of the mix would never be seen: an epoch draws "
+                    f"{'part of ' * bool(total)}source {index} of the mix would never be seen: an epoch draws "
                     f"{total} samples from it. Raise its weight or epoch_size, or set its weight to 0."
                 )
         return [quota for total, counts in zip(totals, inner, strict=True) for quota in apportion(total, counts)]
@@ -139,17 +142,17 @@ def _caps(chain: Chain) -> list[int]:
     return [most for stage in chain.table if (most := stage.declare().at_most) is not None]
 
 
-def budgets_of(chain: Chain, place: tuple[int, ...] = ()) -> Iterator[tuple[int, ...] | None]:
-    """For each source, the place in the mix whose number of samples it shares in; None if its weight counts passes."""
+def budgets_of(chain: Chain, path: tuple[int, ...] = ()) -> Iterator[tuple[int, ...] | None]:
+    """Yield for each source the path of the mix whose sample count it shares, or None if its weight counts passes."""
     if not isinstance(chain.source, Combiner):
         yield None
         return
     for number, inner in enumerate(chain.inner):
         kind = "share" if _caps(chain) else chain.source.weight_kind(number)
-        for own in budgets_of(inner, (*place, number)):
-            yield {"share": place, "count": (*place, number), "passes": own}[kind]
+        for budget in budgets_of(inner, (*path, number)):
+            yield {"share": path, "count": (*path, number), "passes": budget}[kind]
 
 
 def weights_text(chain: Chain) -> str:
-    """The arguments of its mixes."""
+    """Return the arguments of the chain's mixes as text."""
     return f"{chain.source!r}{[weights_text(inner) for inner in chain.inner]}" if chain.inner else ""

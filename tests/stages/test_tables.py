@@ -246,5 +246,5 @@ def test_join_by_key(tmp_path):
     with pytest.warns(lp.PipeWarning, match="Dropped 1 of 4"):
         assert column(pipe.join(tmp_path / "l?.*", "id", "k", missing="drop"), "label") == ["z", "x", "z"]
     touch(tmp_path, "l3.csv", text="k,label\n3,w\n")
-    with pytest.raises(lp.SampleError, match=r"l3\.csv, line 2: the key '3' also stands in .*l1\.jsonl, line 1"):
+    with pytest.raises(lp.SampleError, match=r"l3\.csv, line 2: .*'3'.*l1\.jsonl, line 1"):
         len(pipe.join(tmp_path / "l?.*", "id", "k"))

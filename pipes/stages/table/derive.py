@@ -1,4 +1,4 @@
-"""A column worked out from others."""
+"""The `derive` stage computes a column from other columns."""
 
 import hashlib
 import re
@@ -6,8 +6,6 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
-
-import numpy as np
 
 from ...core.columns import typed_column
 from ...core.context import TableContext
@@ -25,7 +23,7 @@ _NUMBER_SPEC = re.compile(r"0\d+|.*[dfx]")
 
 
 class _Formatter(string.Formatter):
-    """A CSV holds numbers as text, and Python pads the text 7 to 70000."""
+    """Formats numeric text as a number. A CSV holds numbers as text, and Python pads the text 7 to 70000."""
 
     def format_field(self, value: Any, format_spec: str) -> Any:
         if isinstance(value, str) and _NUMBER_SPEC.fullmatch(format_spec):
@@ -36,7 +34,7 @@ class _Formatter(string.Formatter):
 
 @dataclass(frozen=True)
 class Derive(TableStage):
-    """Add a column that is worked out from the others.
+    """Add a column that is computed from the others.
 
         pipe.derive("length", fn=lambda row: (row["frames"] - 1) // 4 * 4 + 1)
         pipe.derive("name", field="caption", hash="sha256")
@@ -45,14 +43,14 @@ class Derive(TableStage):
         to: the new column. `__group__` sets what `split` keeps on one side.
         field: the column to start from. `__key__` is the sample's key.
         template: or a text to start from, such as "{id:05}_{name}"
-        stem: keep only the file's name, less its last extension
+        stem: keep only the file's name, without its last extension
         pattern: then keep the first group of this regular expression
         hash: then take this hash, such as sha256, of the UTF-8 text, in hexadecimal
-        fn: a function or its `module:name`. It gets the row as a dict, with whole paths and `__key__`, or only the
+        fn: a function or its `module:name`. It gets the row as a dict, with full paths and `__key__`, or only the
             value of `field`. It returns a number, text, None, or a list or dict of those, of one kind for all rows.
 
-    Without `fn` the column is text, and paths count from their root. `fn` runs at every start, on every rank, and must
-    always give the same result. The global generators are seeded for it.
+    Without `fn` the column is text, and paths are relative to their root. `fn` runs at every start, on every rank, and
+    must always give the same result. The global generators are seeded for it.
     """
 
     to: str
@@ -71,7 +69,9 @@ class Derive(TableStage):
         self.require(self.to == GROUP or self.to not in (*HIDDEN, KEY), "that name is reserved")
         if self.fn is not None:
             object.__setattr__(self, "fn", as_function(self.fn))
-            self.require(not (self.template or self.stem or self.pattern or self.hash), "fn goes only with field")
+            self.require(
+                not (self.template or self.stem or self.pattern or self.hash), "fn can be combined only with field"
+            )
             return
         self.require((self.field is None) != (self.template is None), "give either field or template, or fn")
         known = self.hash is None or (self.hash in hashlib.algorithms_guaranteed and "shake" not in self.hash)
@@ -103,25 +103,21 @@ class Derive(TableStage):
                 try:
                     yield None if gone[row] else derive(given)
                 except SampleError as error:
-                    error.file, error.key = error.file or table.where(row), table.keys(np.array([row]))[0]
                     errors[row] = error
                     yield None
                 except Exception as error:
-                    add_note(
-                        error, f"Raised in derive({self.to}), for the sample {redact(table.keys(np.array([row]))[0])}."
-                    )
+                    add_note(error, f"Raised in derive({self.to}), for the sample {redact(table.key(row))}.")
                     raise
 
         with seeded_for_table("derive", self.to):
             column = typed_column(self.to, results())
-        context.refuse(list(errors.values()), f"samples give no {self.to}")
-        column = column if self.fn else column.cast(TEXT)
-        return table.with_column(self.to, column.combine_chunks()).marked(np.isin(np.arange(len(table)), list(errors)))
+        table = context.reject_rows(table, errors, f"samples give no {self.to}")
+        return table.with_column(self.to, (column if self.fn else column.cast(TEXT)).combine_chunks())
 
     def _arguments(self, table: Table) -> Iterator[Any]:
         if self.fn is not None:
             if self.field is not None:
-                table.column(self.field)  # refuses an unknown one
+                table.column(self.field)  # raises for an unknown column
             yield from (row if self.field is None else row[self.field] for row in table.records())
             return
         columns = {name: (table.text if self.field else table.column)(name) for name in self._inputs()}
@@ -130,18 +126,16 @@ class Derive(TableStage):
             for row in range(min(CHUNK, len(table) - start)):
                 yield {name: values[row] for name, values in part.items()}
 
-    @staticmethod
-    def _filled(template: str, values: dict[str, Any]) -> str:
-        return _Formatter().vformat(template, (), values) if ":" in template else template.format_map(values)
-
     def _derive(self, values: dict[str, Any]) -> str:
         for name, value in values.items():
             if value is None:
                 raise SampleError(f"{name!r} is empty. Fill it in, or filter such samples out.", kind="missing_key")
+        template = self.template or ""
         try:
-            text: str = values[self.field] if self.field else self._filled(self.template or "", values)
+            text = _Formatter().vformat(template, (), values) if ":" in template else template.format_map(values)
         except (ValueError, LookupError, AttributeError, TypeError) as error:
             raise RecipeError(f"{self.describe()}: the template does not fit {values}: {error}.") from None
+        text = values[self.field] if self.field else text
         if self.stem:
             name = paths.basename(text.replace("\\", "/"))
             text = name.rpartition(".")[0] or name

@@ -1,4 +1,4 @@
-"""Holding data to what its index says."""
+"""The `expect` stage checks a dataset against the totals in its index."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,15 @@ from ...storage import paths
 
 @dataclass(frozen=True)
 class Expect(TableStage):
-    """Refuse data that disagrees with the totals in its own index, as a partial copy does.
+    """Raise if the data disagrees with the totals in its index, as a partial copy does.
 
         pipe.expect("dataset_index.json", samples=1_281_167, shards=8)
 
     Args:
         index: the file that states the totals, to name in the error
-        samples: the rows that there must be
-        slack: how many more there may be
-        shards: the files that there must be
+        samples: the expected number of rows
+        slack: how many extra rows are allowed
+        shards: the expected number of files
 
     It checks nothing once samples have been left out.
     """

@@ -1,4 +1,4 @@
-"""Keeping the rows that pass a test."""
+"""The `filter` stage keeps the rows that pass a test."""
 
 import fnmatch
 import re
@@ -38,8 +38,8 @@ class Filter(TableStage):
         where: conditions that must all hold, or a function of a row, or its `module:name`
 
     The tests are eq, ne, in, not_in, lt, le, gt, ge, glob, matches (a regular expression) and present. An empty cell
-    passes only ne, not_in and `present: false`. A test against a number also reads text such as 2.5 or 2,5, and refuses
-    a cell that is no number.
+    passes only ne, not_in and `present: false`. A test against a number also reads text such as 2.5 or 2,5, and raises
+    for a cell that is not a number.
     """
 
     where: Callable[[dict[str, Any]], object] | str | Mapping[str, Any]
@@ -58,7 +58,7 @@ class Filter(TableStage):
         return Declaration(list(self.where) if isinstance(self.where, Mapping) else None)
 
     def check_follows(self, earlier: Sequence[RowsStage]) -> None:
-        """After a user's code it reads as a test of that code's results, which it never is."""
+        """Raise after a stage with the user's code, since the filter would seem to test results that it never sees."""
         if any(isinstance(stage, GetItem) for stage in earlier):  # the table has no column to change
             if callable(self.where):
                 raise RecipeError(
@@ -87,7 +87,7 @@ class Filter(TableStage):
             try:
                 mask &= _holds(table, name, test, value, numbers)
             except (pa.ArrowException, re.error) as error:
-                raise RecipeError(f"{self.describe()}: {name} cannot be tested so: {error}") from None
+                raise RecipeError(f"{self.describe()}: {name} cannot be tested in this way: {error}") from None
         return table.keep(mask)
 
     def _conditions(self) -> list[tuple[str, str, Any]]:
@@ -128,5 +128,4 @@ def _holds(table: Table, name: str, test: str, value: Any, numbers: Callable[[st
         else:
             column, values = table.text(name), pa.array(wanted, TEXT)
         passed = _ORDERINGS[test](column, values[0]) if test in _ORDERINGS else pc.is_in(column, values)
-    mask: Mask = passed.fill_null(False).to_numpy(zero_copy_only=False)
-    return mask
+    return np.asarray(passed.fill_null(False))

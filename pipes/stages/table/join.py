@@ -1,7 +1,7 @@
-"""Columns from a second table."""
+"""The `join` stage adds columns from a second table."""
 
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.spelling import spelled_as
 from ...core.stage import AnyPipe, Declaration, TableStage
-from ...core.table import JOINED, KEY, LINE, MANIFEST, Table, forward_slashes
+from ...core.table import JOINED, KEY, LINE, MANIFEST, Table, forward_slashes, rows_where
 from ...errors import RecipeError, SampleError
 from ...formats.manifest import check_options
 from ...formats.manifest.numbers import JOINED_AS, JOINED_FROM
@@ -64,19 +64,17 @@ class Join(ManifestOptions, TableStage):
         if isinstance(self.path, AnyPipe):
             other, *more = context.tables_of(self.path)
             self.require(not more, "a mix has a table for each source. Join each of them, and mix afterwards")
-            shown = other.where_from()
+            other_name = other.where_from()
             names = other.names if self.columns is None else list(self.columns)
             names = [*names, *(other.row_columns[name] for name in names if name in other.row_columns)]
         else:
             other = self._read(context.storage, self.path, as_list(self.other_on or self.on))
-            shown, names = (
-                format_list([path_text.redact(path_text.normalize(path)) for path in as_list(self.path)]),
-                other.names,
-            )
+            other_name = format_list([path_text.redact(path_text.normalize(path)) for path in as_list(self.path)])
+            names = other.names
         key = self.other_on or self.on
-        match = None if key is not None or self.by_line else self._name_match(table, other, context, shown)
+        match = None if key is not None or self.by_line else self._name_match(table, other, context, other_name)
         if match is not None:
-            table, places = self._by_key(table, other, context, match.ours, match.theirs, shown, match.column)
+            table, indices = self._by_key(table, other, context, match.ours, match.theirs, other_name, match.column)
             names = [name for name in names if name != match.column or name not in table.names]
         elif self.on is None or key is None:
             self.require(
@@ -88,41 +86,50 @@ class Join(ManifestOptions, TableStage):
                     f"it has {len(other):,} records, and {table.where_from()} has {len(table):,}. "
                     "They are paired by line, so make them match."
                 )
-                raise SampleError(cause, file=shown, kind="index", stage=context.stage)
-            places = None
+                raise SampleError(cause, file=other_name, kind="index", stage=context.stage)
+            indices = None
         else:
-            for side, name, own in (("this pipe", self.on, table), (shown, key, other)):
-                if name != KEY and name not in own.data.column_names:
-                    raise RecipeError(
-                        f"join: {side} has no column {name!r}, only {format_list(own.names)}. "
-                        f"`on` names this pipe's column, and `other_on` the one in {shown}."
-                    )
-            ours, theirs = table.text(self.on), other.text(key)
-            if self.on in table.roots:
-                theirs = forward_slashes(theirs)
-            unknown = pc.invert(pc.is_in(ours, value_set=theirs))
-            if pc.any(unknown).as_py():
-                respelled = spelled_as(ours.filter(unknown), theirs, are_files=self.on in table.roots)
-                ours = pc.coalesce(pc.replace_with_mask(ours, unknown, respelled), ours)
-            table, places = self._by_key(table, other, context, ours, theirs, shown, key)
+            ours, theirs = self._key_columns(table, other, self.on, key, other_name)
+            table, indices = self._by_key(table, other, context, ours, theirs, other_name, key)
+
+        def aligned(name: str) -> pa.Array:
+            return other.stored(name) if indices is None else other.stored(name).take(indices)
+
         origin = {JOINED_AS: ""}
-        if LINE in other.data.column_names:  # kept for errors about a cell
+        if other.has(LINE):  # kept for errors about a cell
             prefix = f"{JOINED}{sum(name.startswith(JOINED) for name in table.data.column_names)}"
             origin = {JOINED_AS: prefix, JOINED_FROM: path_text.redact(other.origin)}
             for name in (MANIFEST, LINE):
-                values = other.stored(name) if places is None else other.stored(name).take(places)
-                table = table.with_column(prefix + name, values)
+                table = table.with_column(prefix + name, aligned(name))
         for name in dict.fromkeys(names):
             if name != key or self.on is None:
-                values = other.stored(name) if places is None else other.stored(name).take(places)
+                values = aligned(name)
                 is_known = name in other.row_columns.values() and name in table.names and values == table.stored(name)
                 self.require(name not in table.names or is_known, f"both tables have a column {name!r}. Give `columns`")
                 table = table.with_column_of(other, name, values)
-                facts = (other.data.field(name).metadata or {}) | origin
-                table = _described(table, name, facts)
+                table = table.with_metadata(name, (other.data.field(name).metadata or {}) | origin)
         return table
 
-    def _name_match(self, table: Table, other: Table, context: TableContext, shown: str) -> NameMatch | None:
+    def _key_columns(
+        self, table: Table, other: Table, on: str, other_on: str, other_name: str
+    ) -> tuple[pa.Array, pa.Array]:
+        """Return the keys of both sides as text, with the samples' keys spelled as `other` spells them."""
+        for label, name, side in (("this pipe", on, table), (other_name, other_on, other)):
+            if name != KEY and not side.has(name):
+                raise RecipeError(
+                    f"join: {label} has no column {name!r}, only {format_list(side.names)}. "
+                    f"`on` names this pipe's column, and `other_on` the one in {other_name}."
+                )
+        ours, theirs = table.text(on), other.text(other_on)
+        if on in table.roots:
+            theirs = forward_slashes(theirs)
+        unknown = pc.invert(pc.is_in(ours, value_set=theirs))
+        if pc.any(unknown).as_py():
+            respelled = spelled_as(ours.filter(unknown), theirs, are_files=on in table.roots)
+            ours = pc.coalesce(pc.replace_with_mask(ours, unknown, respelled), ours)
+        return ours, theirs
+
+    def _name_match(self, table: Table, other: Table, context: TableContext, other_name: str) -> NameMatch | None:
         """Return the column that names the samples' files, or None if matching by line is right."""
         if self.columns is not None and not isinstance(self.path, AnyPipe):
             with suppress(SampleError, RecipeError):  # the columns that were not asked for need not be readable
@@ -132,54 +139,56 @@ class Join(ManifestOptions, TableStage):
         if not matches:
             return None
         match, *rivals = matches
-        places = pc.index_in(match.ours, value_set=match.theirs, skip_nulls=True)
+        indices = pc.index_in(match.ours, value_set=match.theirs, skip_nulls=True)
         is_aligned = any(x.agrees_by_line() for x in matches)
-        if any(not pc.index_in(x.ours, value_set=x.theirs, skip_nulls=True).equals(places) for x in rivals):
-            doubt = "another pair of columns matches them differently"
+        if any(not pc.index_in(x.ours, value_set=x.theirs, skip_nulls=True).equals(indices) for x in rivals):
+            ambiguity = "another pair of columns matches them differently"
         elif match.is_numeric:
-            doubt = "its numbers may mean something else"
+            ambiguity = "its numbers may mean something else"
         elif pc.count_distinct(match.theirs).as_py() < len(match.theirs.drop_null()):
-            doubt = "it has some names more than once"
+            ambiguity = "it has some names more than once"
         elif match.looseness and len(pc.unique(match.ours)) < len(match.ours):
-            doubt = "some of its names fit several files"
-        elif places.null_count and (is_aligned or self.missing == "error"):
-            doubt = f"it lacks {match.ours.filter(places.is_null())[0].as_py()!r}"
+            ambiguity = "some of its names fit several files"
+        elif indices.null_count and (is_aligned or self.missing == "error"):
+            ambiguity = f"it lacks {match.ours.filter(indices.is_null())[0].as_py()!r}"
         else:
             return match
         if is_aligned or not (table.complete and other.complete):  # the caller raises for an incomplete table
             return None
         raise RecipeError(
-            f"join: the column {match.column!r} of {shown} seems to name the samples' files in another order, but "
-            f"{path_text.redact(doubt)}. Give `on` and `other_on` to match by name, or `by_line=True` to match by line."
+            f"join: the column {match.column!r} of {other_name} seems to name the samples' files in another order, "
+            f"but {path_text.redact(ambiguity)}. Give `on` and `other_on` to match by name, or `by_line=True` to "
+            "match by line."
         )
 
     def _by_key(
-        self, table: Table, other: Table, context: TableContext, ours: pa.Array, theirs: pa.Array, shown: str, key: str
+        self,
+        table: Table,
+        other: Table,
+        context: TableContext,
+        ours: pa.Array,
+        theirs: pa.Array,
+        other_name: str,
+        key: str,
     ) -> tuple[Table, pa.Array]:
         """Return the table with the samples that lack a record marked, and each sample's row in `other`."""
-        context.refuse(self._repeats(other, theirs), "keys stand more than once")
+        context.refuse(self._repeats(other, theirs), "keys are duplicated")
         if context.bad_files.is_collecting and table.complete:
             context.refuse(self._orphans(other, theirs, ours))
-        places = pc.index_in(ours, value_set=theirs, skip_nulls=True)
-        absent = places.is_null().to_numpy(zero_copy_only=False)
+        indices = pc.index_in(ours, value_set=theirs, skip_nulls=True)
+        absent = np.asarray(indices.is_null())
         fix = f"Add it, or `derive` a column whose values are spelled as {key!r} is there"
-        return context.lacking(table, absent, f"record in {shown}", self.missing, table.where, if_all=fix), places
+        return context.lacking(table, absent, f"record in {other_name}", self.missing, table.where, if_all=fix), indices
 
     def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:
         errors = []
         first = pc.index_in(keys, value_set=keys, skip_nulls=True).fill_null(-1).to_numpy()
-        for row in np.flatnonzero((first >= 0) & (first != np.arange(len(keys)))).tolist():
-            cause = f"the key {keys[row].as_py()!r} also stands in {other.where(int(first[row]))}. Keep one."
+        for row in rows_where((first >= 0) & (first != np.arange(len(keys)))):
+            cause = f"the key {keys[row].as_py()!r} is also in {other.where(int(first[row]))}. Keep one."
             errors.append(SampleError(cause, file=other.where(row), kind="duplicate", key=keys[row].as_py()))
         return errors
 
     def _orphans(self, other: Table, keys: pa.Array, used: pa.Array) -> list[SampleError]:
         cause = "no sample has the key {!r}. Add the sample, or remove the record."
-        rows = np.flatnonzero(~pc.is_in(keys, value_set=used).to_numpy(zero_copy_only=False)).tolist()
+        rows = rows_where(pc.invert(pc.is_in(keys, value_set=used)))
         return [SampleError(cause.format(keys[row].as_py()), file=other.where(row), kind="orphan") for row in rows]
-
-
-def _described(table: Table, name: str, metadata: dict[bytes, str]) -> Table:
-    data = table.data
-    field = data.field(name).with_metadata(metadata)
-    return replace(table, data=data.set_column(data.column_names.index(name), field, data[name]))

@@ -20,7 +20,7 @@ class NameMatch(NamedTuple):
     theirs: pa.Array
     is_numeric: bool  # bare numbers may be file stems, but also labels, ranks or row numbers
     shared: int  # how many distinct names both sides have
-    looseness: int  # the place among `_parts`
+    looseness: int  # the index into the result of `_parts`
 
     @property
     def rank(self) -> tuple[bool, int, int]:
@@ -62,7 +62,7 @@ def _matches(column: str, ours: list[pa.Array], names: pa.Array) -> Iterator[Nam
 
 
 def _parts(names: pa.Array) -> list[pa.Array]:
-    """Return the whole paths, those without extension, the base names, and the stems."""
+    """Return the full paths, those without extension, the base names, and the stems."""
     whole = canonical(forward_slashes(names))
     base = pc.replace_substring_regex(whole, "^.*/", "")
     return [whole, without_extension(whole), base, pc.replace_substring_regex(base, r"(\.[A-Za-z]\w*)+$", "")]

@@ -1,4 +1,4 @@
-"""A second file for each sample."""
+"""The `pair` stage finds each sample's sidecar file."""
 
 import fnmatch
 import glob
@@ -23,12 +23,12 @@ from ...core.names import is_glob
 from ...core.optional import as_optional
 from ...core.spelling import any_case, spelled_as
 from ...core.stage import Declaration, Fields, TableStage
-from ...core.table import TEXT, Mask, Table, forward_slashes
+from ...core.table import TEXT, Mask, Table, forward_slashes, rows_where
 from ...errors import RecipeError, SampleError, StorageError
 from ...messages import format_list
 from ...storage import paths
 
-Candidates = list[tuple[str, pa.Array]]  # roots to look in, each with a name for each sample
+Candidates = list[tuple[str, pa.Array]]  # roots to search in, each with a name for each sample
 
 _SPELLINGS: tuple[Literal["NFC", "NFD", "listed"], ...] = ("NFC", "NFD", "listed")
 
@@ -55,7 +55,7 @@ class Pair(TableStage):
             you filter.
         every: put all matches in the columns `<to>_0`, `<to>_1` and so on, for `choose`; otherwise several are an
             error. Without a pattern, it does that for a `field` that holds a list of names.
-        optional: let some samples lack the sidecar. Loading gives None there, which `fill_missing` replaces. It is an
+        optional: let some samples lack the sidecar. Loading gives None present, which `fill_missing` replaces. It is an
             error if no sample has one.
     """
 
@@ -85,11 +85,11 @@ class Pair(TableStage):
     def apply(self, table: Table, context: TableContext) -> Table:
         fields = as_list(self.field)
         if self.every and self.pattern is None:
-            table, columns = self._listed(table, context, fields[0])
+            table, columns = self._pair_lists(table, context, fields[0])
         elif self.pattern is not None:
-            table, columns = self._matched(table, context, self._candidates(table, fields), self.pattern)
+            table, columns = self._pair_by_pattern(table, context, self._candidates(table, fields), self.pattern)
         else:
-            table, columns = self._named(table, context, self._candidates(table, fields), self.to), [self.to]
+            table, columns = self._pair_by_name(table, context, self._candidates(table, fields), self.to), [self.to]
         for name in columns[0 if self.optional else 1 :]:
             table = as_optional(table, name)
         if self.optional and 0 < len(table) == table.stored(columns[0]).null_count:
@@ -114,9 +114,9 @@ class Pair(TableStage):
         suspect = suspect & ~table.gone()
         for field in as_list(self.field):
             fits = pc.ends_with(table.text(field), self.strip, ignore_case=True).fill_null(True)
-            suspect &= ~fits.to_numpy(zero_copy_only=False)
-        for row in np.flatnonzero(suspect)[:1].tolist():
-            name = paths.redact(table.text(as_list(self.field)[0])[row].as_py())
+            suspect &= ~np.asarray(fits)
+        if rows := rows_where(suspect):
+            name = paths.redact(table.text(as_list(self.field)[0])[rows[0]].as_py())
             raise RecipeError(
                 f"{self.describe()}: {name} does not end in {self.strip!r}, so its {self.to} file is not found. "
                 "Correct `strip`, or `filter` out such names before this stage."
@@ -129,8 +129,10 @@ class Pair(TableStage):
             for root in as_list(self.root) or [table.roots.get(field, table.origin)]
         ]
 
-    def _named(self, table: Table, context: TableContext, candidates: Candidates, to: str, rest: bool = False) -> Table:
-        """`rest`: the samples without a name lack nothing."""
+    def _pair_by_name(
+        self, table: Table, context: TableContext, candidates: Candidates, to: str, rest: bool = False
+    ) -> Table:
+        """Add the column `to` with each sample's first existing candidate. With `rest`, a null name is no error."""
         root, chosen = candidates[0]
         absent = ~_exist(context, root, chosen)
         tries = [(*candidate, None) for candidate in candidates[1:]]
@@ -145,16 +147,14 @@ class Pair(TableStage):
             if len(found) == len(table):
                 root, chosen = other_root, wanted
             elif len(found):
-                whole = [paths.join(other_root, name) for name in wanted.filter(exists).to_pylist()]
-                chosen = pc.replace_with_mask(
-                    chosen, pa.array(np.isin(np.arange(len(table)), found)), pa.array(whole, TEXT)
-                )
+                full = pa.array([paths.join(other_root, name) for name in wanted.filter(exists).to_pylist()], TEXT)
+                chosen = pc.replace_with_mask(chosen, pa.array(np.isin(np.arange(len(table)), found)), full)
             absent[found] = False
         if rest:
-            absent &= chosen.is_valid().to_numpy(zero_copy_only=False)
-        return self._with_partners(table, context, to, root, chosen, absent)
+            absent &= np.asarray(chosen.is_valid())
+        return self._with_sidecars(table, context, to, root, chosen, absent)
 
-    def _with_partners(
+    def _with_sidecars(
         self, table: Table, context: TableContext, to: str, root: str, names: pa.Array, absent: Mask
     ) -> Table:
         def file(row: int) -> str:
@@ -171,90 +171,82 @@ class Pair(TableStage):
         paired = context.lacking(table, absent, what, self.missing, file, fails_later=True, if_all=fix)
         return paired.with_column(to, names, root)
 
-    def _listed(self, table: Table, context: TableContext, field: str) -> tuple[Table, list[str]]:
-        cells = [
-            json.loads(x) if x and is_json(table.stored(field).type) else x for x in table.column(field).to_pylist()
-        ]
+    def _pair_lists(self, table: Table, context: TableContext, field: str) -> tuple[Table, list[str]]:
+        holds_json = is_json(table.stored(field).type)
+        cells = [json.loads(x) if x and holds_json else x for x in table.column(field).to_pylist()]
         columns = self._spread([[str(x) for x in as_list(cell) if x is not None] for cell in cells])
         for number, (to, names) in enumerate(columns.items()):
             table = table.with_column(to, names, table.origin)
-            table = self._named(table, context, self._candidates(table, [to]), to, rest=number > 0)
+            table = self._pair_by_name(table, context, self._candidates(table, [to]), to, rest=number > 0)
         return table, list(columns)
 
-    def _matched(
+    def _pair_by_pattern(
         self, table: Table, context: TableContext, candidates: Candidates, pattern: str
     ) -> tuple[Table, list[str]]:
         root, stems = candidates[0]
         found: list[list[str]] = [[]] * len(table)
-        for own_root, own_stems in candidates:
-            more = _matches(context, own_root, own_stems.to_pylist(), pattern)
-            more = more if own_root == root else [[paths.join(own_root, name) for name in own] for own in more]
+        for other_root, other_stems in candidates:
+            more = _matches(context, other_root, other_stems.to_pylist(), pattern)
+            more = more if other_root == root else [[paths.join(other_root, name) for name in names] for names in more]
             found = [old or new for old, new in zip(found, more, strict=True)]
         if not self.every:
-            several = np.array([len(own) > 1 for own in found], bool) & ~table.gone()
-            fix = "Remove the stale ones, narrow the pattern, or pass every=True"
-            errors = [
-                SampleError(
-                    f"it has {len(found[row])} {self.to} files: {paths.redact(format_list(found[row], 3))}. {fix}.",
-                    file=table.where(row),
-                    kind="index",
-                    key=key,
-                )
-                for row, key in zip(np.flatnonzero(several).tolist(), table.keys(np.flatnonzero(several)), strict=True)
-            ]
-            context.refuse(errors, f"samples have several {self.to} files")
-            table = table.marked(several)
+            errors = {}
+            for row in rows_where(np.array([len(names) > 1 for names in found], bool) & ~table.gone()):
+                cause = f"it has {len(found[row])} {self.to} files: {paths.redact(format_list(found[row], 3))}."
+                fix = "Remove the stale ones, narrow the pattern, or pass every=True."
+                errors[row] = SampleError(f"{cause} {fix}", kind="index")
+            table = context.reject_rows(table, errors, f"samples have several {self.to} files")
         (to, first), *rest = (columns := self._spread(found)).items()
         wanted = pc.binary_join_element_wise(stems, pa.scalar(pattern, TEXT), pa.scalar("", TEXT))
-        absent = first.is_null().to_numpy(zero_copy_only=False)
-        table = self._with_partners(table, context, to, root, pc.coalesce(first, wanted), absent)
+        absent = np.asarray(first.is_null())
+        table = self._with_sidecars(table, context, to, root, pc.coalesce(first, wanted), absent)
         for to, names in rest:
             table = table.with_column(to, names, root)
         return table, list(columns)
 
     def _spread(self, names: Sequence[Sequence[str]]) -> dict[str, pa.Array]:
-        """Each sample's first name, its second and so on, by their columns."""
+        """Return a column of each sample's first name, one of its second name, and so on."""
         columns = [f"{self.to}_{n}" for n in range(max([1, *map(len, names)]))] if self.every else [self.to]
         return {to: pa.array([x[n] if n < len(x) else None for x in names], TEXT) for n, to in enumerate(columns)}
 
     def _names(self, table: Table, field: str) -> pa.Array:
-        names, new_ending = table.text(field), self.pattern if self.suffix is None else self.suffix
+        names, new_suffix = table.text(field), self.pattern if self.suffix is None else self.suffix
         if field not in table.endings:  # a listed name is as the file system has it
             names = forward_slashes(names)
         if self.strip is not None:
-            ending = re.escape(self.strip)
-        elif new_ending is not None and field in table.roots:
+            suffix = re.escape(self.strip)
+        elif new_suffix is not None and field in table.roots:
             listed = table.endings.get(field, ())
-            if new_ending.startswith("."):  # the 0 of "*0.pt" picks files, and is no part of their ending
-                listed = [re.sub(r"^[^\W_][^.]*", "", ending) for ending in listed]
-            ending = "|".join(map(re.escape, listed)) if listed and all(listed) else r"\.[^./]*"
+            if new_suffix.startswith("."):  # the 0 of "*0.pt" picks files, and is not part of their extension
+                listed = [re.sub(r"^[^\W_][^.]*", "", suffix) for suffix in listed]
+            suffix = "|".join(map(re.escape, listed)) if listed and all(listed) else r"\.[^./]*"
         else:
-            ending = ""
-        if ending:
-            names = pc.replace_substring_regex(names, f"(?i:{ending})$", "", max_replacements=1)
+            suffix = ""
+        if suffix:
+            names = pc.replace_substring_regex(names, f"(?i:{suffix})$", "", max_replacements=1)
         return pc.binary_join_element_wise(names, pa.scalar(self.suffix or "", TEXT), pa.scalar("", TEXT))
 
     def _orphans(self, table: Table, context: TableContext, columns: Sequence[str]) -> list[SampleError]:
-        """Files of the partners' kind that no sample names. Without a suffix, only beside partners."""
+        """Return an error for each sidecar that no sample has. Without a suffix, only sidecars' folders are listed."""
         root = table.roots[columns[0]]
         named = {
             name: {paths.join(table.roots[name], path) for path in table.text(name).drop_null().to_pylist()}
             for name in table.roots
         }
-        partners = set().union(*(named[name] for name in columns))
-        if ending := self.pattern or glob.escape(self.suffix or ""):
-            wanted = f"**/*{ending}" if self.pattern else f"*{ending}"
-            there = [paths.join(root, name) for name in find(context.storage, root, [wanted])]
+        sidecars = set().union(*(named[name] for name in columns))
+        if suffix := self.pattern or glob.escape(self.suffix or ""):
+            wanted = f"**/*{suffix}" if self.pattern else f"*{suffix}"
+            present = [paths.join(root, name) for name in find(context.storage, root, [wanted])]
         else:
-            endings = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in partners}
-            there = [
+            globs = {f"*.{glob.escape(path.rpartition('.')[2])}" for path in sidecars}
+            present = [
                 paths.join(folder, name)
-                for folder in sorted({paths.parent(path) for path in partners})
-                for name in find(context.storage, folder, sorted(endings), recursive=False)
+                for folder in sorted({paths.parent(path) for path in sidecars})
+                for name in find(context.storage, folder, sorted(globs), recursive=False)
             ]
         known = set().union(*named.values())
         cause = f"no sample has this {self.to} file. Add the sample that it belongs to, or remove it."
-        return [SampleError(cause, file=paths.redact(path), kind="orphan") for path in there if path not in known]
+        return [SampleError(cause, file=paths.redact(path), kind="orphan") for path in present if path not in known]
 
 
 def _exist(context: TableContext, root: str, names: pa.Array) -> Mask:
@@ -262,7 +254,7 @@ def _exist(context: TableContext, root: str, names: pa.Array) -> Mask:
     prefix = f"{root.rstrip('/')}/"
     known = names.drop_null().to_pylist()
     wanted = [paths.join(root, name) if ":" in name or name[:1] == "/" else prefix + name for name in known]
-    exists[names.is_valid().to_numpy(zero_copy_only=False)] = context.storage.existing(wanted)
+    exists[np.asarray(names.is_valid())] = context.storage.existing(wanted)
     return exists
 
 
@@ -286,7 +278,7 @@ def _as_listed(context: TableContext, root: str, names: pa.Array) -> pa.Array:
 
 
 def _matches(context: TableContext, root: str, stems: Sequence[str | None], pattern: str) -> list[list[str]]:
-    """For each stem, the files that go on from it with `pattern`, from one listing a folder."""
+    """Return for each stem the files whose names continue with `pattern`. Each folder is listed once."""
     inner, slash, tail = pattern.rpartition("/")
     fits, composed = re.compile(fnmatch.translate(any_case(tail))).match, partial(unicodedata.normalize, "NFC")
     found: dict[str, dict[str, list[str]]] = {}  # by folder and by the start of the name
@@ -295,16 +287,18 @@ def _matches(context: TableContext, root: str, stems: Sequence[str | None], patt
         folder, mark, start = f"{stem}{inner}{slash}".rpartition("/")
         lists.append([] if stem is None else found.setdefault(folder + mark, {}).setdefault(composed(start), []))
 
-    def look(folder: str) -> None:
+    def search(folder: str) -> None:
         starts = found[folder]
         lengths = sorted(set(map(len, starts)), reverse=True)
         for name in context.storage.list_folder(paths.join(root, folder).rstrip("/") or "/")[0]:
-            own = composed(name)
-            length = next((n for n in lengths if own[:n] in starts and n <= len(own) and fits(own, n)), None)
+            normalized = composed(name)
+            length = next(
+                (n for n in lengths if normalized[:n] in starts and n <= len(normalized) and fits(normalized, n)), None
+            )
             if length is not None and (length or not name.startswith(".")):
-                starts[own[:length]].append(folder + name)
+                starts[normalized[:length]].append(folder + name)
         for names in (names for names in starts.values() if len(names) > 1):
             names.sort(key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name) + name)
 
-    context.storage.each(look, list(found))
+    context.storage.each(search, list(found))
     return lists

@@ -1,7 +1,7 @@
-"""Shapes and small values from files, for buckets and filters."""
+"""The `probe` stage reads shapes and small values from files into the table, for buckets and filters."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from ...core.context import TableContext
 from ...core.names import matching
 from ...core.optional import is_optional
 from ...core.stage import Declaration, Fields, TableStage
-from ...core.table import Table
+from ...core.table import Table, rows_where
 from ...errors import SampleError
 from ...formats.built_in import Video
 from ...formats.registry import Format, UnknownFormat, call_with_format, format_named, with_declared_size
@@ -27,10 +27,11 @@ from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, from_numpy, materialize, tensors
 from ..load.framing import Size, fit_for
 
-MAX_VALUES = 4096  # of one sample's tensor that becomes a cell
-_AT_ONCE = 1024
+MAX_VALUES = 4096  # the most elements of a tensor that one cell may hold
+_FILES_PER_UPDATE = 1024
 
-Cells = dict[str, list[Any]]  # of one file, by column: one value for each of its rows, or one for all
+Cells = dict[str, list[Any]]  # one file's values by column: one for each of its rows, or one for all
+ProbeResult = tuple[Cells | None, SampleError | None]  # a bad file has both if its cells are known all the same
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Probe(TableStage):
         field: the column with the file's path
         key: the tensor, where a file has several
         to: the column for the shape. A list of names gives each size a column.
-        size: a list of (height, width), of which the nearest stands in for the file's own, as `resize` picks it
+        size: a list of (height, width), of which the nearest replaces the file's size, as `resize` picks it
         allow_pickle: as for `load_torch`
         columns: stored values to add in place of the shape: names, globs or a mapping, like the `keys` of `load_torch`.
             One name takes all of a file that has no keys, such as a caption. A clip has frames, height, width, fps and
@@ -88,55 +89,53 @@ class Probe(TableStage):
             format_named(self.format)
 
     def declare(self) -> Declaration:
-        # No `reads`: it has always been allowed after the stage that loads its field.
+        # No `reads`: it is allowed after the stage that loads its field.
         return Declaration(
             writes=list(self.columns) if isinstance(self.columns, Mapping) else as_list(self.columns or self.to)
         )
 
     def apply(self, table: Table, context: TableContext) -> Table:
         codes, names = table.codes(self.field)
-        wanted = np.unique(codes[~table.gone()]).tolist()
-        found, stale = self._cached(table, context, [names[code] for code in wanted])
-        # A file has one slot, or one a row where the rows of a shard may differ.
-        counts = [1 if isinstance(own, SampleError) else max([1, *map(len, own.values())]) for own in found]
+        files = np.unique(codes[~table.gone()]).tolist()
+        results = dict(zip(files, self._probe(table, context, [names[code] for code in files]), strict=True))
+        file_cells = [cells or {} for cells, _ in results.values()]
+        # A file has one slot in the lists of values, or one per row where the rows of a shard may differ.
+        counts = [max([1, *map(len, cells.values())]) for cells in file_cells]
         firsts, by_row = np.zeros(len(names), np.int64), np.zeros(len(names), bool)
-        firsts[wanted], by_row[wanted] = np.cumsum(counts) - counts, np.array(counts) > 1
+        firsts[files], by_row[files] = np.cumsum(counts) - counts, np.array(counts) > 1
         row_column = table.row_columns.get(self.field)
         slots = firsts[codes] + (by_row[codes] * table.column(row_column).to_numpy() if row_column else 0)
-        faults = {
-            int(firsts[code]): own for code, own in zip(wanted, found, strict=True) if isinstance(own, SampleError)
-        }
-        good = [{} if isinstance(own, SampleError) else own for own in found]
-        columns = {
-            name: [value for own, count in zip(good, counts, strict=True) for value in own.get(name) or [None] * count]
-            for name in dict.fromkeys(name for own in good for name in own)
-        }
+        columns: Cells = {name: [] for cells in file_cells for name in cells}
+        for name in columns:
+            for cells, count in zip(file_cells, counts, strict=True):
+                columns[name] += cells.get(name) or [None] * count
+        shape_errors: dict[int, SampleError] = {}  # by slot
         if self.columns is None and columns and not self.every:
-            columns = self._from_shapes(columns["shape"], faults)
+            columns = self._from_shapes(columns["shape"], shape_errors)
         elif columns and (fit := fit_for(self.size, "cover")):
             sizes = [h and w and fit.target(h, w) for h, w in zip(columns["height"], columns["width"], strict=True)]
             columns |= {name: [size and size[dim] for size in sizes] for dim, name in enumerate(["height", "width"])}
-        doubts = {code: stale[names[code]] for code in wanted if names[code] in stale}
-        rows = np.flatnonzero((np.isin(slots, list(faults)) | np.isin(codes, list(doubts))) & ~table.gone())
-        errors = [
-            SampleError(error.cause, file=error.file or table.where(row), kind=error.kind, key=key)
-            for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
-            for error in [faults.get(slots[row]) or doubts[codes[row]]]
-        ]
-        stays = context.refuse(errors, "samples cannot be probed", [slot not in faults for slot in slots[rows]])
+        file_errors = {code: error for code, (_, error) in results.items() if error}
+        is_bad = np.isin(slots, list(shape_errors)) | np.isin(codes, list(file_errors))
+        errors = {}
+        for row in rows_where(is_bad & ~table.gone()):
+            error = shape_errors.get(slots[row]) or file_errors[codes[row]]
+            errors[row] = SampleError(error.cause, file=error.file, kind=error.kind)
+        keepable = [slots[row] not in shape_errors and results[codes[row]][0] is not None for row in errors]
+        table = context.reject_rows(table, errors, "samples cannot be probed", keepable)
         for name in columns or self.declare().writes:
             self.require(self.columns is None or name not in (self.field, row_column), f"it would replace {name!r}")
             values = typed_column(name, columns.get(name) or [None] * (sum(counts) + 1))
             table = table.with_column(name, values.take(slots).combine_chunks())
-        return table.marked(rows[~stays])
+        return table
 
-    def _from_shapes(self, shapes: list[Any], faults: dict[int, SampleError]) -> Cells:
+    def _from_shapes(self, shapes: list[Any], shape_errors: dict[int, SampleError]) -> Cells:
         fit = fit_for(self.size, "cover")
         for slot, shape in enumerate(shapes):
             if shape is None:
                 continue
             if (fit and len(shape) < 2) or not (isinstance(self.to, str) or len(shape) == len(self.to)):
-                faults[slot] = SampleError(f"its shape {shape} does not fit {self.describe()}.", kind="shape")
+                shape_errors[slot] = SampleError(f"its shape {shape} does not fit {self.describe()}.", kind="shape")
                 shapes[slot] = None
             elif fit:
                 shapes[slot] = [*shape[:-2], *fit.target(*shape[-2:])]
@@ -144,29 +143,23 @@ class Probe(TableStage):
             return {self.to: shapes}
         return {name: [shape and shape[dim] for shape in shapes] for dim, name in enumerate(self.to)}
 
-    def _cached(
-        self, table: Table, context: TableContext, names: list[str | None]
-    ) -> tuple[list[Cells | SampleError], dict[str | None, SampleError]]:
-        """For each file its cells or its fault, and the faults of the files whose cells are known all the same."""
+    def _probe(self, table: Table, context: TableContext, names: list[str | None]) -> list[ProbeResult]:
+        """Return the cells of each file, from the cache if the file has not changed."""
         root, storage = table.roots.get(self.field) or paths.normalize("."), context.storage
         is_shard, format = self.field in table.row_columns, self.format or table.formats.get(self.field)
         if self.field in table.roots:
             storage.check_outside(root)
         opener = (format_named(format) if format else Format)()
-        stale: dict[str | None, SampleError] = {}
 
         def read(name: str) -> Cells:
             file = opener.open_shard(storage, root, name)
             if name not in notes or notes[name][0] != file.stamp:
+                shard = (storage, root, name) if is_shard else None
                 try:
-                    notes[name] = [file.stamp, call_with_format(file, partial(self._cells, file, shard(name)), format)]
+                    notes[name] = [file.stamp, call_with_format(file, partial(self._cells, file, shard), format)]
                 except UnknownFormat as error:
                     raise file.bad(str(error).removeprefix(f"{file.path}: ")) from None
-            cells: Cells = notes[name][1]
-            return cells
-
-        def shard(name: str) -> tuple[Storage, str, str] | None:
-            return (storage, root, name) if is_shard else None
+            return dict(notes[name][1])
 
         def recall(name: str) -> Cells | None:
             with suppress(SampleError, UnknownFormat):
@@ -177,31 +170,27 @@ class Probe(TableStage):
                     return call_with_format(file, partial(self._cells, file, None, first=is_shard), format)
             return None
 
-        def probe(name: str | None) -> Cells | SampleError:
-            if name is None and is_optional(table, self.field):
-                return {}
-            if name is None:
-                return SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
-            cells, error = context.bad_files.read_or_recall(name, read, recall)
-            if error is not None and cells is not None:
-                stale[name] = error
-            return error if cells is None else cells
+        def probe(name: str | None) -> ProbeResult:
+            if name is not None:
+                return context.bad_files.read_or_recall(name, read, recall)
+            if is_optional(table, self.field):
+                return {}, None
+            return None, SampleError(f"{self.field!r} is empty where a path is needed.", kind="missing")
 
-        subject = (
-            self.key,
-            is_shard,
-            self.columns,
-            format,
-            self.encoding,
-            self.every and self.to,
-            self.fps,
-            self.square_pixels,
-        )
-        with context.notes(root, "probe", formats_signature(), self.field, *subject) as notes:
-            return _each(storage, probe, names, f"Probing {self.field}"), stale
+        selection = (self.field, self.key, is_shard, self.columns)
+        options = (format, self.encoding, self.every and self.to, self.fps, self.square_pixels)
+        results: list[ProbeResult] = []
+        with (
+            context.notes(root, "probe", formats_signature(), *selection, *options) as notes,
+            progress(f"Probing {self.field}", len(names)) as advance,
+        ):
+            for start in range(0, len(names), _FILES_PER_UPDATE):
+                results += storage.each(probe, names[start : start + _FILES_PER_UPDATE])
+                advance(len(results) - start)
+        return results
 
     def _cells(self, file: File, shard: tuple[Storage, str, str] | None, kind: type[Format], first: int = 0) -> Cells:
-        """`first` is the first dimension that counts."""
+        """Read a file's cells. A shape starts at the dimension `first`, or after the rows of a shard."""
         first = first or bool(shard)
         format = kind(self.allow_pickle, self.encoding)
         if isinstance(format, Video) and not shard:
@@ -232,15 +221,6 @@ class Probe(TableStage):
         return {name: [value] for name, value in facts.items()}
 
 
-def _each(storage: Storage, function: Callable[[Any], Any], items: Sequence[Any], title: str) -> list[Any]:
-    results = []
-    with progress(title, len(items)) as advance:
-        for start in range(0, len(items), _AT_ONCE):
-            results += storage.each(function, items[start : start + _AT_ONCE])
-            advance(len(results) - start)
-    return results
-
-
 def _shape(content: Any, file: File) -> list[int]:
     found = dict(tensors(from_numpy(content)))
     if len(found) != 1:
@@ -250,7 +230,7 @@ def _shape(content: Any, file: File) -> list[int]:
 
 
 def _cell(name: str, value: Any, file: File, has_rows: bool = False) -> Any:
-    """As JSON holds it."""
+    """Convert a stored value to one that JSON can hold."""
     value = from_numpy(value)
     if isinstance(value, TENSORS):
         if math.prod(value.shape[has_rows:]) > MAX_VALUES:

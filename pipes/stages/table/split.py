@@ -1,4 +1,4 @@
-"""Keeping one side of a split."""
+"""The `split` stage keeps the training or the held-out samples."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
@@ -26,10 +26,10 @@ class Split(TableStage):
     Args:
         side: "train" or "val", or "test" for a dataset that has such a split
         val_fraction: the share to set aside, which both sides must give. Without it, `side` names one of the dataset's
-            own splits, from its column `split` or from names such as `val/`, `test.csv` and `train-0001.tar`.
+            predefined splits, from its column `split` or from names such as `val/`, `test.csv` and `train-0001.tar`.
         by: the column whose hash decides. By default it is the sample's group, such as its source video.
             `__position__` is the file and row for a sample without a `key`, and otherwise that key.
-        of: what `val_fraction` divides where the dataset has its own splits: only "train", or "all" samples
+        of: what `val_fraction` divides where the dataset has predefined splits: only "train", or "all" samples
 
     A group stays on its side as data is added or moved, and whatever the loader's seed is. A loader gives the val or
     test side the same order and noise in every pass.
@@ -57,9 +57,8 @@ class Split(TableStage):
         side = SIDES[self.side]
         is_by_position = self.by is not None or not {GROUP, RECORD} & set(without_plain_groups(table).data.column_names)
         as_in_0_2 = is_by_position and self.val_fraction is not None and self.of != "train"
-        table = replace(
-            table, splits=[*table.splits, AppliedSplit(side, self.val_fraction, self.by, self.of, as_in_0_2)]
-        )
+        applied = AppliedSplit(side, self.val_fraction, self.by, self.of, as_in_0_2)
+        table = replace(table, splits=[*table.splits, applied])
         if not len(table):
             return table
         names = pa.nulls(len(table)) if self.of == "all" else named_splits(table)
@@ -88,7 +87,7 @@ class Split(TableStage):
         found = set(pc.unique(names).to_pylist())
         self.require(
             found & {"val", "test"},
-            f"{table.where_from()} has no val or test split of its own. Give val_fraction, and the same one for both "
+            f"{table.where_from()} has no predefined val or test split. Give val_fraction, and the same one for both "
             "sides, or leave the split out to use all samples",
         )
         if side == "train":  # beside a test split, the samples without a name are the ones to train on
@@ -102,14 +101,13 @@ class Split(TableStage):
             side in found,
             f"{_described(table, names)}. Name one of those splits, or give val_fraction with of='train' on both sides",
         )
-        mask: Mask = pc.equal(names, side).fill_null(False).to_numpy(zero_copy_only=False)
-        return mask
+        return np.asarray(pc.equal(names, side).fill_null(False))
 
 
 def _described(table: Table, names: pa.Array) -> str:
     parts = []
     for name in pc.unique(names).to_pylist():
         rows = pc.indices_nonzero(names.is_null() if name is None else pc.equal(names, name))
-        example = table.keys(np.array([rows[0].as_py()]))[0]
+        example = table.key(rows[0].as_py())
         parts.append(f"{len(rows):,} samples in {name or 'no split'} (such as {example})")
     return f"{table.where_from()} has {' and '.join(parts)}"

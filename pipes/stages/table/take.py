@@ -1,4 +1,4 @@
-"""Keeping the first samples."""
+"""The `take` stage keeps the first samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +18,8 @@ class Take(TableStage):
         pipe.take(100)
 
     Args:
-        count: how many. The sources of a mix share it in proportion to their sizes, and its epoch draws at most so
-            many.
+        count: the number of samples. The sources of a mix share it in proportion to their sizes, and an epoch draws
+            at most that many.
     """
 
     count: int

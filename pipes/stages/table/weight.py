@@ -1,4 +1,4 @@
-"""Weights for each sample."""
+"""The `weight` stage sets how often each sample is drawn."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ...core.context import TableContext
 from ...core.stage import Declaration, TableStage
-from ...core.table import CLASS, WEIGHT, Table
+from ...core.table import CLASS, WEIGHT, Table, rows_where
 from ...errors import RecipeError
 from ...formats.manifest.numbers import numerals
 
@@ -21,7 +21,7 @@ class Weight(TableStage):
 
     Args:
         column: how often an epoch draws each sample: 3 is three times, 0.25 is once in four epochs, and 0 is never
-        balance: a column, each of whose values gets an equal share of the epoch. The epoch's size stays.
+        balance: a column, each of whose values gets an equal share of the epoch. The epoch's size is unchanged.
 
     In a mix, both hold within each source, and the mix's weights count the result.
     """
@@ -40,22 +40,21 @@ class Weight(TableStage):
 
     def apply(self, table: Table, context: TableContext) -> Table:
         for hidden, name in {WEIGHT: self.column, CLASS: self.balance}.items():
-            if name is not None:
-                self.require(hidden not in table.data.column_names, "an earlier weight stage has said this already")
-                if hidden == WEIGHT:
-                    table, values = self._numbers(table, name, context)
-                else:
-                    values = table.text(name).dictionary_encode()
-                table = table.with_column(hidden, values)
+            self.require(name is None or not table.has(hidden), "an earlier weight stage has set this already")
+        if self.column is not None:
+            table = self._with_weights(table, self.column, context)
+        if self.balance is not None:
+            table = table.with_column(CLASS, table.text(self.balance).dictionary_encode())
         return table
 
-    def _numbers(self, table: Table, name: str, context: TableContext) -> tuple[Table, pa.Array]:
-        table, column = numerals(table, name, context)  # by way of text, so that a float32's 0.1 is a tenth
+    def _with_weights(self, table: Table, name: str, context: TableContext) -> Table:
+        table, column = numerals(table, name, context)  # parsed from text, so that a float32's 0.1 is exactly 0.1
         numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
         is_valid = np.isfinite(numbers) & (numbers >= 0)
-        for row in np.flatnonzero(~is_valid & ~table.gone())[:1].tolist():
+        if rows := rows_where(~is_valid & ~table.gone()):
+            row = rows[0]
             raise RecipeError(
-                f"weight: {table.keys(np.array([row]))[0]} ({table.where(row)}) has the {name!r} "
+                f"weight: {table.key(row)} ({table.where(row)}) has the {name!r} "
                 f"{table.column(name)[row].as_py()}. Give it a number from 0 up, or filter it out."
             )
-        return table, pa.array(np.where(is_valid, numbers, 0))
+        return table.with_column(WEIGHT, pa.array(np.where(is_valid, numbers, 0)))
