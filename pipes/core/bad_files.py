@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
 from typing import Any, TypeVar
 
 from ..errors import SampleError, warn
@@ -40,20 +39,21 @@ class BadFilePolicy:
         try:
             return read(name), None
         except SampleError as error:
+            error.key = name
             return recall(name) if self.budget and not self.drop else None, error
 
-    def handle(self, errors: Sequence[SampleError], keepable: Sequence[bool], summary: str) -> bool:
-        """Raise for `errors`, or return whether the samples of the `keepable` ones stay. All others are dropped."""
-        keeps = not self.drop and self._spend(list(compress(errors, keepable)), "Other samples will replace")
-        if keeps:
-            errors = [error for error, can_keep in zip(errors, keepable, strict=True) if not can_keep]
+    def handle(self, errors: Sequence[SampleError], keepable: set[SampleError], summary: str) -> set[SampleError]:
+        """Raise for `errors`, or return those of the `keepable` ones whose samples stay. All others are dropped."""
+        to_keep = [error for error in errors if error in keepable]
+        kept = set(to_keep) if not self.drop and self._spend(to_keep, "Other samples will replace") else set()
+        errors = [error for error in errors if error not in kept]
         if self.collected is not None:
             self.collected.extend(errors)
         elif errors:
             can_drop = self.drop and all(error.kind != "duplicate" for error in errors)
             if not (can_drop and self._spend(errors, "Left out")):
                 raise _combined(errors, summary)
-        return keeps
+        return kept
 
     def _spend(self, errors: Sequence[SampleError], effect: str) -> bool:
         """Count the files of `errors` against the budget and warn, or return False if there are too many or none."""

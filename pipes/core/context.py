@@ -1,10 +1,10 @@
 """The context that sources and table stages run in: it builds tables, finds files and reports bad ones."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress
+from itertools import chain
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -100,30 +100,28 @@ class TableContext:
         return replace(table.without(ROW), identifying=(), contents={})
 
     def refuse(
-        self, errors: Sequence[SampleError], summary: str = "files cannot be used", keepable: Sequence[bool] = ()
-    ) -> Mask:
-        """Pass `errors` to the bad-file policy, which may raise, and return for each whether its samples stay.
+        self, errors: Sequence[SampleError], summary: str = "files cannot be used", keepable: Iterable[SampleError] = ()
+    ) -> set[SampleError]:
+        """Pass `errors` to the bad-file policy, which may raise, and return those whose samples stay in the table.
 
-        `keepable` says for which of them the table has all that it needs. An excluded sample never raises or stays.
+        For the `keepable` ones, the table has all that it needs of the file. An excluded sample never raises or stays.
         """
         for error in errors:
             error.stage, error.source = self.stage, self.source
-        is_new = ~np.array([self.exclusions.covers(error) for error in errors], bool)
-        self.exclusions.bad_keys.update(error.key for error in compress(errors, ~is_new))
-        can_keep = is_new & (np.array(keepable, bool) if len(keepable) else False)
-        keeps = self.bad_files.handle(list(compress(errors, is_new)), can_keep[is_new].tolist(), summary)
-        return can_keep & keeps
+        excluded = set(filter(self.exclusions.covers, errors))
+        self.exclusions.bad_keys.update(error.key for error in excluded)
+        return self.bad_files.handle([error for error in errors if error not in excluded], set(keepable), summary)
 
     def reject_rows(
-        self, table: Table, errors: Mapping[int, SampleError], summary: str, keepable: Sequence[bool] = ()
+        self, table: Table, errors: Mapping[int, SampleError], summary: str, keepable: Iterable[SampleError] = ()
     ) -> Table:
-        """Report an error for each of some rows, and return the table with those marked that do not stay."""
+        """Report `errors`, which are given by row, and mark the rows that the policy does not keep."""
         if not errors:
             return table
-        rows = np.array(list(errors))
-        for (row, error), key in zip(errors.items(), table.keys(rows), strict=True):
+        for (row, error), key in zip(errors.items(), table.keys(np.array(list(errors))), strict=True):
             error.file, error.key = error.file or table.where(row), key
-        return table.marked(rows[~self.refuse(list(errors.values()), summary, keepable)])
+        kept = self.refuse(list(errors.values()), summary, keepable)
+        return table.marked([row for row, error in errors.items() if error not in kept])
 
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
         """Return the sorted relative paths of the files that match, as in `list_files`."""
@@ -156,14 +154,10 @@ class TableContext:
         For a bad file, `recall(name)` gives what is known of it all the same, or None.
         """
         attempts = self.storage.each(lambda name: self.bad_files.read_or_recall(name, read, recall), names)
-        results, errors = {}, {}
-        for name, (result, error) in zip(names, attempts, strict=True):
-            results[name] = result
-            if error is not None:
-                error.key, errors[name] = name, error
-        stays = self.refuse(list(errors.values()), keepable=[results[name] is not None for name in errors])
-        dropped = set(compress(errors, ~stays))
-        return {name: cast(T, result) for name, result in results.items() if name not in dropped}
+        errors = [error for _, error in attempts if error]
+        kept = self.refuse(errors, keepable=[error for result, error in attempts if error and result is not None])
+        results = zip(names, attempts, strict=True)
+        return {name: cast(T, result) for name, (result, error) in results if error is None or error in kept}
 
     def lacking(
         self,
@@ -184,9 +178,8 @@ class TableContext:
             fix = if_all if if_all and len(rows) == len(table) > 1 else "Add it, or pass missing='drop'"
             cause = f"this {what} is missing. {fix}."
             errors = {row: SampleError(cause, file=file(row), kind="missing") for row in rows}
-            return self.reject_rows(
-                table, errors, f"of {len(table):,} samples have no {what}", [fails_later] * len(rows)
-            )
+            keepable = errors.values() if fails_later else ()
+            return self.reject_rows(table, errors, f"of {len(table):,} samples have no {what}", keepable)
         if rows := rows_where(mask & ~table.gone()):
             self.dropped += len(rows)
             examples = ", ".join(map(table.key, rows[:3])) + (", ..." if len(rows) > 3 else "")

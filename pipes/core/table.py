@@ -190,7 +190,7 @@ class Table:
         """Return which rows are marked to be dropped."""
         return np.asarray(self.stored(GONE)) if self.has(GONE) else np.zeros(len(self), bool)
 
-    def marked(self, rows: Mask | Sequence[int] | Ints) -> "Table":
+    def marked(self, rows: Mask | list[int] | Ints) -> "Table":
         """Mark rows to be dropped. They stay for now, so that their sidecar files are not mistaken for orphans."""
         mask = np.zeros(len(self), bool)
         mask[rows] = True

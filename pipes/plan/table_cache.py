@@ -62,8 +62,8 @@ def _load(name: str, context: TableContext) -> Table | None:
 
 
 def _mapped(file: MappedTable, facts: dict[str, Any]) -> Table:
-    splits = [AppliedSplit(*split) for split in facts["splits"]]  # JSON holds them as lists
-    return Table(file.data, file=file, **facts | {"splits": splits})
+    facts["splits"] = [AppliedSplit(*split) for split in facts["splits"]]  # JSON holds them as lists
+    return Table(file.data, file=file, **facts)
 
 
 def _build_and_store(name: str, context: TableContext, build: Callable[[], Table]) -> Table:

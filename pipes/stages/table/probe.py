@@ -117,11 +117,12 @@ class Probe(TableStage):
             columns |= {name: [size and size[dim] for size in sizes] for dim, name in enumerate(["height", "width"])}
         file_errors = {code: error for code, (_, error) in results.items() if error}
         is_bad = np.isin(slots, list(shape_errors)) | np.isin(codes, list(file_errors))
-        errors = {}
+        errors, keepable = {}, []
         for row in rows_where(is_bad & ~table.gone()):
             error = shape_errors.get(slots[row]) or file_errors[codes[row]]
             errors[row] = SampleError(error.cause, file=error.file, kind=error.kind)
-        keepable = [slots[row] not in shape_errors and results[codes[row]][0] is not None for row in errors]
+            if slots[row] not in shape_errors and results[codes[row]][0] is not None:
+                keepable.append(errors[row])
         table = context.reject_rows(table, errors, "samples cannot be probed", keepable)
         for name in columns or self.declare().writes:
             self.require(self.columns is None or name not in (self.field, row_column), f"it would replace {name!r}")
