@@ -74,7 +74,6 @@ class Table:
     formats: Mapping[str, str] = field(default_factory=dict)  # a shard column's format, whatever the extension
     identifying: Sequence[str] = ()  # the columns that tell records apart, if positions are only row numbers
     unfetched: Sequence[str] = ()  # columns that table stages and buckets can use, and that samples do not get
-    unpacks: bool = False  # reading any row of a shard puts all of it in the cache
     contents: Mapping[str, int | None] = field(default_factory=dict)  # each shard's content digest, if it is known
     splits: Sequence[AppliedSplit] = ()
     matched_reports: Sequence[str] = ()  # the reports of `exclude` stages that have named one of its rows
@@ -328,21 +327,6 @@ def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
         codes, values = column.indices.to_numpy(), np.array(plain(column.dictionary), object)
         return lambda rows: values[codes[rows]].tolist()
     return lambda rows: plain(column.take(rows))
-
-
-def shard_table(
-    root: str,
-    counts: Mapping[str, int],
-    contents: Mapping[str, int | None],
-    to: str,
-    cached: Sequence[int],
-    complete: bool,
-    format: str | None,
-) -> Table:
-    """Build the table of shards with `counts` rows each, in the columns `to` and `row`."""
-    data = ShardRows(list(counts), list(counts.values()), [NAME, to], [ROW, "row"])
-    formats = {to: format} if format else {}
-    return Table(data, root, {to: root}, {}, {to: "row"}, to, cached, complete, formats, contents=contents)
 
 
 def rows_where(mask: Mask | pa.Array) -> list[int]:

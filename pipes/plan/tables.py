@@ -102,9 +102,9 @@ def _run_source(source: Source, stages: Sequence[TableStage], context: TableCont
 
 
 def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
-    for built in () if stage.adds_columns_only else sources:
-        built.table = with_matches(built.table, built.context.exclusions.lines)
-    tables = [built.table if stage.adds_columns_only else built.table.settled() for built in sources]
+    tables = [built.table for built in sources]
+    if not stage.adds_columns_only:
+        tables = [with_matches(built.table, built.context.exclusions.lines).settled() for built in sources]
     stages = stage.for_sources([len(table) for table in tables])
     for built, source_stage, table in zip(sources, stages, tables, strict=True):
         built.context.stage = stage.stage_name()

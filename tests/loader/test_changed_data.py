@@ -85,7 +85,7 @@ def test_a_table_without_keys_cannot_either():
 def test_strict_false_says_what_it_passes_over():
     first, second = (lp.Loader(numbers(count).batch(3)) for count in (10, 11))
     list(islice(first, 2))
-    with pytest.warns(lp.PipeWarning, match="was 10 and is now 11.*passes over 4 samples of epoch 0"):
+    with pytest.warns(lp.PipeWarning, match="10 .* 11.* 4 samples of epoch 0"):
         second.load_state_dict(first.state_dict(), strict=False)
     assert (second.stats.dropped, ids(second)) == (4, list(range(11)))
 

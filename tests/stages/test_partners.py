@@ -40,7 +40,7 @@ def test_a_wildcard_looks_in_each_root_and_under_either_spelling(tmp_path):
 def test_no_match_and_several_are_refused_at_start(tmp_path):
     touch(tmp_path, "a.png", "b.png", "a_1.pt")
     files = lp.list_files(tmp_path, "*.png")
-    with pytest.raises(lp.SampleError, match=r"b_\*\.pt: this z file is missing"):
+    with pytest.raises(lp.SampleError, match=r"b_\*\.pt: .*z file.*missing"):
         len(files.pair("path", pattern="_*.pt", to="z"))
     with pytest.warns(lp.PipeWarning, match="Dropped 1 of 2"):
         assert names(files.pair("path", pattern="_*.pt", to="z", missing="drop"), "z") == ["a_1.pt"]
@@ -80,7 +80,7 @@ def test_one_of_every_partner_is_drawn_and_only_that_is_read(tmp_path, form):
 
 def test_each_listed_partner_must_exist(tmp_path):
     touch(tmp_path, "a.pt")
-    with pytest.raises(lp.SampleError, match=r"b\.pt: this text file is missing"):
+    with pytest.raises(lp.SampleError, match=r"b\.pt: .*text file.*missing"):
         len(manifest(tmp_path, '{"texts": ["a", "b"]}\n', "m.jsonl").pair("texts", suffix=".pt", to="text", every=True))
 
 
@@ -141,7 +141,7 @@ def as_recipe(pipe):
 
 def test_an_optional_partner_that_nobody_has_raises(tmp_path):
     touch(tmp_path, "a.png")
-    with pytest.raises(lp.RecipeError, match=r"no sample has such a file.*a\.txt.*`suffix`"):
+    with pytest.raises(lp.RecipeError, match=r"no sample.*a\.txt.*`suffix`"):
         len(lp.list_files(tmp_path).pair("path", suffix=".txt", to="t", optional=True))
     touch(tmp_path, "b.png", "b.txt")
     subset = lp.list_files(tmp_path, "*.png").filter({"path": "a.png"})

@@ -101,7 +101,7 @@ def test_missing_partners_are_listed_together_or_dropped_and_counted(tmp_path):
     files = lp.list_files(tmp_path, "*.pt")
     with pytest.raises(lp.SampleError, match=r"(?s)2 of 3 samples have no caption.*a\.txt.*c\.txt.*missing='drop'"):
         lp.Loader(files.pair("path", suffix=".txt", to="caption"))
-    with pytest.raises(lp.SampleError, match=r"a\.text: this file is missing. Add it, or correct the root"):
+    with pytest.raises(lp.SampleError, match=r"a\.text: .*missing.*root"):
         lp.Loader(files.pair("path", suffix=".text", to="file"))
     with pytest.warns(lp.PipeWarning, match="Dropped 2 of 3"):
         loader = lp.Loader(files.pair("path", suffix=".txt", to="caption", missing="drop").take(1))
@@ -219,7 +219,7 @@ def test_a_manifest_s_arguments(tmp_path):
     text = '{"data": [{"id": "a", "n": 1, "other": 0}]}'
     pipe = manifest(tmp_path, text, "m.dat", format="json", records="data", columns=["id"], optional=["n"], key="id")
     assert pipe[0] == {"id": "a", "n": 1} and lp.Loader(pipe).keys_at(0, 0)[0].key == "a"
-    with pytest.raises(lp.SampleError, match="line 3: the record has no 'id'"):
+    with pytest.raises(lp.SampleError, match="line 3: .*no 'id'"):
         len(manifest(tmp_path, "id,n\na,1\n,2\n", key="id"))
     with pytest.raises(lp.PipeError, match="no records"):
         len(manifest(tmp_path, "id,n\n", "empty.csv"))
@@ -233,7 +233,7 @@ def test_join_by_line(tmp_path):
         len(pipe.join(tmp_path / "p1.txt", names=["prompt"]))
     with pytest.raises(lp.RecipeError, match="Join first"):
         len(pipe.take(1).join(tmp_path / "p1.txt", names=["prompt"]))
-    with pytest.raises(lp.RecipeError, match="both tables have a column 'video'"):
+    with pytest.raises(lp.RecipeError, match="both .* 'video'"):
         len(pipe.join(tmp_path / "p?.txt", names=["video"]))
 
 

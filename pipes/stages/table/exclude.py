@@ -64,9 +64,8 @@ class Exclude(TableStage):
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
         lines = [line for line in self._lines(sources[0][1].storage) if line["key"]]
         self._check_sources(lines, sources)
-        if not lines or any(
-            lines[0]["report"] in table.matched_reports or x.exclusions.bad_keys for table, x in sources
-        ):
+        found_bad = any(context.exclusions.bad_keys for _, context in sources)
+        if not lines or found_bad or any(lines[0]["report"] in table.matched_reports for table, _ in sources):
             return
         filled = [(table, context.storage) for table, context in sources if len(table)]
         for table, storage in filled:
