@@ -1,8 +1,10 @@
-"""The folder that `precompute` writes. docs/precompute.md describes it; every name here is a stored format."""
+"""Defines the folder that `precompute` writes. docs/precompute.md describes it; every name here is a stored format."""
 
+import fnmatch
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,20 +13,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..core.listing import is_clutter
 from ..core.table import KEY, TEXT
 from ..errors import RecipeError, SampleError
 from ..messages import format_list
 from ..order.hashing import Ints
+from ..output import PARTIAL, write_atomically
 from ..storage import Storage, paths
+from .report import Problem, encode_report, problem_in, read_report
 
 MARKER, REPORT = "precomputed.v1", "bad.jsonl"
 SAMPLES, SHARDS, BAD = "samples", "shards", "bad"  # folders
-FINGERPRINT, GROUP, ROW, SHAPE = "__fingerprint__", "group", "row", "_shape"  # columns, and the ending of some
+FINGERPRINT, GROUP, ROW, SHAPE = "__fingerprint__", "group", "row", "_shape"  # columns, and a column suffix
 
 SHARD_NAME = re.compile(r"(\d{20}-[0-9a-f]{12})\.(safetensors|parquet)")  # nanoseconds, and a random part
 _LIST_NAME = re.compile(r"\d{8}-[0-9a-f]{16}\.parquet")  # a serial number, and a digest
-_NOTE_NAME = re.compile(r"[0-9a-f]{32}\.json")  # a fingerprint
-_ABOUT = b"latentpipes"
+_PROBLEM_NAME = re.compile(r"[0-9a-f]{32}\.json")  # a fingerprint
+_ABOUT = b"latentpipes"  # the key of our metadata in a Parquet file
+_MARKER_TEXT = b"""This folder was written by latentpipes.precompute.
+The last file in samples/ lists the samples and their fingerprints. Each Parquet file in shards/ says where in the
+safetensors file of the same name the result for a fingerprint is: in the tensors "<group>/<field>", at `row`.
+"""
+
+
+def is_partial(name: str) -> bool:
+    return fnmatch.fnmatchcase(name, PARTIAL.format("*"))
 
 
 def tensor_name(group: int, field: str) -> str:
@@ -42,21 +55,21 @@ def as_parquet(table: pa.Table, about: Mapping[str, Any]) -> bytes:
 
 
 def about(table: pa.Table) -> dict[str, Any]:
-    """What `as_parquet` was given."""
+    """Return the metadata that `as_parquet` stored."""
     found: dict[str, Any] = json.loads(table.schema.metadata[_ABOUT])
     return found
 
 
 def places_in(values: Any, others: Any) -> Ints:
-    """Where each of `values` first stands among `others`, or -1."""
+    """Return the first index of each of `values` in `others`, or -1."""
     return np.asarray(pc.index_in(values, value_set=others).fill_null(-1), np.int64)
 
 
 @dataclass(frozen=True)
-class Results:
-    """The indexes of all whole shards, the newest first."""
+class StoredResults:
+    """The indexes of all complete shards, newest first."""
 
-    names: Sequence[str]  # of the shards, without an ending
+    names: Sequence[str]  # the shards' file names, without the extension
     indexes: Sequence[pa.Table]
 
     @cached_property
@@ -67,21 +80,21 @@ class Results:
 
     @cached_property
     def shards(self) -> Ints:
-        """Of each row."""
+        """The number of the shard that each row is in."""
         return np.repeat(np.arange(len(self.names)), [len(index) for index in self.indexes])
 
     def find(self, fingerprints: Any) -> Ints:
-        """The row of each one's newest result, or -1."""
+        """Return the row of each fingerprint's newest result, or -1."""
         return places_in(fingerprints, self.rows[FINGERPRINT])
 
     def fields(self, rows: Ints) -> list[dict[str, str]]:
-        """Each distinct set of fields that these rows have, with the form of each: "tensor" or "list"."""
+        """Return each distinct set of fields that these rows have, with the form of each: "tensor" or "list"."""
         found = [about(self.indexes[shard])["fields"] for shard in np.unique(self.shards[rows]).tolist()]
         return list({frozenset(fields): fields for fields in found}.values())
 
 
 class PrecomputedFolder:
-    """It lists each part once, when that is first asked for."""
+    """A precomputed folder. It lists each subfolder once, on first use."""
 
     def __init__(self, storage: Storage, root: paths.PathLike) -> None:
         self.storage, self.root = storage, paths.normalize(root)
@@ -89,11 +102,15 @@ class PrecomputedFolder:
     def __str__(self) -> str:
         return paths.redact(self.root)
 
+    def refreshed(self) -> "PrecomputedFolder":
+        """Return the folder without cached listings, which the storage keeps too."""
+        return PrecomputedFolder(self.storage.changed(None, None, None), self.root)
+
     def path(self, *names: str) -> str:
         return paths.join(self.root, "/".join(names))
 
     def names(self, *folder: str) -> list[str]:
-        """Of its files, sorted."""
+        """Return the sorted file names of a subfolder."""
         return sorted(self.storage.list_folder(self.path(*folder).rstrip("/"))[0])
 
     def is_marked(self) -> bool:
@@ -103,9 +120,43 @@ class PrecomputedFolder:
             raise RecipeError(f"{self}: it was written by a newer latentpipes. Upgrade.")
         return False
 
+    def mark(self) -> None:
+        if not self.is_marked():
+            write_atomically(self.storage, self.path(MARKER), [_MARKER_TEXT])
+
+    def require_empty_or_marked(self) -> None:
+        if self.storage.is_file(self.root):
+            raise RecipeError(f"{self} is a file. Give a folder for the results.")
+        files, folders = self.storage.list_folder(self.root)
+        others = [x for x in (*files, *folders) if not (is_clutter(x) or is_partial(x) or x == "lost+found")]
+        if others and not self.refreshed().is_marked():  # after the listing, because another rank may be starting
+            raise RecipeError(
+                f"{self} holds other files ({format_list(sorted(others), 5)}). Give a new or empty folder."
+            )
+
+    def problem_path(self, fingerprint: str) -> str:
+        return self.path(BAD, f"{fingerprint}.json")
+
+    def write_problem(self, fingerprint: str, problem: Problem) -> None:
+        if fingerprint not in self.bad:  # other ranks may be reading an existing file
+            write_atomically(self.storage, self.problem_path(fingerprint), [encode_report([problem])])
+
+    def read_problem(self, fingerprint: str) -> Problem:
+        (line,) = read_report(self.storage, self.problem_path(fingerprint))
+        return problem_in(line, line.get("source"))
+
+    def update_report(self, problems: Sequence[Problem]) -> bool:
+        """Write the report unless it is up to date, and return whether it was written."""
+        data = encode_report(problems)
+        with suppress(SampleError):  # it does not exist yet, or another rank is replacing it
+            if self.storage.open(self.path(REPORT)).read() == data:
+                return False
+        write_atomically(self.storage, self.path(REPORT), [data])
+        return True
+
     @cached_property
     def sample_lists(self) -> list[str]:
-        """The newest comes last."""
+        """The file names of the sample lists, newest last."""
         return list(filter(_LIST_NAME.fullmatch, self.names(SAMPLES)))
 
     @cached_property
@@ -115,10 +166,10 @@ class PrecomputedFolder:
     @cached_property
     def bad(self) -> list[str]:
         """The fingerprints that have failed at some time."""
-        return [name.removesuffix(".json") for name in self.names(BAD) if _NOTE_NAME.fullmatch(name)]
+        return [name.removesuffix(".json") for name in self.names(BAD) if _PROBLEM_NAME.fullmatch(name)]
 
     def samples(self) -> pa.Table:
-        """The current ones."""
+        """Read the newest sample list."""
         if not self.is_marked():
             inner = sorted(self.storage.list_folder(self.root)[1])
             found = [f"{self}/{name}" for name in inner[:20] if self.storage.is_file(self.path(name, MARKER))]
@@ -129,15 +180,14 @@ class PrecomputedFolder:
         return self._parquet(self.path(SAMPLES, self.sample_lists[-1]), {KEY, FINGERPRINT})
 
     @cached_property
-    def results(self) -> Results:
-        """A shard counts if both of its files are there."""
+    def results(self) -> StoredResults:
+        """The results in all shards that have both of their files."""
         files = set(self.shard_files)
         stems = [name.removesuffix(".parquet") for name in reversed(self.shard_files) if name.endswith(".parquet")]
         names = [stem for stem in stems if f"{stem}.safetensors" in files]
         needed = {KEY, FINGERPRINT, GROUP, ROW}
-        return Results(
-            names, self.storage.each(lambda x: self._parquet(self.path(SHARDS, f"{x}.parquet"), needed), names)
-        )
+        indexes = self.storage.each(lambda name: self._parquet(self.path(SHARDS, f"{name}.parquet"), needed), names)
+        return StoredResults(names, indexes)
 
     def _parquet(self, path: str, needed: set[str]) -> pa.Table:
         import pyarrow.parquet as pq

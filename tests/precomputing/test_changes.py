@@ -259,7 +259,7 @@ def test_any_history_of_changes_ranks_and_prunes(data, tmp_path):
 
 def test_a_folder_that_holds_other_things_is_refused(data, out):
     before = files_in(data)
-    with pytest.raises(lp.RecipeError, match=r"holds other things \(000.npy"):
+    with pytest.raises(lp.RecipeError, match=r"holds other.*000.npy"):
         run(clips(data), double, data)
     with pytest.raises(lp.RecipeError, match="is a file"):
         run(clips(data), double, data / "000.txt")

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import latentpipes as lp
-from latentpipes.tools.precompute import shards
+from latentpipes.stored import shard_writer
 from tests.helpers import assert_same
 from tests.precomputing.tools import (
     Counting,
@@ -147,7 +147,7 @@ def test_shards_close_by_size_and_by_time(options, sizes, data, out):
 
 
 def test_the_encoder_goes_on_while_a_shard_is_written_but_only_one_shard_ahead(data, out, monkeypatch):
-    put, calls, ahead, went_on = shards.write_atomically, [], [], threading.Event()
+    put, calls, ahead, went_on = shard_writer.write_atomically, [], [], threading.Event()
 
     def slow(storage, path, chunks):
         assert went_on.wait(60)
@@ -161,7 +161,7 @@ def test_the_encoder_goes_on_while_a_shard_is_written_but_only_one_shard_ahead(d
             went_on.set()
         return double(batch)
 
-    monkeypatch.setattr(shards, "write_atomically", slow)
+    monkeypatch.setattr(shard_writer, "write_atomically", slow)
     run(clips(data), encode, out, shard_size=1)
     assert len(ahead) == 4 and max(ahead) == 2
 

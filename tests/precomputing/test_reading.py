@@ -158,7 +158,7 @@ def test_the_output_may_be_a_url(kind, data, tmp_path):
         with lp.Storage(options):
             assert len(clips(data).exclude(f"{url}-out/bad.jsonl")) == 9
             if kind == "s3":
-                with pytest.raises(lp.RecipeError, match="holds other things"):
+                with pytest.raises(lp.RecipeError, match="holds other"):
                     run(clips(data), double, url)
                 assert run(clips(url), double, f"{url}-far").computed == 10
         if kind == "s3":

@@ -1,6 +1,7 @@
-"""Reading every sample once, to find all of a dataset's problems in one pass."""
+"""Reads every sample once, to find all of a dataset's problems in one pass."""
 
-from .report import Problem, Report
+from ...stored.report import Problem
+from .report import Report
 from .run import check
 
 __all__ = ["Problem", "Report", "check"]

@@ -1,4 +1,4 @@
-"""A sample's tensors in reused memory, so that they are read once however often they are looked at."""
+"""Buffers a sample's tensors in reused memory, so that a check reads each of them only once."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from ...tensors.scratch import bytes_of, scratch
 
 
 class BufferedFile(File):
-    """Stands in for a stretch of a file, so later stages work on references as they do in a loader."""
+    """Holds a byte range of a file in memory, so that later stages still work on references as in a loader."""
 
     def __init__(self, path: str, start: int, values: torch.Tensor) -> None:
         super().__init__(path, start + values.nbytes, "")
@@ -30,22 +30,22 @@ class BufferedFile(File):
 
 
 def buffered(refs: Sequence[Ref], memory: ExitStack) -> Iterator[tuple[Ref, Ref]]:
-    """Each reference with its stand-in. Views that overlap, such as chunks of one tensor, share one read."""
-    stretches: list[tuple[int, int, list[Ref]]] = []
+    """Yield each reference with its buffered copy. Overlapping views, such as chunks of one tensor, share one read."""
+    ranges: list[tuple[int, int, list[Ref]]] = []
     for ref in sorted(refs, key=lambda ref: (id(ref.file), ref.offset)):
         (_, start, length), *more = ref.ranges()
         if more:
             yield ref, computed(ref, ref.file.path, memory)
-        elif stretches and start < stretches[-1][1] and _aligned(ref, stretches[-1][2][0]):
-            first, end, views = stretches.pop()
-            stretches.append((first, max(end, start + length), [*views, ref]))
+        elif ranges and start < ranges[-1][1] and _aligned(ref, ranges[-1][2][0]):
+            first, end, views = ranges.pop()
+            ranges.append((first, max(end, start + length), [*views, ref]))
         else:
-            stretches.append((start, start + length, [ref]))
-    for start, end, views in stretches:
+            ranges.append((start, start + length, [ref]))
+    for start, end, views in ranges:
         file, dtype = views[0].file, views[0].dtype
-        held = BufferedFile(file.path, start, memory.enter_context(scratch([(end - start) // dtype.itemsize], dtype)))
-        file.read_into(start, bytes_of(held.values))
-        yield from ((ref, Ref(held, ref.offset, dtype, ref.shape, ref.strides, ref.stage)) for ref in views)
+        buffer = BufferedFile(file.path, start, memory.enter_context(scratch([(end - start) // dtype.itemsize], dtype)))
+        file.read_into(start, bytes_of(buffer.values))
+        yield from ((ref, Ref(buffer, ref.offset, dtype, ref.shape, ref.strides, ref.stage)) for ref in views)
 
 
 def _aligned(ref: Ref, other: Ref) -> bool:
@@ -59,7 +59,7 @@ def computed(value: Lazy, path: str, memory: ExitStack) -> Ref:
 
 
 def values_of(value: Tensorlike) -> torch.Tensor:
-    """Without a copy, if it is held."""
+    """Return `value` as a tensor, without copying if it is buffered."""
     if isinstance(value, Ref) and isinstance(value.file, BufferedFile):
         skip = (value.offset - value.file.start) // value.dtype.itemsize
         return value.file.values[skip:].as_strided(value.shape, value.steps())
@@ -67,7 +67,7 @@ def values_of(value: Tensorlike) -> torch.Tensor:
 
 
 def surely_finite(value: Tensorlike, known: dict[int, float]) -> bool:
-    """From a bound on the values' size, which casts and scaling carry along without computing anything.
+    """Return whether a bound proves `value` finite. Bounds pass through casts and scaling without computing them.
 
     `known` has the bounds of some values, by their id.
     """

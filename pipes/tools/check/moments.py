@@ -1,4 +1,4 @@
-"""Mean and standard deviation of each channel."""
+"""Computes the mean and standard deviation of each channel."""
 
 from dataclasses import dataclass
 
@@ -13,11 +13,12 @@ BLOCK = 1 << 19  # the same on every machine, since it decides how the sums roun
 
 @dataclass(frozen=True)
 class Moments:
-    """Sums in float64, which add up over samples, workers and ranks."""
+    """Holds sums in float64, which can be added across samples, workers and ranks."""
 
-    count: int  # values a channel
+    count: int  # values per channel
     sums: NDArray[np.float64]
     squares: NDArray[np.float64]
+    samples: int = 1
 
     @classmethod
     def of(cls, tensor: torch.Tensor, dim: int) -> "Moments":
@@ -30,11 +31,12 @@ class Moments:
         return cls(values.shape[1], sums, squares)
 
     def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.count + other.count, self.sums + other.sums, self.squares + other.squares)
+        sums, squares = self.sums + other.sums, self.squares + other.squares
+        return Moments(self.count + other.count, sums, squares, self.samples + other.samples)
 
     @property
     def bound(self) -> float:
-        """No value is larger in size. It is finite only if all of them are."""
+        """An upper bound on the absolute values, which is finite only if all of them are."""
         return float(np.sqrt(self.squares.max()))
 
     @property

@@ -1,4 +1,4 @@
-"""Which file each tensor of a sample comes from, followed from stage to stage."""
+"""Tracks which file each tensor of a sample comes from, through the stages."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from ...tensors.tree import tensors
 
 @dataclass(frozen=True)
 class TensorOrigin:
-    column: str | None = None  # of the table, which names the file
+    column: str | None = None  # the table column that names the file
     name: str = ""  # the field that it was loaded as
     stored: str = ""  # its dtype in the file
     sampled: bool = False
@@ -25,27 +25,27 @@ def path_of(field: str) -> str:
 
 
 def tensors_in(rows: Rows) -> dict[str, Tensorlike]:
-    """Of the only sample, by dotted path."""
+    """Return the tensors of the only sample in `rows`, by dotted path."""
     return {path: tensor for name, (value,) in rows.columns.items() for path, tensor in tensors(value, path_of(name))}
 
 
 class Provenance:
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[Any, TensorOrigin]] = {}  # holding the object keeps its id taken
+        self._origins: dict[int, tuple[Any, TensorOrigin]] = {}  # holding the object keeps its id unique
 
     def knows(self, value: object) -> bool:
         return id(value) in self._origins
 
-    def note(self, value: Tensorlike, origin: TensorOrigin) -> None:
+    def record(self, value: Tensorlike, origin: TensorOrigin) -> None:
         self._origins[id(value)] = value, origin
         if isinstance(value, Ref):  # for slices of it
             self._origins.setdefault(id(value.file), (value.file, origin))
 
     def loaded(self, value: Tensorlike, column: str | None, name: str) -> None:
-        self.note(value, TensorOrigin(column, name, name_of(value.dtype)))
+        self.record(value, TensorOrigin(column, name, name_of(value.dtype)))
 
     def of(self, value: Tensorlike, earlier: Tensorlike | None = None, dim: int | None = None) -> TensorOrigin:
-        """`earlier` stood at the value's path before the stage that made it, and `dim` is that stage's."""
+        """Return the origin of `value`. A stage with the argument `dim` made it, in the place of `earlier`."""
         if self.knows(value):
             return self._origins[id(value)][1]
         if isinstance(value, Gaussian):
@@ -59,4 +59,6 @@ class Provenance:
             return self.of(value.source)
         if earlier is not None:
             return self.of(earlier)
-        return self._origins[id(value.file)][1] if isinstance(value, Ref) and self.knows(value.file) else TensorOrigin()
+        if isinstance(value, Ref) and self.knows(value.file):
+            return self._origins[id(value.file)][1]
+        return TensorOrigin()

@@ -1,9 +1,9 @@
-"""What a check found, and the files that it is saved in."""
+"""Holds the result of a check, and writes its report and statistics files."""
 
 import io
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,42 +11,20 @@ import safetensors.torch
 import torch
 
 from ...core.table import Table
-from ...errors import RecipeError, SampleError
+from ...errors import RecipeError
 from ...output import write_file
 from ...storage import paths
 from ...storage.file import split_member
-from ...stored.report import REPORT_VERSION
+from ...stored.report import Problem, encode_report
 
-STATS_ENDINGS = ".pt", ".pth", ".safetensors", ".npz", ".json"
-
-
-@dataclass(frozen=True)
-class Problem:
-    """One line of a report. Its fields are a stored format."""
-
-    kind: str
-    key: str | None  # of the sample, or of a whole shard; an orphan has none
-    source: int | None  # of a mix; None for all
-    file: str | None
-    stage: str | None
-    message: str
-    content: str | None = None  # for a row of a shard, the shard's content digest
-
-    def line(self) -> str:
-        entry = {name: value for name, value in asdict(self).items() if name != "content" or value}
-        return f"{json.dumps({'version': REPORT_VERSION} | entry)}\n"
-
-
-def problem_of(error: SampleError) -> Problem:
-    file = error.file and paths.redact(error.file)
-    return Problem(error.kind, error.key, error.source, file, error.stage, paths.redact(error.cause))
+STATS_EXTENSIONS = ".pt", ".pth", ".safetensors", ".npz", ".json"
 
 
 @dataclass(frozen=True)
 class ShapeCount:
     field: str
     dtype: str
-    shape: list[int | list[int]]  # [least, most] for a size that collating lets vary
+    shape: list[int | list[int]]  # [min, max] for a dimension that may vary within a batch
     samples: int
 
 
@@ -60,11 +38,11 @@ class ChannelStats:
 
 @dataclass
 class Report:
-    samples: int = 0  # that were examined
+    samples: int = 0  # the number examined
     problems: list[Problem] = field(default_factory=list)
     excluded: list[Problem] = field(default_factory=list)  # what the pipe's `exclude` already names
     shapes: list[ShapeCount] = field(default_factory=list)
-    stats: list[ChannelStats] = field(default_factory=list)  # of good samples; one for each number of channels
+    stats: list[ChannelStats] = field(default_factory=list)  # over the good samples; one per number of channels
 
     @property
     def ok(self) -> bool:
@@ -75,30 +53,28 @@ class Report:
         return dict(Counter(problem.kind for problem in self.problems))
 
     def write(self, path: paths.PathLike) -> None:
-        """As JSON Lines, for `exclude`. What was already excluded stays in, so it can replace the older report."""
-        write_file(path, "".join(problem.line() for problem in (*self.excluded, *self.problems)).encode())
+        """Write JSON Lines for `exclude`. Lines that were already excluded stay, so it can replace the old report."""
+        write_file(path, encode_report([*self.excluded, *self.problems]))
 
     def write_stats(self, path: paths.PathLike) -> None:
-        """`mean` and `std` [1, C, 1, 1] for `normalize(stats_file=...)`, in the format of the name's ending.
+        """Write `mean` and `std` [1, C, 1, 1] for `normalize(stats_file=...)`. The extension selects the format.
 
         A constant channel gets the std 1.
         """
-        ending = stats_ending(path)
+        extension = stats_ending(path)
         if not self.stats:
             raise RecipeError("there are no statistics: they need good samples with latents, and a full check.")
         if len(self.stats) > 1:
             found = ", ".join(f"{stats.field} with {len(stats.mean)} channels" for stats in self.stats)
             raise RecipeError(f"the latents are of several kinds ({found}). Check one kind at a time.")
-        mean, std = (
-            torch.tensor(x, dtype=torch.float32, device="cpu") for x in (self.stats[0].mean, self.stats[0].std)
-        )
-        terms = {"mean": mean.view(1, -1, 1, 1), "std": std.masked_fill(std == 0, 1).view(1, -1, 1, 1)}
+        mean, std = torch.tensor([self.stats[0].mean, self.stats[0].std], dtype=torch.float32, device="cpu")
+        terms = {"mean": mean.clone().view(1, -1, 1, 1), "std": std.masked_fill(std == 0, 1).view(1, -1, 1, 1)}
         data = io.BytesIO()
-        if ending == ".json":
+        if extension == ".json":
             data.write(json.dumps({name: term.flatten().tolist() for name, term in terms.items()}).encode())
-        elif ending == ".safetensors":
+        elif extension == ".safetensors":
             data.write(safetensors.torch.save(terms))
-        elif ending == ".npz":
+        elif extension == ".npz":
             np.savez(data, mean=terms["mean"].numpy(), std=terms["std"].numpy())
         else:
             torch.save(terms, data)
@@ -106,13 +82,13 @@ class Report:
 
 
 def stats_ending(path: paths.PathLike) -> str:
-    if (ending := Path(path).suffix.lower()) not in STATS_ENDINGS:
-        raise RecipeError(f"{path}: the name of a stats file must end in one of {', '.join(STATS_ENDINGS)}.")
-    return ending
+    if (extension := Path(path).suffix.lower()) not in STATS_EXTENSIONS:
+        raise RecipeError(f"{path}: the name of a stats file must end in one of {', '.join(STATS_EXTENSIONS)}.")
+    return extension
 
 
 def file_of(table: Table, row: int, column: str | None) -> str:
-    """The sample's file in `column`, else its first."""
+    """Return the sample's file in `column`, or else its first file."""
     files = table.files(row)
     path = files.get(column or "") or next(iter(files.values()), None) or table.where(row)
     return "::".join(member[:2]) if (member := split_member(path)) else path

@@ -1,4 +1,4 @@
-"""The check, shared out between workers and ranks."""
+"""Implements `check`, and shares its work between workers and ranks."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -27,13 +27,13 @@ from ...plan.buckets import make_buckets
 from ...plan.sources import PlannedSource, PlannedStage
 from ...progress import progress
 from .report import Report
-from .sample import Settings, examine
+from .sample import CheckSettings, examine
 from .tables import already_excluded, checked_plan, with_content
 from .tally import Tally
 
-MAX_WORKERS = 16  # unless more are asked for
-MAX_TASK = 256  # samples
-PATIENCE = timedelta(days=1)  # of a rank that has done its share
+MAX_WORKERS = 16  # the limit of the default
+MAX_TASK = 256  # samples per task
+RANK_TIMEOUT = timedelta(days=1)  # how long a rank that has finished waits for the others
 
 
 def check(
@@ -48,7 +48,7 @@ def check(
 ) -> Report:
     """Read every sample of a pipe, or of what `load_recipe` takes, once, and report every problem.
 
-    `quick` reads only headers. `latents` names the field to take statistics of, where it is not found by itself.
+    `quick` reads only headers. `latents` names the field to take statistics of, if it is not detected.
     `num_workers` defaults to this process's share of the cores. If torch.distributed is initialised, all ranks
     must call this: they share the work and get the same report, unless `distributed` is false.
     """
@@ -59,19 +59,19 @@ def check(
     tables = [built.table for built in plan.tables]
     if not problems and not any(map(len, tables)):
         raise RecipeError("the pipe has no samples. Check its filters, split and exclude.")
-    dtypes = plan.after_collate[0]  # those of `to_device`, which can overflow too
+    dtypes = plan.after_collate[0]  # the cast of `to_device` can overflow too
     if isinstance(dtypes, Mapping):  # the masks of padding do not exist yet
         dtypes = {name: dtype for name, dtype in dtypes.items() if not name.endswith("_mask")}
     cast = PlannedStage(STAGES["cast"](dtypes).with_batching(plan.chain.batching))
     sources = [replace(planned, stages=[*planned.stages, cast]) for planned in plan.sources]
     shared = distributed and dist.is_available() and dist.is_initialized()
     tasks = _tasks(sources, plan.chain.order)
-    if shared:  # in stretches, so that a shard is mostly fetched by one rank
+    if shared:  # contiguous ranges, so that a shard is mostly fetched by one rank
         rank, size = dist.get_rank(), dist.get_world_size()
         tasks = tasks[len(tasks) * rank // size : len(tasks) * (rank + 1) // size]
-    work = partial(_examined, sources, Settings(plan.chain.checked_collation, quick, plan.seed, latents))
-    tally = _share(work, tasks, default_workers(MAX_WORKERS) if num_workers is None else num_workers)
-    report = (_gathered(tally, [table.digest() for table in tables]) if shared else tally).report(tables)
+    work = partial(_examine, sources, CheckSettings(plan.chain.checked_collation, quick, plan.seed, latents))
+    tally = _run_tasks(work, tasks, default_workers(MAX_WORKERS) if num_workers is None else num_workers)
+    report = (_merge_ranks(tally, [table.digest() for table in tables]) if shared else tally).report(tables)
     fields = [count.field for count in report.shapes]
     if latents and fields and not (quick or report.stats or report.problems):
         raise RecipeError(f"there is no floating-point field {latents!r}. {suggest(latents, fields)}")
@@ -83,33 +83,33 @@ def check(
     return report
 
 
-class _Task(NamedTuple):
+class _CheckTask(NamedTuple):
     bucket: int
     source: int
     rows: Ints | range
 
 
-def _tasks(sources: Sequence[PlannedSource], order: OrderSettings) -> list[_Task]:
-    """Every row once, whatever its weight."""
+def _tasks(sources: Sequence[PlannedSource], order: OrderSettings) -> list[_CheckTask]:
+    """Return tasks that cover every row once, whatever its weight."""
     sizes = [len(source.table) for source in sources]
     step = min(max(sum(sizes) // MAX_TASK, 1), MAX_TASK)
     return [
-        _Task(number, part.source, (range(part.size) if part.rows is None else part.rows)[start : start + step])
+        _CheckTask(number, part.source, (range(part.size) if part.rows is None else part.rows)[start : start + step])
         for number, bucket in enumerate(make_buckets(sources, sizes, as_list(order.by), apart=as_list(order.apart)))
         for part in bucket.parts
         for start in range(0, part.size, step)
     ]
 
 
-def _examined(sources: Sequence[PlannedSource], settings: Settings, task: _Task, _: Allocate) -> BatchResult:
+def _examine(sources: Sequence[PlannedSource], settings: CheckSettings, task: _CheckTask, _: Allocate) -> BatchResult:
     source, rows, tally = sources[task.source], [int(row) for row in task.rows], Tally()
     found = source.storage.each(lambda row: examine(source, task.source, row, settings), rows)
     for row, key, findings in zip(rows, source.table.keys(np.array(rows)), found, strict=True):
-        tally.note(task.bucket, task.source, row, key, findings)
+        tally.record(task.bucket, task.source, row, key, findings)
     return BatchResult(tally)
 
 
-def _share(work: Work, tasks: Sequence[_Task], workers: int) -> Tally:
+def _run_tasks(work: Work, tasks: Sequence[_CheckTask], workers: int) -> Tally:
     """Run this rank's tasks. An error is returned in the tally, so that it reaches every rank."""
     count = workers if min(workers, len(tasks)) > 1 else 0  # one worker is no faster than this process
     options = WorkerOptions(count, prefetch_factor=8)  # results are small, and a slow sample should stall no worker
@@ -127,13 +127,13 @@ def _share(work: Work, tasks: Sequence[_Task], workers: int) -> Tally:
     return total
 
 
-def _from_every_rank(own: Any) -> list[Any]:
-    """What `all_gather_object` gives, sent up a tree of the ranks and down again.
+def _all_gather(local: Any) -> list[Any]:
+    """Return what `all_gather_object` would, by sending the values up a tree of the ranks and down again.
 
     A collective runs on a thread of the group, which needs the GIL to free its tensors, while torch 2.4 holds the GIL
     as it waits for that thread to end. Sending and receiving use no such thread.
     """
-    group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+    group: Any = dist.new_group(backend="gloo", timeout=RANK_TIMEOUT)
 
     def receive(sender: int) -> Any:
         dist.recv_object_list(box := [None], sender, group)
@@ -141,7 +141,7 @@ def _from_every_rank(own: Any) -> list[Any]:
 
     rank, size = dist.get_rank(), dist.get_world_size()
     parent, children = (rank - 1) // 2, range(size)[2 * rank + 1 : 2 * rank + 3]
-    parts = {rank: own}
+    parts = {rank: local}
     for child in children:
         parts |= receive(child)
     if rank:
@@ -153,8 +153,8 @@ def _from_every_rank(own: Any) -> list[Any]:
     return [parts[number] for number in range(size)]
 
 
-def _gathered(own: Tally, digests: list[str]) -> Tally:
-    parts, total = _from_every_rank((digests, own)), Tally()
+def _merge_ranks(local: Tally, digests: list[str]) -> Tally:
+    parts, total = _all_gather((digests, local)), Tally()
     for rank, (seen, tally) in enumerate(parts):
         if seen != parts[0][0]:
             raise StateError(f"rank {rank} and rank 0 see different samples. Every rank needs the same files.")

@@ -1,15 +1,14 @@
-"""Examining one sample: its files, the values in them, and what the stages make of those."""
+"""Examines one sample: its files, the values in them, and the results of its stages."""
 
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import count, takewhile
 
 import numpy as np
 
 from ...core.collation import Collation
-from ...core.rows import NoSuchField, Rows, SampleIndices, channel_dim, source_file
+from ...core.rows import CheckRun, NoSuchField, Rows, SampleIndices, channel_dim, source_file
 from ...core.stage import RowsStage
 from ...core.tokens import grid_of
 from ...errors import RecipeError, SampleError
@@ -30,7 +29,7 @@ _LATENTS = re.compile("latent|encoded_video")
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     collation: Collation
     quick: bool
     seed: int
@@ -40,12 +39,12 @@ class Settings:
 @dataclass
 class SampleFindings:
     errors: list[SampleError] = field(default_factory=list)
-    schemas: list[Schema] = field(default_factory=list)  # one for each way through `choose`
-    moments: tuple[str, Moments] | None = None
-    unknown_field: RecipeError | None = None  # the pipe's fault if every sample has it, else the sample's
+    schemas: list[Schema] = field(default_factory=list)  # one for each branch of `choose`
+    moments: dict[tuple[str, int], Moments] = field(default_factory=dict)  # by field and number of channels
+    unknown_field: RecipeError | None = None  # an error of the pipe if every sample has it, else of the sample
 
 
-def examine(source: PlannedSource, number: int, row: int, settings: Settings) -> SampleFindings:
+def examine(source: PlannedSource, number: int, row: int, settings: CheckSettings) -> SampleFindings:
     rows = np.array([row])
     sample = SampleIndices(settings.seed, 0, number, rows, np.array([number]), rows)
     # The examination finds non-finite values itself, together with their causes.
@@ -54,30 +53,32 @@ def examine(source: PlannedSource, number: int, row: int, settings: Settings) ->
 
 
 class _Examination:
-    def __init__(self, rows: Rows, settings: Settings, memory: ExitStack) -> None:
+    def __init__(self, rows: Rows, settings: CheckSettings, memory: ExitStack) -> None:
         self.rows, self.settings, self.memory = rows, settings, memory
         self.found, self.provenance = SampleFindings(), Provenance()
         self.bounds: dict[int, float] = {}
         self.column_of: dict[object, str] = {rows[name][0]: name for name in rows.table.roots}
-        self.ways = 1  # the most that a stage has had so far
-        self.way, self.whole = 0, True  # once the sample is not whole, only its other files are loaded
+        self.check = rows.check = CheckRun(headers_only=settings.quick)
+        self.intact = True  # after a stage has failed or was skipped, only the sample's other files are loaded
 
     def run(self, stages: Sequence[PlannedStage]) -> SampleFindings:
-        fork = next((place for place, own in enumerate(stages) if own.stage.declare().ways > 1), len(stages))
-        trunk, whole = run_stages(stages[:fork], self.rows, self._stage), self.whole
-        for way in takewhile(lambda way: way < self.ways, count()):
+        fork = next((place for place, planned in enumerate(stages) if planned.stage.declare().branches), len(stages))
+        trunk = run_stages(stages[:fork], self.rows, self._stage)
+        trunk_intact = self.intact
+        while self.check.branch < self.check.num_branches:  # `choose` raises num_branches when it runs
             self.rows = replace(trunk, columns=dict(trunk.columns), modes=dict(trunk.modes))
-            self.way, self.whole = way, whole
+            self.intact = trunk_intact
             run_stages(stages[fork:], self.rows, self._stage)
-            if self.whole:
+            if self.intact:
                 self.found.schemas.append(schema_of(self.rows, self.settings.collation, self.provenance))
-                self._lengths(self.found.schemas[-1])
+                self._check_lengths(self.found.schemas[-1])
                 if not self.settings.quick:
-                    self._results(self.rows, measure=not way)
+                    self._check_results(self.rows, measure=self.check.branch == 0)
+            self.check.branch += 1
         return self.found
 
-    def _lengths(self, schema: Schema) -> None:
-        """What is too long for `pad_to`."""
+    def _check_lengths(self, schema: Schema) -> None:
+        """Report the fields that are too long for `pad_to`."""
         for entry in schema:
             if entry.padding is not None and entry.shape:
                 try:
@@ -87,16 +88,15 @@ class _Examination:
                     self._add(error, entry.column)
 
     def _stage(self, stage: RowsStage) -> bool:
-        """Run a stage, and return whether the sample is still whole."""
+        """Run a stage, and return whether the sample is still intact."""
         if self.settings.quick and stage.declare().needs_values:
-            self.whole = False
+            self.intact = False
             return False
-        self.ways = max(self.ways, stage.ways_for_check(self.rows))
-        for step in stage.steps_for_check(self.rows, self.settings.quick, self.way):
+        for step in stage.check_steps(self.rows):
             declared = step.declare()
             given = self.rows.columns.get(declared.reads[0], [None])[0] if declared.loads and declared.reads else None
             file = given if isinstance(given, str | bytes) else None
-            if not self.whole and file is None:
+            if not self.intact and file is None:
                 continue
             try:
                 self._step(step, self.rows, file, loads=declared.loads and not any(tensors(given)))
@@ -106,11 +106,10 @@ class _Examination:
                 self._add(error, self.column_of.get(file))
             except NoSuchField as error:
                 self.found.unknown_field = NoSuchField(f"{step.stage_label()}: {error}")
-                self._add(
-                    SampleError(str(self.found.unknown_field), kind="missing_key", stage=step.stage_label()), None
-                )
-            self.whole = False
-        return self.whole
+                missing = SampleError(str(self.found.unknown_field), kind="missing_key", stage=step.stage_label())
+                self._add(missing, None)
+            self.intact = False
+        return self.intact
 
     def _step(self, stage: RowsStage, rows: Rows, file: str | bytes | None, loads: bool) -> None:
         before = tensors_in(rows)
@@ -120,15 +119,16 @@ class _Examination:
             if loads:
                 self.provenance.loaded(value, self.column_of.get(file), path)
             else:
-                self.provenance.note(value, self.provenance.of(value, before.get(path), getattr(stage, "dim", None)))
+                self.provenance.record(value, self.provenance.of(value, before.get(path), getattr(stage, "dim", None)))
         if self.settings.quick:
             return
-        held = self._hold([value for value in new.values() if isinstance(value, Lazy) and 0 not in value.shape], rows)
+        lazy = [value for value in new.values() if isinstance(value, Lazy) and 0 not in value.shape]
+        buffers = self._buffer(lazy, rows)
         for path, value in new.items() if loads else ():
-            self._require_finite(held.get(id(value), value), path, stage.stage_label())
+            self._require_finite(buffers.get(id(value), value), path, stage.stage_label())
 
-    def _hold(self, values: Sequence[Lazy], rows: Rows) -> dict[int, Ref]:
-        """Read or draw them now, and put the results in their place. By the id of each."""
+    def _buffer(self, values: Sequence[Lazy], rows: Rows) -> dict[int, Ref]:
+        """Read or sample lazy values now, and put the buffers in `rows`. Return them by the id of what they replace."""
         unread = [
             value
             for value in values
@@ -138,13 +138,13 @@ class _Examination:
             pairs: list[tuple[Lazy, Ref]] = list(buffered(unread, self.memory))
         pairs += [(x, computed(x, source_file(x) or "", self.memory)) for x in values if isinstance(x, Gaussian)]
         for old, new in pairs:
-            self.provenance.note(new, self.provenance.of(old))
-        held = {id(old): new for old, new in pairs}
-        if held:
-            rows.columns = {name: map_tensors(lambda x: held.get(id(x), x), v) for name, v in rows.columns.items()}
-        return held
+            self.provenance.record(new, self.provenance.of(old))
+        buffers = {id(old): new for old, new in pairs}
+        if buffers:
+            rows.columns = {name: map_tensors(lambda x: buffers.get(id(x), x), v) for name, v in rows.columns.items()}
+        return buffers
 
-    def _results(self, rows: Rows, measure: bool) -> None:
+    def _check_results(self, rows: Rows, measure: bool) -> None:
         results = tensors_in(rows)
         if measure and not self.found.errors:
             self._measure(results)
@@ -157,7 +157,7 @@ class _Examination:
             if isinstance(stored := _uncast(value), Unreadable):
                 self._add(SampleError(stored.cause, file=stored.file.path, kind="dtype"), origin.column)
                 continue
-            # What is made of a bad input is the same fault.
+            # A value computed from a non-finite input is not reported again.
             if origin.column is not None or all(error.kind != "not_finite" for error in self.found.errors):
                 source = _uncast(value)
                 culprit = value if surely_finite(source, self.bounds) else source
@@ -165,7 +165,7 @@ class _Examination:
                 self._require_finite(value, f"after {stage}, {path}" if stage else path, stage)
 
     def _measure(self, results: dict[str, Tensorlike]) -> None:
-        """The latents are the named field, else the sampled one, else known by their name, else by their shape."""
+        """Take statistics of the latents: the requested field, else a sampled one, else by name, else by shape."""
         candidates, (sample,) = [], self.rows.samples()
         for path, value in results.items():
             origin = self.provenance.of(value)
@@ -179,8 +179,9 @@ class _Examination:
                     candidates.append((rank, name, raw, dim))
         if candidates:
             _, name, raw, dim = max(candidates, key=lambda candidate: candidate[0])
-            self.found.moments = name, Moments.of(values_of(raw), channel_dim(raw.shape, dim))
-            self.bounds[id(raw)] = self.found.moments[1].bound
+            moments = Moments.of(values_of(raw), channel_dim(raw.shape, dim))
+            self.found.moments[name, len(moments.sums)] = moments
+            self.bounds[id(raw)] = moments.bound
 
     def _require_finite(self, value: Tensorlike, name: str, stage: str | None) -> None:
         if not surely_finite(value, self.bounds):
@@ -191,7 +192,7 @@ class _Examination:
                 self._add(error, self.provenance.of(value).column)
 
     def _add(self, error: SampleError, column: str | None) -> None:
-        """One fault of each kind for a file: the first is the cause of the others."""
+        """Keep only the first error of each kind for a file, because it causes the others."""
         error.file = error.file or file_of(self.rows.table, int(self.rows.picks.rows[0]), column)
         if all((error.kind, error.file) != (known.kind, known.file) for known in self.found.errors):
             self.found.errors.append(error)

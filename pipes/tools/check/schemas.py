@@ -1,4 +1,4 @@
-"""The keys, shapes and dtypes that a sample brings to `collate`, and those that differ from the majority's."""
+"""Describes the keys, shapes and dtypes that a sample brings to `collate`, and compares them with the majority."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,20 +11,20 @@ from ...tensors.dtypes import name_of
 from ...tensors.tree import TENSORS, from_numpy, is_structure
 from .provenance import Provenance, path_of
 
-_ANY = "none"  # the dtype of None in a list, which fits whatever other samples have
+_ANY = "none"  # the dtype of None in a list, which matches any other dtype
 
 
 class FieldSpec(NamedTuple):
     path: str
     dtype: str  # or "number", or "object"
     shape: tuple[int, ...] | None = None
-    fixed: tuple[int | None, ...] | None = None  # the shape, with None where collating lets it vary
-    stored: str = ""
+    fixed: tuple[int | None, ...] | None = None  # the shape, with None where it may vary within a batch
+    stored: str = ""  # the dtype in the file
     column: str | None = None
     padding: Padding | None = None
 
 
-class Oddity(NamedTuple):
+class Deviation(NamedTuple):
     kind: ErrorKind
     column: str | None
     text: str
@@ -44,13 +44,14 @@ def schema_of(rows: Rows, collation: Collation, provenance: Provenance) -> Schem
 def _entries(
     rows: Rows, collation: Collation, provenance: Provenance, value: Any, path: str, inherited: str | None
 ) -> Iterator[FieldSpec]:
-    """Not a closure: one that calls itself would keep the sample until the next garbage collection."""
+    """Describe each leaf. As a recursive closure, this would keep the sample alive until a garbage collection."""
     value, mode = from_numpy(value), collation.mode(path, rows.modes, inherited)
     if isinstance(value, TENSORS):
         shape, origin = tuple(value.shape), provenance.of(value)
         padding = collation.padding(path, rows.modes) if mode == "pad" else None
         joins = collation.named_mode(path, rows.modes) == "cat"  # a bare "cat" needs equal lengths
-        free = padding.dim % max(len(shape), 1) if padding else 0 if joins else None
+        joined_dim = 0 if joins else None
+        free = padding.dim % max(len(shape), 1) if padding else joined_dim
         fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
         yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column, padding)
     elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):
@@ -63,10 +64,10 @@ def _entries(
 
 
 class Majority:
-    """What most samples of one bucket have. Among equally many, the earliest samples count."""
+    """Finds the schema that most samples of one bucket have. In a tie, the earliest samples win."""
 
     def __init__(self, groups: Sequence[tuple[int, Schema, int]]) -> None:
-        """`groups` are (source, schema, number of samples)."""
+        """Each of `groups` is (source, schema, number of samples)."""
         self._total = sum(count for _, _, count in groups)
         self._having: Counter[str] = Counter()
         self._columns: dict[str, str | None] = {}
@@ -78,8 +79,8 @@ class Majority:
                 for subject, value in _traits(source, entry).items() if entry.dtype != _ANY else ():
                     self._votes[subject][value] += count
 
-    def oddities(self, source: int, schema: Schema) -> list[Oddity]:
-        """One of each kind for a file."""
+    def deviations(self, source: int, schema: Schema) -> list[Deviation]:
+        """Return how `schema` differs from the majority, with at most one entry per kind and file."""
         texts: dict[tuple[ErrorKind, str | None], list[str]] = defaultdict(list)
         usual = {path for path, count in self._having.items() if 2 * count >= self._total}
         for path in sorted(usual - {entry.path for entry in schema}):
@@ -99,10 +100,9 @@ class Majority:
                 texts["dtype", entry.column].append(f"{name} is {entry.dtype}, and {dtype} in most samples")
             if entry.fixed != fixed:
                 shown = ", ".join("*" if size is None else str(size) for size in fixed or ())
-                texts["shape", entry.column].append(
-                    f"{name} is {list(entry.shape or ())}, and [{shown}] in most samples"
-                )
-        return [Oddity(kind, column, f"{'; '.join(own)}. {_FIXES[kind]}") for (kind, column), own in texts.items()]
+                shape = list(entry.shape or ())
+                texts["shape", entry.column].append(f"{name} is {shape}, and [{shown}] in most samples")
+        return [Deviation(kind, column, f"{'; '.join(x)}. {_FIXES[kind]}") for (kind, column), x in texts.items()]
 
 
 _FIXES = {
@@ -113,5 +113,5 @@ _FIXES = {
 
 
 def _traits(source: int, entry: FieldSpec) -> dict[object, Any]:
-    """Sources of a mix may store a field differently, as long as it has one dtype in the end."""
+    """Return what samples vote on. Sources of a mix may store a field differently, if its final dtype is the same."""
     return {("dtype", entry.path): entry.dtype, (source, entry.path): entry.stored, ("shape", entry.path): entry.fixed}

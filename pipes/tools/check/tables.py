@@ -1,4 +1,4 @@
-"""Problems that show in the tables, before any sample is opened."""
+"""Finds the problems that the tables show before any sample is opened."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,48 +11,42 @@ from ...core.stage import AnyPipe
 from ...core.table import KEY, NAME, Table
 from ...errors import SampleError
 from ...plan import Plan, compile
-from .report import Problem, problem_of
+from ...stored.report import Problem, problem_in, problem_of
 
 
 def checked_plan(pipe: AnyPipe, seed: int) -> tuple[Plan, list[Problem]]:
-    """Its tables lack the rows that are at fault."""
+    """Compile `pipe` without its bad and duplicate rows, and return their problems too."""
     errors: list[SampleError] = []
     plan = compile(pipe, seed, problems=errors)
     problems = [problem_of(error) for error in errors]
     for number, built in enumerate(plan.tables):
         table = built.table
-        if table.row_numbers() is None:  # else keys are numbered, and cannot repeat
+        if table.row_numbers() is None:  # otherwise keys are numbered, and cannot repeat
             names = table.text(KEY)
             firsts = pc.index_in(names, value_set=names).to_numpy()
             is_first = firsts == np.arange(len(table))
             for row in np.flatnonzero(~is_first).tolist():
                 key = names[row].as_py()
-                message = f"the key {key!r} also stands in {table.where(int(firsts[row]))}. Keep one."
+                message = f"the key {key!r} is also in {table.where(int(firsts[row]))}. Keep one."
                 problems.append(Problem("duplicate", key, number, table.where(row), None, message))
             built.table = table.keep(is_first)
     return plan, list(dict.fromkeys(problems))
 
 
 def already_excluded(plan: Plan) -> list[Problem]:
-    """The lines of every report that the pipe excludes, each for the sources that it applies to."""
-    found = []
-    for number, built in enumerate(plan.tables):
-        for line in built.context.excused:
-            kind, message = line.get("kind") or "listed", line.get("message") or "it is on a list of keys to leave out."
-            found.append(
-                Problem(kind, line["key"], number, line.get("file"), line.get("stage"), message, line.get("content"))
-            )
+    """Return the lines of every report that the pipe excludes, once for each source that they apply to."""
+    found = [problem_in(line, number) for number, built in enumerate(plan.tables) for line in built.context.exclusions.lines]
     return list(dict.fromkeys(found))
 
 
 def with_content(problem: Problem, tables: Sequence[Table]) -> Problem:
-    """Add the content digest of a row's shard, by which `exclude` notices that the shard has been written again."""
+    """Add the content digest of a row's shard, by which `exclude` notices that the shard was rewritten."""
     content = tables[problem.source or 0].contents.get((problem.key or "").rpartition("#")[0])
     return problem if content is None else replace(problem, content=f"{content:016x}")
 
 
 def by_shard(problems: Sequence[Problem], tables: Sequence[Table]) -> list[Problem]:
-    """Where all rows of a shard have the very same problem, it is the shard's, and is reported once."""
+    """Report a problem once for a shard if all of its rows have it."""
     sizes: dict[tuple[int | None, str | None], int] = {}
     for number, table in enumerate(tables):
         if problems and table.shards and table.row_numbers() is not None:

@@ -1,4 +1,4 @@
-"""Running an encoder over a pipe once, on any number of ranks, and storing what it gives."""
+"""Runs an encoder over a pipe once, on any number of ranks, and stores its results."""
 
 from .run import precompute
 from .survey import PrecomputeReport

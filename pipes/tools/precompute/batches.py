@@ -51,10 +51,11 @@ def _tasks(inputs: Inputs, todo: Ints) -> tuple[Ints, list[Task]]:
     plan, order = inputs.plan, inputs.plan.chain.order
     wanted = np.zeros(len(inputs.samples), bool)
     wanted[todo] = True
-    buckets = make_buckets(plan.sources, np.diff(inputs.edges).tolist(), as_list(order.by), apart=as_list(order.apart))
+    offsets = inputs.offsets
+    buckets = make_buckets(plan.sources, np.diff(offsets).tolist(), as_list(order.by), apart=as_list(order.apart))
     ordered, tasks, start = [], [], 0
     for number, (bucket, size) in enumerate(zip(buckets, batch_sizes(order, buckets), strict=True)):
-        parts = [(np.arange(x.size) if x.rows is None else x.rows) + inputs.edges[x.source] for x in bucket.parts]
+        parts = [(np.arange(x.size) if x.rows is None else x.rows) + offsets[x.source] for x in bucket.parts]
         ordered += [part_rows[wanted[part_rows]] for part_rows in parts]
         end = start + sum(map(len, ordered[-len(parts) :]))
         tasks += [Task(0, Step(number, first, min(size, end - first))) for first in range(start, end, size)]

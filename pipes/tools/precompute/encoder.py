@@ -1,70 +1,66 @@
-"""Calling the user's encoder, and checking what it gives."""
+"""Calls the user's encoder and validates its results."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ...errors import RecipeError, SampleError, add_note, warn
 from ...messages import format_list, redact
+from ...stored.shard_writer import ResultGroup
 from ...tensors.finite import require_finite
 from ...tensors.tree import from_numpy
 
 
-class Encoded(NamedTuple):
-    """Results of one shape and dtype in each field."""
-
-    places: Sequence[int]  # in the batch
-    tensors: Mapping[str, torch.Tensor]  # [len(places), ...], contiguous copies on the CPU
-
-
 class Encoder:
+    """Wraps the user's encoder. Every result must have the fields `stored`, if the folder has results already."""
+
     def __init__(self, given: Callable[..., Any], device: torch.device, stored: Collection[str] | None) -> None:
-        """`stored` are the fields of the results that are there already."""
         self._given, self._device, self._expected = given, device, stored
         self._name = getattr(given, "__name__", type(given).__name__)
-        self.forms: dict[str, str] = {}  # of each field: "tensor" or "list"
+        self.forms: dict[str, str] = {}  # "tensor" or "list", by field
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
-        """Built for the first batch, so a run with nothing to do loads no model."""
+        """The encoder is built for the first batch, so a run with nothing to do loads no model."""
         function = self._given
         if isinstance(function, type):
             takes_device = "device" in inspect.signature(function).parameters
             function = function(device=self._device) if takes_device else function()
         return function.to(self._device).eval() if isinstance(function, torch.nn.Module) else function
 
-    def __call__(self, batch: Any, keys: Sequence[str]) -> tuple[list[Encoded], dict[int, SampleError]]:
-        """The good results, and the faults of the others by their place."""
-        watched = _Watched(batch) if not self.forms and type(batch) is dict else None
+    def __call__(
+        self, batch: Any, keys: Sequence[str], fingerprints: Sequence[str]
+    ) -> tuple[list[ResultGroup], dict[int, SampleError]]:
+        """Return the finite results, and the errors of the other samples by their index in the batch."""
+        tracked = _TrackedBatch(batch) if not self.forms and type(batch) is dict else None
         function = self._function
         try:
             with torch.no_grad():
-                result = function(batch if watched is None else watched)
+                result = function(batch if tracked is None else tracked)
         except Exception as error:
             add_note(error, f"Raised in the encoder {self._name}, for the samples {redact(format_list(keys, 8))}.")
             raise
         fields = self._fields(result, len(keys))
-        if watched is not None and (unread := [x for x in batch if x not in watched.read and not x.endswith("_mask")]):
+        if tracked is not None and (unread := [x for x in batch if x not in tracked.read and not x.endswith("_mask")]):
             warn(
                 f"The encoder {self._name} does not read {format_list(unread)}, but a change there would make it "
-                "run again. "
-                "End the pipe with select, for the fields that it needs, before you encode much."
+                "run again. End the pipe with select, for the fields that it needs, before you encode much."
             )
-        faults: dict[int, SampleError] = {}
         if all(isinstance(value, torch.Tensor) for value in fields.values()):
             with suppress(SampleError):
-                return [_finite(range(len(keys)), fields)], faults
-        good = []
+                return [ResultGroup(keys, fingerprints, _finite(fields))], {}
+        good, errors = [], {}
         for place in range(len(keys)):
             try:
-                good.append(_finite([place], {name: value[place][None] for name, value in fields.items()}))
+                tensors = _finite({name: value[place][None] for name, value in fields.items()})
+                good.append(ResultGroup([keys[place]], [fingerprints[place]], tensors))
             except SampleError as error:
-                error.stage, faults[place] = self._name, error
-        return good, faults
+                error.stage, errors[place] = self._name, error
+        return good, errors
 
     def _fields(self, result: Any, count: int) -> dict[str, Any]:
         if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) for name in result):
@@ -93,18 +89,18 @@ class Encoder:
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    """The encoder may use its own again."""
+    """Copy a result to the CPU, because the encoder may reuse its buffer."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _finite(places: Sequence[int], tensors: Mapping[str, torch.Tensor]) -> Encoded:
+def _finite(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         require_finite(torch.view_as_real(tensor) if tensor.is_complex() else tensor, f"its result {name!r}", None)
-    return Encoded(places, tensors)
+    return tensors
 
 
-class _Watched(dict[str, Any]):
-    """Notes which fields are asked for."""
+class _TrackedBatch(dict[str, Any]):
+    """A batch that records which of its fields are read."""
 
     def __init__(self, batch: Mapping[str, Any]) -> None:
         super().__init__(batch)
@@ -119,6 +115,6 @@ class _Watched(dict[str, Any]):
         return super().__iter__()
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("get", "pop", "items", "values", "copy"):  # which do not go through the two above
+        if name in ("get", "pop", "items", "values", "copy"):  # these bypass the two methods above
             iter(self)
         return super().__getattribute__(name)

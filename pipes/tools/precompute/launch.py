@@ -1,4 +1,4 @@
-"""What a launcher tells a process: which rank it is, and when to stop."""
+"""Handles what a process gets from its launcher: its rank, and the signal to stop."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from ...loader.ranks import Ranks, World
 
 
 def find_world(rank: int | None, size: int | None) -> World:
-    """As a Loader finds it; the ranks of all tasks of a Slurm array count together."""
+    """Find the rank as a Loader does, but number the ranks of all tasks of a Slurm array together."""
     world = Ranks(rank, size, None)()
     if rank is not None or size is not None or "SLURM_ARRAY_TASK_COUNT" not in os.environ:
         return world
@@ -24,28 +24,28 @@ def find_world(rank: int | None, size: int | None) -> World:
 
 
 class Terminated(BaseException):
-    """Not an Exception, so that an encoder's `except Exception` lets it pass."""
+    """Interrupts the work on SIGTERM. It is not an Exception, so an encoder's `except Exception` cannot catch it."""
 
 
 class Termination:
-    """Inside its block SIGTERM waits, and breaks off only `interruptible` work. Afterwards it has its usual effect."""
+    """Defers SIGTERM to the end of its block. Inside the block, the signal only aborts `interruptible` work."""
 
     def __init__(self) -> None:
-        self.asked = self._armed = False
-        is_ours = threading.current_thread() is threading.main_thread()
-        self._usual = signal.getsignal(signal.SIGTERM) if is_ours else None
+        self.requested = self._armed = False
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        self._previous = signal.getsignal(signal.SIGTERM) if is_main_thread else None
 
     def __enter__(self) -> "Termination":
-        if self._usual not in (None, signal.SIG_IGN):
+        if self._previous not in (None, signal.SIG_IGN):
             signal.signal(signal.SIGTERM, self._handle)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if self._usual not in (None, signal.SIG_IGN):
-            signal.signal(signal.SIGTERM, self._usual)
-        if self.asked and kind is None:
+        if self._previous not in (None, signal.SIG_IGN):
+            signal.signal(signal.SIGTERM, self._previous)
+        if self.requested and kind is None:
             signal.raise_signal(signal.SIGTERM)
-            if self._usual == signal.SIG_DFL:  # which the first process of a container survives
+            if self._previous == signal.SIG_DFL:  # PID 1 in a container survives the default action
                 raise SystemExit(128 + signal.SIGTERM)
 
     @contextmanager
@@ -59,6 +59,6 @@ class Termination:
             self._armed = False
 
     def _handle(self, *_: object) -> None:
-        self.asked, armed, self._armed = True, self._armed, False
+        self.requested, armed, self._armed = True, self._armed, False
         if armed:
             raise Terminated

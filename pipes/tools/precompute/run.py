@@ -1,4 +1,4 @@
-"""`precompute`: find what there is to do, do this rank's share, and report."""
+"""Implements `precompute`: finds the work, does this rank's share of it, and reports."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -14,22 +14,23 @@ from ...errors import RecipeError, SampleError, warn
 from ...execute import devices
 from ...execute.driver import default_workers
 from ...execute.processes import WorkerOptions
-from ...messages import format_count, format_list
+from ...messages import format_count
 from ...pipe import Pipe
 from ...plan.chain import Chain
 from ...progress import progress
 from ...storage import paths
 from ...storage.cache.folder import parse_limit
 from ...stored.precomputed import FINGERPRINT, REPORT, PrecomputedFolder
+from ...stored.prune import prune_folder
+from ...stored.report import format_problems
+from ...stored.sample_list import SampleList
+from ...stored.shard_writer import ShardWriter
+from .bad_samples import record_bad, write_report
 from .batches import InputBatch, batches
 from .encoder import Encoder
-from .folder import SampleList, anew, note_bad, refuse_other_things, write_report
 from .inputs import Inputs, read_inputs
 from .launch import Termination, find_world
-from .prune import prune_folder
-from .shards import ResultGroup, ShardWriter
 from .survey import PrecomputeReport, survey
-from .upgrade import refuse_changed_defaults, with_old_results
 
 MAX_WORKERS = 8  # the limit of the default
 
@@ -59,7 +60,7 @@ def precompute(
 
     The encoder takes a batch and returns a dict of tensors with the batch first, or of lists of tensors. It is a
     function, a module, a class that is built once there is work, or the `module:name` of one. `version` names it:
-    change that when it would give other results. `lp.recipes.precomputed` reads the output.
+    change that when its results would change. `lp.recipes.precomputed` reads the output.
 
     `dry_run` only reports, and `prune` ends by removing superseded results. Batches go to `device`, unless the pipe
     has `to_device`. A shard closes at `shard_size` bytes or after `shard_seconds`. Each rank skips up to `max_errors`
@@ -69,7 +70,7 @@ def precompute(
     if not isinstance(pipe, Pipe):
         raise RecipeError(f"precompute takes a Pipe, not {type(pipe).__name__}. Use lp.from_dataset(dataset).")
     if not isinstance(version, str) or not version:
-        raise RecipeError(f"version must be a text that names the encoder, such as 'wan2.1-vae', not {version!r}.")
+        raise RecipeError(f"version must be a string that names the encoder, such as 'wan2.1-vae', not {version!r}.")
     if min(num_workers or 0, max_errors or 0, shard_seconds, timeout) < 0 or prefetch_factor == 0:
         raise RecipeError("num_workers, max_errors, shard_seconds and timeout start at 0, prefetch_factor at 1.")
     world, size = find_world(rank, world_size), parse_limit(shard_size, "shard_size")
@@ -85,11 +86,11 @@ def precompute(
     while not isinstance(chain.source, Source):
         chain = chain.inner[0]
     folder = PrecomputedFolder(chain.source.storage.changed(storage_options, None, None), output)
-    refuse_other_things(folder)
-    inputs = read_inputs(pipe, version, operator.index(seed))
-    refuse_changed_defaults(inputs, folder := anew(folder))
-    listed = SampleList(inputs := with_old_results(inputs, folder))
-    report, own, fields = survey(inputs, folder, listed.is_current(folder), world)
+    folder.require_empty_or_marked()
+    folder = folder.refreshed()
+    inputs = read_inputs(pipe, version, operator.index(seed), folder)
+    listed = SampleList(inputs.samples, inputs.about)
+    report, rows, fields = survey(inputs, folder, listed.is_current(folder), world)
     if dry_run:
         return report
 
@@ -104,41 +105,41 @@ def precompute(
     count = default_workers(MAX_WORKERS) if num_workers is None else num_workers
     workers = WorkerOptions(count, prefetch_factor, timeout, multiprocessing_context)
     with Termination() as termination, torch.cuda.device(target) if target.type == "cuda" else nullcontext():
-        if len(own):
+        if len(rows):
             encode = Encoder(as_function(encoder), target, fields)
             with (
                 ShardWriter(folder, encode.forms, size, shard_seconds) as writer,
-                closing(batches(inputs, own, workers)) as flow,
-                progress("Encoding" + f", rank {world.rank}" * (world.size > 1), len(own)) as advance,
+                closing(batches(inputs, rows, workers)) as input_batches,
+                progress("Encoding" + f", rank {world.rank}" * (world.size > 1), len(rows)) as advance,
                 termination.interruptible(),
             ):
-                for batch in flow:
-                    for row, error in _store(inputs, batch, encode, writer):
-                        report.problems.append(note_bad(folder, inputs, row, error))
-                    if termination.asked or _too_many(report, max_errors):
+                for batch in input_batches:
+                    for row, error in _store(inputs, batch, encode, writer).items():
+                        report.problems.append(record_bad(folder, inputs, row, error))
+                    if termination.requested or _too_many(report, max_errors):
                         break
                     advance(len(batch.rows) + len(batch.bad))
             report.computed = writer.committed
-        report.interrupted = termination.asked
+        report.interrupted = termination.requested
         write_report(folder, inputs)
     _limit_errors(report, max_errors)
     if report.problems:
-        warn(f"Skipped {format_count(len(report.problems), 'bad sample')}; see {folder}/{REPORT}:{_listing(report)}")
+        skipped = format_count(len(report.problems), "bad sample")
+        warn(f"Skipped {skipped}; see {folder}/{REPORT}:{format_problems(report.problems)}")
     if prune and not report.interrupted:
-        report.pruned = prune_folder(anew(folder), inputs.samples[FINGERPRINT], size)
+        report.pruned = prune_folder(folder.refreshed(), inputs.samples[FINGERPRINT], size)
     return report
 
 
-def _store(inputs: Inputs, batch: InputBatch, encode: Encoder, writer: ShardWriter) -> list[tuple[int, SampleError]]:
-    """Returns the bad samples, by their rows."""
-    bad = list(batch.bad.items())
+def _store(inputs: Inputs, batch: InputBatch, encode: Encoder, writer: ShardWriter) -> dict[int, SampleError]:
+    """Encode and store one batch, and return its bad samples by row."""
+    bad = dict(batch.bad)
     if len(batch.rows):
-        keys, fingerprints = inputs.cells(KEY, batch.rows), inputs.cells(FINGERPRINT, batch.rows)
-        results, faults = encode(batch.values, keys)
-        for places, tensors in results:
-            writer.add(ResultGroup([keys[x] for x in places], [fingerprints[x] for x in places], tensors))
-        bad += [(int(batch.rows[place]), error) for place, error in faults.items()]
-    writer.look_at_clock()
+        groups, errors = encode(batch.values, inputs.cells(KEY, batch.rows), inputs.cells(FINGERPRINT, batch.rows))
+        for group in groups:
+            writer.add(group)
+        bad |= {int(batch.rows[place]): error for place, error in errors.items()}
+    writer.poll()
     return bad
 
 
@@ -150,10 +151,6 @@ def _limit_errors(report: PrecomputeReport, max_errors: int | None) -> None:
     if _too_many(report, max_errors):
         raise SampleError(
             f"{format_count(len(report.problems), 'sample')} cannot be used, which is more than "
-            f"max_errors={max_errors}. "
-            f"Mend or exclude them, or raise max_errors. What was encoded is kept.{_listing(report)}"
+            f"max_errors={max_errors}. Fix or exclude them, or raise max_errors. "
+            f"What was encoded is kept.{format_problems(report.problems)}"
         )
-
-
-def _listing(report: PrecomputeReport) -> str:
-    return "\n  " + format_list([f"{problem.file}: {problem.message}" for problem in report.problems], 5, "\n  ")

@@ -1,4 +1,4 @@
-"""Gathering results, and writing them as shards while the encoder goes on."""
+"""Collects an encoder's results and writes them as shards, on a background thread."""
 
 import json
 import os
@@ -12,19 +12,19 @@ import pyarrow as pa
 import safetensors.torch
 import torch
 
-from ...core.table import KEY, TEXT
-from ...errors import RecipeError
-from ...output import write_atomically
-from ...stored import precomputed as layout
-from ...stored.precomputed import PrecomputedFolder
-from ...tensors.dtypes import name_of
+from ..core.table import KEY, TEXT
+from ..errors import RecipeError
+from ..output import write_atomically
+from ..tensors.dtypes import name_of
+from . import precomputed as layout
+from .precomputed import PrecomputedFolder
 
-PIECE = 8 << 20  # bytes for one write; an upload copies them
-_ROW_BYTES = 1024  # about what the objects of one result take, however small its tensors are
+WRITE_SIZE = 8 << 20  # bytes per write, because an upload copies them
+_ROW_BYTES = 1024  # the approximate memory of one result's Python objects, however small its tensors are
 
 
 class ResultGroup(NamedTuple):
-    """Results of one shape and dtype in each field."""
+    """A group holds results that have the same shape and dtype in each field."""
 
     keys: Sequence[str]
     fingerprints: Sequence[str]
@@ -37,10 +37,10 @@ class ShardWriter:
     def __init__(self, folder: PrecomputedFolder, forms: Mapping[str, str], size: int, seconds: float) -> None:
         self._folder, self._forms, self._size, self._seconds = folder, forms, size, seconds
         self._parts: list[ResultGroup] = []
-        self._held, self._began = 0, 0.0
+        self._bytes, self._opened_at = 0, 0.0
         self._thread = ThreadPoolExecutor(1, "latentpipes-write")
         self._writing: Future[None] | None = None
-        self.committed = 0  # results
+        self.committed = 0  # the number of results written
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -52,18 +52,19 @@ class ShardWriter:
 
     def add(self, part: ResultGroup) -> None:
         for tensor in part.tensors.values():
-            _dtype_code(tensor.dtype)
+            _dtype_code(tensor.dtype)  # raises now for a dtype that cannot be stored
         if not self._parts:
-            self._held, self._began = 0, time.monotonic()
+            self._bytes, self._opened_at = 0, time.monotonic()
         self._parts.append(part)
-        self._held += max(sum(tensor.nbytes for tensor in part.tensors.values()), _ROW_BYTES * len(part.keys))
-        if self._held >= self._size:
+        self._bytes += max(sum(tensor.nbytes for tensor in part.tensors.values()), _ROW_BYTES * len(part.keys))
+        if self._bytes >= self._size:
             self._close_shard()
 
-    def look_at_clock(self) -> None:
+    def poll(self) -> None:
+        """Raise the error of a failed write, and close the shard if it is old enough."""
         if self._writing is not None and self._writing.done():
             self._wait()  # so that a full disk wastes no more work
-        if time.monotonic() - self._began >= self._seconds:
+        if time.monotonic() - self._opened_at >= self._seconds:
             self._close_shard()
 
     def _wait(self) -> None:
@@ -76,12 +77,12 @@ class ShardWriter:
             self._writing, self._parts = self._thread.submit(self._write, self._parts), []
 
     def _write(self, parts: Sequence[ResultGroup]) -> None:
-        """The index comes last, and commits the shard."""
-        alike: dict[object, list[ResultGroup]] = {}
+        """Write the tensors and then the index, which commits the shard."""
+        by_shape: dict[object, list[ResultGroup]] = {}
         for part in parts:
             kind = sorted((name, tensor.shape[1:], tensor.dtype) for name, tensor in part.tensors.items())
-            alike.setdefault(tuple(kind), []).append(part)
-        groups, folder = list(alike.values()), self._folder
+            by_shape.setdefault(tuple(kind), []).append(part)
+        groups, folder = list(by_shape.values()), self._folder
         path = folder.path(layout.SHARDS, f"{time.time_ns():020}-{os.urandom(6).hex()}")
         write_atomically(folder.storage, f"{path}.safetensors", _safetensors(groups))
         index = _index(groups)
@@ -95,7 +96,7 @@ def _index(groups: Sequence[Sequence[ResultGroup]]) -> pa.Table:
     numbers = pa.array([number for number, count in enumerate(counts) for _ in range(count)], pa.int32())
     columns = {
         KEY: pa.array([key for part in parts for key in part.keys], TEXT),
-        layout.FINGERPRINT: pa.array([own for part in parts for own in part.fingerprints], TEXT),
+        layout.FINGERPRINT: pa.array([fingerprint for part in parts for fingerprint in part.fingerprints], TEXT),
         layout.GROUP: numbers,
         layout.ROW: pa.array([row for count in counts for row in range(count)], pa.int32()),
     }
@@ -106,7 +107,7 @@ def _index(groups: Sequence[Sequence[ResultGroup]]) -> pa.Table:
 
 
 def _safetensors(groups: Sequence[Sequence[ResultGroup]]) -> Iterator[bytes | memoryview]:
-    """The library's writer needs each tensor in one piece, which would copy the shard, and holds the GIL meanwhile."""
+    """Yield a safetensors file in chunks. The library's writer would copy the whole shard, and hold the GIL."""
     pieces = {
         layout.tensor_name(number, name): [part.tensors[name] for part in group]
         for number, group in enumerate(groups)
@@ -114,16 +115,16 @@ def _safetensors(groups: Sequence[Sequence[ResultGroup]]) -> Iterator[bytes | me
     }
     header: dict[str, Any] = {}
     end = 0
-    for name, own in sorted(pieces.items(), key=lambda item: -item[1][0].itemsize):  # which keeps them aligned
-        start, end = end, end + sum(tensor.nbytes for tensor in own)
-        shape = [sum(map(len, own)), *own[0].shape[1:]]
-        header[name] = {"dtype": _dtype_code(own[0].dtype), "shape": shape, "data_offsets": [start, end]}
+    for name, tensors in sorted(pieces.items(), key=lambda item: -item[1][0].itemsize):  # this keeps them aligned
+        start, end = end, end + sum(tensor.nbytes for tensor in tensors)
+        shape = [sum(map(len, tensors)), *tensors[0].shape[1:]]
+        header[name] = {"dtype": _dtype_code(tensors[0].dtype), "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for tensor in (tensor for name in header for tensor in pieces[name] if tensor.numel()):
         data = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
-        yield from (data[start : start + PIECE] for start in range(0, len(data), PIECE))
+        yield from (data[start : start + WRITE_SIZE] for start in range(0, len(data), WRITE_SIZE))
 
 
 @cache
@@ -131,5 +132,5 @@ def _dtype_code(dtype: torch.dtype) -> str:
     try:
         sample = safetensors.torch.save({"x": torch.empty(1, dtype=dtype, device="cpu")})
     except Exception:
-        raise RecipeError(f"safetensors cannot hold {name_of(dtype)}. Have the encoder give another dtype.") from None
+        raise RecipeError(f"safetensors cannot hold {name_of(dtype)}. Make the encoder return another dtype.") from None
     return str(json.loads(sample[8 : -dtype.itemsize])["x"]["dtype"])
