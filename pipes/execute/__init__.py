@@ -1,1 +1,1 @@
-"""Making batches: the runner, the collator, executors, shared memory and devices."""
+"""Makes batches: the driver, the runner, the collator, the executors, shared memory and devices."""

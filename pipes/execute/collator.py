@@ -1,4 +1,4 @@
-"""From columns to a batch. This is where references are read, each straight into its place."""
+"""Collates columns into a batch. References are read here, each directly into its place in the batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,11 +43,11 @@ def summary(value: Any) -> str:
 
 
 def collate(rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes) -> Any:
-    """`dtypes` is a later cast, applied on the way."""
+    """Return the batch of `rows`. `dtypes` is the cast of a later stage, which is applied while reading."""
     rows.require_paths([*(name for name in collation.modes if not is_glob(name)), *collation.padded_paths()])
     for name in dtypes if isinstance(dtypes, Mapping) else ():
         if not (is_glob(name) or has_path(rows, name) or has_path(rows, name.removesuffix("_mask"))):
-            rows[name.removesuffix("_mask")]  # refuses an unknown one
+            rows[name.removesuffix("_mask")]  # raises for an unknown field
     collator, default = Collator(collation, rows.modes, allocate, dtypes), collation.default(rows.modes)
     with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
         if WHOLE in rows.columns:
@@ -66,13 +66,13 @@ class _Padded:
 
 @dataclass
 class Collator:
-    """Makes one batch. A `path` is a dotted place in the sample, and its `top` the field that it lies in."""
+    """Makes one batch. A `path` is a dotted path in the sample, and `top` is its top-level field."""
 
     collation: Collation
     hints: Hints
     allocate: Allocate
     dtypes: Dtypes
-    made: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)
+    cache: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)  # collated columns, by identity
     padded_paths: list[str] = field(default_factory=list)
 
     def mode(self, path: str, inherited: str) -> str:
@@ -87,13 +87,13 @@ class Collator:
             inner = f"{path}.{name}" if path else str(name)
             if rule_for(self.dtypes, top or inner, inner).takes_numbers:
                 values = [as_tensors(value, inner) for value in values]
-            made = batch[name] = self.column(values, inner, top or inner, self.mode(inner, mode), masks=True)
-            if isinstance(made, _Padded):
+            collated = batch[name] = self.column(values, inner, top or inner, self.mode(inner, mode), masks=True)
+            if isinstance(collated, _Padded):
                 if f"{name}_mask" in columns:
                     raise RecipeError(f"padding {name!r} would replace {name}_mask. Rename one of them with select.")
                 self.padded_paths.append(inner)
                 rule = rule_for(self.dtypes, top or f"{inner}_mask", f"{inner}_mask")
-                batch[name], batch[f"{name}_mask"] = made.values, made.mask.to(rule.result(torch.bool))
+                batch[name], batch[f"{name}_mask"] = collated.values, collated.mask.to(rule.result(torch.bool))
         return batch
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
@@ -117,12 +117,12 @@ class Collator:
             kinds = set(map(type, values))
         first = values[0]
         if mode == "list":
-            cast = partial(cast_tensors, self.alone, self.small, self.dtypes)
+            cast = partial(cast_tensors, self.single, self.small, self.dtypes)
             return [None if value is ABSENT else cast(value, top, path) for value in values]
         if all(issubclass(kind, TENSORS) for kind in kinds):
             if mode == "pad" and not masks:
-                raise RecipeError(f"the mask of {path or 'the sample'} needs a dict to stand in. Pad, then select.")
-            return self.shared(values, path, top, mode)
+                raise RecipeError(f"the mask of {path or 'the sample'} needs a dict to hold it. Pad, then select.")
+            return self.tensors(values, path, top, mode)
         if all(issubclass(kind, int | float) for kind in kinds):
             dtype = _number_dtype(kinds)
             try:
@@ -132,10 +132,10 @@ class Collator:
                     f"{path} does not fit {name_of(dtype)}. Collate it as a list.", kind="dtype"
                 ) from None
             return to_checked(numbers, rule_for(self.dtypes, top, path).result(dtype, small=True))
-        if len({_outline(value) for value in values}) > 1:
-            odd = next(place for place, value in enumerate(values) if _outline(value) != _outline(first))
+        if len({_structure_key(value) for value in values}) > 1:
+            other = next(place for place, value in enumerate(values) if _structure_key(value) != _structure_key(first))
             fix = f"Make them agree, give a default with fill_missing, or collate {path!r} as a list."
-            raise Mismatch(path, (0, odd), values, fix, "missing_key")
+            raise Mismatch(path, (0, other), values, fix, "missing_key")
         if isinstance(first, Mapping):
             return self.fields({name: [value[name] for value in values] for name in first}, path, top, mode)
         if not is_structure(first):
@@ -150,38 +150,40 @@ class Collator:
 
     def rows(self, values: ShardRowsColumn, path: str, top: str) -> Any:
         dtype = rule_for(self.dtypes, top, path).result(values.dtype, is_small(values.shape))
-        if (key := (id(values), dtype)) not in self.made:
-            self.made[key] = values, self.allocate((len(values), *values.shape), dtype)
-            values.write(self.made[key][1])
-        return self.made[key][1]
+        if (key := (id(values), dtype)) not in self.cache:
+            self.cache[key] = values, self.allocate((len(values), *values.shape), dtype)
+            values.write(self.cache[key][1])
+        return self.cache[key][1]
 
-    def alone(self, value: Tensorlike, dtype: torch.dtype) -> torch.Tensor:
+    def single(self, value: Tensorlike, dtype: torch.dtype) -> torch.Tensor:
         out = self.allocate(tuple(value.shape), dtype)
         fill([value], out[None])
         return out
 
-    def shared(self, values: Sequence[Tensorlike], path: str, top: str, mode: str) -> Any:
-        """Fields that `select` made of one are one tensor in the batch too."""
+    def tensors(self, values: Sequence[Tensorlike], path: str, top: str, mode: str) -> Any:
+        """Collate tensors. Fields that `select` copied from the same field share one tensor in the batch."""
         small = self.dtypes is not None and self.small(path, values[0].shape)
         result = partial(rule_for(self.dtypes, top, path).result, small=small)
         dtype = result(values[0].dtype)
         if len(set(map(result, {value.dtype for value in values}))) > 1:
-            odd = next(place for place, value in enumerate(values) if result(value.dtype) != dtype)
-            raise Mismatch(path, (0, odd), values, f"Cast them to one dtype by name: {{{path!r}: 'float32'}}.", "dtype")
+            other = next(place for place, value in enumerate(values) if result(value.dtype) != dtype)
+            fix = f"Cast them to one dtype by name: {{{path!r}: 'float32'}}."
+            raise Mismatch(path, (0, other), values, fix, "dtype")
         padding = self.collation.padding(path, self.hints) if mode == "pad" else None
         if mode == "cat" and not self.collation.named_mode(path, self.hints):
-            odd = next((place for place, x in enumerate(values) if x.shape[:1] != values[0].shape[:1]), 0)
-            if odd and not _stands_in(values[0]) and not _stands_in(values[odd]):
+            other = next((place for place, x in enumerate(values) if x.shape[:1] != values[0].shape[:1]), 0)
+            if other and not _is_replacement(values[0]) and not _is_replacement(values[other]):
                 fix = f"A bare 'cat' would lose where each sample ends. Collate {path!r} with 'pad' or 'list', "
-                raise Mismatch(path, (0, odd), values, f"{fix}or name it to join them: {{{path!r}: 'cat'}}.", "shape")
-            mode = "stack" if odd else mode  # which explains a stand-in of another shape
+                fix += f"or name it to join them: {{{path!r}: 'cat'}}."
+                raise Mismatch(path, (0, other), values, fix, "shape")
+            mode = "stack" if other else mode  # "stack" gives the error for a replacement of another shape
         key = id(values[0]), mode, dtype, padding
-        if key not in self.made or not all(map(is_, values, self.made[key][0])):
+        if key not in self.cache or not all(map(is_, values, self.cache[key][0])):
             if padding and any(value.shape for value in values):
-                self.made[key] = values, self.padded(values, path, dtype, padding)
+                self.cache[key] = values, self.padded(values, path, dtype, padding)
             else:
-                self.made[key] = values, self.joined(values, path, dtype, mode == "cat")
-        return self.made[key][1]
+                self.cache[key] = values, self.joined(values, path, dtype, mode == "cat")
+        return self.cache[key][1]
 
     def joined(self, values: Sequence[Tensorlike], path: str, dtype: torch.dtype, cat: bool) -> torch.Tensor:
         shape = tuple(values[0].shape)
@@ -218,14 +220,14 @@ class Collator:
 
 
 def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
-    """Their sizes along `dim`. All their other sizes must agree."""
+    """Return the sizes of `values` along `dim`. All their other sizes must agree."""
     others = [(len(value.shape), *value.shape[:dim], *value.shape[dim + 1 :]) for value in values]
     for place, other in enumerate(others):
         if other != others[0]:
-            if _stands_in(values[0]) != _stands_in(values[place]):  # no sample's fault
-                own, given = sorted([values[0], values[place]], key=_stands_in)
+            if _is_replacement(values[0]) != _is_replacement(values[place]):  # an error of the pipe, not of a sample
+                actual, given = sorted([values[0], values[place]], key=_is_replacement)
                 raise RecipeError(
-                    f"{path} is {list(own.shape)}, but the value that stands in for it is {list(given.shape)}. "
+                    f"{path} is {list(actual.shape)}, but the value that replaces it is {list(given.shape)}. "
                     "Give one of that shape, give dropout a `mask`, or collate it with 'pad' or 'list'."
                 )
             fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
@@ -245,16 +247,16 @@ def _number_dtype(kinds: set[type]) -> torch.dtype:
     return torch.bool if kinds == {bool} else torch.int64 if kinds <= {bool, int} else torch.float64
 
 
-def _stands_in(value: Tensorlike) -> bool:
-    return isinstance(value, Replacement) or (isinstance(value, Converted) and _stands_in(value.source))
+def _is_replacement(value: Tensorlike) -> bool:
+    return isinstance(value, Replacement) or (isinstance(value, Converted) and _is_replacement(value.source))
 
 
 def _starts_with_array(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], np.ndarray)
 
 
-def _outline(value: Any) -> object:
-    """Equal for values that can stand in one column. Text may be null, but a number may not."""
+def _structure_key(value: Any) -> object:
+    """Return a key that is equal for values that can share a column. Text may be None, but a number may not."""
     if isinstance(value, Mapping):
         return frozenset(value)
     if is_structure(value):

@@ -1,7 +1,6 @@
-"""Which device is this rank's, and pinning."""
+"""Finds this rank's device, and pins batches."""
 
 import os
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,11 +11,6 @@ from ..tensors.tree import map_tensors
 
 _KINDS = ("cuda", "xpu", "mps")
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-
-
-def _backend(kind: str) -> ModuleType:
-    backend: ModuleType = getattr(torch, kind)
-    return backend
 
 
 def accelerator() -> str | None:
@@ -33,16 +27,15 @@ def pin(batch: Any) -> Any:
 
 
 def resolve(device: Device) -> torch.device | None:
-    """With its index, if it has one. Raises if it is not on this machine."""
+    """Return the device that a user's argument means, or raise if this machine does not have it."""
     if device is None:
         return None
     kind = accelerator()
     if device == "auto":
-        return torch.device("cpu") if kind is None else torch.device(kind, _own_index(kind))
+        return torch.device("cpu") if kind is None else torch.device(kind, _local_index(kind))
     found = torch.device(kind or "cuda", device) if isinstance(device, int) else torch.device(device)
-    if found.type in _KINDS and (found.index or 0) >= (
-        count := _backend(kind).device_count() if kind == found.type else 0
-    ):
+    count = getattr(torch, found.type).device_count() if found.type == kind and kind in _KINDS else 0
+    if found.type in _KINDS and (found.index or 0) >= count:
         raise RecipeError(
             f"to_device({device!r}): this process sees {count} {found.type.upper()} devices. "
             "Use 'auto' or 'cpu', or check the driver and the build of torch."
@@ -50,20 +43,20 @@ def resolve(device: Device) -> torch.device | None:
     return found
 
 
-def _own_index(kind: str) -> int:
-    """A trainer that has set its device knows best; before that, the launcher's word counts."""
-    backend = _backend(kind)
+def _local_index(kind: str) -> int:
+    """Return the device that the trainer has selected, or else the one for the launcher's local rank."""
+    backend = getattr(torch, kind)
     if kind == "mps":
         return 0
     rank = next((int(os.environ[name]) for name in _LOCAL_RANKS if os.environ.get(name, "").isdecimal()), 0)
     launched: int = rank % backend.device_count()
     if not backend.is_initialized():
         return launched
-    # Device 0 is also the current one when nobody has chosen. That the trainer has, shows in where it has a context.
+    # Device 0 is also current when none was selected. A context on it shows that the trainer did select it.
     has_chosen = kind == "cuda" and _has_context(0) and not _has_context(launched)
     return int(backend.current_device() or (0 if has_chosen else launched))
 
 
 def _has_context(index: int) -> bool:
-    """torch has no public way to ask."""
+    """Return whether CUDA is initialized on a device. torch has no public function for this."""
     return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined, unused-ignore]  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""Where work runs. An executor takes tasks and gives their results in order."""
+"""Defines the executor, which takes tasks and returns their results in order, and the one without workers."""
 
 import os
 import weakref
@@ -10,90 +10,87 @@ from typing import Any
 from ..tensors.timing import Cost, recording
 from .shared_memory import Allocate, Memory, Pool, allocate_unshared
 
-Work = Callable[[Any, Allocate], Any]  # of a task, and of where its tensors should lie
+Work = Callable[[Any, Allocate], Any]  # takes a task, and the function that allocates its tensors
+PostProcess = Callable[[Any, Any], Any]  # runs in this process on each task and its value, as soon as that arrives
 
 
 @dataclass
-class Result:
-    """An error is a value here: it waits until its task is due, and torchdata would rebuild a raised one from text."""
+class TaskOutcome:
+    """Holds a task's value or error. A raised error would arrive out of order, and torchdata would rebuild it."""
 
     value: Any = None
     error: Exception | None = None
     costs: dict[str, Cost] | None = None
-    warnings: Sequence[str] = ()  # a worker's, for the trainer to give
-
-
-PostProcess = Callable[
-    [Any, Any], Any
-]  # of a task and its value: what to do with that in this process, as early as can be
+    warnings: Sequence[str] = ()  # issued in a worker, to be repeated in the trainer
 
 
 class Executor(ABC):
     @abstractmethod
-    def start(self, tasks: Iterator[Any], then: PostProcess | None = None) -> None:
-        """Go on with these tasks, and forget the earlier ones."""
+    def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
+        """Replace the pending tasks with `tasks`."""
 
     @abstractmethod
-    def next(self) -> tuple[Any, Result]:
-        """The next task with its result. After it has raised, call `start`."""
+    def next(self) -> tuple[Any, TaskOutcome]:
+        """Return the next task with its outcome. After this has raised, call `start`."""
 
     @abstractmethod
     def stop(self) -> None:
-        """Give back processes and memory. Results stay valid."""
+        """Release processes and memory. Results stay valid."""
 
 
-def attempt(work: Work, task: Any, pool: Pool | None, profile: bool) -> Result:
-    result = Result(costs={} if profile else None)
+def run_task(work: Work, task: Any, pool: Pool | None, profile: bool) -> TaskOutcome:
+    outcome = TaskOutcome(costs={} if profile else None)
     try:
-        with recording(result.costs):
-            result.value = work(task, pool.allocate if pool else allocate_unshared)
+        with recording(outcome.costs):
+            outcome.value = work(task, pool.allocate if pool else allocate_unshared)
     except Exception as error:
-        result.error = error
+        outcome.error = error
     finally:
         if pool is not None:
             pool.leases.clear()
-    return result
+    return outcome
 
 
-def followed(task: Any, result: Result, then: PostProcess | None) -> Result:
-    if then is not None and result.error is None:
+def post_processed(task: Any, outcome: TaskOutcome, post_process: PostProcess | None) -> TaskOutcome:
+    if post_process is not None and outcome.error is None:
         try:
-            with recording(result.costs):
-                result.value = then(task, result.value)
+            with recording(outcome.costs):
+                outcome.value = post_process(task, outcome.value)
         except Exception as error:
-            result.value, result.error = None, error
-    return result
+            outcome.value, outcome.error = None, error
+    return outcome
 
 
 class InlineExecutor(Executor):
-    """Does each task in this process, when its result is asked for."""
+    """Runs each task in this process, when its result is requested."""
 
     def __init__(self, work: Work, profile: bool = False) -> None:
         self._work, self._profile = work, profile
         self._tasks: Iterator[Any] = iter(())
-        self._then: PostProcess | None = None
+        self._post_process: PostProcess | None = None
         self._pool: Pool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InlineExecutor, (self._work, self._profile)
 
-    def start(self, tasks: Iterator[Any], then: PostProcess | None = None) -> None:
-        self._tasks, self._then = tasks, then
+    def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
+        self._tasks, self._post_process = tasks, post_process
         if self._pool is None and (memory := Memory.if_possible(0)):
             self._pool = Pool(memory, 0)
             weakref.finalize(self._pool, memory.retire).atexit = False
 
-    def next(self) -> tuple[Any, Result]:
+    def next(self) -> tuple[Any, TaskOutcome]:
         task = next(self._tasks)
-        return task, followed(task, attempt(self._work, task, self._pool, self._profile), self._then)
+        outcome = run_task(self._work, task, self._pool, self._profile)
+        return task, post_processed(task, outcome, self._post_process)
 
     def stop(self) -> None:
         if self._pool is not None:
-            self._pool.memory.retire()  # now, though a traceback may keep the pool
+            self._pool.memory.retire()  # explicitly, because a traceback may keep the pool alive
         self._pool = None
 
 
 def cores() -> int:
-    """This rank's share of those that the process may use."""
+    """Return this rank's share of the cores that the process may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return count // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

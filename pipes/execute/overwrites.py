@@ -1,4 +1,4 @@
-"""Checks that keep a stage from silently replacing a value that something else supplied."""
+"""Keeps a stage from silently replacing a value that something else supplied."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ History = Sequence[tuple[RowsStage, FieldColumns]]  # the stages that have run, 
 
 
 def protect_fields(history: History, rows: Rows) -> None:
-    """Raise if the last stage, a load, changed a field other than the ones that told it what to read.
+    """Raise if the last stage, a load, changed a field other than the ones that name what it reads.
 
     A load may fill a field that is empty. Where it has no value for a sample, the earlier value is put back.
     """
@@ -76,13 +76,13 @@ def _same(old: Any, new: Any) -> bool:
         old, new = new, old
     try:
         first, second = _as_tensor(old), _as_tensor(new)
-    except (TypeError, ValueError, RuntimeError):  # one of them holds no numbers
+    except (TypeError, ValueError, RuntimeError):  # one of them is not numeric
         return not isinstance(new, TENSORS) and bool(old == new)
     if first.squeeze().shape != second.squeeze().shape:
         return False
     dtype = torch.promote_types(first.dtype, second.dtype)
     if second.is_floating_point() and not isinstance(old, TENSORS):
-        dtype = second.dtype  # a manifest's 0.1 is the same as that of a float32
+        dtype = second.dtype  # a manifest's 0.1 equals a float32's 0.1
     return torch.allclose(first.squeeze().to(dtype), second.squeeze().to(dtype), rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,4 +1,4 @@
-"""Collating a pack: the chosen fields' tokens end to end, and where each sample starts."""
+"""Collates a pack: concatenates the tokens of the chosen fields, and records where each sample starts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,15 +26,15 @@ Patch = Sequence[int] | None
 
 @dataclass(frozen=True)
 class Packer:
-    """Stands in for `collate`."""
+    """Replaces `collate` in a pipe that packs its samples."""
 
     packing: Packing
-    lengths: Sequence[int]  # that the table gives the samples of each bucket
+    lengths: Sequence[int]  # the tokens per sample in each bucket, according to the table
 
     def __call__(self, rows: Rows, collation: Collation, allocate: Allocate, dtypes: Dtypes) -> dict[str, Any]:
         if WHOLE in rows.columns:
             raise RecipeError("pack needs samples that are dicts. Nest or unpack their fields after collate.")
-        fields = self.packing.fields or {name: None for name, own in rows.columns.items() if _has_tokens(own[0])}
+        fields = self.packing.fields or {name: None for name, column in rows.columns.items() if _has_tokens(column[0])}
         others = {name: values for name, values in rows.columns.items() if name not in fields}
         other_dtypes = {x: dtypes[x] for x in dtypes if x not in fields} if isinstance(dtypes, Mapping) else dtypes
         with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
@@ -47,22 +47,24 @@ class Packer:
                     self._check_lengths(rows, name, values, counts)
                 with naming(name):
                     tokens = self._joined(name, values, grids, patch, allocate, dtypes)
-                made = {
+                packed = {
                     name: tokens,
                     f"{name}_cu_seqlens": torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device="cpu"),
                     f"{name}_max_seqlen": max(counts),
-                } | ({} if patch is None else {f"{name}_grid": torch.tensor(grids, device="cpu")})
-                for taken in made.keys() & batch.keys():
+                }
+                if patch is not None:
+                    packed[f"{name}_grid"] = torch.tensor(grids, device="cpu")
+                for taken in packed.keys() & batch.keys():
                     raise RecipeError(f"packing {name!r} would replace {taken}. Rename one of them with select.")
-                batch |= made
+                batch |= packed
         return batch
 
     def _check_lengths(self, rows: Rows, name: str, values: Sequence[Tensorlike], counts: Sequence[int]) -> None:
         for place, (value, count) in enumerate(zip(values, counts, strict=True)):
-            if count > (room := self.lengths[rows.picks.bucket_at(place)]):
+            if count > (limit := self.lengths[rows.picks.bucket_at(place)]):
                 cause = (
                     f"{name} is {list(value.shape)}, which makes {count:,} tokens, and the column "
-                    f"{self.packing.length!r} allows it {room:,}. Correct the column or the patch size."
+                    f"{self.packing.length!r} allows it {limit:,}. Correct the column or the patch size."
                 )
                 raise SampleError(cause, file=source_file(value), kind="shape")
 
@@ -89,10 +91,11 @@ class Packer:
         out = allocate((sum(counts) + -sum(counts) % self.packing.pad_to, *token), dtype)
         for shape, members in groupby(range(len(values)), lambda place: tuple(values[place].shape)):
             places = list(members)
-            together = max(BLOCK // max(math.prod(shape), 1), 1)
-            for first in range(0, len(places), together):
-                group = [values[place] for place in places[first : first + together]]
-                part = out[start : (start := start + len(group) * counts[places[0]])]
+            per_block = max(BLOCK // max(math.prod(shape), 1), 1)
+            for first in range(0, len(places), per_block):
+                group = [values[place] for place in places[first : first + per_block]]
+                part = out[start : start + len(group) * counts[places[0]]]
+                start += len(part)
                 if patch is None or not part.numel():
                     fill(group, part.view(len(group), *shape))
                 else:
@@ -114,7 +117,7 @@ def _grid(name: str, value: Tensorlike, patch: Patch) -> list[int]:
 
 
 def _patchify(group: Sequence[Tensorlike], grid: Sequence[int], patch: Sequence[int], out: torch.Tensor) -> None:
-    """From B of [C, f * pf, h * ph, w * pw] to [B * f * h * w, C * pf * ph * pw]."""
+    """Rearrange B tensors [C, f * pf, h * ph, w * pw] to [B * f * h * w, C * pf * ph * pw]."""
     with scratch((len(group), *group[0].shape), out.dtype) as block:
         fill(group, block)
         split = block.view(len(group), -1, *(size for pair in zip(grid, patch, strict=True) for size in pair))

@@ -1,4 +1,4 @@
-"""A thread that keeps a few results ready, so that the trainer's own thread only has to take one."""
+"""Keeps a few results ready on a thread, so that the trainer's thread only has to take one."""
 
 import threading
 from collections.abc import Callable
@@ -7,41 +7,41 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-AHEAD = 2  # results that are ready or in the making; on a GPU, each holds its memory there
+AHEAD = 2  # results that are ready or in progress; each of them may hold GPU memory
 
 
 class Prefetcher(Generic[T]):
-    """Calls `receive` until that raises. The error comes in its turn, after the results before it."""
+    """Calls `receive` until that raises. `take` raises that error after it has returned the earlier results."""
 
     def __init__(self, receive: Callable[[], T]) -> None:
         self._ready: SimpleQueue[T | BaseException] = SimpleQueue()
-        self._room: SimpleQueue[bool] = SimpleQueue()
+        self._permits: SimpleQueue[bool] = SimpleQueue()
         for _ in range(AHEAD):
-            self._room.put(True)
+            self._permits.put(True)
         self._thread = threading.Thread(target=self._run, args=(receive,), name="latentpipes-prefetch", daemon=True)
         self._thread.start()
 
     def _run(self, receive: Callable[[], T]) -> None:
         try:
-            while self._room.get():
+            while self._permits.get():
                 self._ready.put(receive())
         except BaseException as error:
             self._ready.put(error)
 
     def take(self, timeout: float | None) -> T:
-        """Raises `queue.Empty` after `timeout` seconds."""
+        """Return the next result, or raise `queue.Empty` after `timeout` seconds."""
         item = self._ready.get(timeout=timeout)
         if isinstance(item, BaseException):
             try:
                 raise item
             finally:
-                del item  # else it and its traceback keep each other, and with them the loader
-        self._room.put(True)
+                del item  # break the cycle with its traceback, which would keep the loader alive
+        self._permits.put(True)
         return item
 
     def join(self) -> None:
-        """For when `receive` can no longer block."""
-        self._room.put(False)
+        """Stop the thread. Call this only once `receive` can no longer block."""
+        self._permits.put(False)
         if self._thread is not threading.current_thread():  # the garbage collector runs in any thread
             self._thread.join()
         while not self._ready.empty():

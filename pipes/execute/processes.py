@@ -1,4 +1,4 @@
-"""The executor with worker processes. This file alone relies on the inside of torchdata."""
+"""Runs tasks in torchdata's worker processes. This is the only file that uses torchdata's internals."""
 
 import errno
 import math
@@ -25,7 +25,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.stateful_dataloader import _StatefulMultiProcessingDataLoaderIter
 
 from ..errors import RecipeError, WorkerError, warn
-from .executor import Executor, PostProcess, Result, Work, followed
+from .executor import Executor, PostProcess, TaskOutcome, Work, post_processed
 from .prefetcher import Prefetcher
 from .serialized_batch import SerializedBatch
 from .shared_memory import Memory
@@ -36,12 +36,12 @@ _SERVER_GONE = 255  # multiprocessing's exit code for the children of a fork ser
 
 
 class WorkerTerminated(WorkerError):
-    """By a SIGTERM that came before the worker could guard against it, or that ended its fork server."""
+    """A SIGTERM killed a worker before it had installed its handler, or killed its fork server."""
 
 
 @dataclass
 class WorkerOptions:
-    """torch's, and the `seed` of the workers' global generators. They count when workers start."""
+    """Holds DataLoader's options and the `seed` of the workers' global generators. They apply when workers start."""
 
     count: int
     prefetch_factor: int | None = None
@@ -51,14 +51,14 @@ class WorkerOptions:
     seed: int = 0
 
 
-class _Feed:
-    """torchdata's sampler, and the one record of what is in flight."""
+class _TaskSampler:
+    """Gives tasks to torchdata's workers, and is the only record of which tasks are in flight."""
 
     def __init__(self) -> None:
         self.waiting: Iterator[Any] = iter(())
         self.in_flight: deque[Any] = deque()
 
-    def __iter__(self) -> "_Feed":
+    def __iter__(self) -> "_TaskSampler":
         return self
 
     def __next__(self) -> Any:
@@ -67,42 +67,43 @@ class _Feed:
 
 
 class ProcessExecutor(Executor):
-    """Workers start when the first result is asked for, and go with `stop` or with this object."""
+    """Starts workers when the first result is requested, and ends them on `stop` or when it is collected."""
 
     def __init__(self, work: Work, options: WorkerOptions, profile: bool = False) -> None:
         self._work, self.options, self._profile = work, options, profile
-        self._feed = _Feed()
-        self._then: PostProcess | None = None
+        self._sampler = _TaskSampler()
+        self._post_process: PostProcess | None = None
         self._processes: WorkerProcesses | None = None
         self._kill: Callable[[], object] | None = None
-        self._said: set[str] = set()
+        self._emitted_warnings: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessExecutor, (self._work, self.options, self._profile)
 
-    def start(self, tasks: Iterator[Any], then: PostProcess | None = None) -> None:
-        self._feed.waiting = iter(())
-        if self._processes is not None and self._processes.trainer != os.getpid():  # they serve our parent
+    def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
+        self._sampler.waiting = iter(())
+        if self._processes is not None and self._processes.trainer != os.getpid():  # this is a forked copy
             self.stop()
-        with suppress(WorkerTerminated):  # new workers start
-            while self._processes is not None and self._take() is not None:  # which frees its slots
+        with suppress(WorkerTerminated):  # new workers will be started
+            while self._processes is not None and self._take() is not None:  # discard results to free their slots
                 pass
-        self._feed.waiting, self._feed.in_flight, self._then = tasks, deque(), then
+        self._sampler.waiting, self._sampler.in_flight, self._post_process = tasks, deque(), post_process
         if self._processes is not None:
             with self._stopping_on_failure():
                 self._processes.refill()
-                self._processes.receive(self._feed, then)
+                self._processes.receive(self._sampler, post_process)
 
-    def next(self) -> tuple[Any, Result]:
+    def next(self) -> tuple[Any, TaskOutcome]:
         try:
             taken = self._take()
         except WorkerTerminated:  # the trainer is being preempted, and needs this batch to get to its checkpoint
-            self._feed.waiting, self._feed.in_flight = chain(self._feed.in_flight, self._feed.waiting), deque()
+            self._sampler.waiting = chain(self._sampler.in_flight, self._sampler.waiting)
+            self._sampler.in_flight = deque()
             taken = self._take()
         assert taken is not None, "there is no task left"
         for message in taken[1].warnings:
-            if message not in self._said:
-                self._said.add(message)
+            if message not in self._emitted_warnings:
+                self._emitted_warnings.add(message)
                 warn(message)
         return taken
 
@@ -111,8 +112,8 @@ class ProcessExecutor(Executor):
             self._kill()
         self._processes = self._kill = None
 
-    def _take(self) -> tuple[Any, Result] | None:
-        """None after the last task."""
+    def _take(self) -> tuple[Any, TaskOutcome] | None:
+        """Return the next task with its outcome, or None after the last task."""
         with self._stopping_on_failure():
             return (self._launch() if self._processes is None else self._processes).take(self.options.timeout)
 
@@ -136,15 +137,15 @@ class ProcessExecutor(Executor):
         construct(
             loader,
             dataset,
-            sampler=self._feed,
-            collate_fn=_as_it_is,
+            sampler=self._sampler,
+            collate_fn=_identity,
             num_workers=options.count,
             prefetch_factor=options.prefetch_factor,
             persistent_workers=True,
             timeout=options.timeout,
             multiprocessing_context=options.context,
             worker_init_fn=dataset.start,
-            generator=torch.Generator().manual_seed(options.seed),  # else it draws from the global one
+            generator=torch.Generator().manual_seed(options.seed),  # or torch would use the global one
         )
         self._processes = WorkerProcesses(memory)
         # With a priority, it runs at exit before multiprocessing waits for its children.
@@ -160,7 +161,7 @@ class ProcessExecutor(Executor):
                 f"the pipe cannot be sent to workers that are not forked: {error}. "
                 "Define functions and stages at the top level of a module, not as lambdas."
             ) from None
-        self._processes.receive(self._feed, self._then)
+        self._processes.receive(self._sampler, self._post_process)
         return self._processes
 
 
@@ -175,24 +176,24 @@ def construct(loader: Any, dataset: Any, **options: Any) -> None:
                 raise
 
 
-def _as_it_is(result: Any) -> Any:
-    return result
+def _identity(value: Any) -> Any:
+    return value
 
 
 class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[misc]
-    """torchdata's iterator, but a failure shows only where a batch is awaited, and at once.
+    """Extends torchdata's iterator so that a worker's death raises promptly, and only where a batch is awaited.
 
-    torch raises from a SIGCHLD handler instead, which may be halfway through an optimizer step or a checkpoint,
-    and which never hears of a fork server's children.
+    torch raises from a SIGCHLD handler instead, which may interrupt an optimizer step or a checkpoint, and which
+    is never called for the children of a fork server.
     """
 
     def __init__(self, memory: Memory | None) -> None:
-        """Apart from `launch`, so that the workers can be stopped when that fails."""
+        """This is separate from `launch`, so that the workers can be killed if that fails."""
         self.trainer, self.memory = os.getpid(), memory
         self._workers: list[Any] = []
         self._index_queues: list[Any] = []
         self._worker_result_queue: Any = None
-        self._prefetcher: Prefetcher[tuple[Any, Result]] | None = None
+        self._prefetcher: Prefetcher[tuple[Any, TaskOutcome]] | None = None
 
     def launch(self, loader: Any) -> None:
         loader.check_worker_number_rationality()
@@ -203,9 +204,8 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
                 self._starting.enter_context(_interrupts_deferred(loader.multiprocessing_context or multiprocessing))
                 super().__init__(loader, None)
         except RuntimeError as error:
-            if not isinstance(error, WorkerError) and str(error).startswith(
-                "DataLoader worker (pid"
-            ):  # torch saw it first
+            reported_by_torch = str(error).startswith("DataLoader worker (pid")
+            if reported_by_torch and not isinstance(error, WorkerError):
                 self._unwatch()
                 self._check_alive()
             raise
@@ -226,19 +226,20 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
         for _ in range(self._prefetch_factor * self._num_workers):
             self._try_put_index()
 
-    def receive(self, feed: _Feed, then: PostProcess | None) -> None:
-        """On a thread, until nothing is in flight."""
+    def receive(self, sampler: _TaskSampler, post_process: PostProcess | None) -> None:
+        """Start a thread that receives results until nothing is in flight."""
 
-        def one() -> tuple[Any, Result]:
-            result: Result = self._next_data()  # `__next__` wraps it for the profiler, at more than a small batch costs
+        def receive_one() -> tuple[Any, TaskOutcome]:
+            # `__next__` adds a profiler range, which costs more than a small batch.
+            result: TaskOutcome = self._next_data()
             if self.memory is not None and isinstance(result.value, SerializedBatch):
                 result.value = result.value.open(self.memory)
-            task = feed.in_flight.popleft()
-            return task, followed(task, result, then)
+            task = sampler.in_flight.popleft()
+            return task, post_processed(task, result, post_process)
 
-        self._prefetcher = Prefetcher(one)
+        self._prefetcher = Prefetcher(receive_one)
 
-    def take(self, timeout: float) -> tuple[Any, Result] | None:
+    def take(self, timeout: float) -> tuple[Any, TaskOutcome] | None:
         try:
             return None if self._prefetcher is None else self._prefetcher.take(timeout or None)
         except StopIteration:
@@ -255,12 +256,12 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
             try:
                 return os.read(descriptor, size)
             except BlockingIOError:
-                pass  # the wait stands outside, so that its errors are not chained to this one
+                pass  # wait outside this block, so that its errors are not chained to this one
             self._await_bytes()
 
     def _await_bytes(self) -> None:
         while True:
-            # A program that a stage started can keep a dead worker's sentinel open, so look each second as well.
+            # A program that a stage started can keep a dead worker's sentinel open, so also poll every second.
             left = self._deadline - time.monotonic()
             ready = wait([self._reader, *(worker.sentinel for worker in self._workers)], max(0, min(left, 1)))
             if ready == [self._reader]:
@@ -275,10 +276,10 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
     def _check_alive(self) -> None:
         for number, worker in enumerate(self._workers):
             if worker.exitcode is not None:
-                raise _death(number, worker) from None
+                raise _exit_error(number, worker) from None
 
     def kill(self) -> None:
-        """Workers hold nothing that needs saving, and asking them to stop can wait on a lock that a dead one held."""
+        """Kill the workers. They hold no state, and asking them to stop could wait on a lock that a dead one held."""
         self._unwatch()
         for worker in self._workers:
             worker.kill()
@@ -286,16 +287,16 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
             self._prefetcher.join()
         for worker in self._workers:
             worker.join()
-        for own in [*self._index_queues, *filter(None, [self._worker_result_queue])]:
-            own.put = None  # which refers to its queue
-            own._reader.close()
-            own._writer.close()
+        for channel in [*self._index_queues, *filter(None, [self._worker_result_queue])]:
+            channel.put = None  # break the reference cycle with the queue
+            channel._reader.close()
+            channel._writer.close()
         if self.memory is not None:
             self.memory.retire()
         self.__dict__.clear()  # a traceback may keep this object, which must not keep descriptors and semaphores
 
     def _shutdown_workers(self) -> None:
-        """That is left to `kill`."""
+        """Do nothing, because `kill` stops the workers."""
 
     def _unwatch(self) -> None:
         with suppress(ValueError):  # it is not watched
@@ -304,14 +305,14 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
 
 @contextmanager
 def _interrupts_deferred(context: Any) -> Iterator[None]:
-    """Ctrl-C comes after the block. Inside, Python's handlers around a fork would swallow it, and workers die of it."""
+    """Defer Ctrl-C to the end of the block. Python's fork handlers would swallow it, and it would kill workers."""
     caught: list[int] = []
     with ExitStack() as restore:
         restore.callback(lambda: signal.raise_signal(signal.SIGINT) if caught else None)
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is not None:
-            usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-            restore.callback(signal.signal, signal.SIGINT, usual)
-        if context.get_start_method() != "forkserver":  # whose other children would inherit it
+            previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+            restore.callback(signal.signal, signal.SIGINT, previous)
+        if context.get_start_method() != "forkserver":  # the server's other children would inherit the mask
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         yield
@@ -320,24 +321,26 @@ def _interrupts_deferred(context: Any) -> Iterator[None]:
 def _timed_out(seconds: float) -> WorkerError:
     return WorkerError(
         f"the loader timed out: no batch came from its workers in {seconds} seconds. "
-        "Check the storage and your own stages, or raise timeout."
+        "Check the storage and your custom stages, or raise timeout."
     )
 
 
 def _put_now(tasks: Any, task: object) -> None:
-    """Without the queue's thread, which would have to win the GIL from the trainer. Tasks are tiny and few."""
+    """Send a task directly, because the queue's thread would wait for the GIL. Tasks are too small to block."""
     tasks._sem.acquire()
     tasks._writer.send_bytes(pickle.dumps(task))
 
 
-def _death(number: int, worker: Any) -> WorkerError:
+def _exit_error(number: int, worker: Any) -> WorkerError:
     code = worker.exitcode
-    how = f"exit code {code}" if code >= 0 else next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    cause = f"exit code {code}"
+    if code < 0:
+        cause = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     advice = "Run with num_workers=0 to see the cause."
-    if how == "SIGKILL":
+    if cause == "SIGKILL":
         advice = "If memory ran out, lower num_workers or prefetch_factor."
     kind = WorkerTerminated if code in (-signal.SIGTERM, _SERVER_GONE) else WorkerError
     return kind(
-        f"worker {number} (pid {worker.pid}) exited unexpectedly, with {how}. {advice} No batch is lost: "
-        "state_dict() is right, and iterating again starts new workers."
+        f"worker {number} (pid {worker.pid}) exited unexpectedly, with {cause}. {advice} No batch is lost: "
+        "state_dict() is still valid, and iterating again starts new workers."
     )

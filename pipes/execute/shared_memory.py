@@ -1,9 +1,9 @@
-"""Recycled memory for batches.
+"""Recycles the memory of batches.
 
-All workers share one sparse `memfd`, which the trainer made and no small /dev/shm limits, and which goes when
-the last process does. It starts with a busy flag for each slot; after that each worker has a region, mapped in
-segments that double in size, so that descriptors stay few however many batches are kept. A worker sets a
-slot's flag, and the trainer clears it once the last view of the tensor in it has died.
+All workers share one sparse `memfd` that the trainer creates. The size of /dev/shm does not limit it, and it is freed
+when the last process exits. It starts with a busy flag for each slot. After that, each worker has a region, mapped in
+segments that double in size, so that few descriptors are needed however many batches are kept. A worker sets a
+slot's flag, and the trainer clears it once the last view of the slot's tensor has been freed.
 """
 
 import math
@@ -22,10 +22,10 @@ import torch
 from ..order.hashing import Ints
 from ..tensors.lazy import Shape
 
-SMALL = 1 << 15  # bytes below which a slot is not worth it
-_SLOTS = 1 << 20  # of one worker; past that, tensors are ordinary ones
+SMALL = 1 << 15  # tensors with fewer bytes get no slot
+_SLOTS = 1 << 20  # per worker; further tensors are allocated normally
 _REGION = 1 << 40
-_SEGMENT = 1 << 28  # the first
+_SEGMENT = 1 << 28  # the size of the first segment
 _IDLE = 256  # allocations after which an unused slot's pages go back to the system
 
 
@@ -42,13 +42,13 @@ class Slot(NamedTuple):
 
 
 class Memory:
-    """Shared between the trainer and `workers` processes, or private to this process if that is 0."""
+    """This memory is shared between the trainer and `workers` processes, or private to this process if that is 0."""
 
     def __init__(self, workers: int, descriptor: Any = None) -> None:
         self.workers = workers
         self._segments: dict[int, mmap.mmap] = {}
         self._descriptor = -1
-        self._leased: dict[int, int] = {}  # the bytes at each offset that a tensor of this process lies in
+        self._leased: dict[int, int] = {}  # the size of each live tensor of this process, by offset
         self._retired = False
         self._pid = os.getpid()
         if workers:
@@ -69,7 +69,7 @@ class Memory:
         return Memory, (self.workers, DupFd(self._descriptor))
 
     def adopted(self) -> "Memory":
-        """By the process that writes, which a fork has left with its parent's record."""
+        """Make this process the owner, and forget the leases that a fork copied from its parent."""
         self._pid, self._leased = os.getpid(), {}
         return self
 
@@ -79,7 +79,7 @@ class Memory:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
     def _locate(self, offset: int) -> tuple[mmap.mmap, int]:
-        """Within a region, a segment starts at its own size."""
+        """Return the segment of `offset`, and the offset in it. Within a region, a segment of size n starts at n."""
         size = 1 << (offset % _REGION).bit_length() - 1
         start = offset - offset % size
         if start not in self._segments:
@@ -87,16 +87,16 @@ class Memory:
         return self._segments[start], offset - start
 
     def lease(self, slot: Slot, shape: Shape, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
-        """A tensor in the slot, and the finalizer that frees the slot when the tensor's storage dies."""
+        """Return a tensor in the slot, and the finalizer that frees the slot along with the tensor's storage."""
         (segment, start), size = self._locate(slot.offset), math.prod(shape) * dtype.itemsize
         view = memoryview(segment)[start : start + size]
         self._leased[slot.offset] = size
         finalizer = weakref.finalize(view, self._free, slot)
         finalizer.atexit = False
-        return over(view, shape, dtype), finalizer
+        return tensor_over(view, shape, dtype), finalizer
 
     def _free(self, slot: Slot) -> None:
-        if os.getpid() == self._pid:  # a forked child's copy of a batch says nothing about the trainer's
+        if os.getpid() == self._pid:  # the trainer may still hold a batch that a forked child has dropped
             size = self._leased.pop(slot.offset)
             self.flags[slot.flag] = 0
             if self._retired:
@@ -111,7 +111,7 @@ class Memory:
         segment.madvise(mmap.MADV_REMOVE if self.workers else mmap.MADV_DONTNEED, start, size)
 
     def retire(self) -> None:
-        """Once nothing more is written: give back all pages but those of the tensors that are still held."""
+        """Release all pages except those of live tensors. Call this once nothing is written any more."""
         if os.getpid() != self._pid:
             return
         self._retired, offset = True, _REGION
@@ -128,15 +128,15 @@ class Memory:
                     self.discard(free, start - free)
                 free = start + size + -size % mmap.PAGESIZE
             if not inside:
-                del self._segments[offset]  # and with it a descriptor
+                del self._segments[offset]  # this closes a descriptor
         if self.workers:
             self._close()
 
 
-def over(buffer: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """A tensor in `buffer`, which lives as long as the tensor's storage does.
+def tensor_over(buffer: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor tensor_over `buffer`, and keep `buffer` alive as long as the tensor's storage.
 
-    torch lets go of it earlier, when `share_memory_` moves the storage, although NumPy views still point into it.
+    torch would release it when `share_memory_` moves the storage, although NumPy views still point into it.
     """
     tensor = torch.frombuffer(buffer, dtype=dtype).view(shape)
     weakref.finalize(tensor.untyped_storage(), id, buffer).atexit = False  # a finalizer holds its arguments
@@ -144,19 +144,19 @@ def over(buffer: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
 
 
 class Pool:
-    """One process's slots. Their sizes are powers of two; only the pages in use cost memory."""
+    """Allocates the slots of one process. Their sizes are powers of two; only the pages in use cost memory."""
 
     def __init__(self, memory: Memory, worker: int) -> None:
         self.memory = memory.adopted()
         self._first_flag = worker * _SLOTS
         self._region = (worker + 1) * _REGION
-        self._end = _SEGMENT  # of the slots so far, within the region
+        self._end = _SEGMENT  # where the slots end, within the region
         self._busy = np.frombuffer(memory.flags, np.uint8, _SLOTS, self._first_flag)
         self._offsets: list[int] = []
         self._by_size: dict[int, Ints] = {}
         self._used: dict[int, tuple[int, int]] = {}  # slots that hold pages: when last taken, and their size
         self._clock = 0
-        self.leases: dict[int, tuple[torch.Tensor, Slot, Any]] = {}  # of the batch in the making, by id
+        self.leases: dict[int, tuple[torch.Tensor, Slot, Any]] = {}  # the current batch's tensors, by id
 
     def allocate(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         needed = math.prod(shape) * dtype.itemsize

@@ -1,4 +1,4 @@
-"""The batch stages that run in the trainer."""
+"""Runs the stages after `collate`, in the trainer's process."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,9 +27,10 @@ class Devices(NamedTuple):
 
 
 class TrainerStages:
-    """`begin` runs those that only arrange, pin and move the batch, on any thread. `finish` runs the rest.
+    """`begin` runs the early stages, which only arrange, pin and move the batch, on any thread.
 
-    Users' own stages are among those, because they rely on the autocast and grad modes of the trainer's thread.
+    `finish` runs the rest, from the first custom stage on, because those rely on the autocast and grad modes of the
+    trainer's thread.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -39,42 +40,43 @@ class TrainerStages:
         planned = iter(with_noise_keys([stage for stage in stages if isinstance(stage, RowsStage)], "batch"))
         steps: list[TrainerStep] = []
         for stage in stages:
-            steps += (
-                [stage, *map(PlannedStage, stage.last_stages())] if isinstance(stage, DeviceStage) else [next(planned)]
-            )
-        users = (
-            place for place, x in enumerate(steps) if isinstance(x, PlannedStage) and x.stage.declare().needs_values
-        )
-        cut = next(users, len(steps))
+            if isinstance(stage, DeviceStage):
+                steps += [stage, *map(PlannedStage, stage.last_stages())]
+            else:
+                steps.append(next(planned))
+        is_late = [isinstance(step, PlannedStage) and step.stage.declare().needs_values for step in steps]
+        cut = is_late.index(True) if any(is_late) else len(steps)
         self._early, self._late = steps[:cut], steps[cut:]
         self._device = next((stage.device for stage in stages if isinstance(stage, DeviceStage) and stage.moves), None)
-        self._side: dict[torch.device, torch.cuda.Stream] = {}
-        if self._device != "auto":  # which has to wait until the trainer has chosen its device
+        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        if self._device != "auto":  # fail early, but "auto" must wait until the trainer has selected a device
             devices.resolve(self._device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_side": {}}
+        return vars(self) | {"_side_streams": {}}
 
     def resolve(self) -> Devices:
-        """Ask on the trainer's thread: each thread has its own current device."""
+        """Return the devices to use. Call this on the trainer's thread, because the current device is per thread."""
         target = devices.resolve(self._device)
         if target is not None and target.type == "cuda" and target.index is None:
             target = torch.device("cuda", torch.cuda.current_device())
+        if target is not None and target.type == "cuda":
+            return Devices(target, target)
         pins = any(isinstance(step, DeviceStage) for step in self._early)
-        own = target if target is not None and target.type == "cuda" else devices.resolve("auto") if pins else None
-        return Devices(target, own if own is not None and own.type == "cuda" else None)
+        gpu = devices.resolve("auto") if pins else None
+        return Devices(target, gpu if gpu is not None and gpu.type == "cuda" else None)
 
-    def begin(self, where: Devices, task: Task, made: BatchResult) -> tuple[BatchResult, Any]:
+    def begin(self, where: Devices, task: Task, result: BatchResult) -> tuple[BatchResult, Any]:
         """Run the early stages. With a GPU, they run on a side stream, and the event of their end is returned too."""
-        if made.batch is None:
-            return made, None
+        if result.batch is None:
+            return result, None
         if where.cuda is None:
-            return made._replace(batch=self._run(self._early, made.batch, task, where.target)), None
-        if where.cuda not in self._side:
-            self._side[where.cuda] = torch.cuda.Stream(where.cuda)
-        with torch.cuda.device(where.cuda), torch.cuda.stream(self._side[where.cuda]):
-            batch = self._run(self._early, made.batch, task, where.target)
-            return made._replace(batch=batch), self._side[where.cuda].record_event()
+            return result._replace(batch=self._run(self._early, result.batch, task, where.target)), None
+        if where.cuda not in self._side_streams:
+            self._side_streams[where.cuda] = torch.cuda.Stream(where.cuda)
+        with torch.cuda.device(where.cuda), torch.cuda.stream(self._side_streams[where.cuda]):
+            batch = self._run(self._early, result.batch, task, where.target)
+            return result._replace(batch=batch), self._side_streams[where.cuda].record_event()
 
     def finish(self, where: Devices, task: Task, batch: Any, copied: Any) -> Any:
         """Wait for the `copied` event of `begin`, and run the remaining stages."""
@@ -109,6 +111,6 @@ class TrainerStages:
 
 
 def _moved(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    if device.type == "mps" and tensor.dtype == torch.float64:  # Python's floats are collated so, and MPS lacks it
+    if device.type == "mps" and tensor.dtype == torch.float64:  # Python floats collate to float64, which MPS lacks
         tensor = tensor.float()
     return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,4 +1,4 @@
-"""What runs in a worker process."""
+"""Sets up a worker process and runs tasks in it."""
 
 import fcntl
 import gc
@@ -18,7 +18,7 @@ from typing import Any
 from ..errors import PipeError, PipeWarning, add_note
 from ..formats.registry import FORMATS
 from ..tensors.timing import timed
-from .executor import Result, Work, attempt
+from .executor import TaskOutcome, Work, run_task
 from .serialized_batch import SerializedBatch
 from .shared_memory import Allocate, Memory, Pool
 
@@ -26,28 +26,28 @@ _NOT_IMPORTABLE = pickle.PicklingError, AttributeError, ImportError
 
 
 class BatchDataset:
-    """The "dataset" that torchdata's workers index, with tasks."""
+    """The dataset that torchdata's workers see. Its indices are tasks."""
 
     def __init__(self, work: Work, memory: Memory | None, profile: bool, init: Callable[[int], None] | None) -> None:
         self._work, self._memory, self._profile, self._init = work, memory, profile, init
         self._formats: dict[str, bytes] = {}  # a spawned worker has not run the code that registered them
         for name, format in FORMATS.items():
-            with suppress(*_NOT_IMPORTABLE):  # it may be of no use to this pipe; if it is, the read says it is unknown
+            with suppress(*_NOT_IMPORTABLE):  # the pipe may not need it; if it does, reading raises later
                 self._formats[name] = pickle.dumps(format)
         self._pool: Pool | None = None
         self._warnings: list[str] = []
 
     def start(self, worker: int) -> None:
-        # A scheduler signals the whole process group. Workers outlive that, so that the trainer can finish its
-        # step and save; they go when the trainer does.
-        signal.signal(signal.SIGTERM, _carry_on)
-        signal.signal(signal.SIGINT, _carry_on)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # which it started without
+        # A scheduler signals the whole process group. Workers ignore that, so that the trainer can finish its
+        # step and save. They exit when the trainer does.
+        signal.signal(signal.SIGTERM, _ignore_signal)
+        signal.signal(signal.SIGINT, _ignore_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # it was blocked while the worker started
         warnings.simplefilter("always", PipeWarning)
         warnings.showwarning = partial(self._show_warning, warnings.showwarning)
-        _follow_trainer()
+        _exit_with_trainer()
         gc.freeze()  # a collection would write to, and so copy, every page of objects that the fork shares
-        gc.enable()  # a trainer that has switched it off collects by hand, but not here
+        gc.enable()  # a trainer that disables it collects manually, but only in its process
         for name, format in self._formats.items():
             with suppress(*_NOT_IMPORTABLE):
                 FORMATS[name] = pickle.loads(format)
@@ -55,26 +55,26 @@ class BatchDataset:
         if self._init is not None:
             self._init(worker)
 
-    def __getitem__(self, task: Any) -> Result:
-        result = attempt(self._packed, task, self._pool, self._profile)
-        result.error = None if result.error is None else picklable_error(result.error)
-        result.warnings, self._warnings = self._warnings, []
-        return result
+    def __getitem__(self, task: Any) -> TaskOutcome:
+        outcome = run_task(self._serialized, task, self._pool, self._profile)
+        outcome.error = None if outcome.error is None else picklable_error(outcome.error)
+        outcome.warnings, self._warnings = self._warnings, []
+        return outcome
 
-    def _show_warning(self, usual: Callable[..., None], message: Warning | str, *rest: Any, **named: Any) -> None:
+    def _show_warning(self, default: Callable[..., None], message: Warning | str, *rest: Any, **named: Any) -> None:
         if isinstance(message, PipeWarning):
             self._warnings.append(str(message))
         else:
-            usual(message, *rest, **named)
+            default(message, *rest, **named)
 
-    def _packed(self, task: Any, allocate: Allocate) -> Any:
+    def _serialized(self, task: Any, allocate: Allocate) -> Any:
         value = self._work(task, allocate)
         with timed("send"):
             return SerializedBatch.pack(value, self._pool) if self._pool else value
 
 
 def picklable_error(error: Exception) -> Exception:
-    """A copy that is sure to reach another process, with its traceback as text."""
+    """Return a copy of `error` that can be sent to another process, with its traceback as text."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
@@ -85,12 +85,12 @@ def picklable_error(error: Exception) -> Exception:
     return copy
 
 
-def _carry_on(*_: object) -> None:
-    """Not SIG_IGN, which programs started by a user's stage would inherit."""
+def _ignore_signal(*_: object) -> None:
+    """Ignore a signal. SIG_IGN would be inherited by programs that a user's stage starts."""
 
 
-def _follow_trainer() -> None:
-    """End this process with the trainer. torch's own watchdog sleeps while a worker is busy or its queue is full."""
+def _exit_with_trainer() -> None:
+    """Exit when the trainer does. torch's own watchdog sleeps while a worker is busy or its queue is full."""
     trainer, parent = multiprocessing.parent_process(), os.getppid()
     assert trainer is not None
 

@@ -35,7 +35,9 @@ def checked_plan(pipe: AnyPipe, seed: int) -> tuple[Plan, list[Problem]]:
 
 def already_excluded(plan: Plan) -> list[Problem]:
     """Return the lines of every report that the pipe excludes, once for each source that they apply to."""
-    found = [problem_in(line, number) for number, built in enumerate(plan.tables) for line in built.context.exclusions.lines]
+    found = [
+        problem_in(line, number) for number, built in enumerate(plan.tables) for line in built.context.exclusions.lines
+    ]
     return list(dict.fromkeys(found))
 
 
