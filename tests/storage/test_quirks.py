@@ -170,7 +170,7 @@ def test_a_file_served_as_gzip_is_unpacked(data, web, tmp_path, ranges):
         assert file.read(2_200_000) == large[2_200_000:]
     assert (file.size, file.read(299_990, 20)) == (len(large), large[299_990:300_010])
     assert storage.open(f"{web.url}/m.jsonl.gz").read() == packed
-    with pytest.raises(SampleError, match="/cut: .*gzip.*decompress"):
+    with pytest.raises(SampleError, match=r"/cut: .*gzip.*decompress"):
         storage.open(f"{web.url}/cut")
 
 

@@ -103,7 +103,7 @@ class Credentials:
 
     @property
     def lacks_owner(self) -> bool:
-        """Whether some credentials could still go to any of several servers."""
+        """This is true while some credentials could still go to any of several servers."""
         return any(not owners for level, owners in self._owners.items() if level not in ("s3", "gs", "hf"))
 
     def grant(self, url: str) -> None:
