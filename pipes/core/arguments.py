@@ -19,8 +19,9 @@ T = TypeVar("T")
 
 _FROM_RUNNER = object()  # a placeholder for an argument that the runner passes
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
-_TYPE_NAMES |= {abc.Mapping: "a mapping", dict: "a mapping", abc.Callable: "a function", os.PathLike: "a path"}
+_TYPE_NAMES: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TYPE_NAMES |= {type(None): "null", os.PathLike: "a path", abc.Callable: "a function"}
+_TYPE_NAMES |= {abc.Mapping: "a mapping", dict: "a mapping"}
 
 
 class _MismatchError(Exception):

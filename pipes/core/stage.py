@@ -71,8 +71,9 @@ class Stage:
 
     def describe(self) -> str:
         """Return the call that creates this stage, without defaults and secrets."""
+        declared: Sequence[dataclasses.Field[Any]] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         shown = []
-        for item in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+        for item in declared:
             value = getattr(self, item.name) if item.repr else item.default
             is_default = value is item.default or (isinstance(value, str | int | float) and value == item.default)
             if not is_default:

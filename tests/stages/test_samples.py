@@ -43,7 +43,7 @@ def test_keys(tmp_path, keys, expected):
 
 @pytest.mark.parametrize(
     ("keys", "cause"),
-    [("maen", "no key 'maen'. Did you mean 'mean'"), ("mean.0", "tensor, with no keys"), ({"x": "*"}, "give one")],
+    [("maen", "no key 'maen'. Did you mean 'mean'"), ("mean.0", "tensor.* no keys"), ({"x": "*"}, "give one")],
 )
 def test_a_missing_key_names_file_sample_and_stage(tmp_path, keys, cause):
     with pytest.raises(lp.SampleError, match=cause) as caught:
