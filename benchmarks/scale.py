@@ -145,7 +145,7 @@ def planning(ranks):
     sources = [lp.from_dataset(range(ranks * size)) for size in (400, 300, 200, 100)]
     pipe = lp.mix(sources, proportion=[1, 2, 3, 4]).derive("bucket", template="{index}", pattern="(.)$")
     loader = lp.Loader(pipe.shuffle().batch(4, by="bucket"), rank=ranks // 2, world_size=ranks)
-    tasks, times = loader._position.tasks(loader._position.cursor), []
+    tasks, times = loader._position.tasks(loader._position.state), []
     for _ in range(len(loader)):
         start = time.perf_counter()
         loader._runner.pick(next(tasks))

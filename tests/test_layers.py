@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -7,21 +8,10 @@ import latentpipes as lp
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "messages",
-    "errors",
-    "extras",
-    "progress",
-    "storage",
-    "output",
-    "tensors",
-    "order",
-    "core",
-    "formats",
-    "stored",
-    "stages",
+    *["messages", "errors", "extras", "progress", "storage", "output", "tensors", "order", "core", "formats", "stored"],
+    *["stages", "plan", "execute", "location", "pipe", "extend", "integrations", "loader", "config", "tools", "synth"],
+    *["cli", "__main__"],
 ]
-LAYERS += ["plan", "execute", "location", "pipe", "extend", "loader", "config", "tools"]
-LAYERS += ["integrations", "synth", "cli", "__main__"]
 
 
 def imports(path):
@@ -52,6 +42,12 @@ def test_every_part_is_a_layer_and_is_packaged():
     settings = (ROOT / "pyproject.toml").read_text()
     folders = [path.parent.relative_to(ROOT / "pipes").parts for path in (ROOT / "pipes").glob("*/**/*.py")]
     assert all(f'"latentpipes.{".".join(folder)}"' in settings for folder in folders)
+
+
+def test_only_integrations_name_a_training_framework():
+    for path in (ROOT / "pipes").rglob("*.py"):
+        found = re.search(r"[Ll]ightning|\bAccelerate\b|\baccelerator\.|ray\.train", path.read_text(encoding="utf-8"))
+        assert path.parent.name == "integrations" or not found, f"{path} names {found[0]}"
 
 
 def test_recipes_use_public_names_only():

@@ -1,4 +1,4 @@
-"""What a training framework needs to resume a `Loader` exactly. docs/trainers.md shows each in use."""
+"""Holds all code that knows a training framework by name. docs/trainers.md shows each framework in use."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ __all__ = ["TrainerMixin", "prepare_loader"]
 _FRAMEWORKS = {"TrainerMixin": "transformers", "prepare_loader": "accelerate"}
 
 
-if not TYPE_CHECKING:  # which would then accept any misspelt name
+if not TYPE_CHECKING:  # a type checker would accept any misspelt name if it saw this
 
     def __getattr__(name):
         if (framework := _FRAMEWORKS.get(name)) is None:

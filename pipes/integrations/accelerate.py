@@ -1,4 +1,4 @@
-"""Accelerate, as the example scripts of diffusers use it."""
+"""Adapts a `Loader` to Accelerate, as the example scripts of diffusers use it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,16 +8,16 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import send_to_device
 
 from ..errors import RecipeError
-from ..loader import Loader
+from .base import BaseLoader
 
 
-def prepare_loader(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
-    """What `accelerator.prepare` does for a stock `DataLoader`, without splitting the data again.
+def prepare_loader(accelerator: Accelerator, loader: BaseLoader) -> "PreparedLoader":
+    """Do what `accelerator.prepare` does for a stock `DataLoader`, without splitting the data again.
 
     Batches go to the accelerator's device, `accumulate` also steps on an epoch's last batch, and `save_state` and
     `load_state` cover the loader. Loop over the result; its other attributes are the loader's.
     """
-    if not isinstance(loader, Loader):
+    if not isinstance(loader, BaseLoader):
         raise RecipeError(
             f"prepare_loader takes a latentpipes Loader, not {type(loader).__name__}. For loader.forever(), call "
             "accelerator.register_for_checkpointing(loader) instead."
@@ -27,9 +27,9 @@ def prepare_loader(accelerator: Accelerator, loader: Loader) -> "PreparedLoader"
 
 
 class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
-    """It is no `DataLoader`, so `accelerator.prepare` hands it back unchanged."""
+    """Wraps a loader for Accelerate. It is not a `DataLoader`, so `accelerator.prepare` returns it unchanged."""
 
-    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
+    def __init__(self, accelerator: Accelerator, loader: BaseLoader) -> None:
         self.loader, self.gradient_state = loader, accelerator.gradient_state
         self._device = accelerator.device if accelerator.device_placement else None
 

@@ -1,7 +1,7 @@
-"""Hugging Face's `Trainer`.
+"""Adapts a `Loader` to Hugging Face's `Trainer`.
 
-It works out its place in the data from `global_step`, skips that many batches, and groups the rest for accumulation by
-their numbers. So it gets a stock `DataLoader` over the numbers of the batches, where skipping reads nothing.
+The Trainer computes its position from `global_step`, skips that many batches, and groups the rest for accumulation by
+their indices. So it gets a stock `DataLoader` over the indices of the batches, where skipping reads nothing.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback
 
 from ..errors import RecipeError, StateError, warn
-from ..loader import Loader
+from .base import BaseLoader
 
 _KEY = "latentpipes"  # among the callbacks' states in trainer_state.json
 
@@ -33,15 +33,15 @@ class TrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
             )
 
     def train(self, *args: Any, strict: bool = True, **options: Any) -> Any:
-        """With `strict=False`, a checkpoint that does not fit the loader is resumed at the Trainer's own count."""
-        if not isinstance(self.train_dataset, Loader):
+        """With `strict=False`, a checkpoint that does not fit the loader is resumed at the Trainer's step."""
+        if not isinstance(self.train_dataset, BaseLoader):
             return super().train(*args, **options)
         if self.args.ignore_data_skip:
             raise RecipeError(
                 "ignore_data_skip=True makes the Trainer miscount the batches of an optimizer step after a resume. "
                 "Remove it: a latentpipes Loader reads nothing that is skipped."
             )
-        self._batches = _Batches(self.train_dataset)
+        self._batches = _BatchDataset(self.train_dataset)
         self.add_callback(callback := _LoaderCallback(self._batches, strict))
         try:
             return super().train(*args, **options)
@@ -49,30 +49,30 @@ class TrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
             self.remove_callback(callback)
 
     def get_train_dataloader(self) -> Any:
-        if not isinstance(self.train_dataset, Loader):
+        if not isinstance(self.train_dataset, BaseLoader):
             return super().get_train_dataloader()
         if not self.is_in_train:
             return self.train_dataset
-        # Without a generator of its own, each pass would draw from the global one, which dropout uses.
+        # Without a separate generator, each pass would draw from the global one, which dropout uses.
         return DataLoader(self._batches, collate_fn=itemgetter(0), generator=torch.Generator())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
-        return data if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
+        return data if isinstance(data, BaseLoader) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return test_dataset if isinstance(test_dataset, Loader) else super().get_test_dataloader(test_dataset)
+        return test_dataset if isinstance(test_dataset, BaseLoader) else super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> Any:
         batches = getattr(dataloader, "dataset", None)
-        return super().num_examples(batches.loader if isinstance(batches, _Batches) else dataloader)
+        return super().num_examples(batches.loader if isinstance(batches, _BatchDataset) else dataloader)
 
 
-class _Batches(Dataset[Any]):
-    """Item i is batch i of the loader's epoch, and must be the next one."""
+class _BatchDataset(Dataset[Any]):
+    """A dataset whose item i is batch i of the loader's epoch. Items must be requested in order."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: BaseLoader) -> None:
         self.loader = loader
         self.iterator: Iterator[Any] | None = None
 
@@ -83,7 +83,7 @@ class _Batches(Dataset[Any]):
         if step != self.loader.step:
             raise StateError(
                 f"the Trainer asks for batch {step} of the epoch, but the loader is at batch {self.loader.step}. "
-                "Something else has iterated over it or moved it. To look at a batch, call loader.peek()."
+                "Something else has iterated over it or moved it. To inspect a batch, call loader.peek()."
             )
         if self.iterator is None:
             self.iterator = iter(self.loader)
@@ -93,7 +93,7 @@ class _Batches(Dataset[Any]):
 class _LoaderCallback(TrainerCallback):  # type: ignore[misc]
     """Keeps the loader's state in the Trainer's, and the loader in the Trainer's epoch."""
 
-    def __init__(self, batches: _Batches, strict: bool) -> None:
+    def __init__(self, batches: _BatchDataset, strict: bool) -> None:
         self.batches, self.loader, self.strict = batches, batches.loader, strict
         self.epoch = 0  # the next to begin
 
@@ -109,9 +109,11 @@ class _LoaderCallback(TrainerCallback):  # type: ignore[misc]
                 cause, place = str(error).partition(". ")[0], f"epoch {self.epoch}, batch {step}"
                 problem = f"cannot resume exactly from step {state.global_step}: {cause}."
                 if self.strict:
-                    fix = f"Undo the change, or call train(..., strict=False) to go on at the Trainer's count, {place}."
+                    fix = (
+                        f"Undo the change, or call train(..., strict=False) to resume at the Trainer's count, {place}."
+                    )
                     raise StateError(f"{problem} {fix}") from None
-                warn(f"The Trainer {problem} It goes on at {place}, so samples may be repeated or left out.")
+                warn(f"The Trainer {problem} It resumes at {place}, so samples may be repeated or left out.")
         loader.seek(self.epoch * len(loader) + step)
 
     def _restore(self, saved: dict[str, Any] | None, step: int) -> None:

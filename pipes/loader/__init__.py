@@ -1,4 +1,4 @@
-"""The `StatefulDataLoader` subclass, its state, its workers and their buffers."""
+"""Provides the `StatefulDataLoader` subclass, which tracks a run's position and resumes it."""
 
 from .loader import Loader
 from .replay import SampleKey

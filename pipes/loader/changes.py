@@ -1,70 +1,79 @@
-"""Going on after the data has changed: what the epoch has delivered, carried over to the new data by key."""
+"""Carries what an epoch has delivered over to changed data, by the samples' keys."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..messages import format_count
-from ..order.order import Order
-from ..order.segment import Counts, Seen, rests_of, rows_of, segment_of, units_of
-from ..plan.plan import Plan
-from ..plan.tables import budgets_of
+from ..order.hashing import short_digest
+from ..order.segment import Counts, SourceProgress, parts_by_stratum, remaining_samples, rows_of
+from ..plan import Plan
+from ..plan.tables import budgets_of, weights_text
 from ..stored.key_hashes import HashIndex
-from . import snapshots
-from .ledger import Ledger, LedgerEntry
-from .matching import Known, matches
-from .position import Segment
-from .state import SavedState
+from ..stored.ledger import Ledger
+from ..stored.rules import order_under
+from ..stored.segments import RemovedSamples, SegmentFile
+from ..stored.snapshots import Snapshot, source_entry
+from ..stored.state import SavedState
+from .matching import SourceIdentity, matches
 
-_CURE = "resume from a checkpoint that was saved before the change"
+
+def write_snapshots(ledger: Ledger, plan: Plan) -> None:
+    """Record the plan's data in the ledger, also as older rules see it."""
+    for variant in [plan, *plan.older_variants()]:
+        _snapshot_of(variant).write(ledger, variant.fingerprint, [built.table for built in variant.tables])
+
+
+def _snapshot_of(plan: Plan) -> Snapshot:
+    named = zip(plan.chain.names(), plan.tables, strict=True)
+    sources = [source_entry(name, built.table, built.digests, built.contents) for name, built in named]
+    return Snapshot(sources, plan.order.buckets, short_digest([weights_text(plan.chain), plan.chain.order.by]))
 
 
 @dataclass
-class _Old(Known):
-    """A source's rows, and after them the removed ones that this epoch has had, in case they come back."""
+class _OldSource(SourceIdentity):
+    """A source of the old data. Its first `live` rows are real, and the rest are its `RemovedSamples`."""
 
     live: int
     count: Counts
     missed: Counts
 
 
-class Change:
-    """From the data of a saved state to that of `plan`."""
+class DataChange:
+    """The difference between the data of a saved state and that of `plan`."""
 
     def __init__(self, ledger: Ledger, saved: SavedState, plan: Plan) -> None:
         self._ledger, self._saved, self._plan = ledger, saved, plan
-        self._before, self._after = snapshots.of_state(ledger, saved.data), snapshots.of_plan(ledger, plan)
-        shards = set[tuple[int, int]]().union(*(keys.shards() for keys in self._after.keys))
-        apart = [keys.apart_from(shards) for keys in self._before.keys]
+        self._before, self._after = Snapshot.read(ledger, saved.data), _snapshot_of(plan)
+        old_keys, new_keys = self._before.read_keys(ledger), self._after.read_keys(ledger)
+        shards = {shard for keys in new_keys for shard in keys.shards()}
+        self._old_keys = [keys.rehash_rewritten(shards) for keys in old_keys]
         self.has_rewritten_shards = any(
-            (a.names != b.names).any() for a, b in zip(apart, self._before.keys, strict=True)
+            (a.names != b.names).any() for a, b in zip(old_keys, self._old_keys, strict=True)
         )
-        self._before = replace(self._before, keys=apart)
-        self._old = self._history()
+        self._old = self._old_sources()
         self.delivered = sum(int(source.count.sum()) for source in self._old)
         self._new = [
-            Known(source["name"], source["origin"], HashIndex(keys.hashes()))
-            for source, keys in zip(self._after.sources, self._after.keys, strict=True)
+            SourceIdentity(source["name"], source["origin"], HashIndex(keys.hashes()))
+            for source, keys in zip(self._after.sources, new_keys, strict=True)
         ]
         self._matches = list(matches(self._old, self._new))
         self._gone = [np.ones(len(source.index), bool) for source in self._old]
         for match in self._matches:
             self._gone[match.old][match.old_rows] = False
-        self.removed = sum(int(gone[: x.live].sum()) for gone, x in zip(self._gone, self._old, strict=True))
+        self.removed = sum(int(gone[: old.live].sum()) for gone, old in zip(self._gone, self._old, strict=True))
         self.added = plan.fingerprint["samples"] - saved.data["samples"] + self.removed
 
-    def lost_files(self) -> int | None:
-        """How many files have lost samples. None if more has changed than that."""
-        before, after, now = self._before, self._after, self._plan.fingerprint
-        others = ("seed", "shuffle", "window", "fixed_epoch", "names")
-        if self.added or not self.removed or any(self._saved.data.get(x, now.get(x)) != now.get(x) for x in others):
-            return None
-        if before.settings != after.settings or bool(self._saved.data["packs"]) != bool(now["packs"]):
-            return None
-        files = [keys.files() for keys in before.keys]
-        return sum(len(np.unique(own[gone[: len(own)]])) for own, gone in zip(files, self._gone, strict=False))
+    def lost_files(self) -> int:
+        """Return the number of files that have lost samples, or 0 if anything else has changed too."""
+        old, new = self._saved.data, self._plan.fingerprint
+        settings = ("seed", "shuffle", "window", "fixed_epoch", "names")
+        if self.added or not self.removed or any(old.get(name, new.get(name)) != new.get(name) for name in settings):
+            return 0
+        if self._before.settings != self._after.settings or bool(old["packs"]) != bool(new["packs"]):
+            return 0
+        files = [keys.files() for keys in self._old_keys]
+        return sum(len(np.unique(names[gone[: len(names)]])) for names, gone in zip(files, self._gone, strict=False))
 
     def __str__(self) -> str:
         kept = sum(match.is_same and match.old < len(self._before.sources) for match in self._matches)
@@ -75,82 +84,63 @@ class Change:
         )
 
     def write(self) -> str:
-        """Put the new segment in the ledger. Returns its name."""
-        seen, budgets = self._seen(), list(budgets_of(self._plan.chain))
-        arrays: dict[str, Any] = {
-            f"{x} {n}": getattr(own, x) for n, own in enumerate(seen) for x in ("count", "missed")
-        }
-        heirs = {match.old: match.new for match in self._matches if match.is_same}
-        sources: list[dict[str, Any]] = [{} for _ in seen]
+        """Add the new segment to the ledger, and return its name."""
+        successors = {match.old: match.new for match in self._matches if match.is_same}
+        removed = [RemovedSamples({}) for _ in self._new]
         for number, old in enumerate(self._old):
             places = np.flatnonzero((self._gone[number] & (old.count > 0))[old.index.rows])
-            if len(rows := old.index.rows[places]):
-                place = heirs.get(number, len(sources))
-                if number not in heirs:
-                    sources.append({"name": old.name, "origin": old.origin})
-                arrays |= {f"gone {place}": old.index.hashes[places], f"gone count {place}": old.count[rows]}
-        cursor = self._saved.state.cursor
-        facts = {"epoch": cursor.epoch, "step": cursor.step, "number": cursor.segment + 1, "sources": sources}
-        facts |= {"owes": [budget is None for budget in budgets]}
-        facts |= {"rests": rests_of(self._plan.order, seen, budgets, self.delivered)}
-        return self._ledger.add(LedgerEntry(facts, arrays), "segment")
+            samples = old.index.hashes[places], old.count[old.index.rows[places]]
+            if number in successors:
+                removed[successors[number]] = RemovedSamples({}, *samples)
+            elif len(places):
+                removed.append(RemovedSamples({"name": old.name, "origin": old.origin}, *samples))
+        cursor, progress, budgets = self._saved.state.cursor, self._progress(), list(budgets_of(self._plan.chain))
+        counts_passes = [budget is None for budget in budgets]
+        remaining = remaining_samples(self._plan.order, progress, budgets, self.delivered)
+        file = SegmentFile(cursor.epoch, cursor.step, cursor.segment + 1, progress, counts_passes, remaining, removed)
+        return file.write(self._ledger)
 
-    def _history(self) -> list[_Old]:
-        """The old sources, with all that the epoch has had of them."""
-        saved, before = self._saved, self._before
-        data, cursor, sizes = saved.data, saved.state.cursor, [source["size"] for source in before.sources]
-        order = Order(before.buckets, data["seed"], data["shuffle"], data["window"], saved.rules)
+    def _old_sources(self) -> list[_OldSource]:
+        """Return the old sources, with how often the epoch has delivered each of their rows."""
+        saved, sources = self._saved, self._before.sources
+        data, cursor = saved.data, saved.state.cursor
+        order = order_under(saved.rules, self._before.buckets, data["seed"], data["shuffle"], data["window"])
         epoch = cursor.epoch if data["fixed_epoch"] is None else data["fixed_epoch"]
-        entry = LedgerEntry({"sources": [{}] * len(sizes)}, {})
-        if saved.segment is not None:
-            entry = self._ledger.read(saved.segment, _CURE)
-            order = _order(order, epoch, entry)
-        drawn, nothing, found = order.drawn(epoch, cursor.done, sizes), np.zeros(0, np.int64), []
-        for number, facts in enumerate(entry.facts["sources"]):
-            is_live = number < len(sizes)
-            facts, own = (facts | before.sources[number], drawn[number]) if is_live else (facts, nothing)
-            gone = entry.arrays.get(f"gone {number}", nothing).astype(np.uint64)
-            hashes = np.append(before.keys[number].hashes(), gone) if is_live else gone
-            count, missed = (np.zeros(len(hashes), np.int32) for _ in range(2))
-            count[: len(own)] = own + entry.arrays.get(f"count {number}", 0)
-            count[len(own) :] = entry.arrays.get(f"gone count {number}", 0)
-            if (earlier := entry.arrays.get(f"missed {number}")) is not None:
-                missed[: len(own)] = earlier
-            found.append(_Old(facts["name"], facts["origin"], HashIndex(hashes), len(own), count, missed))
+        earlier = None if saved.segment is None else SegmentFile.read(self._ledger, saved.segment)
+        if earlier:
+            order = earlier.order(order, epoch)
+        drawn = order.drawn(epoch, cursor.done, [source["size"] for source in sources])
+        found = []
+        for number, removed in enumerate(earlier.removed if earlier else [RemovedSamples({})] * len(sources)):
+            identity, hashes, count, live = removed.identity, removed.hashes, removed.times_seen, 0
+            if number < len(sources):
+                identity, live = dict(sources[number]), sources[number]["size"]
+                hashes = np.append(self._old_keys[number].hashes(), hashes)
+                count = np.append(drawn[number].astype(np.int32), count)
+            missed = np.zeros_like(count)
+            if earlier and number < len(sources):
+                count[:live] += earlier.progress[number].count
+                missed[:live] = earlier.progress[number].missed
+            found.append(_OldSource(identity["name"], identity["origin"], HashIndex(hashes), live, count, missed))
         return found
 
-    def _seen(self) -> list[Seen]:
-        seen = [Seen(np.zeros(len(x.index), np.int32), np.zeros(len(x.index), np.int32), 0) for x in self._new]
-        stayed = [np.zeros(len(source.index), bool) for source in self._new]
+    def _progress(self) -> list[SourceProgress]:
+        """Return what the epoch has delivered of each new source."""
+        sizes = [len(source.index) for source in self._new]
+        progress = [SourceProgress(np.zeros(size, np.int32), np.zeros(size, np.int32)) for size in sizes]
+        existed = [np.zeros(size, bool) for size in sizes]
         for match in self._matches:
-            old, new, rows = self._old[match.old], seen[match.new], match.new_rows
+            old, new, rows = self._old[match.old], progress[match.new], match.new_rows
             new.count[rows] = old.count[match.old_rows]
             if old.missed.any():
                 new.missed[rows] = old.missed[match.old_rows]
-            stayed[match.new][rows] = match.old_rows < old.live
+            existed[match.new][rows] = match.old_rows < old.live
             if match.is_same:
-                new.gave += int(old.count[self._gone[match.old]].sum())
-        for own in seen:
-            own.gave += int(own.count.sum())
-        for (source, _), parts in units_of(self._plan.order).items():  # new rows join the pass that is under way
-            own, among = seen[source], rows_of(parts)
-            count, missed, kept = own.count[among], own.missed[among], stayed[source][among]
-            over = -(-int((count + missed).sum(where=kept)) // max(int(kept.sum()), 1)) - 1
-            if over > 0:
-                own.missed[among] = np.where(kept, missed, (over - count).clip(0))
-        return seen
-
-
-def read_segment(ledger: Ledger, name: str, plan: Plan) -> Segment:
-    entry = ledger.read(name, _CURE)
-    epoch, step = entry.facts["epoch"], entry.facts["step"]
-    return Segment(name, epoch, step, plan, _order(plan.order, plan.epoch_of(epoch), entry))
-
-
-def _order(whole: Order, epoch: int, entry: LedgerEntry) -> Order:
-    facts: Mapping[str, Any] = entry.facts
-    seen: Sequence[Seen] = [
-        Seen(entry.arrays[f"count {n}"].astype(np.int32), entry.arrays[f"missed {n}"].astype(np.int32), 0)
-        for n in range(len(facts["owes"]))
-    ]
-    return segment_of(whole, facts["number"], epoch, seen, facts["rests"], facts["owes"])
+                new.removed += int(old.count[self._gone[match.old]].sum())
+        for (source, _), parts in parts_by_stratum(self._plan.order).items():  # new rows join the current pass
+            new, stratum = progress[source], rows_of(parts)
+            count, missed, kept = new.count[stratum], new.missed[stratum], existed[source][stratum]
+            finished_passes = -(-int((count + missed).sum(where=kept)) // max(int(kept.sum()), 1)) - 1
+            if finished_passes > 0:
+                new.missed[stratum] = np.where(kept, missed, (finished_passes - count).clip(0))
+        return progress

@@ -1,4 +1,4 @@
-"""The iterator that a trainer gets: one pass, to the end of the epoch."""
+"""Defines the iterator over a loader, which runs to the end of the epoch."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,40 +8,42 @@ from .position import Position
 
 
 class EpochIterator(Iterator[Any]):
-    """It takes its position at the first batch, so `set_epoch` still counts after `iter(loader)`.
+    """Iterates over one pass. It reads the position at the first batch, so `set_epoch` works after `iter(loader)`.
 
-    `announce` is called before that batch. `batches(count)` gives that many from the position on, and moves it.
+    `on_start` is called before that batch. `batches(count)` yields that many batches, and advances the position.
     """
 
     def __init__(
-        self, position: Position, announce: Callable[[], None], batches: Callable[[int], Iterator[Any]]
+        self, position: Position, on_start: Callable[[], None], batches: Callable[[int], Iterator[Any]]
     ) -> None:
-        self._position, self._announce, self._batches = position, announce, batches
-        self._ticket = position.open_pass()
+        self._position, self._on_start, self._batches = position, on_start, batches
+        self._token = position.open_pass()
         self._left = 0
-        self._flow: Iterator[Any] | None = None
+        self._generator: Iterator[Any] | None = None
 
     def __len__(self) -> int:
         return len(self._position.schedule())
 
     def __next__(self) -> Any:
-        if self._ticket is not self._position.ticket and (self._left or not self._ticket.begun):
+        if self._token is not self._position.token and (self._left or not self._token.begun):
             raise StateError(
-                "this iterator is void: the loader was restored, moved or iterated anew after it was made. "
+                "this iterator is no longer valid: the loader was restored, moved or iterated again after it was made. "
                 "Iterate over the loader again."
             )
-        if not self._ticket.begun:
-            self._announce()
-            self._left = self._position.begin_pass(self._ticket)
+        if not self._token.begun:
+            self._on_start()
+            self._left = self._position.begin_pass(self._token)
         if not self._left:
             raise StopIteration
         try:
-            self._flow = self._flow or self._batches(self._left)
-            batch = next(self._flow)
+            self._generator = self._generator or self._batches(self._left)
+            batch = next(self._generator)
         except BaseException:
-            self._flow = None  # asking again tries the same batch again
-            self._position.hold()
+            self._generator = None  # the next call retries the same batch
+            self._position.cancel_restart()
             raise
         self._left -= 1
-        self._flow = self._flow if self._left else None  # which holds the last batch
+        self._generator = (
+            self._generator if self._left else None
+        )  # a finished generator would keep its last batch alive
         return batch

@@ -1,39 +1,34 @@
-"""The loader that users hold."""
+"""Defines `Loader`, which gives a trainer the batches of a pipe."""
 
 import math
 import operator
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, Literal, cast
 
-from torchdata.stateful_dataloader import StatefulDataLoader
-
-from ..core.table import RECORD
-from ..errors import RecipeError, StateError
-from ..execute.executor import Executor, InlineExecutor
-from ..execute.processes import ProcessExecutor, WorkerOptions, construct
+from ..core.bad_files import BadFilePolicy
+from ..errors import RecipeError
+from ..execute.driver import BatchDriver
+from ..execute.processes import WorkerOptions, construct
 from ..execute.runner import Runner, Task
-from ..execute.trainer_stages import Devices, TrainerStages
+from ..execute.trainer_stages import TrainerStages
+from ..integrations.base import BaseLoader
 from ..messages import suggest
 from ..order.hashing import key_of
 from ..order.schedule import Cursor
 from ..pipe import Pipe
 from ..plan import Plan, compile
 from ..storage import paths
-from ..tensors.timing import recording
-from . import snapshots
-from . import state as states
-from .compat import DataLoaderCompat, EpochSize, refuse_torch_options
+from ..stored.ledger import Ledger
+from ..stored.state import SavedState, SplitChanged, StateMismatch, parse_state
+from .changes import write_snapshots
+from .compat import EpochSize, reject_torch_options
 from .iterator import EpochIterator
-from .ledger import Ledger
-from .losses import warn_of_losses
 from .position import Position, Segment
-from .ranks import Ranks, World
+from .ranks import Ranks
 from .replay import SampleKey, keys_of
-from .resuming import Resuming
-from .stats import Stats, add_costs, note_bad
+from .resuming import Resumer
+from .stats import Stats, add_costs, count_bad_samples, warn_of_losses
 
 _CHOICES = {
     "on_error": ("raise", "replace"),
@@ -42,21 +37,21 @@ _CHOICES = {
 }
 
 
-class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
-    """Batches of `pipe`, split between ranks, that resume exactly from `state_dict()`.
+class Loader(BaseLoader):
+    """Yields the batches of `pipe`, split between ranks, and resumes exactly from `state_dict()`.
 
     `rank` and `world_size` default to those of `process_group`, of torch.distributed, then of the launcher's
-    environment. With `on_error="replace"`, another sample of its bucket stands in for a bad one, up to
+    environment. With `on_error="replace"`, another sample of its bucket replaces a bad one, up to
     `max_errors` distinct bad samples. `fixed_epoch` gives every pass that epoch's order and noise. By default
     it is 0 for the val or test side of a `split`, and otherwise None. With `noise_by="key"` a sample keeps its noise
-    when others come or go. `profile` records each stage's time and bytes in `stats`.
+    when others are added or removed. `profile` records each stage's time and bytes in `stats`.
 
-    `on_change` says what a state of other data does: "raise", start the "next_epoch", or "continue" at its step with
-    the samples that have not come yet. That needs a `ledger`, a folder or URL in which the loader keeps a small
-    snapshot of each version of the data. The rest are torch's options.
+    `on_change` says what to do with a state whose data has changed: "raise", start the "next_epoch", or "continue" at
+    its step with the samples that were not seen yet. Continuing needs a `ledger`, a folder or URL in which the loader
+    keeps a small snapshot of each version of the data. The other options are torch's.
     """
 
-    @refuse_torch_options
+    @reject_torch_options
     def __init__(
         self,
         pipe: Pipe,
@@ -86,28 +81,26 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
                 raise RecipeError(f"{name} cannot be {value!r}. {suggest(value, _CHOICES[name])}")
         if on_change == "continue" and ledger is None:
             raise RecipeError("on_change='continue' needs a ledger. Give ledger= a folder beside the checkpoints.")
-        self.noise_by, self.on_change = noise_by, on_change
-        if (
-            min(num_workers, timeout, max_errors or 0, 0 if fixed_epoch == "auto" else fixed_epoch or 0) < 0
-            or prefetch_factor == 0
-        ):
+        counts = num_workers, timeout, max_errors, None if fixed_epoch == "auto" else fixed_epoch
+        if any(count is not None and count < 0 for count in counts) or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
-        self.pipe, self.seed, self.on_error, self.max_errors = (pipe, operator.index(seed), on_error, max_errors)
-        spare = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
-        plan = compile(pipe, self.seed, fixed_epoch, spare=spare, drops_bad=ledger is not None)
+        self.pipe, self.seed, self.noise_by = pipe, operator.index(seed), noise_by
+        self.on_error, self.max_errors, self.on_change = on_error, max_errors, on_change
+        budget = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
+        plan = compile(pipe, self.seed, fixed_epoch, BadFilePolicy(budget=budget, drop=ledger is not None))
         self._ranks = Ranks(rank, world_size, process_group)
         self._position = Position(plan, self._ranks)
         self._stages = TrainerStages(plan)
-        book = None if ledger is None else Ledger(ledger, plan.sources[0].storage)
-        if book is not None:
-            snapshots.keep(book, plan)
-        self._resuming = Resuming(plan, book, on_change == "continue", spare)
+        opened = None if ledger is None else Ledger(ledger, plan.sources[0].storage)
+        if opened is not None:
+            write_snapshots(opened, plan)
+        self._resumer = Resumer(plan, opened, on_change == "continue", budget)
         self._workers, self._profile = num_workers, profile
-        self._expected: object  # where the workers are going on from, so that a pass that starts there takes over
+        self._prefetching: object  # where the workers are up to, so that a pass from there keeps their batches
         self._use(plan)
-        self._reported: set[int] = set()
-        self._compared = False
-        self._bad: set[tuple[int, str | None]] = set()
+        self._reported_world_sizes: set[int] = set()
+        self._has_compared_ranks = False
+        self._bad_samples: set[tuple[int, str | None]] = set()
         self.stats = Stats(missing=sum(built.context.dropped for built in self._plan.tables))
         construct(
             self,
@@ -119,23 +112,23 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
             multiprocessing_context=multiprocessing_context if num_workers else None,
             worker_init_fn=worker_init_fn,
         )
-        self._show(self._position)
-        if (rank is None) == (world_size is None):  # else the other half may still be to come
+        self._expose_sampler(self._position)
+        if (rank is None) == (world_size is None):  # a later process group may supply a missing one
             self._report_losses()
 
     @property
     def epoch(self) -> int:
-        """The epoch that the run has reached, and in which a state goes on."""
+        """The epoch that the run has reached, which is the one in which a saved state resumes."""
         return self._position.cursor.epoch
 
     @property
     def step(self) -> int:
-        """The batches that this epoch has given. A pass that starts the epoch again, as in validation, resets it."""
+        """The number of batches delivered in this epoch. A pass that restarts the epoch, as in validation, resets it."""
         return self._position.cursor.step
 
     @property
     def global_step(self) -> int:
-        """The batches of the run so far, over all epochs, as `seek` counts them."""
+        """The number of batches delivered in the run, over all epochs, as `seek` counts them."""
         return self._position.global_step
 
     @property
@@ -147,15 +140,15 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         return self._ranks().size
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
+        """Return the number of steps in one epoch."""
         self._check_caller()
         return len(self._position.schedule())
 
     def __iter__(self) -> Iterator[Any]:
-        return EpochIterator(self._position, self._announce, self._batches)
+        return EpochIterator(self._position, self._check_ranks, self._batches)
 
     def forever(self) -> Iterator[Any]:
-        """Batches from here on, through one epoch after another, for a loop that counts steps. It has no length."""
+        """Yield batches from the current position through all later epochs, for a loop that counts steps."""
         while True:
             yield from self
 
@@ -164,158 +157,124 @@ class Loader(DataLoaderCompat, StatefulDataLoader):  # type: ignore[misc]
         self._position.set_epoch(operator.index(epoch))
 
     def seek(self, step: int) -> None:
-        """Go on after `step` batches of a run, counted over all epochs, for a checkpoint with no state of ours."""
+        """Resume after `step` batches, counted over all epochs. Use it for a checkpoint without a loader state."""
         self._position.seek(operator.index(step))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch received. It is the same on every rank."""
+        """Return the position after the last batch received. It is the same on every rank."""
         position = self._position
-        return states.encode(position.state, self._plan, self._segment_name(), position.size(position.cursor))
+        size = position.size(position.cursor)
+        return SavedState(position.state, self._fingerprint, self._plan.rules, position.segment_name, size).encode()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Resume. Where other data or a lost ledger would be an error, `strict=False` starts the next epoch."""
-        if state_dict == {}:  # which torchdata takes for no state
+        """Resume from a state. With `strict=False`, changed data or a lost ledger starts the next epoch."""
+        if state_dict == {}:  # torchdata treats this as no state
             return
-        saved = states.parse(state_dict)
+        saved = parse_state(state_dict)
         try:
-            state, plan, segment = self._resuming(saved, self._position.segment)
-        except states.StateMismatch as misfit:
-            if strict and (self.on_change != "next_epoch" or isinstance(misfit, states.SplitChanged)):
+            state, plan, segment, skipped = self._resumer.resume(saved, self._position.segment)
+        except StateMismatch as mismatch:
+            if strict and (self.on_change != "next_epoch" or isinstance(mismatch, SplitChanged)):
                 raise
-            plan, segment = self._resuming.plan, None
-            state, passed = states.next_epoch(saved, plan, misfit)
-            self.stats.dropped += passed
+            state, plan, segment, skipped = self._resumer.next_epoch(saved, mismatch)
         if plan is not self._plan or segment is not self._position.segment:
             self.close()
             self._use(plan, segment)
             self.dataset.samples = plan.samples
-        self.stats.dropped += self._position.restore(state)
+        self.stats.dropped += skipped + self._position.restore(state)
 
     def peek(self) -> Any:
-        """The batch that the next pass starts with, made in this process. Nothing moves."""
-        return self._make(next(self._position.tasks(self._position.upcoming())))
+        """Return the first batch of the next pass, made in this process. The position does not change."""
+        return self._driver.make(next(self._position.tasks(self._position.upcoming())))
 
     def keys_at(
         self, epoch: int, step: int, *, rank: int | None = None, state: Mapping[str, Any] | None = None
     ) -> list[SampleKey]:
-        """The samples of any step, on `rank` (default: this one), as if this loader had loaded `state`.
+        """Return the samples of any step, on `rank` (default: this one), as if this loader had loaded `state`.
 
-        It opens no file, unless `on_error="replace"` makes it find out which samples stood in.
+        It opens no file, unless `on_error="replace"` makes it find out which samples were replaced.
         """
-        picks = self._runner.pick(self._task_at(epoch, step, rank, state))
+        indices = self._runner.pick(self._task_at(epoch, step, rank, state))
         if self._runner.replaces:
-            self._runner.batch(picks)
-        return keys_of(self._runner, picks)
+            self._runner.batch(indices)
+        return keys_of(self._runner, indices)
 
     def batch_at(
         self, epoch: int, step: int, *, rank: int | None = None, state: Mapping[str, Any] | None = None
     ) -> Any:
-        """The batch of any step, bit for bit. The arguments are those of `keys_at`."""
-        return self._make(self._task_at(epoch, step, rank, state))
+        """Return the batch of any step, bit for bit. The arguments are those of `keys_at`."""
+        return self._driver.make(self._task_at(epoch, step, rank, state))
 
     def close(self) -> None:
         """Stop the workers now. Batches stay valid, and another pass starts new workers."""
-        self._position.ticket = self._expected = None
-        self._executor.stop()
+        self._position.token = self._prefetching = None
+        self._driver.stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_expected": None}  # a copy has its own workers
+        return vars(self) | {"_prefetching": None}  # a copy starts new workers
 
     def _use(self, plan: Plan, segment: Segment | None = None) -> None:
         self._plan = self._position.plan = plan
         self._position.segment, self._fingerprint = segment, plan.fingerprint
-        self._expected = None
+        self._prefetching = None
         self._runner = Runner.of(
             plan, self.on_error == "replace", self.noise_by == "key", segment.order if segment else None
         )
-        self._executor: Executor = InlineExecutor(self._runner, self._profile)
-        if self._workers:
-            self._executor = ProcessExecutor(self._runner, WorkerOptions(self._workers), self._profile)
-
-    def _decoded(self, saved: Mapping[str, Any]) -> states.State:
-        parsed, segment = states.parse(saved), self._position.segment
-        plan = self._resuming.plan.under(parsed.rules)
-        has_new_keys = any(RECORD in built.table.data.column_names for built in self._resuming.plan.tables)
-        same_rules = parsed.rules == self._plan.rules or (
-            {parsed.rules, self._plan.rules} == {2, 3} and not has_new_keys
-        )
-        if not (same_rules and plan.fixed_epoch == self._plan.fixed_epoch) or parsed.segment not in (
-            None,
-            segment and segment.name,
-        ):
-            raise StateError(
-                "the state's run began under another release's rules, or its data changed within the epoch. "
-                "Call load_state_dict(state) first."
-            )
-        return Resuming(plan)(parsed, segment).state
-
-    def _segment_name(self) -> str | None:
-        segment = self._position.segment_of(self._position.cursor)
-        return segment.name if segment else None
+        self._driver = BatchDriver(self._runner, self._stages, self._profile)
 
     def _task_at(self, epoch: int, step: int, rank: int | None, saved: Mapping[str, Any] | None) -> Task:
-        state = None if saved is None else self._decoded(saved)
-        cursor = self._position.at(operator.index(epoch), operator.index(step), state)
-        return next(self._position.tasks(cursor, None if rank is None else Ranks(rank, self.world_size, None)()))
-
-    def _make(self, task: Task) -> Any:
-        where = self._stages.resolve()
-        made, copied = self._stages.begin(where, task, self._runner(task))
-        return self._stages.finish(where, task, made.batch, copied)
+        state = None if saved is None else self._resumer.for_replay(parse_state(saved), self._position)
+        state = self._position.at(operator.index(epoch), operator.index(step), state)
+        return next(self._position.tasks(state, None if rank is None else Ranks(rank, self.world_size, None)()))
 
     def _batches(self, count: int) -> Iterator[Any]:
-        where, world = self._stages.resolve(), self._ranks()
-        if self._expected != (self._position.cursor, where, world, os.getpid()):
-            self._start(where)
+        context = self._stages.resolve(), self._ranks(), os.getpid()
+        if self._prefetching != (self._position.cursor, context):
+            self._start_workers()
         for left in range(count, 0, -1):
-            yield self._next(where, world, last=left == 1)
+            self._prefetching = None
+            yield self._next_batch(context, is_last=left == 1)
 
-    def _start(self, where: Devices) -> None:
-        executor, position = self._executor, self._position
-        if isinstance(executor, ProcessExecutor):
-            # The seed of the workers' global generators must not repeat on another rank or after a resume.
-            seed = key_of(self.seed, self.rank, self.epoch, self.step)
-            options = self.prefetch_factor, self.timeout, self.multiprocessing_context, self.worker_init_fn
-            executor.options = WorkerOptions(self._workers, *options, seed)
-            if not self.persistent_workers:
-                executor.stop()
-        self._expected = None
-        executor.start(
-            position.tasks(position.cursor, onwards=self.persistent_workers), partial(self._stages.begin, where)
-        )
+    def _start_workers(self) -> None:
+        # The seed of the workers' global generators must not repeat on another rank or after a resume.
+        seed = key_of(self.seed, self.rank, self.epoch, self.step)
+        options = self.prefetch_factor, self.timeout, self.multiprocessing_context, self.worker_init_fn
+        if self._workers and not self.persistent_workers:
+            self._driver.stop()
+        self._prefetching = None
+        tasks = self._position.tasks(self._position.state, onwards=self.persistent_workers)
+        self._driver.start(tasks, WorkerOptions(self._workers, *options, seed))
 
-    def _next(self, where: Devices, world: World, last: bool) -> Any:
-        self._expected, start = None, time.perf_counter()
-        task, result = self._executor.next()
-        if result.error is not None:
-            raise result.error
-        stats, (made, copied) = self.stats, result.value
-        stats.wait_seconds += time.perf_counter() - start
-        note_bad(stats, self._bad, made.bad, self.max_errors)
-        with recording(result.costs):
-            batch = self._stages.finish(where, task, made.batch, copied)
+    def _next_batch(self, context: object, is_last: bool) -> Any:
+        result, stats = self._driver.next(), self.stats
+        stats.wait_seconds += result.wait_seconds
+        count_bad_samples(stats, self._bad_samples, result.bad, self.max_errors)
         add_costs(stats, result.costs or {})
-        if last and self._workers and not self.persistent_workers:
-            self._executor.stop()
+        if is_last and self._workers and not self.persistent_workers:
+            self._driver.stop()
         stats.steps += 1
-        stats.samples += task.samples
-        stats.padded += task.padding
-        stats.replaced += made.replaced
-        stats.dropped += self._position.advance(cast(Cursor, task.after), last)
+        stats.samples += result.task.samples
+        stats.padded += result.task.padding
+        stats.replaced += result.replaced
+        stats.dropped += self._position.advance(cast(Cursor, result.task.after), is_last)
         if self.persistent_workers:
-            self._expected = self._position.cursor, where, world, os.getpid()
-        return batch
+            self._prefetching = self._position.cursor, context
+        return result.batch
 
-    def _announce(self) -> None:
-        """At the start of a pass, when the ranks are known for sure."""
+    def _check_ranks(self) -> None:
+        """Report losses and compare the ranks. It runs at the start of a pass, when the world size is certain."""
         self._report_losses()
-        if not self._compared:
+        if not self._has_compared_ranks:
             kind = " ".join(stage.stage_name() + getattr(stage, "side", "") for stage in self.pipe.stages)
-            batch: dict[str, Any] = {"the batch size": sorted(set(self._plan.sizes)), "drop_last": self._plan.drop_last}
-            batch |= {"per_rank": bool(self._plan.chain.order.per_rank), "segment": self._segment_name()}
-            self._compared = self._ranks.compare(kind, self._fingerprint | batch)
+            settings = {
+                "the batch size": sorted(set(self._plan.sizes)),
+                "drop_last": self._plan.drop_last,
+                "the schedule": self._position.schedule().name,
+                "segment": self._position.segment_name,
+            }
+            self._has_compared_ranks = self._ranks.compare(kind, self._fingerprint | settings)
 
     def _report_losses(self) -> None:
-        if (size := self.world_size) not in self._reported:
-            self._reported.add(size)
-            warn_of_losses(self._plan, size)
+        if (size := self.world_size) not in self._reported_world_sizes:
+            self._reported_world_sizes.add(size)
+            warn_of_losses(self._plan.schedule(size))

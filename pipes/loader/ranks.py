@@ -1,4 +1,4 @@
-"""Which rank this is, and whether the ranks agree. Nothing here waits for another rank."""
+"""Finds this process's rank, and checks that the ranks agree. Nothing here waits for another rank."""
 
 import inspect
 import json
@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from ..errors import RecipeError, StateError
 from ..order.hashing import key_of
-from .state import differences
+from ..stored.state import differences
 
-# SLURM_NTASKS is also set for the single process of an sbatch script, so only srun's own variable counts.
+# SLURM_NTASKS is also set for the single process of an sbatch script, so the variable that srun sets is used.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -27,7 +27,7 @@ class World(NamedTuple):
 
 
 def _call_site() -> str:
-    """The line outside this package that builds the loader."""
+    """Return the line outside this package that builds the loader."""
     frame, package = inspect.currentframe(), __name__.partition(".")[0]
     assert frame is not None
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == package:
@@ -37,6 +37,8 @@ def _call_site() -> str:
 
 @dataclass(frozen=True)
 class Ranks:
+    """The rank arguments that a loader was given. Call it to get the current `World`."""
+
     rank: int | None
     world_size: int | None
     group: Any
@@ -46,16 +48,16 @@ class Ranks:
         if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
             raise RecipeError(  # new_group gives the other ranks a number
                 f"process_group must be a group that this process belongs to, not {self.group!r}. "
-                "Give each rank its own data-parallel group; from a DeviceMesh, mesh.get_group(name)."
+                "Give each rank its prefix data-parallel group; from a DeviceMesh, mesh.get_group(name)."
             )
 
     def __call__(self) -> World:
-        """Asked anew at each use, so that a loader may be older than its process group."""
+        """Find the rank and world size. They are not cached, so a loader may be built before its process group."""
         rank, size = self.rank, self.world_size
         if size == 1 and rank is None:
             rank = 0
         if rank is None or size is None:
-            found = self._found()
+            found = self._detect()
             if rank is None and found.size != size and size is not None:
                 raise RecipeError(f"world_size={size} is not the launcher's {found.size}, so give rank as well.")
             rank, size = found.rank if rank is None else rank, found.size if size is None else size
@@ -71,7 +73,7 @@ class Ranks:
             raise RecipeError("a loader with a process_group cannot be pickled. Save loader.state_dict() instead.")
         return vars(self)
 
-    def _found(self) -> World:
+    def _detect(self) -> World:
         if self.group is not None:
             return World(self.group.rank(), self.group.size())
         if _initialized():
@@ -81,30 +83,31 @@ class Ranks:
                 return World(int(os.environ[rank]), int(os.environ[size]))
         return World(0, 1)
 
-    def compare(self, kind: str, facts: dict[str, Any]) -> bool:
-        """Raise if a rank that started earlier has other `facts` for the same loader. False if it is too early.
+    def compare(self, kind: str, settings: dict[str, Any]) -> bool:
+        """Raise if a rank that started earlier has other `settings` for the same loader.
 
         Loaders are matched by their `kind`, by the line that built them, and by the order in which distinct ones
         of that kind and line start. So one that only some ranks have is compared with nothing.
+        Return False if there is no process group yet, so that the caller tries again later.
         """
         if not _initialized():
             return False
         world = self()
-        if world != self._found() or world.size == 1:
+        if world != self._detect() or world.size == 1:
             return True
         group: Any = self.group or dist.group.WORLD
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart
         family = f"latentpipes/{key_of(kind, self.site, world.size, attempt):x}"
         try:
             store: Any = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001  # torch 2.4 has no other way
-            own = f"{family}/rank{world.rank}"
-            count = store.add(own, 0)
-            place = int(store.compare_set(f"{own}/{key_of(facts):x}", "", str(count)))
-            store.add(own, int(place == count))
-            rank, first = json.loads(store.compare_set(f"{family}/{place}", "", json.dumps([world.rank, facts])))
+            prefix = f"{family}/rank{world.rank}"
+            count = store.add(prefix, 0)
+            place = int(store.compare_set(f"{prefix}/{key_of(settings):x}", "", str(count)))
+            store.add(prefix, int(place == count))
+            rank, first = json.loads(store.compare_set(f"{family}/{place}", "", json.dumps([world.rank, settings])))
         except dist.DistError:  # the rank that kept the store has finished
             return True
-        if changes := differences(first, facts):
+        if changes := differences(first, settings):
             found = "; ".join(changes).replace(" and is now ", f" on rank {rank} and is ")
             raise StateError(
                 f"rank {world.rank} and rank {rank} see different data: {found}. Every rank needs the same files, "

@@ -1,4 +1,4 @@
-"""Naming the samples of a step."""
+"""Identifies the samples of a step, for `Loader.keys_at`."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,17 @@ from ..execute.runner import Runner
 
 @dataclass(frozen=True)
 class SampleKey:
+    """Says where a sample comes from."""
+
     key: str  # relative to the data's root; "file#row" for a row of a shard
     files: dict[str, str]  # by column
     row: int | None  # within its shard or manifest
-    source: int  # of a mix
+    source: int  # its index in a mix
 
 
-def keys_of(runner: Runner, picks: SampleIndices) -> list[SampleKey]:
+def keys_of(runner: Runner, indices: SampleIndices) -> list[SampleKey]:
     found = []
-    for source, row in zip(picks.sources.tolist(), picks.rows.tolist(), strict=True):
+    for source, row in zip(indices.sources.tolist(), indices.rows.tolist(), strict=True):
         table = runner.sources[source].table
         found.append(SampleKey(table.keys(np.array([row]))[0], table.files(row), table.row_number(row), source))
     return found

@@ -1,17 +1,20 @@
-"""From a saved state to where the run goes on, whether or not its data is still the same."""
+"""Decides where a run resumes from a saved state, whether or not its data has changed."""
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.table import GROUP, POSITION, Table
+from ..errors import StateError, warn
 from ..messages import format_count
 from ..order.schedule import Cursor
 from ..plan import Plan
-from .changes import Change, read_segment
-from .ledger import Ledger
-from .position import Segment
-from .state import SavedState, SplitChanged, State, StateMismatch, check_fits, differences
+from ..stored.ledger import Ledger
+from ..stored.rules import LEDGERS, give_same_batches
+from ..stored.segments import SegmentFile
+from ..stored.state import SavedState, SplitChanged, State, StateMismatch, differences
+from .changes import DataChange
+from .position import Position, Segment
 from .stats import log
 
 _UPGRADE = (
@@ -20,77 +23,111 @@ _UPGRADE = (
 )
 
 
-class Resumed(NamedTuple):
+class ResumePoint(NamedTuple):
     state: State
     plan: Plan
-    segment: Segment | None
-
-
-def _is_split_by_row(table: Table) -> bool:
-    by_row = [POSITION] if GROUP in table.data.column_names else [POSITION, None]
-    return bool(table.contents) and any(fraction and by in by_row for _, fraction, by, *_ in table.splits)
+    segment: Segment | None = None
+    skipped: int = 0  # samples of the saved epoch that will not be delivered
 
 
 @dataclass(frozen=True)
-class Resuming:
-    plan: Plan
+class Resumer:
+    plan: Plan  # under the current rules
     ledger: Ledger | None = None
-    continues: bool = False  # after any change
-    spare: float = 0  # or else after one in which only so many files were lost
+    continues: bool = False  # whether to resume within the epoch after any change of the data
+    bad_file_budget: float = 0  # otherwise, the number of lost files after which it still does
 
-    def __call__(self, saved: SavedState, segment: Segment | None) -> Resumed:
-        """`segment` is one that need not be read again."""
+    def resume(self, saved: SavedState, segment: Segment | None) -> ResumePoint:
+        """Resume at the saved step, or raise `StateMismatch`. `segment` is reused if the state is in it."""
         plan = self.plan.under(saved.rules)
         if changes := differences(saved.data, plan.fingerprint):
-            return self._changed(saved, "; ".join(changes))
+            return self._resume_changed(saved, "; ".join(changes))
         if saved.segment is None:
             segment = None
         elif segment is None or segment.name != saved.segment:
-            if self.ledger is None:
-                raise StateMismatch(
-                    "the state's data changed within its epoch, and only the ledger knows what is left of that. "
-                    "Give the loader the run's ledger=, or pass strict=False to start the next epoch."
-                )
-            segment = read_segment(self.ledger, saved.segment, plan)
-        check_fits(saved.state.cursor, (segment or plan).order)
-        return Resumed(saved.state, plan, segment)
+            segment = self._read_segment(saved.segment, plan)
+        done, buckets = saved.state.cursor.done, (segment or plan).order.buckets
+        if len(done) != len(buckets) or any(count > bucket.total for count, bucket in zip(done, buckets, strict=True)):
+            raise StateError("the state is damaged: its cursor lies outside the data. Use an earlier checkpoint.")
+        return ResumePoint(saved.state, plan, segment)
+
+    def next_epoch(self, saved: SavedState, mismatch: StateMismatch) -> ResumePoint:
+        """Resume a state that does not fit at the start of its next epoch, with a warning."""
+        plan, cursor = self.plan, saved.state.cursor
+        size, is_exact = saved.size, True
+        if size is None:  # format 1 lacks the size of a weighted epoch, so the current size is the estimate
+            is_exact = plan.samples == plan.fingerprint["samples"]
+            size = saved.data["samples"] if is_exact else plan.samples
+        epoch, skipped = (cursor.epoch + 1, max(size - sum(cursor.done), 0)) if cursor.step else (cursor.epoch, 0)
+        effect = f"Epoch {epoch} starts on the current data"
+        if skipped:
+            effect += f", which skips {'' if is_exact else 'about '}{skipped:,} samples of epoch {cursor.epoch}"
+        warn(f"T{str(mismatch).partition('. ')[0][1:]}. {effect}.")
+        return ResumePoint(saved.moved(Cursor(epoch, 0, (0,) * len(plan.sizes))), plan, skipped=skipped)
+
+    def for_replay(self, saved: SavedState, position: Position) -> State:
+        """Return the saved position, after checking that the plan and segment of `position` can replay it."""
+        plan, segment = self.plan.under(saved.rules), position.segment
+        if (
+            not give_same_batches(saved.rules, position.plan.rules, [built.table for built in self.plan.tables])
+            or plan.fixed_epoch != position.plan.fixed_epoch
+            or saved.segment not in (None, segment and segment.name)
+        ):
+            raise StateError(
+                "the state's run began under another release's rules, or its data changed within the epoch. "
+                "Call load_state_dict(state) first."
+            )
+        return Resumer(plan).resume(saved, segment).state
+
+    def _read_segment(self, name: str, plan: Plan) -> Segment:
+        if self.ledger is None:
+            raise StateMismatch(
+                "the state's data changed within its epoch, and only the ledger knows which samples are left. "
+                "Give the loader the run's ledger=, or pass strict=False to start the next epoch."
+            )
+        file = SegmentFile.read(self.ledger, name)
+        return Segment(name, file.epoch, file.step, plan, file.order(plan.order, plan.epoch_of(file.epoch)))
 
     def _split_has_changed(self, saved: SavedState) -> bool:
-        if "splits" not in saved.data:  # an older state does not record them
-            return not all(split[4] for built in self.plan.tables for split in built.table.splits)
+        if not saved.records_splits:
+            return not all(split.same_as_0_2 for built in self.plan.tables for split in built.table.splits)
         old, new = Counter(saved.data["splits"]), Counter(self.plan.fingerprint["splits"])
         return bool(old - new and new - old)  # adding or removing a source changes the counts in only one direction
 
-    def _changed(self, saved: SavedState, changes: str) -> Resumed:
-        plan, cursor, change = self.plan.under(max(saved.rules, 2)), saved.state.cursor, None
-        upgrade = _UPGRADE * ("splits" not in saved.data)
+    def _resume_changed(self, saved: SavedState, changes: str) -> ResumePoint:
+        plan, cursor, change = self.plan.under(max(saved.rules, LEDGERS)), saved.state.cursor, None
+        upgrade = "" if saved.records_splits else _UPGRADE
         if self._split_has_changed(saved):
             raise SplitChanged(
                 "the state's data was split in another way, so its validation samples would be trained on. Give the "
                 f"split that the run had, or pass strict=False to start the next epoch on the new one.{upgrade}"
             )
-        misfit = StateMismatch(
+        mismatch = StateMismatch(
             f"the state does not fit this loader: {changes}. Undo the change, or pass strict=False to start the next "
-            "epoch on the data as it is now. With ledger= and on_change='continue', the run goes on at its step."
-            + upgrade
+            f"epoch on the current data. With ledger= and on_change='continue', the run resumes at its step.{upgrade}"
         )
-        if self.ledger is None or not (self.continues or self.spare):
-            raise misfit
+        if self.ledger is None or not (self.continues or self.bad_file_budget):
+            raise mismatch
         by_row = bool(saved.data.get("contents")) and any(_is_split_by_row(built.table) for built in plan.tables)
         if cursor.step or not self.continues or by_row:
-            change = Change(self.ledger, saved, plan)
+            change = DataChange(self.ledger, saved, plan)
             if by_row and change.has_rewritten_shards:
                 raise SplitChanged(
-                    "shards were written again and the split goes by row, so validation samples may be trained on. "
+                    "shards were written again and the split is by row, so validation samples may be trained on. "
                     "Restore them, or pass strict=False to start the next epoch on the new split."
                 )
-            if not self.continues and not 0 < (change.lost_files() or 0) <= self.spare:
-                raise misfit
-        said = f"The data has changed at epoch {cursor.epoch}, step {cursor.step}: {changes}."
+            if not self.continues and not 0 < change.lost_files() <= self.bad_file_budget:
+                raise mismatch
+        summary = f"The data has changed at epoch {cursor.epoch}, step {cursor.step}: {changes}."
         if change is None or not cursor.step:
-            log.warning("%s The epoch had not begun.", said)
-            return Resumed(saved.moved(Cursor(cursor.epoch, 0, (0,) * len(plan.sizes))), plan, None)
-        segment = read_segment(self.ledger, change.write(), plan)
+            log.warning("%s The epoch had not begun.", summary)
+            return ResumePoint(saved.moved(Cursor(cursor.epoch, 0, (0,) * len(plan.sizes))), plan)
+        segment = self._read_segment(change.write(), plan)
         rest = f"The epoch has had {format_count(change.delivered, 'sample')}, and {segment.order.total:,} are to come."
-        log.warning("%s %s. %s", said, change, rest)
-        return Resumed(saved.moved(segment.start), plan, segment)
+        log.warning("%s %s. %s", summary, change, rest)
+        return ResumePoint(saved.moved(segment.start), plan, segment)
+
+
+def _is_split_by_row(table: Table) -> bool:
+    by_row = [POSITION] if GROUP in table.data.column_names else [POSITION, None]
+    return bool(table.contents) and any(split.val_fraction and split.by in by_row for split in table.splits)

@@ -1,1 +1,1 @@
-"""Which sample comes when, in integers only. All of it belongs to the state format, so a change needs new rules."""
+"""Decides which sample comes when, in integers only. It is part of the state format, so a change needs new rules."""

@@ -1,4 +1,4 @@
-"""Keys and counter-based random numbers that no NumPy or torch release can change."""
+"""Computes keys and counter-based random numbers that no NumPy or torch release can change."""
 
 import hashlib
 import json
@@ -14,12 +14,16 @@ _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133
 
 
 def key_of(*parts: object) -> int:
-    """64 bits that depend on every one of `parts`, which JSON can hold."""
+    """Return a 64-bit hash of `parts`, which must be JSON data."""
     return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little")
 
 
+def short_digest(value: object) -> str:
+    return f"{key_of(value):016x}"
+
+
 def word(key: int, counter: int) -> int:
-    """Output number `counter` of the SplitMix64 generator seeded with `key`."""
+    """Return output number `counter` of the SplitMix64 generator seeded with `key`."""
     x = (key + (counter + 1) * _GOLDEN) & _MASK
     x = ((x ^ (x >> 30)) * _FIRST) & _MASK
     x = ((x ^ (x >> 27)) * _SECOND) & _MASK
@@ -27,7 +31,7 @@ def word(key: int, counter: int) -> int:
 
 
 def words(key: int | Words, counters: Ints | Words) -> Words:
-    """`word` for arrays."""
+    """Compute `word` for arrays."""
     x = counters.view(np.uint64) * np.uint64(_GOLDEN)
     x += np.uint64((key + _GOLDEN) & _MASK) if isinstance(key, int) else key + np.uint64(_GOLDEN)
     x ^= x >> np.uint64(30)
@@ -39,5 +43,5 @@ def words(key: int | Words, counters: Ints | Words) -> Words:
 
 
 def fractions(bits: Words) -> NDArray[np.float64]:
-    """Uniform in [0, 1)."""
+    """Turn random bits into floats that are uniform in [0, 1)."""
     return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53

@@ -1,4 +1,4 @@
-"""From a position in a bucket's epoch to a row of a source. Ranks, workers and batch sizes play no part."""
+"""Maps a position in a bucket's epoch to a row of a source. Ranks, workers and batch sizes have no effect on it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from .hashing import Ints, key_of, word, words
 from .permutation import permute
 
-RULES = 3  # for new runs. A resumed run keeps the rules that it began with, which docs/stored.md compares.
+RULES = 3
 
 _BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one source
 _CHUNK = 1 << 16  # positions at a time, which fit the processor's cache
@@ -22,14 +22,14 @@ class Part:
     source: int
     size: int
     quota: int
-    rows: Ints | None = None  # None: all of the source's
+    rows: Ints | None = None  # None means all rows of the source
     shards: Ints | None = None  # where each shard starts among the rows, then `size`; for a windowed shuffle
     stratum: int = 0  # from 1 up where samples have weights: a source has a part for each weight and class
     rounds: Sequence["Part"] = ()  # in a segment: the subsets that are drawn in its place, one after another
 
     @property
     def number(self) -> int:
-        """Within its bucket."""
+        """A number that identifies the part within its bucket."""
         return self.source + (self.stratum << 32)
 
     def at(self, places: Ints) -> Ints:
@@ -38,6 +38,8 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
+    """The samples that may share a batch."""
+
     label: tuple[object, ...]
     parts: Sequence[Part]
 
@@ -47,31 +49,31 @@ class Bucket:
 
     @cached_property
     def has_rare_part(self) -> bool:
-        """One that some blocks may lack, so that rotating them does not bring it to every rank."""
+        """Whether a part is so rare that some blocks lack it. Rotating the blocks would not bring it to every rank."""
         return any(part.quota * _BLOCK < 2 * self.total for part in self.parts)
 
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """Of whole epochs, or if `segment` counts from 1, of what is left of one after that many changes of the data."""
+    """The order of the samples in each epoch, or in the rest of an epoch whose data has changed."""
 
     buckets: Sequence[Bucket]
     seed: int = 0
     shuffle: bool = False
     window: int | None = None
-    rules: int = RULES
-    segment: int = 0
+    is_fair: bool = True  # rare sources reach every rank, and windowed short passes are reshuffled in each epoch
+    segment: int = 0  # how often the data has changed in the epoch
 
     @cached_property
     def total(self) -> int:
         return sum(bucket.total for bucket in self.buckets)
 
     def locate(self, epoch: int, bucket: int, positions: Ints) -> tuple[Ints, Ints]:
-        """The source and the row at each of `positions`."""
+        """Return the source and the row at each of `positions`."""
         parts, total = self.buckets[bucket].parts, self.buckets[bucket].total
         key, jitter = key_of("order", self.seed, epoch, bucket, *([self.segment] if self.segment else [])), None
         if self.shuffle and len(parts) > 1:
-            if self.segment or (self.rules > 1 and self.buckets[bucket].has_rare_part):
+            if self.segment or (self.is_fair and self.buckets[bucket].has_rare_part):
                 jitter = key_of("jitter", key)
             else:
                 block, inside = np.divmod(positions, _BLOCK)
@@ -84,7 +86,7 @@ class Order:
         return sources, rows
 
     def drawn(self, epoch: int, done: Sequence[int], sizes: Sequence[int]) -> list[Ints]:
-        """For sources of `sizes` rows: how often each row is among the first `done` positions of the buckets."""
+        """Count how often each row of each source is in the first `done` positions. The sources have `sizes` rows."""
         found: list[list[Ints]] = [[np.empty(0, np.int64)] for _ in sizes]
         for bucket, count in enumerate(done):
             for start in range(0, count, _CHUNK):
@@ -94,18 +96,18 @@ class Order:
         return [np.bincount(np.concatenate(rows), minlength=size) for rows, size in zip(found, sizes, strict=True)]
 
     def substitutes(self, epoch: int, bucket: int, position: int, count: int) -> Ints:
-        """Up to `count` distinct positions to try in place of the one that failed."""
+        """Return up to `count` distinct positions to try in place of the one that failed."""
         total = self.buckets[bucket].total
         key = key_of("substitute", self.seed, epoch, bucket, position)
         return permute(np.arange(min(count, total)), total, key)
 
     def _draw(self, part: Part, epoch: int, bucket: int, draws: Ints, key: int) -> Ints:
-        """The rows. An epoch is whole passes over the part, then a short one."""
+        """Return the row for each of `draws`. An epoch makes whole passes over the part, and then a short one."""
         rows = np.empty_like(draws)
         if part.rounds:
-            starts = np.cumsum([0, *(own.quota for own in part.rounds)])
-            for number, places, own in _groups(np.searchsorted(starts, draws, "right") - 1, draws):
-                rows[places] = self._draw(part.rounds[number], epoch, bucket, own - starts[number], word(key, number))
+            starts = np.cumsum([0, *(subset.quota for subset in part.rounds)])
+            for number, places, group in _groups(np.searchsorted(starts, draws, "right") - 1, draws):
+                rows[places] = self._draw(part.rounds[number], epoch, bucket, group - starts[number], word(key, number))
             return rows
         for number, places, inside in _groups(*np.divmod(draws, part.size)):
             if number == part.quota // part.size:
@@ -116,8 +118,9 @@ class Order:
         return part.at(rows)
 
     def _short_pass(self, part: Part, epoch: int, bucket: int, inside: Ints, key: int) -> Ints:
-        """Short passes take consecutive stretches of one order that is fixed for the run, so that none holds a
-        row twice and together they cover the part. `key` shuffles the stretch.
+        """Return rows of the epoch's short pass, shuffled by `key`.
+
+        Successive epochs take consecutive stretches of one fixed order, so that together they cover the part evenly.
         """
         length, window = part.quota % part.size, self.window
         first, fixed = epoch * length % part.size, key_of("short", self.seed, bucket, part.number)
@@ -125,7 +128,7 @@ class Order:
             return (inside + first) % part.size
         if part.shards is None:
             inside = permute(inside, length, key)
-        elif self.rules > 1:  # the fixed order goes shard by shard, and the stretch's shards make the windows
+        elif self.is_fair:  # the fixed order goes shard by shard, and the stretch's shards make the windows
             inside, window = _shuffled(_stretch(part, fixed, first, length), inside, key, window), 1
         return _shuffled(part, (inside + first) % part.size, fixed, window)
 
@@ -146,7 +149,7 @@ def _shuffled(part: Part, inside: Ints, key: int, window: int | None) -> Ints:
 
 @lru_cache(maxsize=64)
 def _shuffled_shards(part: Part, key: int) -> tuple[Ints, Ints]:
-    """The shards in a new order, and where each then starts."""
+    """Return a shuffled order of the shards, and where each starts in it."""
     assert part.shards is not None
     sizes = np.diff(part.shards)
     order = permute(np.arange(len(sizes)), len(sizes), key)
@@ -155,12 +158,13 @@ def _shuffled_shards(part: Part, key: int) -> tuple[Ints, Ints]:
 
 @lru_cache(maxsize=64)
 def _stretch(part: Part, key: int, first: int, length: int) -> Part:
-    """`length` rows from `first` on, with the shards in the order of `key`."""
+    """Return the `length` rows from `first` on as a part, with the shards shuffled by `key`."""
     starts = (_shuffled_shards(part, key)[1] - first) % part.size
     return Part(part.source, length, length, shards=np.unique([0, *starts[starts < length], length]))
 
 
 def _groups(labels: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    """Yield each distinct label, with the indices at which it occurs and the `values` there."""
     if (labels == labels[:1]).all():
         groups = [np.arange(len(labels))] if len(labels) else []
     else:
@@ -173,9 +177,9 @@ def _groups(labels: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
 def _interleave(
     parts: Sequence[Part], places: Ints, positions: Ints, jitter: int | None
 ) -> Iterator[tuple[Part, Ints, Ints]]:
-    """Deal positions to parts as evenly as a line is drawn on a grid: (part, places, draw numbers in it).
+    """Deal positions evenly to parts, as Bresenham's algorithm does. Yield each part, its places and its draw numbers.
 
-    With `jitter`, each draw of the smaller side falls at a random place in the run of positions that it stands for.
+    With `jitter`, the positions form one run for each draw of the smaller half, which falls at a random place in it.
     """
     if not len(places):
         return
@@ -192,8 +196,8 @@ def _interleave(
         few = min(left, total - left)
         run = ((wide + 1) * few - 1) // total
         run, start, end = (x.astype(np.int64) for x in (run, run * total // few, (run + 1) * total // few))
-        own = start + (words(word(jitter, 0), run) >> np.uint64(1)).view(np.int64) % (end - start)
-        before, goes_left = run + (positions > own), positions == own
+        chosen = start + (words(word(jitter, 0), run) >> np.uint64(1)).view(np.int64) % (end - start)
+        before, goes_left = run + (positions > chosen), positions == chosen
         if few < left:
             before, goes_left = positions - before, ~goes_left
     keys = [None if jitter is None else word(jitter, side) for side in (1, 2)]

@@ -1,14 +1,14 @@
-"""Which lengths share a pack. It works on their histogram, so its time does not grow with the number of samples."""
+"""Decides which lengths share a pack. It uses their histogram, so its time does not grow with the samples."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_CANDIDATES = 48  # lengths among which the best filling of a pack is looked for
+_CANDIDATES = 48  # lengths that one search for the best filling of a pack considers
 
 
 class PackLayout(NamedTuple):
-    """Packs with the same lengths in them."""
+    """A group of packs that hold the same lengths."""
 
     packs: int
     contents: dict[int, int]  # the samples of each bucket in one of them
@@ -17,22 +17,22 @@ class PackLayout(NamedTuple):
 def pack(
     lengths: Sequence[int], totals: Sequence[int], budget: int, groups: Sequence[Sequence[int]]
 ) -> list[PackLayout]:
-    """Packs of at most `budget` that hold the `totals` of the buckets exactly. Each takes from one of `groups`.
+    """Return packs of at most `budget` tokens that hold exactly `totals`. Each takes buckets from one of `groups`.
 
-    Neither way to fill a pack is always the better one, so both are tried.
+    Neither the greedy nor the exact filling always needs fewer packs, so both are tried.
     """
-    kinds: list[PackLayout] = []
+    layouts: list[PackLayout] = []
     for group in groups:
         order = sorted((bucket for bucket in group if totals[bucket]), key=lengths.__getitem__)
-        tries = [list(_kinds(order, lengths, list(totals), budget, exact)) for exact in (False, True)]
-        kinds += min(tries, key=lambda own: sum(kind.packs for kind in own))
-    return kinds
+        attempts = [list(_layouts(order, lengths, list(totals), budget, exact)) for exact in (False, True)]
+        layouts += min(attempts, key=lambda attempt: sum(layout.packs for layout in attempt))
+    return layouts
 
 
-def _kinds(
+def _layouts(
     order: Sequence[int], lengths: Sequence[int], left: list[int], budget: int, exact: bool
 ) -> Iterator[PackLayout]:
-    """Start a pack with the longest sample, fill it, and make as many like it as there are samples for."""
+    """Start a pack with the longest sample, fill it, and repeat that layout while there are samples for it."""
     order = list(order)
     while order:
         contents, room, end = {order[-1]: 1}, budget - lengths[order[-1]], len(order)
@@ -52,8 +52,8 @@ def _kinds(
 
 
 def _fullest(stock: Sequence[tuple[int, int]], lengths: Sequence[int], room: int) -> Iterator[tuple[int, int]]:
-    """Counts of the buckets in `stock` that leave the least of `room`; among equals, with the fewest short samples."""
-    reach, lots, mask = 1, [], (2 << room) - 1  # bit n of `reach` says that n tokens can be had
+    """Yield the (bucket, count) pairs from `stock` that fill `room` best, preferring long samples on a tie."""
+    reach, lots, mask = 1, [], (2 << room) - 1  # bit n of `reach` is set if some choice has n tokens
     for bucket, count in reversed(stock):
         count, size = min(count, room // lengths[bucket]), 1
         while count and not reach >> room:  # lots of 1, 2, 4, ... add up to every count

@@ -1,4 +1,4 @@
-"""A keyed permutation that gives any position at once, without the ones before it."""
+"""Computes any position of a keyed permutation, without computing the ones before it."""
 
 import math
 from functools import lru_cache
@@ -12,7 +12,7 @@ _ROUNDS = 6
 
 
 def permute(positions: Ints, size: int, key: int) -> Ints:
-    """Where a shuffle of range(size) sends each of `positions`."""
+    """Return where a shuffle of range(size) sends each of `positions`."""
     if size <= _SMALL:
         return _by_sorting(size, key)[positions]
     values = _feistel(positions.view(np.uint64), size, key)
@@ -27,7 +27,7 @@ def _by_sorting(size: int, key: int) -> Ints:
 
 
 def _feistel(values: Words, size: int, key: int) -> Words:
-    """A permutation of the smallest near-square grid that holds `size`, so that few values fall outside."""
+    """Permute the smallest near-square grid that holds `size`, so that few values fall outside."""
     width = math.isqrt(size - 1) + 1
     sides = np.uint64(-(-size // width)), np.uint64(width)
     halves = list(np.divmod(values, sides[1]))

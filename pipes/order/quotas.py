@@ -1,13 +1,13 @@
-"""Whole numbers in given proportions."""
+"""Divides a total into whole numbers with given proportions."""
 
 from collections.abc import Sequence
 from fractions import Fraction
 
 
 def apportion(total: int, weights: Sequence[float | Fraction]) -> list[int]:
-    """Counts that add up to `total`, by largest remainder.
+    """Return counts that add up to `total`, by the largest remainder method.
 
-    Where `total` allows it, nothing with a weight gets zero: it would never be seen.
+    Where `total` allows it, every positive weight gets at least 1, because its samples would otherwise never be seen.
     """
     exact = [Fraction(str(weight)) for weight in weights]  # 0.1 means a tenth, not the float nearest to it
     whole = sum(exact)

@@ -1,67 +1,61 @@
-"""From a cursor to the next step, and from a step to each rank's share of it."""
+"""Divides an epoch into steps, and each step between the ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .hashing import Ints, fractions, key_of, words
+from .hashing import Ints, short_digest
+from .packing import PackLayout
+from .turns import Turns
+
+_LOOKAHEAD = 1024  # batches whose turns are computed together
 
 
 @dataclass(frozen=True)
 class Cursor:
+    """A place between two steps. It is the same on every rank."""
+
     epoch: int
     step: int  # within the epoch
     done: tuple[int, ...]  # samples that all ranks together have taken from each bucket
     segment: int = 0  # how often the data has changed in this epoch; `done` counts from the last change
-    packs: tuple[int, ...] = ()  # those taken of each kind; empty before the first
+    packs: tuple[int, ...] = ()  # packs taken of each layout; empty before the first
 
 
 class Step(NamedTuple):
-    """Consecutive positions of one bucket."""
+    """A run of consecutive positions in one bucket."""
 
     bucket: int
     start: int
     length: int
 
-    def share(self, rank: int, world_size: int) -> range:
-        """A rank that would get nothing repeats a position of another."""
-        each, extra = divmod(self.length, world_size)
-        if self.pads(rank):
-            rank %= self.length
-        first = self.start + rank * each + min(rank, extra)
-        return range(first, first + each + (rank < extra))
-
-    def pads(self, rank: int) -> bool:
-        return rank >= self.length
-
 
 class Share(NamedTuple):
     """One rank's part of a step."""
 
-    pieces: Sequence[Step]  # several in a pack
-    padding: bool  # it repeats a sample of another rank
+    spans: Sequence[Step]  # a pack has several
+    padding: bool  # the rank would get nothing, so it repeats one sample of another rank
     after: Cursor
 
 
-class Schedule:
-    """Each bucket's next step is due at the fraction of the bucket that it reaches; the earliest goes next.
+@dataclass(eq=False)
+class Schedule(ABC):
+    """The interface of all schedules. A schedule holds no position, and can give any rank's share of any step.
 
-    `sizes` are for all `world_size` ranks together. With a `seed` the due times are jittered, so the turns vary by
-    epoch.
+    Where a method takes an `epoch`, that selects the order. It differs from the cursor's if the epoch is fixed.
     """
 
-    def __init__(
-        self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None, world_size: int = 1
-    ) -> None:
-        self.totals = np.array(totals, np.int64)
-        self.sizes = np.array(sizes, np.int64)
-        self.drop_last = drop_last
-        self.seed = seed
-        self.world_size = world_size
-        self._buckets = np.arange(len(totals))
+    totals: Sequence[int]  # the samples of each bucket
+    sizes: Sequence[int]  # each bucket's batch size on one rank
+    drop_last: bool
+    seed: int | None  # None if the pipe is not shuffled
+    world_size: int
+
+    name: ClassVar[str]  # for messages
 
     def __len__(self) -> int:
         return self.steps_left(self.start(0))
@@ -69,73 +63,174 @@ class Schedule:
     def start(self, epoch: int) -> Cursor:
         return Cursor(epoch, 0, (0,) * len(self.totals))
 
-    def steps_left(self, cursor: Cursor) -> int:
-        return int(self._steps(np.array(cursor.done)).sum())
+    @abstractmethod
+    def steps_left(self, cursor: Cursor) -> int: ...
 
-    def dropped(self, cursor: Cursor) -> int:
-        """The samples that the rest of the epoch leaves out."""
-        return int(((self.totals - cursor.done) % self.sizes).sum()) if self.drop_last else 0
+    @abstractmethod
+    def shares(self, cursor: Cursor, epoch: int, rank: int) -> Iterator[Share]:
+        """Yield the share of `rank` in each remaining step."""
 
+    @abstractmethod
+    def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
+        """Return the cursor `count` steps later."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a digest of the global batch, which is part of the state format."""
+
+    @abstractmethod
     def padded(self) -> int:
-        """The repeats that a whole epoch adds, on all ranks together."""
-        last = self.totals % self.sizes
-        return 0 if self.drop_last else int(np.maximum(self.world_size - last[last > 0], 0).sum())
+        """Return the number of repeated samples in an epoch, on all ranks together."""
+
+    @abstractmethod
+    def why_empty(self) -> str:
+        """Explain why `drop_last` leaves no step."""
+
+    def dropped(self) -> int:
+        """Return the number of samples that `drop_last` leaves out of an epoch."""
+        return int((self._turns.totals % self._turns.sizes).sum()) if self.drop_last else 0
 
     def unseen(self) -> int:
-        """The buckets that never fill a step, and so are left out whole."""
-        return int(((self.totals > 0) & (self.totals < self.sizes)).sum()) if self.drop_last else 0
+        """Return the number of buckets that never fill a step, and so are left out entirely."""
+        totals = self._turns.totals
+        return int(((totals > 0) & (totals < self._turns.sizes)).sum()) if self.drop_last else 0
+
+    def advice(self) -> str:
+        """Return a sentence on how to drop or repeat fewer samples, or an empty string."""
+        return ""
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self.totals, self.sizes, self.drop_last, self.seed)
+
+    def _after(self, cursor: Cursor, counts: Ints, steps: int) -> Cursor:
+        """Return the cursor `steps` later, given how many turns each queue has had in them."""
+        done = np.minimum(cursor.done + counts * self._turns.sizes, self._turns.totals)
+        return replace(cursor, step=cursor.step + steps, done=tuple(done.tolist()))
+
+
+class SameBucketSchedule(Schedule):
+    """Each step takes a global batch from one bucket, and splits it evenly between the ranks."""
+
+    name = "one bucket a step"
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self.totals, [size * self.world_size for size in self.sizes], self.drop_last, self.seed)
+
+    def steps_left(self, cursor: Cursor) -> int:
+        return int(self._turns.left(cursor.done).sum())
 
     def shares(self, cursor: Cursor, epoch: int, rank: int) -> Iterator[Share]:
-        """Of each remaining step."""
-        for step, after in self.walk(cursor, epoch):
-            own = step.share(rank, self.world_size)
-            yield Share([Step(step.bucket, own.start, len(own))], step.pads(rank), after)
-
-    def walk(self, cursor: Cursor, epoch: int) -> Iterator[tuple[Step, Cursor]]:
-        """Each remaining step in the order of `epoch`, with the cursor after it."""
-        done, step, keys = list(cursor.done), cursor.step, self._keys(epoch)
-        totals, sizes = self.totals.tolist(), self.sizes.tolist()
-        left = self._steps(np.array(done)).tolist()
-        due = np.where(left, self._due(keys, self._buckets, np.array(done)), np.inf)
-        last = step + sum(left)
-        while step < last:
-            bucket = int(due.argmin())
-            taken = Step(bucket, done[bucket], min(sizes[bucket], totals[bucket] - done[bucket]))
-            done[bucket] += taken.length
-            left[bucket] -= 1
-            step += 1
-            if not left[bucket]:
-                due[bucket] = np.inf
-            elif len(done) > 1:
-                due[bucket] = self._due(keys, np.array([bucket]), np.array([done[bucket]]))[0]
-            yield taken, Cursor(cursor.epoch, step, tuple(done), cursor.segment)
+        done = list(cursor.done)
+        for step, bucket in enumerate(self._turns.walk(cursor.done, epoch), cursor.step + 1):
+            length = min(self.sizes[bucket] * self.world_size, self.totals[bucket] - done[bucket])
+            each, extra = divmod(length, self.world_size)
+            slot = rank % length
+            span = Step(bucket, done[bucket] + slot * each + min(slot, extra), each + (slot < extra))
+            done[bucket] += length
+            yield Share([span], slot != rank, Cursor(cursor.epoch, step, tuple(done), cursor.segment))
 
     def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
-        """The cursor `count` steps on, as `walk` would reach it."""
-        done = np.array(cursor.done)
-        taken = np.minimum(self._steps(done), count)
-        if len(done) > 1:
-            taken = np.bincount(self.turns(done, epoch, count), minlength=len(done))
-        done = np.minimum(done + taken * self.sizes, self.totals)
-        return replace(cursor, step=cursor.step + count, done=tuple(done.tolist()))
+        return self._after(cursor, self._turns.counts(cursor.done, epoch, count), count)
 
-    def turns(self, done: Ints, epoch: int, count: int) -> Ints:
-        """The bucket of each of the next `count` steps."""
-        taken = np.minimum(self._steps(done), count)
-        buckets = np.repeat(self._buckets, taken)
-        numbers = np.arange(len(buckets)) - np.repeat(np.cumsum(taken) - taken, taken)
-        due = self._due(self._keys(epoch), buckets, done[buckets] + numbers * self.sizes[buckets])
-        return buckets.take(np.argsort(due, kind="stable")[:count])
+    def digest(self) -> str:
+        return short_digest([self.drop_last, *self._turns.sizes.tolist()])
 
-    def _steps(self, done: Ints) -> Ints:
-        rest = self.totals - done
-        return rest // self.sizes if self.drop_last else -(-rest // self.sizes)
+    def padded(self) -> int:
+        last = self._turns.totals % self._turns.sizes
+        return 0 if self.drop_last else int(np.maximum(self.world_size - last[last > 0], 0).sum())
 
-    def _keys(self, epoch: int) -> NDArray[np.uint64]:
-        return words(key_of("schedule", self.seed, epoch), self._buckets)
+    def why_empty(self) -> str:
+        return (
+            f"the largest bucket has {max(self.totals):,} samples, and a step of all {self.world_size} ranks takes "
+            f"{min(self.sizes) * self.world_size:,} or more"
+        )
 
-    def _due(self, keys: NDArray[np.uint64], buckets: Ints, done: Ints) -> NDArray[np.float64]:
-        totals = np.maximum(self.totals[buckets], 1)  # a segment may leave a bucket nothing
-        jitter = 0.5 if self.seed is None else fractions(words(keys[buckets], done))
-        due: NDArray[np.float64] = (done + jitter * np.minimum(self.sizes[buckets], totals - done)) / totals
-        return due
+    def advice(self) -> str:
+        if self.world_size == 1 or len(self.totals) == 1:
+            return ""
+        return (
+            " With per_rank=True, an option of batch and of every recipe, ranks may take different buckets in one step."
+        )
+
+
+class PerRankSchedule(Schedule):
+    """The epoch is the list of batches that a single rank would get. Each step deals the next `world_size` of them."""
+
+    name = "per_rank"
+
+    def steps_left(self, cursor: Cursor) -> int:
+        batches = self._batches_left(cursor)
+        return batches // self.world_size if self.drop_last else -(-batches // self.world_size)
+
+    def shares(self, cursor: Cursor, epoch: int, rank: int) -> Iterator[Share]:
+        queues = len(self._turns.totals)
+        while left := self.steps_left(cursor):
+            count = min(left, -(-_LOOKAHEAD // self.world_size)) * self.world_size
+            turns = self._turns.upcoming(self._taken(cursor), epoch, count)
+            for start in range(0, len(turns), self.world_size):
+                step = turns[start : start + self.world_size]
+                slot = rank % len(step)
+                before = self._after(cursor, np.bincount(step[:slot], minlength=queues), 0)
+                spans = self._spans(before, int(step[slot]))
+                cursor = self._after(cursor, np.bincount(step, minlength=queues), 1)
+                yield Share(spans if slot == rank else [spans[-1]._replace(length=1)], slot != rank, cursor)
+
+    def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
+        counts = self._turns.counts(self._taken(cursor), epoch, count * self.world_size)
+        return self._after(cursor, counts, count) if count else cursor
+
+    def digest(self) -> str:
+        return short_digest([self.drop_last, "per rank", self.world_size, *self.sizes])
+
+    def dropped(self) -> int:
+        """Estimate the dropped samples, assuming that the last batches have the mean size."""
+        short, batches = super().dropped(), self._batches_left(self.start(0))
+        rest = sum(self.totals) - short
+        return short + rest * (batches % self.world_size) // max(batches, 1) if self.drop_last else 0
+
+    def padded(self) -> int:
+        return 0 if self.drop_last else -self._batches_left(self.start(0)) % self.world_size
+
+    def why_empty(self) -> str:
+        return f"the samples do not make a batch for each of {self.world_size} ranks"
+
+    def _batches_left(self, cursor: Cursor) -> int:
+        return int(self._turns.left(self._taken(cursor)).sum())
+
+    def _taken(self, cursor: Cursor) -> Sequence[int]:
+        """Return the number of items taken from each queue of `_turns`."""
+        return cursor.done
+
+    def _spans(self, cursor: Cursor, queue: int) -> list[Step]:
+        """Return the samples of the batch that `queue` gives at `cursor`."""
+        return [Step(queue, cursor.done[queue], min(self.sizes[queue], self.totals[queue] - cursor.done[queue]))]
+
+
+@dataclass(eq=False)
+class PackSchedule(PerRankSchedule):
+    """Pack layouts take turns in place of buckets, and each pack takes the next samples of its lengths."""
+
+    layouts: Sequence[PackLayout]
+
+    name = "pack"
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns([layout.packs for layout in self.layouts], [1] * len(self.layouts), self.drop_last, self.seed)
+
+    def _taken(self, cursor: Cursor) -> Sequence[int]:
+        return cursor.packs or (0,) * len(self.layouts)
+
+    def _after(self, cursor: Cursor, counts: Ints, steps: int) -> Cursor:
+        done, packs = list(cursor.done), list(self._taken(cursor))
+        for layout in np.flatnonzero(counts).tolist():
+            taken = int(counts[layout])
+            packs[layout] += taken
+            for bucket, count in self.layouts[layout].contents.items():
+                done[bucket] += taken * count
+        return replace(cursor, step=cursor.step + steps, done=tuple(done), packs=tuple(packs))
+
+    def _spans(self, cursor: Cursor, queue: int) -> list[Step]:
+        return [Step(bucket, cursor.done[bucket], count) for bucket, count in self.layouts[queue].contents.items()]

@@ -1,4 +1,4 @@
-"""The order of what is left of an epoch after the data has changed."""
+"""Computes the order of the rest of an epoch after the data has changed."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -13,24 +13,24 @@ from .permutation import permute
 from .quotas import apportion
 
 Counts = NDArray[np.int32]
-Unit = tuple[int, int]  # a source and one of its strata: rows that are drawn equally often
 
 
 @dataclass
-class Seen:
-    """What this epoch has had of one source."""
+class SourceProgress:
+    """What the current epoch has delivered of one source."""
 
-    count: Counts  # how often each row has come
-    missed: Counts  # the passes that were over before the row was added
-    gave: int  # samples in all, with those that have been removed since
+    count: Counts  # how often each row was seen
+    missed: Counts  # the passes that had finished before the row was added
+    removed: int = 0  # delivered samples whose rows have been removed since
 
 
-def units_of(order: Order) -> dict[Unit, list[Part]]:
-    units: dict[Unit, list[Part]] = {}
+def parts_by_stratum(order: Order) -> dict[tuple[int, int], list[Part]]:
+    """Group the parts by (source, stratum). The rows of one group are drawn equally often."""
+    strata: dict[tuple[int, int], list[Part]] = {}
     for bucket in order.buckets:
         for part in bucket.parts:
-            units.setdefault((part.source, part.stratum), []).append(part)
-    return units
+            strata.setdefault((part.source, part.stratum), []).append(part)
+    return strata
 
 
 def rows_of(parts: Sequence[Part]) -> Ints | slice:
@@ -39,37 +39,45 @@ def rows_of(parts: Sequence[Part]) -> Ints | slice:
     return np.concatenate([part.rows for part in parts if part.rows is not None])
 
 
-def rests_of(order: Order, seen: Sequence[Seen], budgets: Sequence[Hashable], delivered: int) -> list[int]:
-    """How many samples each unit has still to give.
+def remaining_samples(
+    order: Order, progress: Sequence[SourceProgress], budgets: Sequence[Hashable], delivered: int
+) -> list[int]:
+    """Return the number of samples still to come from each group of `parts_by_stratum`.
 
-    Sources with one entry in `budgets` share a number of samples, which for () is the whole epoch's. Those with None
-    owe each of their rows its passes.
+    Sources with equal `budgets` share a number of samples, which for () is the whole epoch's. A source whose budget is
+    None counts passes instead, so each of its rows must be seen that often.
     """
-    units, rests = units_of(order), {}
-    quotas = {unit: sum(part.quota for part in parts) for unit, parts in units.items()}
-    for unit, parts in units.items():
-        if budgets[unit[0]] is None:
-            count = seen[unit[0]].count[rows_of(parts)]
-            owed = np.maximum(quotas[unit] // len(count) - count, 0)
-            rests[unit] = max(quotas[unit] - int(count.sum()), int(owed.sum()))
+    strata, remaining = parts_by_stratum(order), {}
+    quotas = {stratum: sum(part.quota for part in parts) for stratum, parts in strata.items()}
+    for stratum, parts in strata.items():
+        if budgets[stratum[0]] is None:
+            count = progress[stratum[0]].count[rows_of(parts)]
+            owed = np.maximum(quotas[stratum] // len(count) - count, 0)
+            remaining[stratum] = max(quotas[stratum] - int(count.sum()), int(owed.sum()))
     for budget in set(budgets) - {None}:
-        own = {unit: quota for unit, quota in quotas.items() if budgets[unit[0]] == budget}
-        gave = sum(source.gave for source, its in zip(seen, budgets, strict=True) if its == budget)
-        rest = max(sum(own.values()) - (delivered if budget == () else gave), 0)
-        rests |= zip(own, apportion(rest, list(own.values())), strict=True)
-    return [rests[unit] for unit in units]
+        shared = {stratum: quota for stratum, quota in quotas.items() if budgets[stratum[0]] == budget}
+        sources = [source for source, other in zip(progress, budgets, strict=True) if other == budget]
+        spent = delivered if budget == () else sum(int(source.count.sum()) + source.removed for source in sources)
+        rest = max(sum(shared.values()) - spent, 0)
+        remaining |= zip(shared, apportion(rest, list(shared.values())), strict=True)
+    return [remaining[stratum] for stratum in strata]
 
 
 def segment_of(
-    order: Order, number: int, epoch: int, seen: Sequence[Seen], rests: Sequence[int], owes: Sequence[bool]
+    order: Order,
+    number: int,
+    epoch: int,
+    progress: Sequence[SourceProgress],
+    remaining: Sequence[int],
+    counts_passes: Sequence[bool],
 ) -> Order:
-    """`rests` is by unit. A source that `owes` passes makes up those that a row has missed."""
+    """Return the order of segment `number`. In a source that counts passes, new rows catch up on missed passes."""
     replaced: dict[Part, Part] = {}
-    for (unit, parts), rest in zip(units_of(order).items(), rests, strict=True):
-        rows, own = rows_of(parts), seen[unit[0]]
-        level = own.count[rows] + own.missed[rows]
-        key = key_of("rest", order.seed, epoch, number, *unit) if order.shuffle else None
-        draws = _draws(own.count[rows] if owes[unit[0]] else level, rest, parts, key)
+    for (stratum, parts), rest in zip(parts_by_stratum(order).items(), remaining, strict=True):
+        rows, source = rows_of(parts), progress[stratum[0]]
+        level = source.count[rows] + source.missed[rows]
+        key = key_of("rest", order.seed, epoch, number, *stratum) if order.shuffle else None
+        draws = _draws(source.count[rows] if counts_passes[stratum[0]] else level, rest, parts, key)
         edges = np.cumsum([0, *(part.size for part in parts)])
         for part, (start, end) in zip(parts, pairwise(edges), strict=True):
             rounds = _rounds(part, level[start:end], level[start:end] + draws[start:end])
@@ -79,7 +87,7 @@ def segment_of(
 
 
 def _draws(level: Counts, total: int, parts: Sequence[Part], key: int | None) -> Counts:
-    """`total` draws that raise the lowest levels first."""
+    """Spread `total` draws over the rows, starting with the lowest `level`, which is a row's count of passes."""
     below = np.cumsum(np.bincount(level))  # the rows that the pass after each level draws
     costs = np.append(0, np.cumsum(below))
     top = int(np.searchsorted(costs, total, "right")) - 1
@@ -97,7 +105,7 @@ def _draws(level: Counts, total: int, parts: Sequence[Part], key: int | None) ->
 
 
 def _rounds(part: Part, level: Counts, final: Counts) -> list[Part]:
-    """Pass n draws the rows with level <= n < final. Passes over the same rows are one round."""
+    """Return a round for each run of passes over the same rows. Pass n draws the rows with level <= n < final."""
     rounds = []
     marks = np.flatnonzero(np.bincount(level, minlength=int(final.max()) + 1) + np.bincount(final)).tolist()
     for low, high in pairwise(marks):

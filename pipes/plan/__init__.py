@@ -1,4 +1,4 @@
-"""From a pipe to everything about it that is fixed at start."""
+"""Computes everything about a pipe that is fixed at start-up: its tables, buckets and order."""
 
 from .plan import Plan, compile
 

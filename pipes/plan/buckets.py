@@ -1,4 +1,4 @@
-"""From tables and order stages to the integers that `order/` works on."""
+"""Divides the rows of tables into the buckets that `order/` works on, and finds their batch sizes."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ from .strata import Strata
 
 Label = tuple[str | None, ...]
 
-_ENTRY = 64  # bytes that the cache adds to a shard, rounded up
+_CACHE_OVERHEAD = 64  # bytes that the cache adds to a shard, rounded up
 
 
 def make_buckets(
@@ -33,7 +33,7 @@ def make_buckets(
     apart: Sequence[str] = (),
     strata: Sequence[Strata | None] = (),
 ) -> list[Bucket]:
-    """Sorted by the texts of their values, which is part of the state format."""
+    """Return the buckets, sorted by the text of their values. That order is part of the state format."""
     parts: dict[Label, list[Part]] = {}
     values: dict[Label, tuple[Any, ...]] = {}
     # A column that only other sources have divides nothing in this one.
@@ -47,7 +47,7 @@ def make_buckets(
         weighted = strata[number] if strata else None
         groups: list[tuple[Label, int, Ints | None]] = []
         for label, rows in _groups(table, number, [*by, *apart]).items():
-            groups += [(label, *own) for own in weighted.split(rows)] if weighted else [(label, 0, rows)]
+            groups += [(label, *group) for group in weighted.split(rows)] if weighted else [(label, 0, rows)]
         sizes = [len(table) if rows is None else len(rows) for *_, rows in groups]
         if quota < len(groups):
             raise RecipeError(
@@ -58,8 +58,8 @@ def make_buckets(
         edges = _shard_edges(table, [rows for *_, rows in groups]) if window else [None] * len(groups)
         weights = [size * (weighted.weights[x[1]] if weighted else 1) for x, size in zip(groups, sizes, strict=True)]
         counts = apportion(quota, weights)
-        for (label, stratum, rows), size, own, shards in zip(groups, sizes, counts, edges, strict=True):
-            parts.setdefault(label, []).append(Part(number, size, own, rows, shards, stratum))
+        for (label, stratum, rows), size, count, shards in zip(groups, sizes, counts, edges, strict=True):
+            parts.setdefault(label, []).append(Part(number, size, count, rows, shards, stratum))
             row = 0 if rows is None else int(rows[0])
             values.setdefault(label, tuple(_value(table, number, name, row) for name in by))
     if window:
@@ -78,7 +78,7 @@ def _value(table: Table, source: int, name: str, row: int) -> Any:
 
 
 def _groups(table: Table, source: int, by: Sequence[str]) -> dict[Label, Ints | None]:
-    """In the order of their first rows."""
+    """Group the rows by their values of `by`, in the order of each group's first row."""
     coded = {name: table.codes(name) for name in by if not _is_source(table, name)}
 
     def label(row: int) -> Label:
@@ -111,13 +111,13 @@ def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | Non
 
 
 def _require_room(sources: Sequence[PlannedSource], parts: Sequence[Part], window: int) -> None:
-    """Every part has a window open all the time, and the sources may share one cache."""
+    """Raise unless each cache can hold a window for every part that uses it, since all are open at once."""
     shards, needed, users = Counter[int](), Counter[str](), {}
     for part in parts:
         shards[part.source] += 0 if part.shards is None else min(window, len(part.shards) - 1)
     for number, source in enumerate(sources):
         largest = sorted(source.table.cached_bytes, reverse=True)[: shards[number]]
-        if room := sum(size + _ENTRY for size in largest if size):
+        if room := sum(size + _CACHE_OVERHEAD for size in largest if size):
             needed[source.storage.cache_dir] += room
             users[number] = source.storage
     for storage in users.values():
@@ -127,13 +127,13 @@ def _require_room(sources: Sequence[PlannedSource], parts: Sequence[Part], windo
 
 
 def label_text(value: Any) -> str:
-    """Of one column's value, or of a tuple of them."""
+    """Format a bucket's value as `batch(sizes=)` spells it, such as "16x60x90,video"."""
     items = value if isinstance(value, tuple | list) else (value,)
     return ",".join("x".join(map(str, item)) if isinstance(item, tuple | list) else str(item) for item in items)
 
 
 def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
-    """On one rank."""
+    """Return the batch size of each bucket, on one rank."""
     default, single = batch.size or 1, len(as_list(batch.by)) == 1
     if batch.sizes is None:
         return [default] * len(buckets)
@@ -156,14 +156,14 @@ def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
 
 
 def token_counts(packing: Packing, buckets: Sequence[Bucket], sources: Sequence[PlannedSource]) -> list[int]:
-    """Of a sample in each bucket, whose label ends with its length or shape."""
+    """Return the tokens of a sample in each bucket, from the length or shape that ends the bucket's label."""
     patch, counts = next(iter((packing.fields or {}).values()), None), []
     for bucket in buckets:
         value, part = bucket.label[-1], bucket.parts[0]
         count = math.prod(grid_of(value, patch) or [0]) if isinstance(value, tuple) else value
         if not isinstance(count, int | float) or not 0 < count <= packing.max_tokens or count % 1:
             table = sources[part.source].table
-            fault = f"is no number of tokens, and no shape that divides into patches of {patch}. Correct it"
+            fault = f"is neither a number of tokens nor a shape that divides into patches of {patch}. Correct it"
             if isinstance(count, int | float) and count > packing.max_tokens:
                 fault = f"makes {count:,} tokens, more than max_tokens={packing.max_tokens:,}. Raise that"
             raise RecipeError(
@@ -175,7 +175,7 @@ def token_counts(packing: Packing, buckets: Sequence[Bucket], sources: Sequence[
 
 
 def digest(buckets: Sequence[Bucket]) -> str:
-    """Of which rows are in which bucket and shard."""
+    """Return a digest of which rows are in which bucket and shard."""
     state = hashlib.blake2b(digest_size=8)
     for number, bucket in enumerate(buckets):
         for part in bucket.parts:

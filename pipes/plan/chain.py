@@ -1,4 +1,4 @@
-"""A chain of stages, sorted by where each runs, and refused if it cannot work."""
+"""Sorts a pipe's stages by where they run, and raises if they cannot work in that order."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,20 +24,22 @@ from ..core.stage import (
 from ..errors import RecipeError
 from ..tensors.dtypes import rule_for
 
-_NONE: Sequence[TableStage] = ()  # for a stage that comes with its source, and so hides nothing
+_NONE: Sequence[TableStage] = ()  # marks a source's built-in first stages, which no table stage conflicts with
 
 
 class Chain:
+    """The stages of one pipe, by kind. A mix has an inner chain for each of its sources."""
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         if not stages or not isinstance(stages[0], Source | Combiner):
-            first = stages and (stages[0].stage_name() if isinstance(stages[0], Stage) else repr(stages[0]))
-            raise RecipeError(
-                f"a pipe starts with a source such as list_files or read_manifest{f', not {first}' * bool(first)}."
-            )
+            message = "a pipe starts with a source such as list_files or read_manifest"
+            if stages:
+                message += f", not {stages[0].stage_name() if isinstance(stages[0], Stage) else repr(stages[0])}"
+            raise RecipeError(f"{message}.")
         self.source = stages[0]
         self.inner: list[Chain] = []  # the sources of a mix
         self.table: list[TableStage] = []
-        self.told: dict[str, tuple[Any, Stage]] = {}  # each order setting, and the stage that gave it
+        self.given: dict[str, tuple[Any, Stage]] = {}  # each order setting, and the stage that gave it
         self.sample: list[tuple[RowsStage, int]] = []  # each with the number of table stages before it
         self.collation: Collation | None = None
         self.after: list[RowsStage | DeviceStage] = []
@@ -46,24 +48,24 @@ class Chain:
             self._include(Chain(source.stages))
         for stage in stages[1:]:
             self._add(stage)
-        for name in ("size", "sizes") if "packing" in self.told else ():
-            if name in self.told:
+        for name in ("size", "sizes") if "packing" in self.given else ():
+            if name in self.given:
                 raise RecipeError(
-                    f"{self.told['packing'][1].describe()} decides how many samples a batch has, and so does "
-                    f"{self.told[name][1].describe()}. Leave the batch size out."
+                    f"{self.given['packing'][1].describe()} decides how many samples a batch has, and so does "
+                    f"{self.given[name][1].describe()}. Leave the batch size out."
                 )
 
     @property
     def order(self) -> OrderSettings:
-        told = OrderSettings(**{name: value for name, (value, _) in self.told.items()})
-        if told.packing is None:
-            return told
-        # A pack is there to join the shapes that a recipe's buckets keep apart.
-        return replace(told, by=[*told.packing.by, told.packing.length], apart=None, per_rank=True)
+        settings = OrderSettings(**{name: value for name, (value, _) in self.given.items()})
+        if settings.packing is None:
+            return settings
+        # Packing joins different shapes, so it replaces the buckets that a recipe has set.
+        return replace(settings, by=[*settings.packing.by, settings.packing.length], apart=None)
 
     @property
     def checked_collation(self) -> Collation:
-        """For a check, which must let the shapes of packed fields vary."""
+        """The collation that `check` uses, in which the shapes of packed fields may vary."""
         collation, packing = self.collation or Collation(), self.order.packing
         packed = dict.fromkeys(() if packing is None else packing.fields or ["*"], "list")
         return replace(collation, modes={**collation.modes, **packed})
@@ -73,7 +75,7 @@ class Chain:
         return Batching(self.collation or Collation(), self.order.packing)
 
     def names(self) -> list[str | None]:
-        """Of each source, where its mix gives one."""
+        """Return the name of each source, or None if its mix gives it none."""
         if not isinstance(self.source, Combiner):
             return [None]
         return [
@@ -83,13 +85,13 @@ class Chain:
         ]
 
     def sample_stages(self) -> list[list[tuple[RowsStage, Sequence[TableStage]]]]:
-        """For each source of a mix: its stages, each with the table stages that are written after it."""
-        ours = [(stage, self.table[count:]) for stage, count in self.sample]
+        """Return each source's sample stages, each paired with the table stages that are written after it."""
+        outer = [(stage, self.table[count:]) for stage, count in self.sample]
         if isinstance(self.source, Source):
-            sources = [[*((stage, _NONE) for stage in self.source.first_stages()), *ours]]
+            sources = [[*((stage, _NONE) for stage in self.source.first_stages()), *outer]]
         else:
             sources = [
-                [*((x, later if later is _NONE else [*later, *self.table]) for x, later in stages), *ours]
+                [*((x, later if later is _NONE else [*later, *self.table]) for x, later in stages), *outer]
                 for chain in self.inner
                 for stages in chain.sample_stages()
             ]
@@ -105,19 +107,19 @@ class Chain:
             raise RecipeError("a source of a mix must end with samples. Put collate and what follows after mix.")
         self.inner.append(inner)
         self.checks_finite &= inner.checks_finite
-        for name, (value, stage) in inner.told.items():
-            self._tell(name, value, stage)
+        for name, (value, stage) in inner.given.items():
+            self._set(name, value, stage)
 
-    def _tell(self, name: str, value: Any, stage: Stage) -> None:
-        """A later order stage may set what an earlier one left open."""
-        old, earlier = self.told.get(name, (value, stage))
+    def _set(self, name: str, value: Any, stage: Stage) -> None:
+        """Record an order setting. A later stage may set what an earlier one left unset, but not contradict it."""
+        old, earlier = self.given.get(name, (value, stage))
         if old != value and name == "by" and self.inner:  # each source keeps its buckets
             value = list(dict.fromkeys(["stream", *as_list(old), *as_list(value)]))
         elif old != value and name == "apart":
             value = list(dict.fromkeys([*as_list(old), *as_list(value)]))
         elif old != value:
             raise RecipeError(f"{stage.describe()} contradicts the earlier {earlier.describe()}. Give {name} once.")
-        self.told[name] = value, stage
+        self.given[name] = value, stage
 
     def _check_keep(self, stage: Stage) -> None:
         """Raise if `stage` casts nothing and only keeps fields, which cannot undo the cast that comes before it."""
@@ -139,7 +141,7 @@ class Chain:
         if isinstance(stage, OrderStage):
             for name, value in stage.order_settings().items():
                 if value is not None:
-                    self._tell(name, value, stage)
+                    self._set(name, value, stage)
         elif isinstance(stage, FiniteStage) and stage.opts_out():
             self.checks_finite = False
         elif isinstance(stage, TableStage):

@@ -1,4 +1,4 @@
-"""`compile`, the one way from a pipe to something that can run."""
+"""Compiles a pipe into a `Plan`, which is the only way to run one."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,15 +8,15 @@ from functools import cached_property
 from typing import Any, Literal
 
 from ..core.arguments import as_list
+from ..core.bad_files import BadFilePolicy
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
-from ..core.table import RECORD
 from ..errors import RecipeError, SampleError
 from ..formats.manifest.numbers import require_clear_numbers
-from ..order.hashing import key_of
-from ..order.order import RULES, Order
+from ..order.hashing import short_digest
+from ..order.order import Order
 from ..order.packing import pack
-from ..order.per_rank import PackSchedule, PerRankSchedule
-from ..order.schedule import Schedule
+from ..order.schedule import PackSchedule, PerRankSchedule, SameBucketSchedule, Schedule
+from ..stored import rules as stored_rules
 from ..tensors.dtypes import Dtypes
 from . import buckets
 from .chain import Chain
@@ -29,29 +29,25 @@ def compile(
     pipe: AnyPipe,
     seed: int = 0,
     fixed_epoch: int | Literal["auto"] | None = None,
+    bad_files: BadFilePolicy | None = None,
     problems: list[SampleError] | None = None,
-    spare: float = 0,
-    drops_bad: bool = False,
 ) -> "Plan":
-    """Run the table stages.
-
-    With a list of `problems`, bad rows go there instead of raising. Up to `spare` bad files stay in each table, where
-    what it needs of them is known, for a loader that replaces their samples. With `drops_bad` they are left out.
-    """
-    return Plan(Chain(pipe.stages), built_tables(pipe, problems, spare, drops_bad), seed, fixed_epoch)
+    """Run the table stages of `pipe`, and return its plan. By default a bad file raises."""
+    bad_files = bad_files or BadFilePolicy(collected=problems)
+    return Plan(Chain(pipe.stages), built_tables(pipe, bad_files), seed, fixed_epoch)
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Each part is worked out when it is first asked for."""
+    """A pipe's tables, and everything that follows from them. Each property is computed on first use."""
 
     chain: Chain
     tables: list[BuiltTable]
     seed: int
     given_epoch: int | Literal["auto"] | None
-    rules: int = RULES
+    rules: int = stored_rules.RULES
     _older: dict[int, "Plan"] = field(default_factory=dict, init=False)
-    _schedules: dict[int, Schedule | PerRankSchedule] = field(default_factory=dict, init=False)
+    _schedules: dict[int, Schedule] = field(default_factory=dict, init=False)
 
     @cached_property
     def sources(self) -> list[PlannedSource]:
@@ -60,14 +56,15 @@ class Plan:
             casts = [stage.declare().casts_to for stage in (*(stage for stage, _ in stages), *self.chain.after)]
             require_clear_numbers(built.table, [name for cast in casts if isinstance(cast, Mapping) for name in cast])
             planned = with_noise_keys([stage.prepared(built.context.storage) for stage, _ in stages], "sample")
-            guarded = [own._replace(later=later) for own, (_, later) in zip(planned, stages, strict=True)]
+            guarded = [stage._replace(later=later) for stage, (_, later) in zip(planned, stages, strict=True)]
             found.append(PlannedSource(built.table, built.context.storage, guarded))
         return found
 
     @cached_property
     def quotas(self) -> list[int]:
+        """The number of samples that an epoch draws from each source."""
         sizes = [x.total if x else len(built.table) for built, x in zip(self.tables, self.strata, strict=True)]
-        return quotas_of(self.chain, sizes, capped=self.rules > 1)
+        return quotas_of(self.chain, sizes, capped=self.rules >= stored_rules.CAPPED_MIXES)
 
     @cached_property
     def strata(self) -> list[Strata | None]:
@@ -78,16 +75,16 @@ class Plan:
         if rules == self.rules:
             return self
         if rules not in self._older:
-            tables = [
-                replace(x, table=x.table.without(RECORD)) if RECORD in x.table.data.column_names else x
-                for x in self.tables
-            ]
+            tables = list(self.tables)
+            for number, built in enumerate(tables):
+                if (table := stored_rules.table_under(rules, built.table)) is not built.table:
+                    tables[number] = replace(built, table=table)
             self._older[rules] = replace(self, rules=rules, tables=tables)
         return self._older[rules]
 
     def older_variants(self) -> list["Plan"]:
         """Return the plans under older rules that have other keys, buckets or quotas than this one."""
-        found = [self.under(2)] if any(RECORD in built.table.data.column_names for built in self.tables) else []
+        found = [self.under(2)] if any(stored_rules.has_record_keys(built.table) for built in self.tables) else []
         with suppress(RecipeError):
             if (self.chain.order.apart or self.under(1).quotas != self.quotas) and self.under(1).fingerprint:
                 found.append(self.under(1))
@@ -98,24 +95,24 @@ class Plan:
         """The epoch whose order and noise every pass has. By default that is 0 for validation, and otherwise none."""
         if self.given_epoch != "auto":
             return self.given_epoch
-        is_held_out = all(any(split[0] != "train" for split in built.table.splits) for built in self.tables)
-        return 0 if is_held_out and self.rules > 2 else None
+        is_held_out = all(any(split.side != "train" for split in built.table.splits) for built in self.tables)
+        return 0 if is_held_out and self.rules >= stored_rules.FIXED_VALIDATION else None
 
     @property
     def samples(self) -> int:
-        """Of an epoch."""
+        """The number of samples in one epoch."""
         return sum(self.quotas)
 
     @cached_property
     def order(self) -> Order:
-        told = self.chain.order
-        apart = as_list(told.apart if self.rules > 1 else None)
-        groups = buckets.make_buckets(self.sources, self.quotas, as_list(told.by), told.window, apart, self.strata)
-        return Order(groups, self.seed, told.shuffle, told.window, self.rules)
+        settings = self.chain.order
+        by, apart = as_list(settings.by), as_list(settings.apart if self.rules >= stored_rules.APART_BUCKETS else None)
+        groups = buckets.make_buckets(self.sources, self.quotas, by, settings.window, apart, self.strata)
+        return stored_rules.order_under(self.rules, groups, self.seed, settings.shuffle, settings.window)
 
     @cached_property
     def sizes(self) -> list[int]:
-        """Of each bucket's batch, on one rank."""
+        """The batch size of each bucket, on one rank."""
         if not self.samples:
             sources = ", ".join(built.table.where_from() for built in self.tables)
             raise RecipeError(f"the pipe has no samples. Check its filters, split and weights ({sources}).")
@@ -127,7 +124,7 @@ class Plan:
 
     @cached_property
     def after_collate(self) -> tuple[Dtypes, list[RowsStage | DeviceStage]]:
-        """The cast that `collate` can apply already, as no stage before it looks at values, and the stages left."""
+        """The cast that `collate` can apply early, because no stage before it reads values, and the other stages."""
         stages, renamed = self.chain.after, False
         for place, stage in enumerate(stages):
             declared = stage.declare()
@@ -146,12 +143,12 @@ class Plan:
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
-        """What decides the order, and nothing else. The names are part of the state format."""
-        told, names = self.chain.order, self.chain.names()
+        """The values that decide the order, and no others. The names are part of the state format."""
+        packing, names = self.chain.order.packing, self.chain.names()
         numbered = [built.digests[1] for built in self.tables if built.digests[1]]
         contents = [built.contents for built in self.tables]
-        splits = [short_digest([split[:4] for split in built.table.splits])[:8] for built in self.tables]
-        found = {
+        splits = [short_digest([split.arguments for split in built.table.splits])[:8] for built in self.tables]
+        found: dict[str, Any] = {
             "seed": self.seed,
             "samples": sum(len(built.table) for built in self.tables),
             "keys": short_digest([built.digests[0] for built in self.tables]),
@@ -160,61 +157,44 @@ class Plan:
             "fixed_epoch": self.fixed_epoch,
             "buckets": buckets.digest(self.order.buckets),
             "weights": short_digest([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
-            "packs": told.packing and short_digest([told.packing.max_tokens, self.lengths, self._packed_together]),
+            "packs": packing and short_digest([packing.max_tokens, self.lengths, self._packed_together]),
             "contents": short_digest(contents) if any(contents) and None not in contents else None,
             "splits": dict(sorted(Counter(splits).items())),
         }
-        return (
-            found
-            | ({"records": short_digest(numbered)} if numbered else {})
-            | ({"names": short_digest(names)} if any(names) else {})
-        )
+        if numbered:
+            found["records"] = short_digest(numbered)
+        if any(names):
+            found["names"] = short_digest(names)
+        return found
 
-    def schedule(self, world_size: int) -> Schedule | PerRankSchedule:
-        """Of a whole epoch."""
+    def schedule(self, world_size: int) -> Schedule:
+        """Return the schedule of a whole epoch."""
         if world_size not in self._schedules:
             schedule = self.schedule_of(self.order, world_size)
             if not len(schedule):
-                largest = max(bucket.total for bucket in self.order.buckets)
-                cause = (
-                    f"the samples do not make a batch for each of {world_size} ranks"
-                    if self.chain.order.per_rank
-                    else f"the largest bucket has {largest:,} samples, and a step of all {world_size} ranks takes "
-                    f"{min(self.sizes) * world_size:,} or more"
+                raise RecipeError(
+                    f"drop_last leaves no batch: {schedule.why_empty()}. Lower the batch size or unset drop_last."
                 )
-                raise RecipeError(f"drop_last leaves no batch: {cause}. Lower the batch size or unset drop_last.")
             self._schedules[world_size] = schedule
         return self._schedules[world_size]
 
-    def schedule_of(self, order: Order, world_size: int) -> Schedule | PerRankSchedule:
-        """For its own order, or that of a segment."""
-        told, sizes = self.chain.order, self.sizes
-        totals, seed = [bucket.total for bucket in order.buckets], order.seed if order.shuffle else None
-        if told.packing is not None:
-            kinds = pack(self.lengths, totals, told.packing.max_tokens, self._packed_together)
-            return PackSchedule(kinds, totals, self.drop_last, seed, world_size)
-        if told.per_rank:
-            return PerRankSchedule(totals, sizes, self.drop_last, seed, world_size)
-        return Schedule(totals, [size * world_size for size in sizes], self.drop_last, seed, world_size)
-
-    def global_batch(self, world_size: int) -> str:
-        """A digest of what divides an epoch into steps."""
-        if self.chain.order.per_rank:
-            return short_digest([self.drop_last, "per rank", world_size, *self.sizes])
-        return short_digest([self.drop_last, *(size * world_size for size in self.sizes)])
+    def schedule_of(self, order: Order, world_size: int) -> Schedule:
+        """Build the schedule for the plan's order or a segment's. No other code knows the kinds of schedule."""
+        settings, totals = self.chain.order, [bucket.total for bucket in order.buckets]
+        arguments = totals, self.sizes, self.drop_last, order.seed if order.shuffle else None, world_size
+        if settings.packing is not None:
+            layouts = pack(self.lengths, totals, settings.packing.max_tokens, self._packed_together)
+            return PackSchedule(*arguments, layouts)
+        return PerRankSchedule(*arguments) if settings.per_rank else SameBucketSchedule(*arguments)
 
     def epoch_of(self, epoch: int) -> int:
-        """Whose order and noise a pass has."""
+        """Return the epoch whose order and noise pass number `epoch` uses."""
         return epoch if self.fixed_epoch is None else self.fixed_epoch
 
     @cached_property
     def _packed_together(self) -> list[list[int]]:
-        """The buckets that differ only in their length."""
+        """The groups of buckets that differ only in their length, and so may share a pack."""
         groups: dict[str, list[int]] = {}
         for number, bucket in enumerate(self.order.buckets):
             groups.setdefault(repr(bucket.label[:-1]), []).append(number)
         return list(groups.values())
-
-
-def short_digest(value: object) -> str:
-    return f"{key_of(value):016x}"

@@ -1,4 +1,4 @@
-"""Each source with its sample stages, ready to run."""
+"""Holds each source together with its sample stages and their noise keys."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from ..stored.names import noise_key
 class PlannedStage(NamedTuple):
     stage: RowsStage
     noise_key: object = None
-    later: Sequence[TableStage] = ()  # written after it, though they ran before it
+    later: Sequence[TableStage] = ()  # the table stages that are written after it, although they run first
     occurrence: int = 0  # how many earlier stages have the same key, whether they are random or not
 
 
@@ -26,7 +26,7 @@ class PlannedSource:
 
 
 def with_noise_keys(stages: Sequence[RowsStage], level: str) -> list[PlannedStage]:
-    """Noise is keyed by a stage's own key, and by how many random stages with the same key come before it."""
+    """Key each stage's noise by its `noise_key`, and by the number of earlier random stages with the same key."""
     counts: Counter[tuple[str, ...]] = Counter()
     occurrences: Counter[tuple[str, ...]] = Counter()
     found = []

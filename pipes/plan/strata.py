@@ -1,4 +1,4 @@
-"""Weights for each sample. Rows of one weight and class are a stratum, which an epoch draws a fixed count of."""
+"""Groups weighted rows into strata of one weight and class. An epoch draws a fixed count from each stratum."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ class Strata:
     total: int  # the samples of one pass
 
     def split(self, rows: Ints | None) -> Iterator[tuple[int, Ints]]:
-        """Each stratum among `rows` that has a weight, with its rows."""
+        """Yield each stratum among `rows` that has a positive weight, with its rows."""
         rows = np.arange(len(self.codes)) if rows is None else rows
         rows = rows[np.argsort(self.codes[rows], kind="stable")]
-        for own in np.split(rows, np.flatnonzero(np.diff(self.codes[rows])) + 1):
-            if self.weights[stratum := int(self.codes[own[0]])]:
-                yield stratum, own
+        for members in np.split(rows, np.flatnonzero(np.diff(self.codes[rows])) + 1):
+            if self.weights[stratum := int(self.codes[members[0]])]:
+                yield stratum, members
 
 
 def strata_of(table: Table) -> Strata | None:
@@ -39,7 +39,7 @@ def strata_of(table: Table) -> Strata | None:
     if len(pairs) > MAX_STRATA:
         raise RecipeError(
             f"the samples of {table.where_from()} have {len(pairs):,} different weights and classes, and "
-            f"{MAX_STRATA:,} are the most. Round them with derive."
+            f"the limit is {MAX_STRATA:,}. Round them with derive."
         )
     strata = [(pair >> 32, Fraction(texts[pair & 0xFFFFFFFF])) for pair in pairs.tolist()]
     totals: dict[int, Fraction] = defaultdict(Fraction)

@@ -1,1 +1,1 @@
-"""The names and rules that stored data depends on. Nothing here may change once it has been released."""
+"""Defines every stored format, with its frozen names and its migrations. A released format never changes."""

@@ -1,4 +1,4 @@
-"""Samples' keys as 64-bit numbers, by which two versions of the data are compared. Part of the ledger's format."""
+"""Hashes samples' keys to 64 bits, to compare two versions of the data. The hashes are part of the ledger's format."""
 
 from dataclasses import dataclass, replace
 
@@ -10,13 +10,14 @@ from ..core.shards import ShardRows
 from ..core.table import NAME, RECORD, TEXT, Mask, Table
 from ..order.hashing import Ints, Words, words
 from ..storage.signatures import unsigned_column
+from .rules import has_record_keys
 
 _SAMPLE = 2048  # hashes from which an overlap is estimated
 
 
 @dataclass(frozen=True)
 class KeyHashes:
-    """Consecutive rows of one file are one entry, so shards cost next to nothing."""
+    """The key hashes of one source. Consecutive rows of a file share one entry, so shards take little space."""
 
     names: Words
     firsts: Ints | None = None  # None where samples are not rows of files
@@ -37,8 +38,8 @@ class KeyHashes:
         contents = np.zeros_like(self.names) if self.contents is None else self.contents
         return set() if self.lengths is None else set(zip(self.names.tolist(), contents.tolist(), strict=True))
 
-    def apart_from(self, shards: set[tuple[int, int]]) -> "KeyHashes":
-        """Give other hashes to the shards that have been written again, so that they count as removed."""
+    def rehash_rewritten(self, shards: set[tuple[int, int]]) -> "KeyHashes":
+        """Give other hashes to the shards that have been written duplicates, so that they count as removed."""
         if self.contents is None:
             return self
         names = {name for name, _ in shards}
@@ -50,7 +51,7 @@ class KeyHashes:
 
     @classmethod
     def _of_keys(cls, table: Table) -> "KeyHashes":
-        has_keys = RECORD in table.data.column_names
+        has_keys = has_record_keys(table)
         if table.identifying:  # its positions only number the records, and shift when one is removed
             hashes = np.zeros(len(table), np.uint64)
             for name in table.identifying:
@@ -69,7 +70,7 @@ class KeyHashes:
         return cls(names[starts], rows[starts].astype(np.int64), np.diff(starts, append=len(rows)))
 
     def files(self) -> Words:
-        """For each row, the hash of its key without the row's number."""
+        """Return the hash of each row's key without its row number."""
         return self.names if self.lengths is None else np.repeat(self.names, self.lengths)
 
     def hashes(self) -> Words:
@@ -80,13 +81,15 @@ class KeyHashes:
 
 
 class HashIndex:
-    """Rows by their hash. Those with equal ones are told apart by their order."""
+    """Finds rows by their hash. Rows with equal hashes are distinguished by their order."""
 
     def __init__(self, hashes: Words) -> None:
         ordered, rows = _sorted(hashes)
-        if len(again := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
+        if len(duplicates := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
             hashes = hashes.copy()
-            hashes[rows[again]] = words(ordered[again], again - np.searchsorted(ordered, ordered[again]))
+            hashes[rows[duplicates]] = words(
+                ordered[duplicates], duplicates - np.searchsorted(ordered, ordered[duplicates])
+            )
             ordered, rows = _sorted(hashes)
         self.hashes, self.rows = ordered, rows
 
@@ -94,24 +97,24 @@ class HashIndex:
         return len(self.hashes)
 
     def common(self, other: "HashIndex") -> tuple[Ints, Ints]:
-        """The rows, here and there, that both have."""
+        """Return the rows of this index and of `other` whose hashes are in both."""
         found, places = other.find(self.hashes)
         return self.rows[found], other.rows[places[found]]
 
     def overlap(self, other: "HashIndex") -> float:
-        """About how many hashes both have."""
+        """Estimate the number of hashes that are in both indexes."""
         small, large = sorted((self, other), key=len)
         return float(large.find(small.hashes[:_SAMPLE])[0].mean()) * len(small) if len(small) else 0
 
     def find(self, hashes: Words) -> tuple[Mask, Ints]:
-        """Whether each is among its `hashes`, and where."""
-        own = self.hashes
-        places = np.searchsorted(own, hashes).clip(max=len(own) - 1)
-        return own[places] == hashes if len(own) else np.zeros(len(hashes), bool), places
+        """Return whether each of `hashes` is in the index, and its place in `self.hashes`."""
+        places = np.searchsorted(self.hashes, hashes).clip(max=len(self) - 1)
+        found = self.hashes[places] == hashes if len(self) else np.zeros(len(hashes), bool)
+        return found, places
 
 
 def _sorted(hashes: Words) -> tuple[Words, Ints]:
-    """And a stable `argsort`. It is several times quicker to sort numbers whose last bits hold their row."""
+    """Return the sorted hashes and their rows. Sorting with the row in the low bits is much faster than `argsort`."""
     bits = np.uint64(len(hashes).bit_length())
     both = hashes >> bits << bits | np.arange(len(hashes), dtype=np.uint64)
     both.sort()

@@ -1,4 +1,4 @@
-"""A stage's arguments in the form that enters the fingerprints of `precompute`."""
+"""Converts a stage's arguments to the form that enters the fingerprints of `precompute`."""
 
 import dataclasses
 import os

@@ -118,7 +118,7 @@ def change_something():
             train(loader, path, **options)
 
     halved = {"gradient_accumulation_steps": 6, "out": "halved"}  # the same samples in an optimizer step
-    with pytest.warns(lp.PipeWarning, match="goes on at epoch 1, batch 6"):
+    with pytest.warns(lp.PipeWarning, match="at epoch 1, batch 6"):
         rest = train(train_loader(batch=2), path, strict=False, **halved)
     samples = [[[n for batch in batches for n in batch] for batches, *_ in run] for run in (rest, whole[4:])]
     assert samples[0] == samples[1]

@@ -77,8 +77,8 @@ def test_a_killed_worker_is_an_error_and_loses_nothing(launch, method):
 def lose_a_writer():
     loader = make(workers=1)
     next(batches := iter(loader))
-    worker, reader = psutil.Process(workers()[0]), loader._executor._processes._reader
-    until(lambda: loader._executor._processes._prefetcher._ready.qsize() == AHEAD, "the thread to stop reading")
+    worker, reader = psutil.Process(workers()[0]), loader._driver._executor._processes._reader
+    until(lambda: loader._driver._executor._processes._prefetcher._ready.qsize() == AHEAD, "the thread to stop reading")
     until(reader.poll, "the start of a message")
     worker.suspend()
     threads = [Path(f"/proc/{worker.pid}/task/{thread.id}/status") for thread in worker.threads()]

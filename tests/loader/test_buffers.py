@@ -84,7 +84,7 @@ def test_without_memfd_torch_shares_the_batches(pipe, monkeypatch):
 
 
 def shared_bytes(loader):
-    return os.fstat(loader._executor._processes.memory._descriptor).st_blocks * 512
+    return os.fstat(loader._driver._executor._processes.memory._descriptor).st_blocks * 512
 
 
 @pytest.mark.parametrize("persistent", [True, False])
@@ -96,7 +96,7 @@ def test_memory_and_descriptors_stay_flat(pipe, persistent):
             next(iter(loader))  # what an abandoned pass had in flight is given back too
             assert all(map(intact, loader))
         batch = next(iter(loader))
-        workers = [psutil.Process(worker.pid) for worker in loader._executor._processes._workers]
+        workers = [psutil.Process(worker.pid) for worker in loader._driver._executor._processes._workers]
         mappings = Path("/proc/self/maps").read_text().count("memfd:latentpipes")
         assert intact(batch)
         return process.num_fds() + max(w.num_fds() for w in workers), mappings, shared_bytes(loader)

@@ -120,7 +120,7 @@ def test_a_new_iterator_voids_the_old_one(epochs):
     old = iter(loader)
     next(old)
     new = iter(loader)
-    with pytest.raises(lp.StateError, match="void"):
+    with pytest.raises(lp.StateError, match="Iterate over the loader again"):
         next(old)
     assert_same(list(new), epochs[0][1:])
 

@@ -74,7 +74,7 @@ def test_the_other_choices(after):
     next(iter(first))
     with pytest.raises(lp.StateError, match="on_change='continue'"):
         after(first, table(range(21)), on_change="raise")
-    with pytest.warns(lp.PipeWarning, match="passes over 18 samples"):
+    with pytest.warns(lp.PipeWarning, match="skips 18 samples"):
         assert after(first, table(range(21)), on_change="next_epoch", ledger=None).epoch == 1
     with pytest.raises(lp.RecipeError, match="needs a ledger"):
         after(first, table(range(21)), ledger=None)

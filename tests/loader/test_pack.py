@@ -63,7 +63,7 @@ def test_patches_over_frames_and_an_image_that_cannot_have_them(pipe, stored):
     )
     for batch in lp.Loader(clips.drop("text")):
         assert_same(batch["z"], torch.cat([patches(stored[n]["z"], (2, 2, 2))[0] for n in ids([batch])]))
-    with pytest.raises(lp.RecipeError, match=r"safetensors of .*no shape that divides into patches"):
+    with pytest.raises(lp.RecipeError, match=r"safetensors of .*into patches of"):
         lp.Loader(pipe.pack(99, "shape", fields={"z": (2, 2, 2)}))
 
 
@@ -97,7 +97,7 @@ def test_what_cannot_work_is_refused(pipe):
         pipe.pack(30, pad_to=8)
     with pytest.raises(lp.SampleError, match=r"safetensors: z is .* allows it 2"):
         list(lp.Loader(pipe.derive("tokens", fn=lambda row: 2).pack(32, fields=FIELDS)))
-    with pytest.raises(lp.StateError, match="packed otherwise"):
+    with pytest.raises(lp.StateError, match="packed"):
         wider = lp.Loader(pipe.pack(40, "shape", fields=FIELDS))
         wider.load_state_dict(lp.Loader(pipe.pack(32, "shape", fields=FIELDS)).state_dict())
 

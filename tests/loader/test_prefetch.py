@@ -70,7 +70,7 @@ def test_the_timeout_counts_only_while_the_trainer_waits(tmp_path):
 
     loader = lp.Loader(numbers(2).map(slow), num_workers=1, timeout=60)
     next(batches := iter(loader))
-    loader._executor.options.timeout = 1
+    loader._driver._executor.options.timeout = 1
     time.sleep(1.2)
     (tmp_path / "go").touch()
     assert ids(batches) == [1]

@@ -4,25 +4,34 @@ import numpy as np
 import pytest
 
 from latentpipes.order.order import Bucket, Order, Part
-from latentpipes.order.schedule import Schedule, Step
+from latentpipes.order.packing import pack
+from latentpipes.order.schedule import PackSchedule, PerRankSchedule, SameBucketSchedule
 
 
+def cursors_after(schedule, cursor):
+    return [share.after for share in schedule.shares(cursor, cursor.epoch, 0)]
+
+
+@pytest.mark.parametrize("kind", [SameBucketSchedule, PerRankSchedule, PackSchedule])
 @pytest.mark.parametrize("case", range(60))
-def test_skipping_reaches_the_cursor_that_walking_does(case):
+def test_skipping_reaches_the_cursor_that_walking_does(case, kind):
     pick = random.Random(case)
     totals = [pick.randint(1, 40) for _ in range(pick.randint(1, 5))]
-    schedule = Schedule(totals, [pick.randint(1, 7) for _ in totals], case % 3 == 0, pick.choice([None, case]))
-    cursors = [schedule.start(2), *(after for _, after in schedule.walk(schedule.start(2), 2))]
+    sizes = [pick.randint(1, 7) for _ in totals]
+    layouts = [pack(sizes, totals, 12, [range(len(totals))])] if kind is PackSchedule else []
+    schedule = kind(totals, sizes, case % 3 == 0, pick.choice([None, case]), pick.randint(1, 3), *layouts)
+    cursors = [schedule.start(2), *cursors_after(schedule, schedule.start(2))]
     assert len(cursors) == len(schedule) + 1
-    assert sum(cursors[-1].done) == sum(totals) - schedule.dropped(cursors[0])
+    if kind is SameBucketSchedule or not schedule.drop_last:  # the others only estimate what they drop
+        assert sum(cursors[-1].done) == sum(totals) - schedule.dropped()
     for first in (0, len(cursors) // 2):
-        assert [after for _, after in schedule.walk(cursors[first], 2)] == cursors[first + 1 :]
+        assert cursors_after(schedule, cursors[first]) == cursors[first + 1 :]
         assert [schedule.skip(cursors[first], 2, count) for count in range(len(cursors) - first)] == cursors[first:]
 
 
 def test_buckets_take_turns_through_the_epoch_and_differently_each_epoch():
-    schedule = Schedule([400, 100], [2, 2], False, 0)
-    turns = [[step.bucket for step, _ in schedule.walk(schedule.start(epoch), epoch)] for epoch in (0, 1)]
+    schedule = SameBucketSchedule([400, 100], [2, 2], False, 0, 1)
+    turns = [[share.spans[0].bucket for share in schedule.shares(schedule.start(epoch), epoch, 0)] for epoch in (0, 1)]
     assert turns[0] != turns[1]
     assert all(9 <= sum(turns[0][start : start + 50]) <= 11 for start in range(0, 250, 50))
 
@@ -32,7 +41,9 @@ def test_buckets_take_turns_through_the_epoch_and_differently_each_epoch():
     [(8, [[0, 1], [2, 3], [4, 5], [6, 7]]), (5, [[0, 1], [2], [3], [4]]), (3, [[0], [1], [2], [0]]), (1, [[0]] * 4)],
 )
 def test_a_short_step_is_split_evenly_and_padded_only_where_a_rank_would_get_nothing(length, shares):
-    assert [list(Step(0, 0, length).share(rank, 4)) for rank in range(4)] == shares
+    schedule = SameBucketSchedule([length], [2], False, None, 4)
+    spans = [next(schedule.shares(schedule.start(0), 0, rank)).spans[0] for rank in range(4)]
+    assert [list(range(start, start + count)) for _, start, count in spans] == shares
 
 
 @pytest.mark.parametrize("window", [1, 2, 5])

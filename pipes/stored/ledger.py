@@ -1,4 +1,4 @@
-"""The ledger: a folder or URL of files that never change, each with some arrays and a few facts."""
+"""Reads and writes the files of a ledger. Each holds JSON data and arrays, and never changes."""
 
 import hashlib
 import io
@@ -20,15 +20,14 @@ from .state import StateMismatch
 
 _MAGIC = b"latentpipes ledger 1\n"
 _CHECKSUM = 16  # bytes
-_WAY_OUT = "Or pass strict=False, to start the next epoch on the data as it is now."
 
 
 class LedgerEntry(NamedTuple):
-    facts: Any  # what JSON holds
-    arrays: Mapping[str, NDArray[Any]]  # of whole numbers from 0 up
+    facts: Any  # JSON data
+    arrays: Mapping[str, NDArray[Any]]  # of non-negative integers
 
     def payload(self) -> bytes:
-        """Equal for equal entries, on any machine."""
+        """Serialize the entry. The bytes are the same on every machine."""
         arrays = {
             name: x.astype(np.min_scalar_type(int(x.max(initial=0))).newbyteorder("<"), copy=False)
             for name, x in self.arrays.items()
@@ -38,6 +37,8 @@ class LedgerEntry(NamedTuple):
 
 
 class Ledger:
+    """A folder or URL in which a loader records each version of its data."""
+
     def __init__(self, root: paths.PathLike, storage: Storage) -> None:
         self.root = paths.normalize(root)
         if paths.is_web(self.root):
@@ -45,28 +46,29 @@ class Ledger:
         self._options = storage.options_for(self.root) if paths.is_url(self.root) else {}
 
     def has(self, name: str) -> bool:
-        with self._reaching(name) as (system, path):
+        with self._file_system(name) as (system, path):
             return bool(system.exists(path))
 
     def add(self, entry: LedgerEntry, kind: str) -> str:
-        """Write it under a name that its content decides."""
+        """Write `entry` under a name that is a digest of its content, and return the name."""
         payload = entry.payload()
         self._write(name := f"{kind}-{hashlib.blake2b(payload, digest_size=8).hexdigest()}", payload)
         return name
 
     def write(self, name: str, entry: LedgerEntry) -> None:
-        if not self.has(name):  # another rank may have been quicker
+        if not self.has(name):  # another rank may have written it while the entry was computed
             self._write(name, entry.payload())
 
-    def read(self, name: str, cure: str) -> LedgerEntry:
-        """`cure` says how to make the file again."""
-        with self._reaching(name) as (system, path):
+    def read(self, name: str, fix: str) -> LedgerEntry:
+        """Read a file. If it is missing or damaged, the error includes `fix`, which says how to recreate it."""
+        with self._file_system(name) as (system, path):
             data = memoryview(system.cat_file(path)) if system.exists(path) else None
         start = len(_MAGIC) + _CHECKSUM
         if data is None or data[:start] != _MAGIC + _checksum(name, data[start:]):
             raise StateMismatch(
                 f"the state needs {redact(self._path(name))}, which is {'missing' if data is None else 'damaged'}. "
-                f"Give the ledger that the run had, restore that file from a copy, or {cure}. {_WAY_OUT}"
+                f"Give the ledger that the run had, restore that file from a copy, or {fix}. "
+                "Or pass strict=False to start the next epoch on the current data."
             )
         size = int.from_bytes(data[start : start + 8], "little")
         payload = io.BytesIO(pa.decompress(data[start + 8 :], size, "zstd", asbytes=True))
@@ -75,10 +77,10 @@ class Ledger:
         return LedgerEntry(facts, arrays)
 
     def _write(self, name: str, payload: bytes) -> None:
-        """A reader sees all of the file or none of it."""
+        """Write a file atomically."""
         body = len(payload).to_bytes(8, "little") + pa.compress(payload, "zstd", asbytes=True)
         data = _MAGIC + _checksum(name, body) + body
-        with self._reaching(name) as (system, path):
+        with self._file_system(name) as (system, path):
             if not paths.is_url(self.root):
                 os.makedirs(self.root, exist_ok=True)
                 write_file(path, data)
@@ -93,7 +95,7 @@ class Ledger:
         return f"{self.root}/{name}.ledger"
 
     @contextmanager
-    def _reaching(self, name: str) -> Iterator[tuple[Any, str]]:
+    def _file_system(self, name: str) -> Iterator[tuple[Any, str]]:
         import fsspec
 
         try:
@@ -104,7 +106,7 @@ class Ledger:
             raise
         except ImportError as error:
             raise MissingPackageError(f"The ledger {redact(self.root)} needs another package: {error}") from None
-        except Exception as error:  # each file system has errors of its own
+        except Exception as error:  # each file system raises different errors
             raise StorageError(
                 redact(
                     f"the ledger {self.root} cannot be used: {error!r}. Every rank must be able to read and write it."

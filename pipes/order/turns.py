@@ -1,0 +1,64 @@
+"""Decides in which order the buckets take their turns in an epoch."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .hashing import Ints, Words, fractions, key_of, words
+
+
+class Turns:
+    """Interleaves queues of `totals` items. A turn takes up to `sizes` items from one queue.
+
+    A queue's next turn is due at the fraction of the queue that it reaches, and the earliest is next. With a `seed`
+    the due times are jittered, so the turns vary by epoch. `done` is the number of items taken from each queue.
+    """
+
+    def __init__(self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None) -> None:
+        self.totals = np.array(totals, np.int64)
+        self.sizes = np.array(sizes, np.int64)
+        self._drop_last, self._seed = drop_last, seed
+        self._queues = np.arange(len(totals))
+
+    def left(self, done: Sequence[int]) -> Ints:
+        """Return the number of turns that each queue has left."""
+        rest = self.totals - done
+        return rest // self.sizes if self._drop_last else -(-rest // self.sizes)
+
+    def upcoming(self, done: Sequence[int], epoch: int, count: int) -> Ints:
+        """Return the queue of each of the next `count` turns."""
+        taken = np.minimum(self.left(done), count)
+        queues = np.repeat(self._queues, taken)
+        numbers = np.arange(len(queues)) - np.repeat(np.cumsum(taken) - taken, taken)
+        due = self._due(self._keys(epoch), queues, np.array(done)[queues] + numbers * self.sizes[queues])
+        return queues.take(np.argsort(due, kind="stable")[:count])
+
+    def counts(self, done: Sequence[int], epoch: int, count: int) -> Ints:
+        """Return how many of the next `count` turns each queue gets."""
+        if len(done) == 1:
+            return np.minimum(self.left(done), count)
+        return np.bincount(self.upcoming(done, epoch, count), minlength=len(done))
+
+    def walk(self, done: Sequence[int], epoch: int) -> Iterator[int]:
+        """Yield the queue of each remaining turn, computing one at a time."""
+        keys, left, taken = self._keys(epoch), self.left(done).tolist(), np.array(done)
+        due = np.where(left, self._due(keys, self._queues, taken), np.inf)
+        for _ in range(sum(left)):
+            queue = int(due.argmin())
+            left[queue] -= 1
+            if not left[queue]:
+                due[queue] = np.inf
+            elif len(left) > 1:
+                taken[queue] += self.sizes[queue]
+                due[queue] = self._due(keys, np.array([queue]), taken[queue : queue + 1])[0]
+            yield queue
+
+    def _keys(self, epoch: int) -> Words:
+        return words(key_of("schedule", self._seed, epoch), self._queues)
+
+    def _due(self, keys: Words, queues: Ints, done: Ints) -> NDArray[np.float64]:
+        totals = np.maximum(self.totals[queues], 1)  # a bucket can be empty in a segment
+        jitter = 0.5 if self._seed is None else fractions(words(keys[queues], done))
+        due: NDArray[np.float64] = (done + jitter * np.minimum(self.sizes[queues], totals - done)) / totals
+        return due
