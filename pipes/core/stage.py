@@ -20,7 +20,7 @@ from .collation import Collation
 from .context import TableContext
 from .functions import apply_function, wants_rng
 from .names import matching
-from .rows import CheckRun, Rows
+from .rows import Rows
 from .table import Table
 from .tokens import Packing
 from .trust import grant_credentials
@@ -39,7 +39,6 @@ class Declaration:
     writes_more: bool = False  # it may also write fields that it cannot name in advance
     needs_values: bool = False  # headers are not enough for it, so a quick check stops here
     loads: bool = False  # it opens the file or item that its first field names
-    ways: int = 1
     branches: bool = False  # it picks one of several options, and `check` runs it once for each
     arranges: bool = False  # it names, nests or pins tensors, and never reads their values
     casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
@@ -221,14 +220,6 @@ class RowsStage(Stage):
     def noise_key(self) -> Sequence[str]:
         """Return the names that seed this stage's draws. Saved states depend on them, so they must never change."""
         return [self.stage_name()]
-
-    def ways_for_check(self, rows: Rows) -> int:
-        """For a stage that declares several `ways`: how many this one sample has."""
-        return self.declare().ways
-
-    def steps_for_check(self, rows: Rows, quick: bool, way: int) -> Iterator["RowsStage"]:
-        rows.check = CheckRun(quick, way)
-        return self.check_steps(rows)
 
     def check_steps(self, rows: Rows) -> Iterator["RowsStage"]:
         """Yield the stages that `check` runs instead of this one, so that a random draw cannot hide a fault.

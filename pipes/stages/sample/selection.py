@@ -11,7 +11,7 @@ from ...core.arguments import as_list
 from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows, channel_dim, source_file
 from ...core.stage import Declaration, Fields, RowsStage
-from ...errors import PipeError, SampleError
+from ...errors import SampleError
 from ...tensors.lazy import Tensorlike
 from ...tensors.ref import Ref
 from ...tensors.tree import TENSORS, from_numpy, materialize
@@ -58,16 +58,10 @@ class Choose(RowsStage):
 
     def declare(self) -> Declaration:
         reads = [name for group in self._groups() for name in as_list(group)]
-        return Declaration(reads, [*as_list(self.to), *as_list(self.report)], ways=2, branches=True)
+        return Declaration(reads, [*as_list(self.to), *as_list(self.report)], branches=True)
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.to)]
-
-    def ways_for_check(self, rows: Rows) -> int:
-        try:
-            return sum(map(bool, self._weights([_options(rows, group)[0] for group in self._groups()])))
-        except PipeError:  # which running it reports
-            return 1
 
     def _weights(self, options: Sequence[Sequence[tuple[int | str, Any]]]) -> list[float]:
         """Return the weight of each of a sample's options, which is 0 where the first group holds None."""
