@@ -1,4 +1,4 @@
-"""The rows of shards, known by their counts alone until a stage needs a column of them."""
+"""Represents the rows of shards by their counts alone, until a stage needs a real column."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ TEXT = pa.large_string()
 
 
 def shard_columns(names: Sequence[str], counts: Sequence[int]) -> tuple[pa.Array, pa.Array]:
-    """For files with `counts` rows each: every row's file and its number there, in at most eight bytes."""
+    """Return each row's file name and row number, for files with `counts` rows. A row takes at most eight bytes."""
     codes = np.repeat(np.arange(len(names), dtype=np.int16 if len(names) < 1 << 15 else np.int32), counts)
     rows = np.empty(len(codes), np.int32 if max(counts, default=0) < 1 << 31 else np.int64)
     start = 0
@@ -24,7 +24,7 @@ def shard_columns(names: Sequence[str], counts: Sequence[int]) -> tuple[pa.Array
 
 
 class ShardRows:
-    """Stands for the Arrow table whose columns `names` say each row's shard, and whose `numbers` say its row there."""
+    """Acts as an Arrow table whose columns `names` hold each row's shard, and `numbers` its row number there."""
 
     def __init__(
         self, shards: Sequence[str], counts: Sequence[int], names: Sequence[str], numbers: Sequence[str]
@@ -35,6 +35,7 @@ class ShardRows:
         self.column_names = [name for pair in zip(names, numbers, strict=True) for name in pair]
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return the shard number and the row number in that shard, for each of the table's `rows`."""
         shards = self.edges.searchsorted(rows, "right") - 1
         return shards, rows - self.edges[shards]
 

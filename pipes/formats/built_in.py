@@ -1,4 +1,4 @@
-"""The formats that come with the library, registered as an outside one would be."""
+"""Registers the built-in formats, in the same way as a user's format."""
 
 import gzip
 import io
@@ -46,11 +46,8 @@ class Safetensors(Format):
         with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             length = int.from_bytes(file.read(0, 8), "little")
             entries = json.loads(file.read(8, length))
-            return (
-                8
-                + length
-                + int(max(entry["data_offsets"][1] for name, entry in entries.items() if name != "__metadata__"))
-            )
+            ends = [entry["data_offsets"][1] for name, entry in entries.items() if name != "__metadata__"]
+            return 8 + length + int(max(ends))
         return None
 
 
@@ -63,15 +60,11 @@ class Numpy(Format):
 
     def declared_size(self, file: File) -> int | None:
         head, npy = io.BytesIO(file.read(0, min(file.size, 4096))), cast(Any, np.lib.format)
-        with suppress(Exception):  # the header is Python source, and the parser has many ways to fail
-            shape, _, dtype = (
-                npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
-            )(head)
-            return (
-                int(head.tell() + math.prod(shape) * dtype.itemsize)
-                if dtype.isnative and dtype.kind in "biufc"
-                else None
-            )
+        with suppress(Exception):  # the header is Python source, and its parser can raise almost anything
+            read_array_header = npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
+            shape, _, dtype = read_array_header(head)
+            if dtype.isnative and dtype.kind in "biufc":
+                return int(head.tell() + math.prod(shape) * dtype.itemsize)
         return None
 
 
@@ -141,7 +134,7 @@ class Gzip(Format):
         except (OSError, EOFError, zlib.error) as error:
             raise file.bad(f"it cannot be unpacked as gzip ({error}). Copy or write it again.") from None
         if len(data) > MAX_UNPACKED or self.recognizes(data):
-            raise file.bad(f"it is packed twice, or unpacks to more than {MAX_UNPACKED:,} bytes. Unpack it first.")
+            raise file.bad(f"it is compressed twice, or unpacks to more than {MAX_UNPACKED:,} bytes. Unpack it first.")
         inner = MemoryFile(re.sub(r"(?i)\.gz$", "", file.path), data)
         try:
             return materialize(read_any(inner, None, self.allow_pickle, self.encoding))
@@ -181,7 +174,7 @@ class Video(Format):
 
 
 class Columnar(Format):
-    """A table, for `load_columns`. `outline` says what each column holds."""
+    """Serves as the base of the table formats that `load_columns` reads."""
 
     reader: ClassVar[type[columnar.ColumnFile]]
 
@@ -211,7 +204,7 @@ class Arrow(Columnar):
 
 @register_format
 class Mds(Format):
-    """Its shards are known only through their folder's index."""
+    """Opens MDS shards, which can be read only through their folder's index."""
 
     def open_shard(self, storage: Storage, root: str, name: str) -> File:
         return mds.open_shard(storage, root, mds.find_shard(storage, root, name))

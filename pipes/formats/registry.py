@@ -1,4 +1,4 @@
-"""Every file format by its name, its endings and its first bytes."""
+"""Finds a file format by its name, a file's extension or a file's first bytes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ _HEAD = 64  # bytes that a format is recognised by
 
 
 class UnknownFormat(RecipeError):
-    """Nothing says how to turn this file into a value."""
+    """No registered format can read the file."""
 
 
 class Format:
@@ -23,7 +23,7 @@ class Format:
 
     endings: ClassVar[Sequence[str]] = ()  # such as ".h5"
     first_bytes: ClassVar[Sequence[bytes]] = ()
-    detects_itself: ClassVar[bool] = False  # it refuses what is not its own, so any file may be tried on it
+    detects_itself: ClassVar[bool] = False  # it raises for files of other formats, so it can be tried on any file
 
     def __init__(self, allow_pickle: bool = False, encoding: str | None = None) -> None:
         self.allow_pickle, self.encoding = allow_pickle, encoding
@@ -33,23 +33,23 @@ class Format:
         return head.startswith(tuple(cls.first_bytes))
 
     def read(self, file: File) -> Any:
-        """The content: plain values, in dicts and lists, with a `Ref` for each tensor that can be read in place."""
+        """Return the content: plain values in dicts and lists, with a `Ref` for each tensor that is read in place."""
         name = type(self).__name__.lower()
-        raise UnknownFormat(f"{file.path}: the format {name} has a stage of its own, such as decode_frames for video.")
+        raise UnknownFormat(f"{file.path}: the format {name} needs a dedicated stage, such as decode_frames for video.")
 
     def shape(self, file: File) -> Sequence[int] | None:
-        """From the header, for a format whose `read` has to decode. None: take it from the content."""
+        """Return the shape from the header if `read` would have to decode, or None to take it from the content."""
         return None
 
     def declared_size(self, file: File) -> int | None:
-        """The size that the header says the file should have, so that shapes can be had from one that is cut off."""
+        """Return the file size that the header declares, so that shapes can still be read from a truncated file."""
         return None
 
     def open_shard(self, storage: Storage, root: str, name: str) -> File:
         return storage.open(paths.join(root, name))
 
     def rows(self, storage: Storage, root: str, name: str) -> Any:
-        """Like the content of a shard, where each tensor or list has one entry for each row."""
+        """Return a shard's content, in which each tensor or list has one entry per row."""
         return self.read(self.open_shard(storage, root, name))
 
 
@@ -72,30 +72,30 @@ def format_named(name: str) -> type[Format]:
     return FORMATS[name]
 
 
-def _by_ending(path: str) -> type[Format] | None:
-    path = path.removesuffix("?***").lower()  # a signed URL's query is shown so
+def _by_extension(path: str) -> type[Format] | None:
+    path = path.removesuffix("?***").lower()  # the redacted query of a signed URL
     return next((format for format in reversed(FORMATS.values()) if path.endswith(tuple(format.endings))), None)
 
 
 def has_value(path: str) -> bool:
-    """Whether its ending names a format that `read` makes something of."""
-    format = _by_ending(path.lower().removesuffix(".gz"))
+    """Return whether the path's extension belongs to a format that implements `read`."""
+    format = _by_extension(path.lower().removesuffix(".gz"))
     return format is not None and format.read is not Format.read
 
 
 def call_with_format(file: File, use: Callable[[type[Format]], T], name: str | None = None) -> T:
-    """`use` of the format `name`; by default of that of the file's ending, or if that fails, of its first bytes."""
+    """Call `use` with the format `name`. Without one, try the file's extension first and then its first bytes."""
     if name is not None:
         return use(format_named(name))
-    stated, failure = _by_ending(file.path), None
-    if stated is not None:
+    by_extension, failure = _by_extension(file.path), None
+    if by_extension is not None:
         try:
-            return use(stated)
+            return use(by_extension)
         except SampleError as error:
             failure = error
     head = file.read(0, min(file.size, _HEAD))
     for format in reversed(FORMATS.values()):
-        if format is not stated and format.recognizes(head):
+        if format is not by_extension and format.recognizes(head):
             try:
                 return use(format)
             except SampleError as error:
@@ -106,19 +106,19 @@ def call_with_format(file: File, use: Callable[[type[Format]], T], name: str | N
         if format.detects_itself:
             with suppress(SampleError, UnknownFormat):
                 return use(format)
-    raise UnknownFormat(f"{file.path}: its format cannot be told from its ending or its first bytes. Give `format`.")
+    raise UnknownFormat(f"{file.path}: its format cannot be detected from its extension or first bytes. Give `format`.")
 
 
 def read_any(file: File, format: str | None = None, allow_pickle: bool = False, encoding: str | None = None) -> Any:
-    return call_with_format(file, lambda own: own(allow_pickle, encoding).read(file), format)
+    return call_with_format(file, lambda kind: kind(allow_pickle, encoding).read(file), format)
 
 
 def with_declared_size(file: File, format: str | None) -> File:
-    """A file that is cut off or too long, at the size in its header. Only its shapes may be used."""
+    """Pad or cut a damaged file to the size that its header declares. Only its shapes may be used."""
 
-    def resized(own: type[Format]) -> File:
-        if (size := own().declared_size(file)) is None:
-            raise file.bad("its header is of no help.")
+    def resized(kind: type[Format]) -> File:
+        if (size := kind().declared_size(file)) is None:
+            raise file.bad("its header declares no size.")
         return _Resized(file, size)
 
     return call_with_format(file, resized, format)

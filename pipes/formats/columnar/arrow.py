@@ -1,4 +1,4 @@
-"""Arrow streams, as `datasets` saves them, and Arrow or Feather files."""
+"""Reads Arrow streams, as `datasets` saves them, and Arrow or Feather files."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -31,15 +31,16 @@ class ArrowFile(ColumnFile):
         return schema, [batch.rows for batch in self._batches]
 
     def in_place(self, part: int, names: Sequence[str]) -> bool:
+        """Return whether these columns of a record batch can be read without decoding."""
         return not self._batches[part].is_compressed and self._plain.issuperset(names)
 
     def arrays(self, part: int) -> dict[str, Array]:
-        """Where each column of a record batch lies."""
+        """Return the location of each column of a record batch."""
         if part not in self._arrays:
-            self._arrays[part] = self._located(self._batches[part])
+            self._arrays[part] = self._locate(self._batches[part])
         return self._arrays[part]
 
-    def _located(self, batch: ipc.Message) -> dict[str, Array]:
+    def _locate(self, batch: ipc.Message) -> dict[str, Array]:
         nodes, buffers, variadic = list(batch.nodes[::-1]), iter(batch.buffers), iter(batch.variadic)
 
         def array(field: pa.Field, column: str) -> Array:
@@ -47,18 +48,18 @@ class ArrowFile(ColumnFile):
             never_null = pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
             count = kind.num_buffers - never_null
             count += next(variadic, 0) if kind in (pa.string_view(), pa.binary_view()) else 0
-            if len(own := list(islice(buffers, count))) < count:
+            if len(spans := list(islice(buffers, count))) < count:
                 raise ValueError("a record batch has fewer buffers than its schema")
-            return Array(self.file, column, field, length, nulls, own, [array(x, column) for x in fields_of(kind)])
+            return Array(self.file, column, field, length, nulls, spans, [array(x, column) for x in fields_of(kind)])
 
         with self.parsing():
             arrays = {name: array(field, name) for name, field in self.fields.items()}
-            if nodes or list(buffers) or any(own.length != batch.rows for own in arrays.values()):
+            if nodes or list(buffers) or any(x.length != batch.rows for x in arrays.values()):
                 raise ValueError("a record batch does not fit its schema")
         return arrays
 
     def _spans(self, part: int, names: Sequence[str]) -> list[ipc.BufferSpan]:
-        arrays = self._located(self._batches[part])
+        arrays = self._locate(self._batches[part])
         return [span for name in names for span in arrays[name].spans() if span[1]]
 
     def ranges(self, part: int, names: Sequence[str]) -> Iterator[tuple[File, int, int]]:
@@ -66,11 +67,12 @@ class ArrowFile(ColumnFile):
         return ((self.file, *span) for span in [(batch.start, batch.body - batch.start), *self._spans(part, names)])
 
     def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """From a stream of this one batch, in which the other columns are pages that are never touched."""
+        """Decode a stream of just this batch. The memory for its other columns is allocated but never touched."""
         batch = self._batches[part]
-        before = [own for own in self._dictionaries if self._has_footer or own.start < batch.start]
+        before = [x for x in self._dictionaries if self._has_footer or x.start < batch.start]
         if not any(pa.types.is_dictionary(leaf) for name in names for leaf in leaves_of(self.fields[name].type)):
-            before = before[: sum(map(pa.types.is_dictionary, leaves_of(pa.struct(self.schema))))]  # pyarrow wants them
+            # pyarrow needs one dictionary for each dictionary column, even if that column is not read.
+            before = before[: sum(map(pa.types.is_dictionary, leaves_of(pa.struct(self.schema))))]
         head = b"".join([self.schema.serialize(), *(self.file.read(x.start, x.end - x.start) for x in before)])
         stream, shift = np.empty(len(head) + batch.end - batch.start, np.uint8).data, len(head) - batch.start
         stream[: len(head)] = head
@@ -80,7 +82,7 @@ class ArrowFile(ColumnFile):
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=wanted)
         decoded = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch()
         decoded.validate(full=True)
-        # A copy, so that it does not keep all of `stream`.
+        # Copy a batch that points into `stream`, so that it does not keep all of that alive.
         yield pa.ipc.read_record_batch(decoded.serialize(), decoded.schema) if self.in_place(part, names) else decoded
 
     def unpacked_size(self, part: int, names: Sequence[str]) -> int:

@@ -1,7 +1,7 @@
-"""Reading one cell of an uncompressed Arrow array, and leaving its tensors and bytes unread.
+"""Reads one cell of an uncompressed Arrow array, and leaves its tensors and bytes unread.
 
 Finding a cell takes a few small reads, each of which depends on the last. So the readers are generators that yield
-the range which they need, and `together` reads for a whole batch in rounds: a remote file then costs one wait a round.
+the range which they need, and `together` reads for a whole batch in rounds: a remote file then waits once per round.
 """
 
 import math
@@ -25,12 +25,12 @@ from .types import NUMBERS, TEXTS, declared_layout, is_binary, is_list, is_recor
 T = TypeVar("T")
 Reading = Generator[tuple[File, int, int], bytes, T]
 
-LOOK_UP = 32 << 10  # bytes of offsets that cost about as much to check as finding one row does
+ROW_COST = 32 << 10  # checking this many bytes of offsets costs about as much as finding one row
 MAX_CHECKED = 4 << 20  # bytes of offsets that are checked at once
 
 
 class Picture(NamedTuple):
-    """A file in a cell, or the path of one, as `datasets` stores an image."""
+    """Holds a file's bytes or its path, which is how `datasets` stores an image."""
 
     data: RawBytes | None
     path: str | None
@@ -54,7 +54,7 @@ def together(storage: Storage, readings: Sequence[Reading[Any]]) -> list[Any]:
 
 @dataclass(eq=False)
 class Array:
-    """One array of a record batch. Its first buffer says which items are null, and its last holds the values."""
+    """Locates one array of a record batch. Its first buffer marks the nulls, and its last holds the values."""
 
     file: File
     column: str
@@ -63,8 +63,8 @@ class Array:
     nulls: int
     buffers: Sequence[BufferSpan]
     children: Sequence["Array"]
-    whole: Ref | None = None  # all rows as one tensor, once they are known to be alike
-    _looked_up: float = 0
+    whole: Ref | None = None  # all rows as one tensor, once they are known to have one shape
+    _cost_so_far: float = 0
 
     def spans(self) -> Iterator[BufferSpan]:
         yield from self.buffers
@@ -85,13 +85,13 @@ class Array:
 
     @cached_property
     def _step(self) -> int | np.dtype[Any]:
-        """The length of every item, or else the type of the offsets."""
+        """Return the fixed length of the items, or the dtype of their offsets if the length varies."""
         if pa.types.is_fixed_size_list(self._kind) or pa.types.is_fixed_size_binary(self._kind):
             return int(self._kind.list_size if self.children else self._kind.byte_width)
         return np.dtype("<i8" if str(self._kind).startswith("large") else "<i4")
 
     def cell(self, row: int, is_needed: bool = True) -> Reading[Any]:
-        """A tensor, bytes or a picture that `is_needed` may not be null."""
+        """Read one row. If it `is_needed`, raise for a null tensor, bytes value or picture."""
         kind = self._kind
         if pa.types.is_null(kind) or (self.nulls and not (yield from self._bits(0, row, 1))[0]):
             if is_needed and kind not in NUMBERS and kind not in TEXTS:
@@ -100,7 +100,7 @@ class Array:
             return None
         if self._dtype is not None:
             tensor = yield from self._tensor(row, 1)
-            yield from self._learn()
+            yield from self._detect_whole()
             return self._arranged(tensor, self._layout[0] if len(tensor.shape) == 1 else None)
         if kind in NUMBERS:
             return (yield from values_of((yield from self._numbers(row, (1,)))))[0]
@@ -129,11 +129,11 @@ class Array:
             raise self._damaged("its text is not UTF-8") from None
 
     def _tensor(self, start: int, count: int) -> Reading[Ref | torch.Tensor]:
-        """Of `count` rows from `start` on, which must be alike; without a dimension for them."""
+        """Return the tensor in row `start`, after checking that `count` rows from there have the same shape."""
         array, shape = self, list[int]()
         while True:
             if array is not self and array.nulls and not (yield from array._bits(0, start, count)).all():
-                cause = f"its {self.column!r} has nulls inside, which no tensor has. Fill them in."
+                cause = f"its {self.column!r} has nulls inside, which a tensor cannot hold. Fill them in."
                 raise SampleError(cause, file=self.file.path, kind="dtype")
             if not array.children:
                 return (yield from array._numbers(start, tuple(shape)))
@@ -141,11 +141,11 @@ class Array:
             shape.append(each)
             array, count = array.children[0], count * each
 
-    def _learn(self) -> Reading[None]:
-        """Check whether all rows are alike, once finding rows one by one has cost as much as that does."""
-        self._looked_up += LOOK_UP
-        if self._offsets_size <= self._looked_up and self._offsets_size <= MAX_CHECKED and not self.nulls:
-            self._looked_up = -math.inf
+    def _detect_whole(self) -> Reading[None]:
+        """Set `whole` if all rows have one shape. This is checked once row lookups have cost as much as the check."""
+        self._cost_so_far += ROW_COST
+        if self._offsets_size <= self._cost_so_far and self._offsets_size <= MAX_CHECKED and not self.nulls:
+            self._cost_so_far = -math.inf
             try:
                 first = yield from self._tensor(0, self.length)
                 first = self._arranged(first, self._layout[0] if len(first.shape) == 1 else None)
@@ -162,7 +162,7 @@ class Array:
         return sum(length for _, length in list(self.spans())[:-1])
 
     def _items(self, start: int, count: int) -> Reading[tuple[int, int]]:
-        """Where the items of `count` lists start, and the length that each of them has."""
+        """Return where the items of `count` lists start, and their common length."""
         step = self._step
         if start + count > self.length:
             raise self._damaged("a list reaches beyond its values")
@@ -173,9 +173,9 @@ class Array:
         data = yield self._span(1, start * step.itemsize, (count + 1) * step.itemsize)
         first, second = np.frombuffer(data, step, 2).tolist()
         if not 0 <= first <= second:
-            raise self._damaged("its offsets fall")
+            raise self._damaged("its offsets decrease")
         if count > 1 and (np.diff(np.frombuffer(data, step)) != second - first).any():
-            cause = f"its {self.column!r} holds lists of unequal lengths, which make no tensor. Pad them."
+            cause = f"its {self.column!r} holds lists of unequal lengths, which cannot form a tensor. Pad them."
             raise SampleError(cause, file=self.file.path, kind="shape")
         return first, second - first
 
@@ -198,7 +198,7 @@ class Array:
         return self.file, offset + start, length
 
     def _arranged(self, flat: Any, shape: list[int] | None) -> Any:
-        """As its extension type says."""
+        """Reshape and permute a flat tensor as its extension type declares."""
         if shape is None:
             return flat
         order = self._layout[1] or list(range(len(shape)))
@@ -215,7 +215,7 @@ class Array:
 
 
 def values_of(value: Any) -> Reading[Any]:
-    """A small tensor as a flat list. Anything else stays."""
+    """Read a small tensor as a flat list, and return any other value unchanged."""
     if isinstance(value, Ref):
         size = math.prod(value.shape) * value.dtype.itemsize
         data = (yield value.file, value.offset, size) if size else b""

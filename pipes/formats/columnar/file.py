@@ -1,4 +1,4 @@
-"""What Parquet and Arrow files share: columns, and rows in parts, which are row groups or record batches."""
+"""Defines the interface of Parquet and Arrow files. A part of a file is a row group or a record batch."""
 
 import json
 import re
@@ -18,12 +18,12 @@ from ...storage import File, Storage
 from .types import is_binary, is_large, plain, without_extensions
 
 MAX_ROWS = 2**31 - 1
-MAX_RATIO = 1 << 16  # no codec packs more bytes into one
-MAX_ROWS_A_BYTE = 4096  # a constant column takes next to no room, but a damaged count must not fill the memory
+MAX_RATIO = 1 << 16  # no codec compresses better than this
+MAX_ROWS_PER_BYTE = 4096  # a constant column takes almost no space, but a damaged count must not fill the memory
 
 
 class ColumnFile(ABC):
-    """Made by `file.parsed`. It holds headers, and no values."""
+    """Holds the parsed headers of a file, and no values. `file.parsed` creates and caches it."""
 
     title: ClassVar[str]
 
@@ -33,34 +33,35 @@ class ColumnFile(ABC):
             self.schema, self.counts = self._open()
             self.edges = [0, *accumulate(self.counts)]
             self.fields: dict[str, pa.Field] = {field.name: field for field in self.schema}
-            if min(self.counts, default=0) < 0 or self.edges[-1] > min(MAX_ROWS, MAX_ROWS_A_BYTE * file.size):
+            if min(self.counts, default=0) < 0 or self.edges[-1] > min(MAX_ROWS, MAX_ROWS_PER_BYTE * file.size):
                 raise ValueError(f"it claims {self.edges[-1]:,} rows")
 
     @abstractmethod
     def _open(self) -> tuple[pa.Schema, list[int]]:
-        """The schema, and the rows of each part."""
+        """Return the schema and the number of rows in each part."""
 
     @abstractmethod
     def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """These columns of a part, decoded by pyarrow; where it can, `rows` at a time, or else a few MB."""
+        """Decode these columns of a part with pyarrow: `rows` at a time if possible, and by default a few MB."""
 
     @abstractmethod
     def ranges(self, part: int, names: Sequence[str]) -> Iterator[tuple[File, int, int]]:
-        """What `batches` reads."""
+        """Yield the byte ranges that `batches` reads."""
 
     @abstractmethod
     def unpacked_size(self, part: int, names: Sequence[str]) -> int:
-        """About the room that these columns of a part take in the cache: 0 if they are read in place."""
+        """Estimate the cache space for these columns of a part, which is 0 if they are read in place."""
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
+        """Turn parser errors into a `SampleError`. Running out of memory counts only if the size is impossible."""
         try:
             yield
         except PipeError:
             raise
         except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, struct.error) as error:
-            asked = re.search(r"size (\d+)", str(error))
-            if isinstance(error, MemoryError) and not (asked and int(asked[1]) > MAX_RATIO * self.file.size):
+            requested = re.search(r"size (\d+)", str(error))
+            if isinstance(error, MemoryError) and not (requested and int(requested[1]) > MAX_RATIO * self.file.size):
                 raise
             self.file.check_content(self.title)
             cause = f"it is cut off, damaged or not {self.title} ({str(error).strip()}). Copy or write it again."
@@ -71,18 +72,15 @@ class ColumnFile(ABC):
         """Map each column that stays out of the table to its stored columns: itself, or its bytes, shape and dtype."""
         if len(self.fields) < len(self.schema):
             raise self.file.bad("two of its columns have one name. Rename one of them.")
-        with self.parsing():
-            return self._find_large()
-
-    def _find_large(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
-        for name, field in self.fields.items():
-            stem = name if f"{name}_shape" in self.fields else name.removesuffix("_bytes")
-            trio = name, f"{stem}_shape", f"{stem}_dtype"
-            if is_binary(plain(field.type)) and all(own in self.fields for own in trio):
-                found[name if stem in self.fields else stem] = trio
-            elif is_large(field.type) and not name.endswith("_shape"):
-                found[name] = (name,)
+        with self.parsing():
+            for name, field in self.fields.items():
+                stem = name if f"{name}_shape" in self.fields else name.removesuffix("_bytes")
+                trio = name, f"{stem}_shape", f"{stem}_dtype"
+                if is_binary(plain(field.type)) and all(column in self.fields for column in trio):
+                    found[name if stem in self.fields else stem] = trio
+                elif is_large(field.type) and not name.endswith("_shape"):
+                    found[name] = (name,)
         return found
 
     @cached_property
@@ -96,7 +94,7 @@ class ColumnFile(ABC):
         return self.large.get(name, (name,))
 
     def may_hold_images(self, name: str) -> bool:
-        """`datasets` stores sound, video and PDFs as it stores images, and says which in the schema."""
+        """Return False for audio, video and PDFs, which `datasets` stores like images but labels in the schema."""
         with suppress(ValueError, LookupError, TypeError):
             return '"Image"' in json.dumps(json.loads(self.schema.metadata[b"huggingface"])["info"]["features"][name])
         return True
@@ -124,12 +122,13 @@ class ColumnFile(ABC):
 
     def unpack(self, part: int, names: Sequence[str], out: BinaryIO) -> None:
         """Write these columns of a part as an uncompressed Arrow stream."""
-        with pa.ipc.new_stream(out, self.plain_schema(names), options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as own:
+        options = pa.ipc.IpcWriteOptions(allow_64bit=True)
+        with pa.ipc.new_stream(out, self.plain_schema(names), options=options) as writer:
             for batch in self.checked(part, names):
-                own.write_batch(batch)
+                writer.write_batch(batch)
 
     def table(self, storage: Storage, names: Sequence[str]) -> pa.Table:
-        """All rows of these stored columns. Nothing of the others is read."""
+        """Return all rows of these stored columns, without reading the other columns."""
         parts = range(len(self.counts)) if names else ()
         with self.parsing(), storage.prefetch(span for part in parts for span in self.ranges(part, names)):
             batches = [batch for part in parts for batch in self.checked(part, names)]
@@ -138,7 +137,7 @@ class ColumnFile(ABC):
 
 
 class ArrowInput:
-    """A file object for pyarrow. Unlike `File.stream`, it never reads ahead, and it reuses Arrow's memory."""
+    """Wraps a file for pyarrow. Unlike `File.stream`, it never reads ahead, and it reuses Arrow's memory."""
 
     closed = False
 

@@ -19,23 +19,23 @@ SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 
 BufferSpan = tuple[int, int]  # offset and length
 
-_AT_ONCE = 2048  # bytes, which hold most headers
+_FIRST_READ = 2048  # bytes; enough for most message headers
 
 
 class Message(NamedTuple):
     kind: int
     start: int
-    body: int  # where that starts
+    body: int  # offset of the body
     end: int
     rows: int = 0
-    nodes: tuple[tuple[int, int], ...] = ()  # the length and the nulls of each array, parents first
-    buffers: tuple[BufferSpan, ...] = ()  # in the file
-    variadic: tuple[int, ...] = ()  # the further buffers of each view array
+    nodes: tuple[tuple[int, int], ...] = ()  # the length and null count of each array, parents first
+    buffers: tuple[BufferSpan, ...] = ()  # with offsets from the start of the file
+    variadic: tuple[int, ...] = ()  # the number of extra buffers of each view array
     is_compressed: bool = False
 
 
-class _Flat:
-    """A table of a flatbuffer, whose fields go by their number in Arrow's Message.fbs, Schema.fbs and File.fbs."""
+class _FlatTable:
+    """Reads a flatbuffer table. Fields are numbered as in Arrow's Message.fbs, Schema.fbs and File.fbs."""
 
     def __init__(self, data: bytes, pointer: int = 0) -> None:
         self._data = data
@@ -47,7 +47,7 @@ class _Flat:
         return int(struct.unpack_from(f"<{form}", self._data, place)[0])
 
     def place(self, field: int) -> int:
-        """0 if it is absent."""
+        """Return the offset of a field, or 0 if it is absent."""
         index, slot = self._start - self._at("i", self._start), 4 + 2 * field
         offset = self._at("H", index + slot) if slot < self._at("H", index) else 0
         return offset and self._start + offset
@@ -55,8 +55,8 @@ class _Flat:
     def number(self, field: int, form: str) -> int:
         return (place := self.place(field)) and self._at(form, place)
 
-    def table(self, field: int) -> "_Flat":
-        return _Flat(self._data, self.place(field) or -1)
+    def table(self, field: int) -> "_FlatTable":
+        return _FlatTable(self._data, self.place(field) or -1)
 
     def vector(self, field: int, form: str) -> tuple[Any, ...]:
         if not (place := self.place(field)):
@@ -67,10 +67,10 @@ class _Flat:
 
 
 def messages(file: File) -> tuple[list[Message], bool]:
-    """All of them, and whether it is a file with a footer, which then has the schema."""
+    """Return all messages, and whether the file has a footer, which then holds the schema."""
     head = file.read(0, min(file.size, len(MAGIC)))
     if head == MAGIC:
-        return _listed(file), True
+        return _messages_in_footer(file), True
     if not head.startswith(MARKER):
         raise ValueError("it is not an Arrow stream or file")
     found: list[Message] = []
@@ -79,15 +79,15 @@ def messages(file: File) -> tuple[list[Message], bool]:
     if not found or found[0].kind != SCHEMA:
         raise ValueError("it has no schema")
     if file.size > found[-1].end + 8:
-        raise ValueError("more follows its end, and would be lost")
+        raise ValueError("it has data after its end, which would be lost")
     return found, False
 
 
-def _listed(file: File) -> list[Message]:
+def _messages_in_footer(file: File) -> list[Message]:
     length, magic = struct.unpack("<I6s", file.read(max(file.size - 10, 0), 10))
     if magic != MAGIC:
         raise ValueError("it has no footer")
-    footer = _Flat(file.read(file.size - 10 - length, length))
+    footer = _FlatTable(file.read(file.size - 10 - length, length))
     _require_little_endian(footer.table(1))
     found = []
     for field, kind in ((2, DICTIONARY), (3, BATCH)):
@@ -99,19 +99,19 @@ def _listed(file: File) -> list[Message]:
 
 
 def _message(file: File, start: int) -> Message | None:
-    head = file.read(start, max(min(_AT_ONCE, file.size - start), 8))
+    head = file.read(start, max(min(_FIRST_READ, file.size - start), 8))
     marker, length = struct.unpack_from("<4sI", head)
     if marker != MARKER:
         raise ValueError(f"no message starts at byte {start:,}")
     if not length:
         return None
-    flat = _Flat(head[8 : 8 + length] if 8 + length <= len(head) else file.read(start + 8, length))
+    flat = _FlatTable(head[8 : 8 + length] if 8 + length <= len(head) else file.read(start + 8, length))
     kind, header, body, size = flat.number(1, "B"), flat.table(2), start + 8 + length, flat.number(3, "q")
     file.check_range(body, size)
     if kind == SCHEMA and not start:
         _require_little_endian(header)
     elif kind not in (DICTIONARY, BATCH):
-        raise ValueError(f"the message at byte {start:,} is no record batch")
+        raise ValueError(f"the message at byte {start:,} is not a record batch")
     if kind != BATCH:
         return Message(kind, start, body, body + size)
     rows, nodes, buffers = header.number(0, "q"), header.vector(1, "qq"), header.vector(2, "qq")
@@ -122,6 +122,6 @@ def _message(file: File, start: int) -> Message | None:
     return Message(kind, start, body, body + size, rows, nodes, buffers, variadic, bool(header.place(3)))
 
 
-def _require_little_endian(schema: _Flat) -> None:
+def _require_little_endian(schema: _FlatTable) -> None:
     if schema.number(0, "h"):
         raise ValueError("it is big-endian")

@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Reads Parquet files, both shards and manifests."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ BLOCK = 8 << 20  # bytes read, and decoded, at once
 
 
 class _NoData(ArrowInput):
-    """Stops a reader at its first read, by when it has checked the metadata of its columns."""
+    """Stops a reader at its first read, which comes after it has checked the metadata of its columns."""
 
     def read(self, length: int) -> pa.Buffer:
         raise EOFError
@@ -48,7 +48,7 @@ class ParquetFile(ColumnFile):
     def _chunks(self, part: int, names: Sequence[str]) -> list[tuple[Any, pa.DataType]]:
         group = self._metadata.row_group(part)
         with self.parsing():
-            with suppress(EOFError):  # for damage at which a reader raises, `group.column` aborts the process
+            with suppress(EOFError):  # the reader raises for damage on which `group.column` would abort the process
                 self._reader(self._metadata, _NoData).read_row_group(part, names, use_threads=False)
             return [(group.column(place), leaf) for place, (name, leaf) in enumerate(self._leaves) if name in names]
 

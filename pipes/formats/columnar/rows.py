@@ -61,7 +61,7 @@ def _by_part(file: ColumnFile, selection: RowSelection) -> dict[int, RowSelectio
 
 
 def _in_place(storage: Storage, file: ColumnFile, part: int, names: Sequence[str]) -> ArrowFile:
-    """The file itself, or else these columns of the part, decoded once a machine."""
+    """Return the file if it can be read in place, or else a copy of the part's columns, decoded once per machine."""
     if isinstance(file, ArrowFile) and file.in_place(part, names):
         return file
     source, key = file.file.parsed(_ReadInParts), (part, *names)
@@ -72,7 +72,7 @@ def _in_place(storage: Storage, file: ColumnFile, part: int, names: Sequence[str
 
 
 class _ReadInParts(File):
-    """Stands for a file in the cache, which would read far ahead in the file itself, as if all of it were needed."""
+    """Wraps a file so that the cache does not read far ahead in it, as it would if all of it were needed."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file.path, file.size, file.stamp)
@@ -102,7 +102,7 @@ def _cell(arrays: Sequence[Array], row: int) -> Reading[Any]:
     dtype = yield from arrays[2].cell(row)
     shape, dtype = _declared(value.file, arrays[0].column, shape, dtype)
     if math.prod(shape) * dtype.itemsize != value.shape[0]:
-        cause = f"the {value.shape[0]:,} bytes of {arrays[0].column!r} are no {name_of(dtype)} tensor of shape"
+        cause = f"the {value.shape[0]:,} bytes of {arrays[0].column!r} are not a {name_of(dtype)} tensor of shape"
         raise SampleError(f"{cause} {list(shape)}. Write the row again.", file=value.file.path, kind="shape")
     return Ref(value.file, value.offset, dtype, shape)
 
@@ -115,12 +115,12 @@ def _declared(file: File, name: str, shape: Any, dtype: Any) -> tuple[tuple[int,
             return tuple(shape), to_dtype(dtype)
     except RecipeError:
         pass
-    cause = f"{name!r} has the shape {shape!r:.60} and the dtype {dtype!r:.40}, which no tensor has. Write it again."
+    cause = f"{name!r} has the shape {shape!r:.60} and the dtype {dtype!r:.40}, which are not valid. Write it again."
     raise SampleError(cause, file=file.path, kind="dtype")
 
 
 def open_picture(storage: Storage, file: ColumnFile, name: str, picture: Picture) -> File:
-    """Its bytes, or else the file at its path, which may be relative to the folder of `file`."""
+    """Open a picture's bytes, or else the file at its path, which may be relative to the folder of `file`."""
     if picture.data is not None:
         return ArchiveMember(picture.data.file, name, picture.data.offset, picture.data.shape[0])
     if not picture.path:
@@ -151,7 +151,7 @@ def read_column(storage: Storage, file: ColumnFile, name: str) -> list[Any]:
 
 
 class ColumnOutline(NamedTuple):
-    """What a column holds."""
+    """Describes what a column holds."""
 
     is_loaded: bool  # by `load_columns`; if not, it enters the table
     dtype: str  # a tensor's, or "image" or "bytes", or else Arrow's type
@@ -159,7 +159,7 @@ class ColumnOutline(NamedTuple):
 
 
 def outline(storage: Storage, file: ColumnFile) -> dict[str, ColumnOutline]:
-    """From the schema and the first row. Nothing is written to the cache."""
+    """Describe each column from the schema and the first row, without writing to the cache."""
     found = {name: _outline(storage, file, name) for name in file.large}
     return found | {name: ColumnOutline(False, str(file.fields[name].type)) for name in file.small}
 
@@ -168,8 +168,8 @@ def _outline(storage: Storage, file: ColumnFile, name: str) -> ColumnOutline:
     stored, part = file.large[name], bisect_right(file.edges, 0) - 1
     value = None
     if file.edges[-1] and len(stored) > 1:
-        about = next(file.checked(part, stored[1:], 1)).slice(0, 1).to_pylist()[0]
-        shape, dtype = _declared(file.file, name, *about.values())
+        first_row = next(file.checked(part, stored[1:], 1)).slice(0, 1).to_pylist()[0]
+        shape, dtype = _declared(file.file, name, *first_row.values())
         return ColumnOutline(True, name_of(dtype), shape)
     if file.edges[-1]:
         if isinstance(file, ArrowFile) and file.in_place(part, stored):

@@ -1,4 +1,4 @@
-"""What an Arrow type means to a loader."""
+"""Classifies Arrow types as tensors, bytes, text or records."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary
 
 
 def storage_of(kind: pa.DataType) -> pa.DataType:
-    """An extension type is known only while its package is imported, so nothing may depend on that."""
+    """Strip an extension type. Arrow knows one only while its package is imported, so nothing may depend on it."""
     return storage_of(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
 
 
@@ -47,20 +47,20 @@ def is_record_of(kind: pa.DataType, *names: str) -> bool:
 
 
 def tensor_dtype(kind: pa.DataType) -> torch.dtype | None:
-    """Of lists of numbers, however deeply nested."""
+    """Return the dtype of lists of numbers, nested to any depth, or None for any other type."""
     if not is_list(kind := storage_of(kind)):
         return None
     return NUMBERS.get(storage_of(kind.value_type)) or tensor_dtype(kind.value_type)
 
 
 def is_large(kind: pa.DataType) -> bool:
-    """Whether it holds bytes or tensors."""
+    """Return whether the type holds bytes or tensors."""
     kind = storage_of(plain(kind))
-    return is_binary(kind) or tensor_dtype(kind) is not None or any(is_large(own.type) for own in fields_of(kind))
+    return is_binary(kind) or tensor_dtype(kind) is not None or any(is_large(x.type) for x in fields_of(kind))
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
-    """Without dictionaries and views, whose values do not lie in the order of their rows."""
+    """Return the type without dictionaries and views, whose values are not stored in row order."""
     stored = storage_of(kind)
     if pa.types.is_dictionary(stored):
         return plain(stored.value_type)
@@ -73,11 +73,13 @@ def plain(kind: pa.DataType) -> pa.DataType:
 def without_extensions(kind: pa.DataType) -> pa.DataType:
     kind = storage_of(kind)
     fields = [pa.field(field.name, without_extensions(field.type)) for field in fields_of(kind)]
-    return pa.large_list(fields[0].type) if is_list(kind) else pa.struct(fields) if pa.types.is_struct(kind) else kind
+    if is_list(kind):
+        return pa.large_list(fields[0].type)
+    return pa.struct(fields) if pa.types.is_struct(kind) else kind
 
 
 def declared_layout(field: pa.Field) -> tuple[list[int] | None, list[int] | None]:
-    """The shape that a tensor extension type gives to a flat list, and the order of its dimensions."""
+    """Return the shape that a tensor extension type gives to a flat list, and the order of its dimensions."""
     text = (field.metadata or {}).get(b"ARROW:extension:metadata", b"").decode("latin-1")
     shape = getattr(field.type, "shape", None)
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""MDS, the format of mosaicml-streaming, read by byte range."""
+"""Reads MDS, the format of mosaicml-streaming, by byte range."""
 
 from .encodings import RawBytes
 from .index import Shard, find_shard, read_index

@@ -1,4 +1,4 @@
-"""The values in MDS columns."""
+"""Decodes the values in MDS columns."""
 
 import io
 import json
@@ -48,7 +48,7 @@ def _image(convert: ToPixels, data: bytes) -> torch.Tensor:
 
 def _raw_image(convert: ToPixels, data: bytes) -> torch.Tensor:
     width, height, length = struct.unpack_from("<III", data)
-    if max(width, 1) * max(height, 1) > 8 * len(data):  # Pillow allocates before it looks at the data
+    if max(width, 1) * max(height, 1) > 8 * len(data):  # Pillow allocates before it reads the data
         raise ValueError(f"an image of {width} x {height} pixels does not fit in {len(data):,} bytes")
     return convert(Image.frombytes(data[12 : 12 + length].decode(), (width, height), data[12 + length :]))
 
@@ -56,7 +56,7 @@ def _raw_image(convert: ToPixels, data: bytes) -> torch.Tensor:
 def _images(
     decode: Callable[[ToPixels, bytes], torch.Tensor], start: int, convert: ToPixels, data: bytes
 ) -> list[torch.Tensor]:
-    """From byte `start` on: a count, the size of each, and the images."""
+    """Decode a list of images. From byte `start`, the data holds their count, their sizes, and then the images."""
     (count,) = struct.unpack_from("<I", data, start)
     edges = accumulate(struct.unpack_from(f"<{count}I", data, start + 4), initial=start + 4 + 4 * count)
     return Group(decode(convert, data[low:high]) for low, high in pairwise(edges)) if count else []
@@ -80,14 +80,14 @@ _IMAGES: dict[str, Callable[[ToPixels, bytes], Any]] = {
 
 
 class RawBytes(Ref):
-    """An unread `bytes` value, as uint8. Its type tells it from an array of uint8."""
+    """Refers to an unread `bytes` value as uint8. The class distinguishes it from a uint8 array."""
 
     __slots__ = ()
 
 
 class Decoder(NamedTuple):
     head: int | None  # bytes to read from the start of a value, at most; None for all of it
-    decode: Callable[[bytes, File, int, int], Any]  # of those bytes, and the value's file, offset and size
+    decode: Callable[[bytes, File, int, int], Any]  # takes those bytes, and the value's file, offset and size
 
 
 @lru_cache(maxsize=256)
@@ -116,7 +116,7 @@ def _array(
     used = 0
     if dtype is None:
         if head[0] not in _DTYPES:
-            raise ValueError(f"{head[0]} marks no dtype")
+            raise ValueError(f"{head[0]} is not a dtype code")
         dtype, used = _DTYPES[head[0]], 1
     if shape is None:
         rank, width = divmod(head[used], 4)
@@ -128,6 +128,6 @@ def _array(
 
 
 def _through_streaming(encoding: str, data: bytes) -> Any:
-    """For an encoding that a program has added to mosaicml-streaming, or that a later release brings."""
+    """Decode an encoding that a program has added to mosaicml-streaming, or that is newer than this module."""
     module = import_extra("streaming.base.format.mds.encodings", "mds", f"Reading an MDS column of {encoding!r}")
     return module.mds_decode(encoding, data)

@@ -1,4 +1,4 @@
-"""The `index.json` of an MDS folder."""
+"""Parses the `index.json` of an MDS folder."""
 
 import posixpath
 from collections.abc import Mapping
@@ -19,21 +19,21 @@ CODECS = {"br": "brotli", "bz2": "bz2", "gz": "gzip", "snappy": "snappy", "zstd"
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """One entry of the index. Names are relative to its folder; `zip_` fields are for the compressed file."""
+    """Holds one entry of the index. Names are relative to its folder; `zip_` fields are for the compressed file."""
 
     name: str
     samples: int
     raw_bytes: int
     compression: str | None
     columns: Mapping[str, str] = field(hash=False)  # name to encoding, in stored order
-    sizes: tuple[int | None, ...]  # bytes of each column; None where each sample says
+    sizes: tuple[int | None, ...]  # bytes of each column; None if each sample stores its size
     hashes: Mapping[str, str] = field(hash=False)
     zip_name: str = ""
     zip_bytes: int = 0
 
 
 def read_index(storage: Storage, folder: str) -> list[Shard]:
-    """The shards in order. Callers share the list, so they must not change it."""
+    """Return the shards in order. Callers share the list, so they must not change it."""
     return storage.open(paths.join(folder, "index.json")).parsed(_parse)
 
 

@@ -1,4 +1,4 @@
-"""Rows of an MDS shard.
+"""Reads rows of an MDS shard.
 
 A shard is a u32 count, count + 1 absolute u32 offsets, a JSON header, and the samples. A sample is a u32
 size for each column whose size varies, and then the values.
@@ -29,8 +29,8 @@ def read_rows(
     allow_pickle: bool = False,
     convert: ToPixels = from_pillow,
 ) -> dict[str, list[Any]]:
-    """For each of `columns`, its value in each of `rows` of the raw shard. Arrays and bytes stay unread."""
-    decoders = check_columns(file.path, shard, columns, allow_pickle=allow_pickle, convert=convert)
+    """Return the values of `columns` in these `rows` of an uncompressed shard. Arrays and bytes stay unread."""
+    decoders = {name: _column_decoder(file.path, shard, name, allow_pickle, convert) for name in columns}
     rows = list(map(int, rows))
     bounds = _bounds(storage, file, shard, rows)
     order = list(shard.columns)
@@ -47,36 +47,30 @@ def read_rows(
             values[name].append(decoders[name].decode(data, file, offset, size))
         except (PipeError, MemoryError, ImportError):
             raise
-        except Exception as error:  # pickle and Pillow raise anything
+        except Exception as error:  # pickle and Pillow can raise anything
             raise _damaged(file, row, f"{name!r} is not valid {shard.columns[name]} ({error})") from error
     return values
 
 
-def check_columns(
-    path: str, shard: Shard, columns: Sequence[str], *, allow_pickle: bool = False, convert: ToPixels = from_pillow
-) -> dict[str, Decoder]:
-    """How to decode each of `columns`, or why one cannot be read from the shard at `path`."""
-    decoders = {}
-    for name in columns:
-        if name not in shard.columns:
-            cause = f"the shard has no column {name!r}. {suggest(name, shard.columns)}"
-            raise SampleError(cause, file=path, kind="missing_key")
-        encoding = shard.columns[name]
-        if encoding == "pkl" and not allow_pickle:
-            raise RecipeError(
-                f"{path}: the column {name!r} is pickled, and reading it can run any code. "
-                "Set `allow_pickle` if you trust this dataset, or leave the column out."
-            )
-        try:
-            decoders[name] = decoder(encoding, convert)
-        except ValueError:
-            cause = f"index.json gives {name!r} the invalid encoding {encoding!r}. Write the index again."
-            raise SampleError(cause, file=path, kind="index") from None
-    return decoders
+def _column_decoder(path: str, shard: Shard, name: str, allow_pickle: bool, convert: ToPixels) -> Decoder:
+    if name not in shard.columns:
+        cause = f"the shard has no column {name!r}. {suggest(name, shard.columns)}"
+        raise SampleError(cause, file=path, kind="missing_key")
+    encoding = shard.columns[name]
+    if encoding == "pkl" and not allow_pickle:
+        raise RecipeError(
+            f"{path}: the column {name!r} is pickled, and reading it can run any code. "
+            "Set `allow_pickle` if you trust this dataset, or leave the column out."
+        )
+    try:
+        return decoder(encoding, convert)
+    except ValueError:
+        cause = f"index.json gives {name!r} the invalid encoding {encoding!r}. Write the index again."
+        raise SampleError(cause, file=path, kind="index") from None
 
 
 def _bounds(storage: Storage, file: File, shard: Shard, rows: Sequence[int]) -> list[list[int]]:
-    """For each row, where each of its values starts, and where the last one ends."""
+    """Return for each row the offsets at which its values start, and at which the last one ends."""
     for row in rows:
         if not 0 <= row < shard.samples:
             cause = f"the shard has {shard.samples:,} rows, and no row {row}. Build the pipe again."
@@ -85,7 +79,7 @@ def _bounds(storage: Storage, file: File, shard: Shard, rows: Sequence[int]) -> 
     extents = [struct.unpack("<II", pair) for pair in _read(storage, file, [(4 + 4 * r, 8) for r in rows])]
     for row, (start, end) in zip(rows, extents, strict=True):
         if not 8 + 4 * shard.samples <= start <= end - table.size or end > file.size:
-            raise _damaged(file, row, f"it is said to lie from byte {start:,} to {end:,}")
+            raise _damaged(file, row, f"its offsets run from byte {start:,} to {end:,}")
     tables = _read(storage, file, [(start, table.size) for start, _ in extents])
     bounds = []
     for row, (start, end), data in zip(rows, extents, tables, strict=True):
@@ -98,7 +92,7 @@ def _bounds(storage: Storage, file: File, shard: Shard, rows: Sequence[int]) -> 
 
 
 def _read(storage: Storage, file: File, spans: Sequence[ValueSpan]) -> list[bytes]:
-    """One round of reads, which costs a remote file one wait."""
+    """Read all `spans` together, so that a remote file costs one wait."""
     with storage.prefetch([(file, offset, length) for offset, length in spans if length]):
         return [file.read(offset, length) if length else b"" for offset, length in spans]
 

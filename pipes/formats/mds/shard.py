@@ -1,4 +1,4 @@
-"""From an entry of an MDS index to the raw shard: found, unpacked and checked."""
+"""Finds, decompresses and verifies the file of an MDS shard."""
 
 import hashlib
 import io
@@ -19,9 +19,9 @@ BLOCK = 8 << 20  # bytes read at once: few requests, little memory
 
 
 def check_shard(storage: Storage, folder: str, shard: Shard) -> int:
-    """The room that the shard takes in the cache. Raises if its file is absent or of the wrong size."""
+    """Return the shard's size in the cache, and raise if its file is missing or has the wrong size."""
     file, packed = _stored(storage, folder, shard)
-    if packed and shard.samples > file.size:  # rare, and a table must not get rows that no bytes back
+    if packed and shard.samples > file.size:  # suspicious, so verify it before the table gets that many rows
         with open(os.devnull, "wb") as nowhere:
             _unpack(file, shard, nowhere)
     if not shard.samples:  # nothing else will ever open it
@@ -32,7 +32,7 @@ def check_shard(storage: Storage, folder: str, shard: Shard) -> int:
 
 
 def open_shard(storage: Storage, folder: str, shard: Shard, *, verify: str | None = None) -> File:
-    """The raw shard. `verify` names the hash in the index that its bytes must have."""
+    """Open the uncompressed shard. `verify` names the hash in the index that its bytes must have."""
     if verify is not None and verify not in shard.hashes:
         raise RecipeError(
             f"{paths.redact(folder)}: the index has no {verify!r} hash for {shard.name}; it has "
@@ -43,7 +43,7 @@ def open_shard(storage: Storage, folder: str, shard: Shard, *, verify: str | Non
     if packed:
         tag = f"mds-{shard.raw_bytes}"
         file = storage.derived(stored, tag, partial(_unpack, stored, shard), shard.raw_bytes)
-    known = stored.parsed(_notes)
+    known = stored.parsed(_memo)
     if "count" not in known:
         known["count"] = int.from_bytes(file.read(0, 4), "little")
     if known["count"] != shard.samples:
@@ -56,32 +56,32 @@ def open_shard(storage: Storage, folder: str, shard: Shard, *, verify: str | Non
     return file
 
 
-def _notes(file: File) -> dict[object, Any]:
-    """What this process has learnt about one version of a file."""
+def _memo(file: File) -> dict[object, Any]:
+    """Return an empty dict, which `file.parsed` keeps for this version of the file."""
     return {}
 
 
 def _stored(storage: Storage, folder: str, shard: Shard) -> tuple[File, bool]:
-    """The file to read, and whether it is compressed."""
+    """Return the file to read, and whether it is compressed."""
     raw = paths.join(folder, shard.name)
     if shard.compression is None:
-        return _sized(storage.open(raw), shard.raw_bytes), False
+        return _check_size(storage.open(raw), shard.raw_bytes), False
     try:
         packed = storage.open(paths.join(folder, shard.zip_name))
     except SampleError as error:
         if error.kind != "missing" or not storage.is_file(raw):
             raise
-        return _sized(storage.open(raw), shard.raw_bytes), False  # StreamingDataset unpacks and deletes
-    known = packed.parsed(_notes)
-    if "alone" not in known:  # asking again would cost a remote folder a request for every batch
+        return _check_size(storage.open(raw), shard.raw_bytes), False  # StreamingDataset unpacks and deletes
+    known = packed.parsed(_memo)
+    if "no_raw_file" not in known:  # checking again would cost a remote folder a request for every batch
         if storage.is_file(raw) and (file := storage.open(raw)).size == shard.raw_bytes:
             return file, False
         if packed.remote:
-            known["alone"] = True
-    return _sized(packed, shard.zip_bytes), True
+            known["no_raw_file"] = True
+    return _check_size(packed, shard.zip_bytes), True
 
 
-def _sized(file: File, size: int) -> File:
+def _check_size(file: File, size: int) -> File:
     if file.size != size:
         try:
             file.check_content("an MDS shard")
@@ -113,13 +113,13 @@ def _unpack(file: File, shard: Shard, out: BinaryIO) -> None:
 
 
 def _unpacked(file: File, shard: Shard) -> Iterator[bytes]:
-    """A generator, so that a failure to write the blocks is never taken for damage."""
+    """Yield decompressed blocks. As this is a generator, a failure to write them never counts as damage."""
     codec = CODECS[str(shard.compression).partition(":")[0]]
     try:
         if codec == "snappy":  # one block, which cannot be streamed
             data = file.read()
             size = _varint(data)
-            if size != shard.raw_bytes or size > 22 * len(data):  # at best, 3 bytes stand for 64
+            if size != shard.raw_bytes or size > 22 * len(data):  # at best, 3 bytes encode 64
                 raise _mismatch(file, f"claims to unpack to {size:,} bytes", f"{shard.raw_bytes:,}")
             yield pa.decompress(data, size, codec, asbytes=True)
             return

@@ -1,1 +1,1 @@
-"""Stages that open files."""
+"""Holds the stages that open files."""

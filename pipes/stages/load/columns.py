@@ -1,4 +1,4 @@
-"""The stage that loads rows of Parquet and Arrow files."""
+"""Defines the stage that loads rows of Parquet and Arrow files."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -72,7 +72,7 @@ class LoadColumns(LoadNamedColumns):
         keeps_bytes = name in self._viewed_fields()
         paths = rows[self.field]
 
-        def plain(file: columnar.ColumnFile, value: Any) -> Any:
+        def finish(file: columnar.ColumnFile, value: Any) -> Any:
             if isinstance(value, RawBytes) and not keeps_bytes:
                 return value.file.read(value.offset, value.shape[0])
             if isinstance(value, Ref):
@@ -83,13 +83,15 @@ class LoadColumns(LoadNamedColumns):
             return value
 
         with rows.storage.prefetch(() if keeps_bytes else _bytes_in(cells)):
-            return rows.storage.each(lambda x: _mapped(partial(plain, files[paths[x]]), cells[x]), range(len(cells)))
+            return rows.storage.each(
+                lambda x: _map_leaves(partial(finish, files[paths[x]]), cells[x]), range(len(cells))
+            )
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return [_mapped(function, item) for item in value] if isinstance(value, list) else function(value)
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    return [_map_leaves(function, item) for item in value] if isinstance(value, list) else function(value)
 
 
 def _bytes_in(cells: Sequence[Any]) -> Iterator[tuple[File, int, int]]:

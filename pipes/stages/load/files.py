@@ -1,4 +1,4 @@
-"""Stages that open tensor files. They read headers; the values go straight into the batch later."""
+"""These stages open tensor files. They read only headers; the values go straight into the batch later."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from copy import copy
@@ -24,7 +24,7 @@ from .rows import LoadRows
 
 
 def claim(content: Any, stage: RowsStage) -> Any:
-    """Mark the references in `content` as this stage's work."""
+    """Label the references in `content` with `stage`, so that errors and profiles name it."""
     label = stage.stage_label()
     for _, tensor in tensors(content):
         if isinstance(tensor, Ref):
@@ -50,7 +50,7 @@ class _Load(LoadRows):
             self._narrow(["*"])
 
     def _read(self, file: File, format: str | None) -> Any:
-        """`format` is what the source said of its shards, if anything."""
+        """Return the file's content. `format` is that of the source's shards, if it has one."""
         raise NotImplementedError
 
     def _narrow(self, fields: Sequence[str]) -> Narrow:
@@ -76,7 +76,7 @@ class _Load(LoadRows):
             yield self
             return
         before = {id(x): x for _, x in tensors(rows.samples()[0])}
-        yield self._unsliced  # so that the values outside the window are seen too
+        yield self._unsliced  # so that the values outside the slice are checked too
         [sample] = rows.samples()
         yield self._narrow([name for name in sample if any(id(x) not in before for _, x in tensors(sample[name]))])
 
@@ -134,7 +134,7 @@ class LoadTorch(_Load):
         field: the field with the file's path
         keys: the fields to make: names, globs, or a mapping from field to key, where dots reach into dicts and lists.
             Without it, a dict gives a field for each entry, and anything else replaces `field`.
-        to: one field for the whole content, in place of `keys`
+        to: one field for the whole content, instead of `keys`
         slice: arguments of `narrow`, for the loaded tensors
         allow_pickle: unpickle any object, which can run code. Otherwise only tensors and plain values are read.
 
@@ -194,7 +194,7 @@ class LoadSafetensors(_Load):
         return file.parsed(self._shard_fields) if is_shard else super()._fields(format, is_shard, file)
 
     def _shard_fields(self, file: File) -> dict[str, Any]:
-        """The same for every batch. They are copies, since another stage may claim the header's own."""
+        """Return a shard's fields for all batches to reuse. They are copies, as other stages label the originals."""
         return {name: copy(ref) for name, ref in super()._fields(None, True, file).items()}
 
     def _row_column(self, rows: Rows) -> str | None:
@@ -213,10 +213,10 @@ class LoadFile(RowsStage):
         keys, slice: make fields of one file's content, as `load_torch` does. After `file_rows` they are the sample's
             row of each.
         format: safetensors, torch, numpy, json, text (stripped), number (.cls, .id), pickle, gzip, image, bytes, or one
-            of your own. By default the file's ending tells, or else its first bytes.
+            that you registered. By default it is detected from the file's extension, or else its first bytes.
         encoding: of all the text files, if they are not Unicode
-        raw: fields to give as bytes. If it is given, even as [], so is a file whose ending has no format with a value,
-            such as .mp4, unless `format` is given.
+        raw: fields to give as bytes. If it is given, even as [], so is a file whose extension `load_file` cannot
+            decode, such as .mp4, unless `format` is given.
     """
 
     fields: Fields
@@ -250,7 +250,7 @@ class LoadFile(RowsStage):
         return self._by_keys() or self
 
     def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
-        """One at a time, so that a bad file does not hide the next."""
+        """Yield one stage per field, so that a bad file does not hide the next."""
         return (self._for_field(name) for name in rows.names(as_list(self.fields)))
 
     def read(self, file: File, format: str | None = None) -> Any:
@@ -267,7 +267,7 @@ class LoadFile(RowsStage):
 
     @skips_absent_files
     def load(self, rows: Rows) -> None:
-        """For one field."""
+        """Load the only field of this stage."""
         name = str(self.fields)
         rows[name] = per_sample(rows[name], rows.read(name, partial(self._content, name), whole=True))
 
@@ -280,7 +280,7 @@ class LoadFile(RowsStage):
 
 @dataclass(frozen=True, kw_only=True)
 class _LoadKeys(_Load):
-    """What `load_file` runs as when it has keys."""
+    """Runs instead of `load_file` when that has `keys`."""
 
     stage: LoadFile
 

@@ -1,4 +1,4 @@
-"""The stage that loads rows of MDS shards."""
+"""Defines the stage that loads rows of MDS shards."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -1,4 +1,4 @@
-"""The stage that loads each sample's row from shards of any format."""
+"""Defines the stage that loads each sample's row from shards of any format."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -1,1 +1,1 @@
-"""Stages that start a pipe."""
+"""Holds the stages that start a pipe."""

@@ -1,4 +1,4 @@
-"""Sources for rows of Parquet and Arrow files."""
+"""Defines the sources for rows of Parquet and Arrow files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

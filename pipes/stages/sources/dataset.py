@@ -1,4 +1,4 @@
-"""The items of a torch dataset."""
+"""Defines the source for the items of a torch dataset."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +59,8 @@ def _is_iterable_dataset(dataset: Any) -> bool:
 
 @dataclass(frozen=True)
 class GetItem(RowsStage):
+    """Fetches the dataset's item for each sample."""
+
     dataset: Any = field(repr=False)
     to: str | None
     seeded: bool

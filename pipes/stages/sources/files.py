@@ -1,4 +1,4 @@
-"""One sample for each file."""
+"""Defines the source that lists the files in a folder."""
 
 import re
 from dataclasses import dataclass
@@ -43,5 +43,5 @@ class ListFiles(Source):
             names = pa.array(context.find(root, patterns, self.recursive), TEXT)
         except UnicodeEncodeError as error:
             raise RecipeError(f"{root}: the name {error.object!a} is not UTF-8. Rename the file.") from None
-        endings = [re.split(r"[*?\]/]", pattern.replace("[.]", "."))[-1] for pattern in patterns]
-        return Table(pa.table({NAME: names, self.to: names}), root, {self.to: root}, {self.to: endings})
+        extensions = [re.split(r"[*?\]/]", pattern.replace("[.]", "."))[-1] for pattern in patterns]
+        return Table(pa.table({NAME: names, self.to: names}), root, {self.to: root}, {self.to: extensions})

@@ -1,4 +1,4 @@
-"""Tables that people keep in files."""
+"""Defines the source for manifests, which are files with one record per sample."""
 
 import json
 from collections.abc import Sequence
@@ -28,6 +28,8 @@ Paths = path_text.PathLike | Sequence[path_text.PathLike]
 
 @dataclass(frozen=True, kw_only=True)
 class ManifestOptions:
+    """Holds the arguments that `read_manifest` and `join` share."""
+
     format: ManifestFormat | None = None
     columns: Sequence[str] | None = None
     optional: Sequence[str] = ()
@@ -60,7 +62,7 @@ class ManifestOptions:
 
 
 def _concatenated(parts: Sequence[pa.Table]) -> pa.Table:
-    """Where files disagree on a column's type, it becomes text, as it does within a file."""
+    """Concatenate manifests. A column whose type differs between them becomes text, as it does within one file."""
     for name in {name for part in parts for name in part.column_names}:
         fields = [part.field(name) for part in parts if name in part.column_names]
         if any(field.metadata != fields[0].metadata for field in fields):  # only some have decimal commas
@@ -91,7 +93,7 @@ def _retyped(part: pa.Table, name: str, as_json: bool) -> pa.Table:
 
 
 def _beside_manifest(table: Table, names: pa.Array) -> pa.Array:
-    """Paths that count from each record's manifest, made to count from the folder that holds all manifests."""
+    """Make paths that are relative to each record's manifest relative to the folder that holds all manifests."""
     codes, manifests = table.codes(MANIFEST)
     folders = [name[: name.rfind("/") + 1] for name in manifests]
     if not any(folders):
@@ -112,13 +114,13 @@ class ReadManifest(ManifestOptions, Source):
         paths: the columns that hold paths. `split` keeps the records with the same first path on one side.
         root: what those are relative to; by default each manifest's folder
         folder_to: a column to add, with the folder of each record's manifest
-        format: by default the file's ending tells
+        format: by default it is detected from the file's extension
         columns: columns that must be there. With neither this nor `optional`, all are kept, in lower case.
         optional: columns that may be there
         names: names for the columns of a plain list, of rows without a header, or of the keys of a JSON object
         records: the key of the records inside a JSON object
         encoding: such as "cp1252", for a file that is neither UTF-8 nor UTF-16 with a byte order mark
-        delimiter: of a CSV file that does not show it
+        delimiter: for a CSV file in which it cannot be detected
         skip_rows: the number of lines above the header
         decimal: the decimal mark, for numbers such as 1.920. Numbers in cells are then spelled as in Python.
 

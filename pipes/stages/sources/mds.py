@@ -1,4 +1,4 @@
-"""The source for rows of an MDS folder."""
+"""Defines the source for rows of an MDS folder."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass

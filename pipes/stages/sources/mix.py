@@ -1,4 +1,4 @@
-"""Several pipes as one."""
+"""Defines the stage that mixes several pipes."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ class Mix(Combiner):
         lp.mix([lp.list_files("clips"), lp.list_files("images")], proportion=[3, 1], names=["clips", "images"])
 
     Args:
-        sources: the pipes. Give one weight for each, of one kind; without weights, every sample comes once.
+        sources: the pipes. Give one weight for each, of one kind; without weights, every sample is drawn once.
         proportion: each source's share of the epoch
-        repeat: or its passes an epoch, rounded down to whole samples
-        choose: or its samples an epoch. Null here and in `repeat` is one pass, so those two can be combined.
+        repeat: or its passes per epoch, rounded down to whole samples
+        choose: or its samples per epoch. Null here and in `repeat` is one pass, so those two can be combined.
         epoch_size: the samples of an epoch, with `proportion` or no weights; by default all
-        names: one for each source, by which a ledger tells apart sources whose keys look alike
+        names: one for each source, by which a ledger distinguishes sources with similar keys
     """
 
     sources: Sequence[AnyPipe] = field(repr=False)
@@ -48,7 +48,9 @@ class Mix(Combiner):
         self.require(self.proportion is None or any(self.proportion), "some proportion must be above 0")
         self.require(self.epoch_size is None or self.epoch_size > 0, "epoch_size must be at least 1")
         if self.names is not None:
-            self.require(len(set(self.names)) == len(self.names) == len(self.sources), "give each source its own name")
+            self.require(
+                len(set(self.names)) == len(self.names) == len(self.sources), "give each source a different name"
+            )
 
     def weight_kind(self, source: int) -> Literal["passes", "count", "share"]:
         if self.proportion is not None or self.epoch_size is not None:

@@ -1,4 +1,4 @@
-"""The source for rows of NumPy arrays."""
+"""Defines the source for rows of NumPy arrays."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What `precompute` has written."""
+"""Defines the source that reads the output of `precompute`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -27,19 +27,19 @@ from ...tensors.ref import Ref
 from ..load.rows import LoadRows
 
 SHAPES = "shapes"
-_GROUP_BITS = 32  # a place in a shard is its group, above its row
+_GROUP_BITS = 32  # a sample's place in a shard is one integer, with its group in the high bits and its row below
 
 
 class _Output:
-    """One folder, lined up with the `keys` of all."""
+    """Aligns the samples and results of one folder with the `keys` of all folders."""
 
     def __init__(self, folder: PrecomputedFolder, samples: pa.Table, keys: pa.Array) -> None:
         self.folder, self.samples = folder, samples
         self.listed = places_in(keys, samples[KEY])
         self.found = np.where(self.listed < 0, -1, folder.results.find(samples[FINGERPRINT])[self.listed])
         failed = places_in(samples[FINGERPRINT], pa.array(folder.bad, TEXT))[self.listed] >= 0
-        refused = places_in(keys, pa.array(layout.about(samples)["refused"], TEXT)) >= 0
-        self.bad: Mask = (self.found < 0) & np.where(self.listed < 0, refused, failed)
+        rejected = places_in(keys, pa.array(layout.about(samples)["refused"], TEXT)) >= 0
+        self.bad: Mask = (self.found < 0) & np.where(self.listed < 0, rejected, failed)
 
     def fields(self) -> dict[str, str]:
         kinds = self.folder.results.fields(self.found[self.found >= 0])
@@ -97,31 +97,33 @@ class PrecomputedRows(Source):
         lists = [folder.samples() for folder in folders]
         keys = pc.unique(pa.chunked_array([chunk for samples in lists for chunk in samples[KEY].chunks], TEXT))
         outputs = [_Output(folder, samples, keys) for folder, samples in zip(folders, lists, strict=True)]
-        fields = self._chosen(outputs)
-        whole = self._whole(Table(pa.table({NAME: keys}), folders[0].root), outputs, context)
-        columns = {NAME: keys.take(whole)}
+        fields = self._chosen_fields(outputs)
+        complete = self._complete_rows(Table(pa.table({NAME: keys}), folders[0].root), outputs, context)
+        columns = {NAME: keys.take(complete)}
         for output in outputs:
-            own = output.samples.drop_columns([KEY, FINGERPRINT]).take(output.listed[whole])
-            columns |= dict(zip(own.column_names, own.columns, strict=True))
-        if POSITION in columns:  # the keys that release 0.2 gave, by which its states resume
+            inputs = output.samples.drop_columns([KEY, FINGERPRINT]).take(output.listed[complete])
+            columns |= dict(zip(inputs.column_names, inputs.columns, strict=True))
+        if POSITION in columns:  # the keys of release 0.2, which its states need to resume
             columns |= {RECORD: columns[NAME], NAME: columns.pop(POSITION)}
-        described, alike = {}, []
-        for number, (output, own) in enumerate(zip(outputs, fields, strict=True)):
-            results, found = output.folder.results, output.found[whole]
+        field_metadata, bucket_shapes = {}, []
+        for number, (output, forms) in enumerate(zip(outputs, fields, strict=True)):
+            results, found = output.folder.results, output.found[complete]
             stored = results.rows.drop_columns([KEY, FINGERPRINT]).take(found)
             shards = pa.array([f"{layout.SHARDS}/{name}.safetensors" for name in results.names], TEXT)
             shard, place = _columns(number)
             columns[shard] = pa.DictionaryArray.from_arrays(results.shards[found].astype(np.int32), shards)
             groups = stored[layout.GROUP].to_numpy().astype(np.int64)
             columns[place] = pa.array(groups << _GROUP_BITS | stored[layout.ROW].to_numpy())
-            columns |= {name + SHAPE: stored[name + SHAPE] for name in own}
-            padded = [name for name, form in own.items() if self._pads(name, form, stored[name + SHAPE])]
-            alike += [pc.list_slice(stored[name + SHAPE], int(name in padded), 1 << 20) for name in own]
-            described[shard] = json.dumps([list(own), padded])
-        texts = [pc.binary_join(shapes.cast(pa.list_(pa.string())), "x") for shapes in alike]
+            columns |= {name + SHAPE: stored[name + SHAPE] for name in forms}
+            padded = [name for name, form in forms.items() if self._pads(name, form, stored[name + SHAPE])]
+            bucket_shapes += [pc.list_slice(stored[name + SHAPE], int(name in padded), 1 << 20) for name in forms]
+            field_metadata[shard] = json.dumps([list(forms), padded])
+        texts = [pc.binary_join(shapes.cast(pa.list_(pa.string())), "x") for shapes in bucket_shapes]
         columns[SHAPES] = pc.binary_join_element_wise(*texts, ",").combine_chunks().dictionary_encode()
         data = pa.table(columns).combine_chunks()
-        schema = [x.with_metadata({"fields": described[x.name]}) if x.name in described else x for x in data.schema]
+        schema = [
+            x.with_metadata({"fields": field_metadata[x.name]}) if x.name in field_metadata else x for x in data.schema
+        ]
         roots = {_columns(number)[0]: folder.root for number, folder in enumerate(folders)}
         table = Table(pa.table(data.columns, schema=pa.schema(schema)), folders[0].root, roots)
         fetched = {name for number in range(len(folders)) for name in _columns(number)}
@@ -129,18 +131,20 @@ class PrecomputedRows(Source):
             names = matching(pattern, table.names)
             fetched.update(name for name in names if name == pattern or not any(name in x for x in fields))
             self.require(names, f"there is no column {pattern!r}. {suggest(pattern, table.names)[:-1]}")
-        return replace(table, complete=len(whole) == len(keys), unfetched=sorted(set(table.names) - fetched))
+        return replace(table, complete=len(complete) == len(keys), unfetched=sorted(set(table.names) - fetched))
 
-    def _chosen(self, outputs: Sequence[_Output]) -> list[dict[str, str]]:
-        """The fields to read from each folder, with their forms."""
+    def _chosen_fields(self, outputs: Sequence[_Output]) -> list[dict[str, str]]:
+        """Return the fields to read from each folder, with their forms."""
         stored = [output.fields() for output in outputs]
         every = [name for fields in stored for name in fields]
         for name in (*as_list(self.keys), *as_list(self.pad)):
             self.require(matching(name, every), f"there is no result {name!r}. {suggest(name, every)[:-1]}")
         self.require(as_list(self.keys), "keys must name a result")
         wanted = {name for pattern in as_list(self.keys) for name in matching(pattern, every)}
-        twice = sorted(name for name in wanted if every.count(name) > 1)
-        self.require(not twice, f"several folders have the result {format_list(twice)}. To combine datasets, use mix")
+        duplicated = sorted(name for name in wanted if every.count(name) > 1)
+        self.require(
+            not duplicated, f"several folders have the result {format_list(duplicated)}. To combine datasets, use mix"
+        )
         return [{name: form for name, form in fields.items() if name in wanted} for fields in stored]
 
     def _pads(self, name: str, form: str, shapes: pa.ChunkedArray) -> bool:
@@ -148,12 +152,12 @@ class PrecomputedRows(Source):
             return any(matching(pattern, [name]) for pattern in as_list(self.pad))
         return form == "list" and pc.max(pc.list_value_length(shapes)).as_py() in (1, 2)
 
-    def _whole(self, table: Table, outputs: Sequence[_Output], context: TableContext) -> Ints:
-        """The rows that have a result in every folder. The others are said."""
-        excused = {line["key"] for line in context.exclusions.lines}
+    def _complete_rows(self, table: Table, outputs: Sequence[_Output], context: TableContext) -> Ints:
+        """Return the rows that have a result in every folder, and warn or raise for the others."""
+        excluded = {line["key"] for line in context.exclusions.lines}
         for output in outputs:
             left_out = [*table.keys(np.flatnonzero(output.bad)), *layout.about(output.samples)["refused"]]
-            context.exclusions.bad_keys |= excused.intersection(left_out)
+            context.exclusions.bad_keys |= excluded.intersection(left_out)
             if count := int((output.bad & ~table.gone()).sum()):
                 context.dropped += count
                 warn(f"Left out {format_count(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")
@@ -175,7 +179,7 @@ class PrecomputedRows(Source):
 
 
 def _columns(number: int) -> tuple[str, str]:
-    """Those that say each sample's shard of a folder, and its place there."""
+    """Return the names of the columns with each sample's shard in the folder `number`, and its place there."""
     return f"__shard_{number}__", f"__place_{number}__"
 
 

@@ -1,4 +1,4 @@
-"""The source that turns shards of any format into a table with one sample per row."""
+"""Defines the source that turns shards of any format into a table with one sample per row."""
 
 import json
 from collections.abc import Mapping, Sequence

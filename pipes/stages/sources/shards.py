@@ -1,4 +1,4 @@
-"""Sources for shards whose tensors have one row per sample."""
+"""Defines the sources for shards whose tensors have one row per sample."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A table that the user already has."""
+"""Defines the source for a table that is already in memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

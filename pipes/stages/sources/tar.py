@@ -1,4 +1,4 @@
-"""Samples in tars, as WebDataset groups them."""
+"""Defines the source for samples in tars, grouped as WebDataset groups them."""
 
 import re
 from collections.abc import Sequence
@@ -35,9 +35,9 @@ class TarRows(Source):
     Args:
         root: a folder, one tar, or tars in braces. Those need no listing, and may also be as in "data/{a,b}.tar".
         pattern: which tars of a folder
-        members: the endings that every sample needs; by default all that occur
+        members: the extensions that every sample needs; by default all that occur
         missing: for a sample that lacks one, "error" or "drop"
-        optional: endings that a sample may lack. Loading gives None there, which `fill_missing` replaces.
+        optional: extensions that a sample may lack. Loading gives None there, which `fill_missing` replaces.
     """
 
     root: paths.PathLike
@@ -52,23 +52,23 @@ class TarRows(Source):
     def table(self, context: TableContext) -> Table:
         storage, optional = context.storage, as_list(self.optional)
         root, names = self._tars(context)
-        passed: list[SampleError] = []
+        skipped: list[SampleError] = []
         with context.notes(root, "tar_rows") as notes:
 
             def read(name: str) -> tuple[pa.Table, int]:
                 file = storage.open(paths.join(root, name))
-                found = _samples(name, tar.read_members(storage, file), file.path, passed), storage.room_for(file)
+                found = _samples(name, tar.read_members(storage, file), file.path, skipped), storage.room_for(file)
                 notes[name] = file.identity
                 return found
 
             def recall(name: str) -> tuple[pa.Table, int] | None:
-                """Its samples, each with members that cannot be read: the old offsets may now hold anything."""
+                """Return a bad tar's samples with unreadable members, since the old offsets may now hold anything."""
                 if (known := tar.known_members(storage, notes.get(name, ""))) is None:
                     return None
                 return _samples(name, [(member, 1 << 62, 1) for member, _, _ in known], name, []), 0
 
             found = context.readable(names, read, recall)
-        context.pass_over(sorted(passed, key=str))
+        context.pass_over(sorted(skipped, key=str))
         self.require(found or context.bad_files.collected, f"no tar under {paths.redact(root)} can be read")
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]
         data = pa.concat_tables(tables, promote_options="default")
@@ -95,7 +95,7 @@ class TarRows(Source):
         return table
 
     def _tars(self, context: TableContext) -> tuple[str, list[str]]:
-        """A folder, and the names below it."""
+        """Return a folder, and the names of the tars in it."""
         root, storage = paths.normalize(self.root), context.storage
         braces = _BRACES.search(root)
         if (braces or ".tar" in paths.basename(root).lower()) and storage.is_file(root):
@@ -103,14 +103,14 @@ class TarRows(Source):
         if not braces or storage.is_folder(root):
             return root, context.find(root, self.pattern)
         folder = root[: braces.start()].rpartition("/")[0]
-        self.require(not folder.endswith(":/"), "braces cannot stand in a host or a bucket. Mix one pipe for each")
+        self.require(not folder.endswith(":/"), "braces are not supported in a host or a bucket. Mix one pipe for each")
         names = _expanded(root[len(folder) + 1 :])
         self.require(len(set(names)) == len(names), "the braces name a tar twice. To repeat samples, use mix")
         return folder or "/", sorted(names)
 
 
 def _expanded(text: str) -> list[str]:
-    """As a shell does it: {08..10} is 08, 09 and 10."""
+    """Expand braces as a shell does: {08..10} is 08, 09 and 10."""
     if not (braces := _BRACES.search(text)):
         return [text]
     first, last, listed = braces.groups()
@@ -123,26 +123,28 @@ def _expanded(text: str) -> list[str]:
     return [name for part in parts for name in _expanded(text[: braces.start()] + part + text[braces.end() :])]
 
 
-def _samples(archive: str, members: Sequence[tar.Member], shown: str, passed: list[SampleError]) -> pa.Table:
+def _samples(archive: str, members: Sequence[tar.Member], shown: str, skipped: list[SampleError]) -> pa.Table:
+    """Group a tar's members into samples. Add an error to `skipped` if it has hidden members."""
     groups: dict[str, dict[str, str]] = {}
-    left = []
+    dotted = []
     for name, start, size in members:
         folder, slash, base = name.removeprefix("./").rpartition("/")
-        stem, _, ending = base.partition(".")
+        stem, _, extension = base.partition(".")
         hidden = [part for part in (*folder.split("/"), base) if part.startswith(".")]
         if hidden and "." in base[1:] and not any(map(is_clutter, hidden)):
-            left.append(name)
-        elif stem and ending and not hidden:
+            dotted.append(name)
+        elif stem and extension and not hidden:
             group = groups.setdefault(f"{archive}::{folder}{slash}{stem}", {})
-            if ending.lower() in group:
-                cause = f"the member {name} stands twice. Give each sample its own name."
+            if extension.lower() in group:
+                cause = f"the member {name} is duplicated. Give each sample a different name."
                 raise SampleError(cause, file=shown, kind="duplicate")
-            group[ending.lower()] = member_path(archive, name, start, size)
-    if left:
-        cause = f"its members {format_list(left, 3)} have a name or a folder that starts with a dot. Write it again "
-        cause += "without."
-        cause += " To skip them, `exclude` the report of `latentpipes check`."
-        passed.append(SampleError(cause, file=shown, kind="passed_over"))
-    endings = {ending for group in groups.values() for ending in group}
-    columns = {ending: pa.array([group.get(ending) for group in groups.values()], TEXT) for ending in endings}
+            group[extension.lower()] = member_path(archive, name, start, size)
+    if dotted:
+        cause = f"its members {format_list(dotted, 3)} have a name or a folder that starts with a dot. Write it again "
+        cause += "without. To skip them, `exclude` the report of `latentpipes check`."
+        skipped.append(SampleError(cause, file=shown, kind="passed_over"))
+    extensions = {extension for group in groups.values() for extension in group}
+    columns = {
+        extension: pa.array([group.get(extension) for group in groups.values()], TEXT) for extension in extensions
+    }
     return pa.table({NAME: pa.array(list(groups), TEXT)} | columns)
