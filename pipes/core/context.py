@@ -39,13 +39,6 @@ class TableContext:
     bad_files: BadFilePolicy = field(default_factory=BadFilePolicy)
     exclusions: Exclusions = field(default_factory=Exclusions)
     dropped: int = 0  # samples that `missing="drop"` left out
-    problems: list[SampleError] | None = None  # OLD
-
-    def __post_init__(self) -> None:  # OLD
-        if self.problems is not None:
-            self.bad_files.collected = self.problems
-        self.problems = self.bad_files.collected
-        self.excused, self.forgiven = self.exclusions.lines, self.exclusions.bad_keys
 
     def table(
         self,

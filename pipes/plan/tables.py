@@ -13,7 +13,7 @@ from ..core.context import TableContext
 from ..core.stage import AnyPipe, Combiner, Source, TableStage
 from ..core.table import Table
 from ..core.trust import expect_servers
-from ..errors import RecipeError, SampleError
+from ..errors import RecipeError
 from ..order.quotas import apportion
 from ..stored.report_rows import bad_file_suffixes, with_matches
 from .chain import Chain
@@ -41,11 +41,9 @@ def tables_of(pipe: AnyPipe) -> list[Table]:
     return [built.table for built in built_tables(pipe)]
 
 
-def built_tables(
-    pipe: AnyPipe, bad_files: BadFilePolicy | list[SampleError] | None = None, spare: float = 0, drops_bad: bool = False
-) -> list[BuiltTable]:
+def built_tables(pipe: AnyPipe, bad_files: BadFilePolicy | None = None) -> list[BuiltTable]:
     """Return a table for each source. The pipe keeps them, unless `bad_files` collects errors for a check."""
-    policy = bad_files if isinstance(bad_files, BadFilePolicy) else BadFilePolicy(spare, drops_bad, bad_files)
+    policy = bad_files or BadFilePolicy()
     if pipe.built_tables and not policy.is_collecting:
         return pipe.built_tables
     chain = Chain(pipe.stages)
