@@ -219,7 +219,7 @@ def test_a_manifest_s_arguments(tmp_path):
     text = '{"data": [{"id": "a", "n": 1, "other": 0}]}'
     pipe = manifest(tmp_path, text, "m.dat", format="json", records="data", columns=["id"], optional=["n"], key="id")
     assert pipe[0] == {"id": "a", "n": 1} and lp.Loader(pipe).keys_at(0, 0)[0].key == "a"
-    with pytest.raises(lp.SampleError, match="line 3: .*no 'id'"):
+    with pytest.raises(lp.SampleError, match=r"line 3: .*no 'id'"):
         len(manifest(tmp_path, "id,n\na,1\n,2\n", key="id"))
     with pytest.raises(lp.PipeError, match="no records"):
         len(manifest(tmp_path, "id,n\n", "empty.csv"))
@@ -233,7 +233,7 @@ def test_join_by_line(tmp_path):
         len(pipe.join(tmp_path / "p1.txt", names=["prompt"]))
     with pytest.raises(lp.RecipeError, match="Join first"):
         len(pipe.take(1).join(tmp_path / "p1.txt", names=["prompt"]))
-    with pytest.raises(lp.RecipeError, match="both .* 'video'"):
+    with pytest.raises(lp.RecipeError, match=r"both .* 'video'"):
         len(pipe.join(tmp_path / "p?.txt", names=["video"]))
 
 
