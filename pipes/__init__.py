@@ -98,7 +98,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `latentpipes --help` does not wait for torch.
-_HOMES = (
+_MODULES = (
     "storage",
     "core.rng",
     "core.stage",
@@ -114,13 +114,13 @@ _HOMES = (
 )
 
 
-if not TYPE_CHECKING:  # which would then accept any misspelt name
+if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 
     def __getattr__(name):
         if name in ("extend", "integrations", "recipes"):
             return importlib.import_module(f".{name}", __name__)
-        for home in _HOMES if name in __all__ else ():
-            if hasattr(module := importlib.import_module(f".{home}", __name__), name):
+        for source in _MODULES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f".{source}", __name__), name):
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {suggest(name, __all__)}")
 

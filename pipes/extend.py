@@ -1,4 +1,4 @@
-"""The names that a source, a stage or a format of your own is written with. See docs/extending.md."""
+"""Exports the names for writing a custom source, stage or format. See docs/extending.md."""
 
 from .core.stage import Declaration, RowsStage, Source, TableStage
 from .formats.registry import Format, register_format

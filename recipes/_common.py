@@ -1,4 +1,4 @@
-"""Types and small decisions that several recipes share."""
+"""Holds the types and helpers that several recipes share."""
 
 import fnmatch
 import os
@@ -16,8 +16,9 @@ SOURCE_VIDEO = r"^(.+?)(?:(?:-Scene-\d+|_\d+_\d+to\d+)(?:\.\w+)*)?$"
 
 
 def working_dtype(dtype: Dtypes, field: str) -> str | None:
-    """For arithmetic on `field`: float32 if the closing cast will round it, else as stored. It rounds once."""
-    return None if (dtype.get(field, dtype.get("*")) if isinstance(dtype, Mapping) else dtype) is None else "float32"
+    """Return float32 if the final cast will round `field`, so that it is rounded only once, and otherwise None."""
+    target = dtype.get(field, dtype.get("*")) if isinstance(dtype, Mapping) else dtype
+    return None if target is None else "float32"
 
 
 def not_ignored(names: Iterable[str], ignore: str | Sequence[str]) -> list[str]:
@@ -31,7 +32,7 @@ def not_ignored(names: Iterable[str], ignore: str | Sequence[str]) -> list[str]:
 
 
 def first_file(root: Location, *names: Path) -> Location:
-    """The first of `names` that is in `root`. A layout cannot do without it, so none is an error."""
+    """Return the first of `names` that is a file in `root`, and raise if there is none."""
     for name in names:
         if (root / name).is_file():
             return root / name

@@ -32,13 +32,13 @@ def cogvideox_cache(
 
     Params:
         data_dir: the folder with videos.txt
-        model: the cache's folder for it; needed if there are several
+        model: the model's folder in the cache; needed if there are several
         resolution: such as 49x480x720; needed if there are several
         images: also give the first frames, stretched to the resolution's height and width as the videos were. Their
             alpha and colour profile are ignored, as in the scripts.
         caption_column: the list of prompts; by default prompts.txt, else prompt.txt
         video_column: the list of videos
-        image_column: a list of images, such as images.txt, to take in place of the first frames
+        image_column: a list of images, such as images.txt, to use instead of the first frames
         encoding: of the lists, if they are not UTF-8
     """
     root = Location(data_dir)
@@ -46,7 +46,7 @@ def cogvideox_cache(
     if model is None or resolution is None:
         files = cache.find(f"{model or '*'}/{resolution or '*'}/*.safetensors", required=True)
         if len(folders := sorted({name.rpartition("/")[0] for name in files})) > 1:
-            raise RecipeError(f"{cache} has {', '.join(folders)}. Say which with model and resolution.")
+            raise RecipeError(f"{cache} has {', '.join(folders)}. Choose one with model and resolution.")
         model, resolution = folders[0].split("/")
     prompts = first_file(root, *[caption_column] if caption_column else ["prompts.txt", "prompt.txt"])
     pipe = read_manifest(first_file(root, video_column), names=["video"], key="video", encoding=encoding)

@@ -14,14 +14,14 @@ def diffsynth_cache(
     bucket_key: str | None = "input_latents",
     trainer_keys: bool = False,
 ) -> Pipe:
-    """What the task `sft:data_process` of DiffSynth-Studio writes, in buckets by the latent's shape.
+    """The output of DiffSynth-Studio's task `sft:data_process`, in buckets by the latent's shape.
 
     Layout:
         <rank>/<n>.pth  a tuple of three dicts: the shared inputs (input_latents [1, C, F, H, W], ...), the
             positive ones (context [1, L, D], ...) and the negative ones
 
     Batch:
-        the shared and positive inputs, less rand_device, which is the device of the run that cached them: tensors
+        the shared and positive inputs, without rand_device (the device of the run that cached them): tensors
         joined on their first dimension, numbers as tensors, and others as lists
 
     Params:
@@ -34,7 +34,7 @@ def diffsynth_cache(
     pipe = list_files(data_dir, "*.pth", to="cache_file")
     if trainer_keys:
         if keys is not None:
-            raise RecipeError("trainer_keys gives whole files, so it cannot go with keys.")
+            raise RecipeError("trainer_keys gives whole files, so it cannot be combined with keys.")
         pipe = pipe.load_torch("cache_file", to="inputs", allow_pickle=allow_pickle)
         return pipe.check_finite("input*", automatic=True).collate("list").map(_only_sample)
     if bucket_key is not None:

@@ -25,10 +25,10 @@ def fastvideo_parquet(
 
     Params:
         data_dir: any folder above the files
-        tensors: the names of those to load; by default all
+        tensors: the names of the tensors to load; by default all
         text_padding_length: text_embedding is padded or cut to this; null for data without text
         cfg_rate: the chance that a sample's text_embedding is zeros, drawn anew each epoch
-        bucket_by: the columns that a batch agrees in; null for no buckets
+        bucket_by: the columns that are equal within a batch; null for no buckets
         trainer_keys: add text_attention_mask, info_list and caption_text, which FastVideo's trainers read; the pipe
             then ends with batches
     """
@@ -44,15 +44,15 @@ def fastvideo_parquet(
 
 
 def _for_trainer(batch: Sample) -> Sample:
-    about = {
+    metadata = {
         name: values if isinstance(values, list) else values.tolist()
         for name, values in batch.items()
         if isinstance(values, list) or values.dim() == 1
     }
-    infos = [dict(zip(about, values, strict=True)) for values in zip(*about.values(), strict=True)]
+    infos = [dict(zip(metadata, values, strict=True)) for values in zip(*metadata.values(), strict=True)]
     more: Sample = {"info_list": [info | {"prompt": info.get("caption", "")} for info in infos]}
-    if "caption" in about:
-        more["caption_text"] = about["caption"]
+    if "caption" in metadata:
+        more["caption_text"] = metadata["caption"]
     if "text_embedding_mask" in batch:
         more["text_attention_mask"] = batch["text_embedding_mask"].float()
     return batch | more

@@ -33,7 +33,7 @@ def i2v_flow(
         height: of the image, which is stretched as the video was, with its alpha and colour profile ignored
         width: of the image
         prompt_dir: a folder in data_dir, or an absolute path; by default the one that exists
-        trainer_keys: call two fields images and encoded_videos, as FloVD's trainers do
+        trainer_keys: name two fields images and encoded_videos, as FloVD's trainers do
         encoding: of the metadata, if it is not UTF-8
     """
     root = Location(data_dir)
@@ -41,7 +41,7 @@ def i2v_flow(
     if prompt_dir is None:
         found = [name for name in ("prompt_embeddings_revised", "prompt_embeddings") if (root / name).is_dir()]
         if len(found) > 1:
-            raise RecipeError(f"{root} has both {' and '.join(found)}. Say which with prompt_dir.")
+            raise RecipeError(f"{root} has both {' and '.join(found)}. Choose one with prompt_dir.")
         prompt_dir = found[0] if found else "prompt_embeddings"
     latents = root / f"video_latent/{max_num_frames}x{height}x{width}"
     image, video = ("images", "encoded_videos") if trainer_keys else ("image", "encoded_video")

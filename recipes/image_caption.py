@@ -50,7 +50,7 @@ def image_caption(
 
     Layout:
         metadata.jsonl, .csv or .parquet with file_name and text, as in a Hugging Face image folder; or
-        images at any depth, each with <stem>.txt beside it. Where there is a train/, only that is taken.
+        images at any depth, each with <stem>.txt beside it. Where there is a train/, only that is read.
 
     Batch:
         pixel_values [B, 3, H, W] float32 in [-1, 1], captions (a list of B), original_sizes [B, 2] as (height,
@@ -70,7 +70,7 @@ def image_caption(
         caption_column: holds its caption
         background: the colour to lay transparent images over; null drops the alpha channel
         class_dir: DreamBooth's class images, in data_dir or absolute. Each sample gets one, cropped to its bucket.
-            The smaller set is gone through repeatedly, so that an epoch has all of the larger. A split keeps the
+            The smaller set is repeated, so that an epoch has all of the larger. A split keeps the
             pairs of one instance image together.
         class_prompt: their caption
         trainer_batch: give what the DreamBooth scripts of diffusers take: prompts in place of captions, and the
@@ -134,7 +134,7 @@ def image_caption(
 
 
 def _has_caption_files(root: Location, extension: str) -> bool:
-    """Return whether any image has a caption file. A stray notes.txt is none."""
+    """Return whether any image has a caption file. A stray notes.txt does not count."""
     stems = {name[: -len(extension)].lower() for name in root.find(f"*{extension}", recursive=True)}
     images = [name.lower() for name in root.find(*IMAGES, recursive=True)] if stems else []
     return any(name in stems or name.rpartition(".")[0] in stems for name in images)

@@ -48,7 +48,7 @@ def kohya_cache(
     Layout:
         <repeats>_<name>/<stem>.png                        not read; where there are images, only theirs count
         <repeats>_<name>/<stem>.txt                        its first line; without it, the caption is <name>
-        <repeats>_<name>/<stem>_<WWWW>x<HHHH>_<model>.npz  or the older <stem>.npz, which wins for sd and sdxl
+        <repeats>_<name>/<stem>_<WWWW>x<HHHH>_<model>.npz  or the older <stem>.npz, which is preferred for sd and sdxl
         <repeats>_<name>/<stem>_<model>_te.npz             optional; for sdxl, <stem>_te_outputs.npz
 
     Batch:
@@ -72,13 +72,13 @@ def kohya_cache(
     lowered = {name.lower() for name in names}
     found = sorted({match[2] for name in names if (match := _CACHE.fullmatch(name))})
     if model is None and len(found) > 1:
-        raise RecipeError(f"{root} has caches for {' and '.join(found)}. Say which with `model`.")
+        raise RecipeError(f"{root} has caches for {' and '.join(found)}. Choose one with `model`.")
     sdxl = any(name.endswith("_te_outputs.npz") for name in lowered)
     kind = model or (found[0] if found else "sdxl" if sdxl else "sd")
-    text_ending = "_te_outputs.npz" if kind == "sdxl" else f"_{kind}_te.npz"
+    text_suffix = "_te_outputs.npz" if kind == "sdxl" else f"_{kind}_te.npz"
     if text_outputs is None:
-        text_outputs = any(name.endswith(text_ending) for name in lowered)
-    rows, ending = _samples(root, names, kind), f"_{kind}.npz"
+        text_outputs = any(name.endswith(text_suffix) for name in lowered)
+    rows, cache_suffix = _samples(root, names, kind), f"_{kind}.npz"
     extensions = (x for x in (".txt", ".caption") if any(f"{row['stem']}{x}".lower() in lowered for row in rows))
     caption_extension = caption_extension or next(extensions, None)
     # The group leaves out the folder's number, so that a change of repeats does not change a split.
@@ -86,9 +86,9 @@ def kohya_cache(
     if caption_extension:
         pipe = pipe.pair("stem", root=root, suffix=caption_extension, to="caption", optional=True)
     if text_outputs:
-        pipe = pipe.pair("stem", root=root, suffix=text_ending, to="text_file")
-    # With its ending named, a check does not take other models' caches for strays.
-    suffix = ending if all(row["cache"].endswith(ending) for row in rows) else None
+        pipe = pipe.pair("stem", root=root, suffix=text_suffix, to="text_file")
+    # With the suffix given, `check` does not report other models' caches as orphans.
+    suffix = cache_suffix if all(row["cache"].endswith(cache_suffix) for row in rows) else None
     pipe = pipe.pair("cache", root=root, strip=suffix, suffix=suffix, to="latent_file")
     stride = 32 if kind == "hi" else 8
     pipe = (
@@ -130,26 +130,27 @@ def _files(root: Location, caption_extension: str | None, ignore: str | Sequence
 
 
 def _samples(root: Location, names: list[str], model: str) -> list[dict[str, Any]]:
+    """Return a row for each image, or for each cache in a folder without images."""
     caches, old, images = defaultdict[str, list[str]](list), dict[str, list[str]](), []
     for name in names:
-        stem, _, ending = name.rpartition(".")
+        stem, _, extension = name.rpartition(".")
         if match := _CACHE.fullmatch(name):
             caches[match[1]] += [name] * (match[2] == model)
-        elif ending.lower() == "npz":
+        elif extension.lower() == "npz":
             old |= {stem: [name]} if model in _ONE_SIZE and not _TEXT_OUTPUTS.fullmatch(name) else {}
-        elif ending.lower() not in ("txt", "caption"):
+        elif extension.lower() not in ("txt", "caption"):
             images.append(stem)
     caches |= old
     if not any(caches.values()):
         raise RecipeError(f"{root}: no latents are cached for {model}. Correct `model`, or run the caching.")
     with_images, stems = {stem.rpartition("/")[0] for stem in images}, set(images)
-    stale = [own[0] for stem, own in caches.items() if own and stem not in stems]
-    alone = {name for name in stale if name.rpartition("/")[0] not in with_images}
-    if gone := sorted(set(stale) - alone):
+    stale = [files[0] for stem, files in caches.items() if files and stem not in stems]
+    imageless = {name for name in stale if name.rpartition("/")[0] not in with_images}
+    if gone := sorted(set(stale) - imageless):
         message = f"{root}: {len(gone):,} caches, such as {gone[0]}, have no image any more, and are left out."
         warnings.warn(message, PipeWarning, stacklevel=3)
     rows = []
-    for stem in sorted([*images, *(stem for stem, own in caches.items() if own and own[0] in alone)]):
+    for stem in sorted([*images, *(stem for stem, files in caches.items() if files and files[0] in imageless)]):
         cache, *others = caches[stem] or [f"{stem}_<width>x<height>_{model}.npz"]
         if others:
             raise RecipeError(f"{root}: {cache} and {others[0]} are for one image. Remove that of its former size.")
@@ -160,6 +161,7 @@ def _samples(root: Location, names: list[str], model: str) -> list[dict[str, Any
 
 
 def _shape(resolution: int | None, stride: int, shapes: str) -> list[int]:
+    """Return the largest of a file's probed `shapes` that fits `resolution`."""
     found = [list(map(int, shape.split("x"))) for shape in shapes.split(",") if shape]
     if not found:
         raise SampleError("it has no key 'latents'. Cache the image again.", kind="missing_key")
@@ -173,7 +175,7 @@ def _shape(resolution: int | None, stride: int, shapes: str) -> list[int]:
 
 @dataclass(frozen=True)
 class FromKohyaCache(extend.RowsStage):
-    """Takes what belongs to the sample's bucket and flip out of its arrays. The other latents stay unread."""
+    """Selects the arrays for the sample's bucket and flip. The other latents stay unread."""
 
     sized_keys: bool
     stride: int
@@ -195,17 +197,17 @@ class FromKohyaCache(extend.RowsStage):
         samples = []
         for place, rng in enumerate(rows.rngs()):
             height, width = rows["shape"][place][-2:]
-            stored, ending = rows["arrays"][place], f"_{height}x{width}" * self.sized_keys
+            stored, suffix = rows["arrays"][place], f"_{height}x{width}" * self.sized_keys
             for key in ("latents", "original_size", "crop_ltrb", *["latents_flipped"] * self.flip):
-                if key + ending not in stored:
-                    cause = f"it has no key {key + ending!r}. Cache the image again{', with flip_aug' * self.flip}."
+                if key + suffix not in stored:
+                    cause = f"it has no key {key + suffix!r}. Cache the image again{', with flip_aug' * self.flip}."
                     raise SampleError(cause, file=rows["latent_file"][place], kind="missing_key")
             flipped, target = self.flip and rng.uniform() < 0.5, [height * self.stride, width * self.stride]
-            size, crop = rows.loaded([stored[f"original_size{ending}"], stored[f"crop_ltrb{ending}"]])
+            size, crop = rows.loaded([stored[f"original_size{suffix}"], stored[f"crop_ltrb{suffix}"]])
             left, top, right, _ = crop.tolist()
             caption = rows["caption"][place]
             sample = [
-                stored[("latents_flipped" if flipped else "latents") + ending],
+                stored[("latents_flipped" if flipped else "latents") + suffix],
                 rows["name"][place] if caption is None else caption.partition("\n")[0].strip(),
                 size.flip(0).long(),
                 torch.tensor([int(top), int(target[1] - right if flipped else left)], device="cpu"),
@@ -213,7 +215,7 @@ class FromKohyaCache(extend.RowsStage):
                 flipped,
             ]
             if self.alpha_mask:
-                (mask,) = rows.loaded([stored.get(f"alpha_mask{ending}", torch.ones(target, device="cpu"))])
+                (mask,) = rows.loaded([stored.get(f"alpha_mask{suffix}", torch.ones(target, device="cpu"))])
                 sample.append(mask.flip(-1) if flipped else mask)
             samples.append(sample)
         for field, values in zip(self.fields(self.alpha_mask), zip(*samples, strict=True), strict=True):

@@ -45,7 +45,7 @@ def latent_shards(
         latent_multiplier: scales the latents, after latent_norm
         as_pair: give (latents, labels), with no list of features
         dtype: of latents and embeddings; null keeps the stored ones
-        ignore: names or globs of shards to do without, such as leftovers or those that were not downloaded
+        ignore: names or globs of shards to leave out, such as leftovers or those that were not downloaded
     """
     root = Location(data_dir)
     index = root / "dataset_index.json"
@@ -84,6 +84,7 @@ def latent_shards(
 
 
 def _shards(root: Location, use_all: bool, indexed: bool, ignore: str | Sequence[str]) -> list[str]:
+    """Return the names of the shards to read, and raise if they are ambiguous or incomplete."""
     every = not_ignored(root.find("*.safetensors", required=True), ignore)
     names = [name for name in every if "latents" in name and "latents_flip" not in name]
     if not names:
@@ -110,7 +111,7 @@ def _shards(root: Location, use_all: bool, indexed: bool, ignore: str | Sequence
         raise RecipeError(
             f"{root}: the shards {', '.join(missing)} are missing. Add them, or list them in ignore=[...]."
         )
-    return sorted([*names, *missing])  # with an index, a missing one is refused by name
+    return sorted([*names, *missing])  # with an index, the source raises an error that names the missing shard
 
 
 def _write_sample_data(writer: SampleWriter) -> None:

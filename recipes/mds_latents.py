@@ -28,7 +28,7 @@ def mds_latents(
         latents_cond [C, F, H, W], prompt_embeds [L, D], pooled_prompt_embeds [D], prompt_attention_mask [L]
 
     Batch:
-        those columns under their own names, the mask as bool
+        those columns under their stored names, the mask as bool
 
     Params:
         data_dir: one folder, or a list
@@ -42,8 +42,8 @@ def mds_latents(
         prompt_embeds_key: the column's name
         pooled_prompt_embeds_key: the column's name
         prompt_attention_mask_key: the column's name
-        caption_key: a further column to read
-        video_key: a further column to read
+        caption_key: another column to read
+        video_key: another column to read
         dtype: of latents and embeddings; null keeps the stored ones
     """
     folders = [data_dir] if isinstance(data_dir, str | os.PathLike) else data_dir

@@ -28,8 +28,8 @@ def mochi_latents(
     Params:
         data_dir: the folder of latents
         caption_dir: by default `captions` beside data_dir, else data_dir itself
-        file_extension: how a latent's name ends
-        caption_extension: what replaces that ending for its caption
+        file_extension: the extension of the latent files
+        caption_extension: the extension of the caption files
         caption_dropout: the chance that a sample's features and mask are zeroed
         conditioning: also give {"cond": {"y_feat": [t], "y_mask": [t]}}, without a copy
         dtype: of latents and embeddings; null keeps the stored ones

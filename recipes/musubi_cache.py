@@ -2,7 +2,7 @@ from .. import LayoutPattern, Pipe, Sample, SampleWriter, list_files, register_r
 from ._common import Path
 
 _FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
-_ENDING = r"_\d{4,}x\d{4,}_([^_/]+)\.(?i:safetensors)$"
+_SUFFIX = r"_\d{4,}x\d{4,}_([^_/]+)\.(?i:safetensors)$"
 _DTYPE = r"_(?:b?float\d+(?:_e\dm\d[a-z]*)?|u?int\d+|bool)$"
 
 
@@ -22,18 +22,18 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
         trainer_keys: add timesteps, as None, which Musubi's trainer reads; the pipe then ends with batches
     """
     size = "[0-9][0-9][0-9][0-9]*"
-    text_ending = f"_{architecture}_te.safetensors" if architecture else "_te.safetensors"
+    text_suffix = f"_{architecture}_te.safetensors" if architecture else "_te.safetensors"
     arch = "" if architecture else "_{arch}"
     pipe = (
         list_files(data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file")
-        .filter({"latent_file": {"matches": _ENDING}})
-        .derive("clip", field="latent_file", pattern=f"^(.+?){_FRAMES}{_ENDING}")
+        .filter({"latent_file": {"matches": _SUFFIX}})
+        .derive("clip", field="latent_file", pattern=f"^(.+?){_FRAMES}{_SUFFIX}")
         .derive("__group__", field="clip")  # all chunks and resolutions of one video stay on one side of a split
-        .derive("picture", field="latent_file", pattern=f"^(.+){_ENDING}")  # its stem may end like a clip's frames
-        .derive("arch", field="latent_file", pattern=_ENDING)
+        .derive("picture", field="latent_file", pattern=f"^(.+){_SUFFIX}")  # its stem may end like a clip's frames
+        .derive("arch", field="latent_file", pattern=_SUFFIX)
         .derive("clip_text", template="{clip}" + arch)
         .derive("picture_text", template="{picture}" + arch)
-        .pair(["clip_text", "picture_text"], root=data_dir, suffix=text_ending, to="text_file")
+        .pair(["clip_text", "picture_text"], root=data_dir, suffix=text_suffix, to="text_file")
         .probe("latent_file", "latents_[0-9]*")
         .probe("latent_file", "latents_control_*", to="controls", every=True)
         .batch(by=["arch", "shape"], apart="controls")

@@ -12,7 +12,7 @@ def precomputed(
     buckets: bool = True,
     dtype: Dtypes = None,
 ) -> Pipe:
-    """What `lp.precompute` has written: for each current sample, its newest results from one folder or several.
+    """The output of `lp.precompute`: for each current sample, its newest results from one folder or several.
 
     Layout:
         precomputed.v1                  marks the folder

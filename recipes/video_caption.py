@@ -63,16 +63,16 @@ def video_caption(
             f"{root}: there is no such folder. For a dataset on the Hub, download it and give its folder."
         )
     given = [manifest] if isinstance(manifest, str | os.PathLike) else manifest
-    names = _find(root, skip_configs, conversations) if given is None else given
+    names = _find_manifests(root, skip_configs, conversations) if given is None else given
     is_llava = all(str(name).endswith("_processed.json") for name in names)
     if given is not None and (skip_configs or conversations != "all"):
         raise RecipeError("video_caption: give either manifest, or skip_configs and conversations to choose manifests.")
     if conversations != "all" and not is_llava:
         raise RecipeError(f"{root}: conversations is for LLaVA-Video, and there is no *_processed.json. Remove it.")
     caption = caption_column or ("conversations" if is_llava else "caption")
-    # LLaVA-Video has several conversations for one clip, so the clip is no key there.
+    # LLaVA-Video has several conversations for one clip, so the clip cannot be the key.
     key = None if is_llava else video_column
-    # A clip is looked for below the manifest's folder ("nearby"), below video/ and below the root.
+    # A clip is searched for below the manifest's folder ("nearby"), below video/ and below the root.
     places = ["nearby", video_column] if is_llava else [video_column, "nearby"]
     roots = [root / "video", root] if (root / "video").is_dir() else [root]
     return (
@@ -109,11 +109,12 @@ def video_caption(
 
 
 def _or_empty(caption: object) -> object:
-    """An empty cell is null in the table, which no tokenizer takes."""
+    """Replace an empty cell's None, which no tokenizer takes, with an empty string."""
     return "" if caption is None else caption
 
 
-def _find(root: Location, skip_configs: Sequence[str], conversations: str) -> list[str]:
+def _find_manifests(root: Location, skip_configs: Sequence[str], conversations: str) -> list[str]:
+    """Return the manifests in `root`."""
     if llava := root.find("*_processed.json", "*/*_processed.json"):
         configs = sorted({name.rpartition("/")[0] for name in llava})
         if unknown := sorted(set(skip_configs) - set(configs)):
@@ -134,7 +135,7 @@ def _find(root: Location, skip_configs: Sequence[str], conversations: str) -> li
             if found == [f"{folders}OpenVid-1M.csv", f"{folders}OpenVidHD.csv"]:  # the second is a part of the first
                 return found[:1]
             if len(found) > 1:
-                raise RecipeError(f"{root} has several manifests: {', '.join(found)}. Say which with `manifest`.")
+                raise RecipeError(f"{root} has several manifests: {', '.join(found)}. Choose one with `manifest`.")
             if found:
                 return found
     raise RecipeError(f"{root}: there is no manifest ({', '.join(_MANIFESTS)}) in it. Give `manifest`.")

@@ -1,4 +1,4 @@
-"""`latentpipes recipes`"""
+"""Runs `latentpipes recipes`, which lists the recipes or describes one."""
 
 import inspect
 import re
@@ -17,13 +17,13 @@ from ..messages import suggest
 from .source import split
 from .text import say, say_json, table
 
-_RUNNING = {
+_LOADER_HELP = {
     "num_workers": "processes that load batches",
-    "seed": "of the order and the noise",
+    "seed": "the seed of the order and the noise",
     "on_error": "for a bad sample: raise, or replace it by another",
     "max_errors": "the most distinct samples that are replaced",
     "fixed_epoch": "give every pass this epoch's order and noise, for validation",
-    "prefetch_factor": "batches that each worker has under way",
+    "prefetch_factor": "batches that each worker loads in advance",
     "persistent_workers": "keep the workers between epochs",
     "timeout": "seconds to wait for a worker; 0 is forever",
     "multiprocessing_context": "fork, spawn or forkserver",
@@ -35,11 +35,11 @@ def main(args: Namespace) -> int:
     if name is None:
         if args.yaml or values:
             raise RecipeError("name a recipe: `latentpipes recipes NAME --yaml`.")
-        listed = [_facts(name, spec.function) for name, spec in all_recipes().items()]
+        listed = [_describe(name, spec.function) for name, spec in all_recipes().items()]
         if args.json:
             say_json(listed)
         else:
-            table(["recipe", "data"], [(facts["name"], facts["summary"]) for facts in listed])
+            table(["recipe", "data"], [(info["name"], info["summary"]) for info in listed])
             say("", "`latentpipes recipes NAME` shows one's layout, batch and params.")
     elif is_yaml_path(name):
         pipe = load_pipe(name, **{"trust_remote_code": args.trust_remote_code} | values)
@@ -48,20 +48,20 @@ def main(args: Namespace) -> int:
         else:
             say(*str(pipe).splitlines())
     else:
-        facts = _facts(name, find_recipe(name).function)
-        known = [param["name"] for param in facts["params"] + facts["options"]]
+        info = _describe(name, find_recipe(name).function)
+        known = [param["name"] for param in info["params"] + info["options"]]
         for key in values.keys() - known:
             raise RecipeError(f"the recipe {name} has no param {key!r}. {suggest(key, known)}")
         if args.json:
-            say_json(facts)
+            say_json(info)
         elif args.yaml:
-            _say_yaml(facts, values)
+            _say_yaml(info, values)
         else:
-            _show(facts)
+            _show(info)
     return 0
 
 
-def _facts(name: str, recipe: Recipe) -> dict[str, Any]:
+def _describe(name: str, recipe: Recipe) -> dict[str, Any]:
     summary, *parts = re.split(r"^(Layout|Batch|Params):\n", inspect.getdoc(recipe) or "", flags=re.M)
     sections = {title: textwrap.dedent(text).strip() for title, text in zip(parts[::2], parts[1::2], strict=True)}
     texts = dict(re.findall(r"^(\w+): (.*(?:\n +.*)*)", sections.get("Params", ""), re.M))
@@ -72,9 +72,8 @@ def _facts(name: str, recipe: Recipe) -> dict[str, Any]:
         if param.kind not in (param.VAR_KEYWORD, param.VAR_POSITIONAL)
     ]
     options = [_param(item.name, item.default, item.metadata["help"]) for item in fields(Options)]
-    options += [
-        _param(key, inspect.signature(Loader.__init__).parameters[key].default, x) for key, x in _RUNNING.items()
-    ]
+    loader_params = inspect.signature(Loader.__init__).parameters
+    options += [_param(key, loader_params[key].default, text) for key, text in _LOADER_HELP.items()]
     return {
         "name": name,
         "summary": summary.strip().partition("\n")[0],
@@ -90,28 +89,27 @@ def _param(name: str, default: Any, text: str) -> dict[str, Any]:
     return {"name": name, "required": required, "default": None if required else default, "help": text}
 
 
-def _show(facts: dict[str, Any]) -> None:
-    say(f"{facts['name']}: {facts['summary']}")
+def _default(param: dict[str, Any], if_required: str) -> str:
+    return if_required if param["required"] else yaml_file.dump(param["default"])
+
+
+def _show(info: dict[str, Any]) -> None:
+    say(f"{info['name']}: {info['summary']}")
     for title in ("layout", "batch"):
-        if facts[title]:
-            say("", title.capitalize(), *textwrap.indent(facts[title], "  ").splitlines())
+        if info[title]:
+            say("", title.capitalize(), *textwrap.indent(info[title], "  ").splitlines())
     say("")
-    rows = [
-        (x["name"], "(required)" if x["required"] else yaml_file.dump(x["default"]), x["help"]) for x in facts["params"]
-    ]
+    rows = [(param["name"], _default(param, "(required)"), param["help"]) for param in info["params"]]
     table(["param", "default", "meaning"], rows)
-    say("", f"`latentpipes recipes {facts['name']} --yaml` adds the options that every recipe takes.")
+    say("", f"`latentpipes recipes {info['name']} --yaml` adds the options that every recipe takes.")
 
 
-def _say_yaml(facts: dict[str, Any], values: dict[str, Any]) -> None:
-    say(f"# {facts['summary']}", f"recipe: {yaml_file.dump(facts['name'])}")
-    for heading, params in (([], facts["params"]), (["", "# Options of every recipe"], facts["options"])):
+def _say_yaml(info: dict[str, Any], values: dict[str, Any]) -> None:
+    say(f"# {info['summary']}", f"recipe: {yaml_file.dump(info['name'])}")
+    for heading, params in (([], info["params"]), (["", "# Options of every recipe"], info["options"])):
         say(*heading)
         for param in params:
             name = param["name"]
-            value = (
-                "???"
-                if param["required"] and name not in values
-                else yaml_file.dump(values.get(name, param["default"]))
-            )
-            say(f"{f'{name}: {value}':34}  # {param['help']}".removesuffix("# ").rstrip())
+            value = yaml_file.dump(values[name]) if name in values else _default(param, "???")
+            line = f"{name}: {value}"
+            say(f"{line:34}  # {param['help']}" if param["help"] else line)

@@ -1,4 +1,4 @@
-"""`latentpipes synth`"""
+"""Runs `latentpipes synth`, which writes sample data for a recipe."""
 
 import shlex
 from argparse import Namespace

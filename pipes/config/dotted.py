@@ -1,4 +1,4 @@
-"""Reading and setting a config's values by keys such as "a.b"."""
+"""Reads and sets a config's values by keys such as "a.b"."""
 
 import copy
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from . import yaml_file
 
 
 def with_dotted(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `config`, where the override "a.b" sets the key b inside a."""
+    """Return a copy of `config`, where the override "a.b" sets the key b inside a."""
     result = copy.deepcopy(dict(config))
     for key, value in overrides.items():
         *outer, last = key.split(".")
@@ -22,7 +22,7 @@ def with_dotted(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def value_at(content: Mapping[str, Any], dotted: str, resolved: bool = True) -> Any:
-    """None if the key is not there."""
+    """Return the value of a dotted key, or None if it is absent."""
     value: Any = content
     parts = dotted.split(".")
     for depth, part in enumerate(parts):

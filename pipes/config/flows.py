@@ -1,4 +1,4 @@
-"""A trainer's own config, whose `flows:` section names recipes and fills their params from the rest of it."""
+"""Reads a trainer's config, whose `flows:` section names recipes and takes their params from other keys."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -11,17 +11,15 @@ from . import yaml_file
 from .dotted import value_at, with_dotted
 from .options import LOADER_OPTIONS, PIPE_OPTIONS
 
-FlowConfig = dict[str, Any]
 
+def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config for `load_recipe` for each of `names`, or for "all". Unused keys stay unresolved.
 
-def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, FlowConfig]:
-    """What `load_recipe` takes, for each of `names` or for "all". Keys that no such flow uses stay unresolved.
-
-    An override that starts with a key of the file, dotted or not, changes the file. Any other is for each flow.
+    An override that starts with a key of the file, dotted or not, changes the file. Any other applies to each flow.
     """
-    ours = {key: value for key, value in overrides.items() if key.partition(".")[0] in content}
-    theirs = {key: value for key, value in overrides.items() if key not in ours or key in PIPE_OPTIONS + LOADER_OPTIONS}
-    content = with_dotted(content, {key: yaml_file.quoted(value) for key, value in ours.items()})
+    for_file = {key: value for key, value in overrides.items() if key.partition(".")[0] in content}
+    for_flows = {key: x for key, x in overrides.items() if key not in for_file or key in PIPE_OPTIONS + LOADER_OPTIONS}
+    content = with_dotted(content, yaml_file.quoted(for_file))
     declared = content.get("flows") or {}
     if not isinstance(declared, Mapping):
         raise RecipeError("`flows:` must map each flow's name to its `recipe:` or `stages:` and options.")
@@ -42,7 +40,7 @@ def read_flows(content: Mapping[str, Any], names: Sequence[str], overrides: Mapp
             flow = v2t.read_flow(partial(value_at, content), v2t_section)
         else:
             raise RecipeError(f"there is no flow {name!r}. {suggest(name, dict.fromkeys([*known, 'v2t']))}")
-        flows[name] = with_dotted(flow, theirs)
+        flows[name] = with_dotted(flow, for_flows)
         if name not in declared and "data_dir" not in flows[name]:
             raise RecipeError(f"the flow v2t needs {v2t.KEYS['data_dir'][0]}. Set it to the dataset's folder.")
     return flows

@@ -1,4 +1,4 @@
-"""`load_recipe`: a name or a YAML file, and options, to a Loader."""
+"""Builds a pipe and its Loader from a recipe or a YAML file, and options."""
 
 import inspect
 import os
@@ -25,24 +25,22 @@ Config = paths.PathLike | Recipe | Mapping[str, Any]
 
 
 def load_recipe(source: Config, /, *, trust_remote_code: bool = False, **overrides: Any) -> Loader:
-    """A Loader for a recipe (its name, `module:function` or the function) or a YAML file (its path or content).
+    """Return a Loader for a recipe (a name, `module:function` or a function) or YAML (its path or content).
 
-    `overrides` are the recipe's params, the common options and the Loader's options, and win over the file.
+    `overrides` are the recipe's params, the common options and the Loader's options, and override the file.
     A file from a URL needs `trust_remote_code=True` to import code, allow pickles or read the environment.
     """
-    pipe, options = load_parts(source, overrides | {remote.CONSENT: trust_remote_code})
+    pipe, options = load_parts(source, overrides, trust_remote_code)
     return Loader(pipe, **options)
 
 
 def load_pipe(source: Config, /, *, trust_remote_code: bool = False, **overrides: Any) -> Pipe:
-    """The pipe that `load_recipe` would run. It opens no sample."""
-    return load_parts(source, overrides | {remote.CONSENT: trust_remote_code})[0]
+    """Return the pipe that `load_recipe` would run. It opens no sample."""
+    return load_parts(source, overrides, trust_remote_code)[0]
 
 
-def load_parts(source: Config, overrides: Mapping[str, Any]) -> tuple[Pipe, dict[str, Any]]:
-    """The pipe and the Loader's options."""
-    overrides = dict(overrides)
-    consent = overrides.pop(remote.CONSENT, False)
+def load_parts(source: Config, overrides: Mapping[str, Any], consent: Any) -> tuple[Pipe, dict[str, Any]]:
+    """Return the pipe and the Loader's options. `consent` is the user's `trust_remote_code`."""
     if isinstance(source, Mapping):
         content: Any = OmegaConf.to_container(source, resolve=True) if isinstance(source, DictConfig) else source
         return build({**content, **overrides})
@@ -60,9 +58,11 @@ def load_parts(source: Config, overrides: Mapping[str, Any]) -> tuple[Pipe, dict
 def pipe_and_options(
     source: Pipe | Config, overrides: Mapping[str, Any], for_pipes: Collection[str]
 ) -> tuple[Pipe, Mapping[str, Any]]:
-    """`load_parts` for a function that also takes a pipe, and with it only the options `for_pipes`."""
+    """Return a pipe and the Loader's options. If `source` is a pipe, only the options `for_pipes` are allowed."""
     if not isinstance(source, Pipe):
-        return load_parts(source, overrides)
+        overrides = dict(overrides)
+        consent = overrides.pop(remote.CONSENT, False)
+        return load_parts(source, overrides, consent)
     if unknown := sorted(set(overrides) - set(for_pipes)):
         raise RecipeError(f"{', '.join(unknown)}: these options are for recipes. Chain their stages on the pipe.")
     return source, overrides
@@ -74,6 +74,7 @@ def is_yaml_path(source: paths.PathLike) -> bool:
 
 @contextmanager
 def within(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of any RecipeError."""
     try:
         yield
     except RecipeError as error:
@@ -83,7 +84,11 @@ def within(where: str) -> Iterator[None]:
 def build(
     config: Mapping[str, Any], is_source: bool = False, variables: Collection[str] = ()
 ) -> tuple[Pipe, dict[str, Any]]:
-    config = {str(key): value for key, value in config.items() if key != "precompute"}  # that command's own section
+    """Return the pipe and the Loader's options for a resolved config.
+
+    `is_source` builds one source of a mix. Keys in `variables` serve `${...}`, and need not be options.
+    """
+    config = {str(key): value for key, value in config.items() if key != "precompute"}  # only that command reads it
     if remote.CONSENT in config:
         raise RecipeError(f"a config cannot set {remote.CONSENT}. Remove it, and pass it when you load the file.")
     forms = {key: config.pop(key) for key in ("recipe", "stages") if key in config}
@@ -108,14 +113,16 @@ def build(
             owner = f"the recipe {recipe.name} has no param" if recipe else "there is no option"
             raise RecipeError(f"{owner} {key!r}. {suggest(key, [*declared, *common])}")
     types = hints(Loader.__init__)
-    running = {key: conform(config.pop(key), types.get(key, Any), key) for key in LOADER_OPTIONS if key in config}
+    loader_options = {
+        key: conform(config.pop(key), types.get(key, Any), key) for key in LOADER_OPTIONS if key in config
+    }
     options = call(Options, "options", (), config)
     with Storage.current(options.storage_options, options.cache_dir, options.cache_limit):
         if recipe and recipe.splits_are_folders and "data_dir" in params and not params.get("manifest"):
             options, params["data_dir"] = options.in_split_folder(params["data_dir"])
         pipe = _call_recipe(recipe, params) if recipe else _chain(forms["stages"])
         pipe = options.on_samples(pipe, list(_stages(options.extra_stages or (), "extra_stages")))
-        return (pipe if is_source else options.on_batches(pipe)), running
+        return (pipe if is_source else options.on_batches(pipe)), loader_options
 
 
 def _call_recipe(recipe: RecipeSpec, params: Mapping[str, Any]) -> Pipe:
@@ -141,7 +148,7 @@ def _stages(entries: Sequence[Any], where: str) -> Iterator[Stage]:
 
 
 def _stage(entry: Any) -> Stage:
-    """A stage, a function, a name, or {name: arguments}, where arguments are a mapping, a list or one value."""
+    """Build a stage from a stage, a function, a name, or {name: a mapping, a list or one value}."""
     if isinstance(entry, Stage):
         return entry
     if callable(entry):
@@ -153,24 +160,21 @@ def _stage(entry: Any) -> Stage:
     [(name, arguments)] = entry.items()
     stage = find_stage(str(name))
     if not isinstance(stage, type):
-        return _map(
-            with_arguments(stage, name, conform({} if arguments is None else arguments, Mapping[str, Any], name))
-        )
+        keywords = conform({} if arguments is None else arguments, Mapping[str, Any], name)
+        return _map(with_arguments(stage, name, keywords))
     parameters = inspect.signature(stage).parameters
     first = next(iter(parameters.values()), None)
     if isinstance(arguments, Mapping) or arguments is None:
         args, kwargs = [], {str(key): value for key, value in (arguments or {}).items()}
     elif isinstance(arguments, list) and first is not None and first.kind is first.VAR_POSITIONAL:
-        args, kwargs = arguments, {}
+        args, kwargs = list(arguments), {}
     else:
         args, kwargs = [arguments], {}
     declared = hints(stage)
-    args = [
-        _with_pipes(x, declared.get(key), f"{name}: {key}") for key, x in zip(parameters, args, strict=False)
-    ] + args[len(parameters) :]
-    made = call(
-        stage, name, args, {key: _with_pipes(x, declared.get(key), f"{name}: {key}") for key, x in kwargs.items()}
-    )
+    for place, key in enumerate(list(parameters)[: len(args)]):
+        args[place] = _with_pipes(args[place], declared.get(key), f"{name}: {key}")
+    kwargs = {key: _with_pipes(value, declared.get(key), f"{name}: {key}") for key, value in kwargs.items()}
+    made = call(stage, name, args, kwargs)
     return made if isinstance(made, Stage) else _map(made)
 
 
@@ -180,7 +184,7 @@ def _map(function: Any) -> Stage:
 
 
 def _with_pipes(value: Any, hint: Any, where: str) -> Any:
-    """Where an argument takes pipes, a mapping with `recipe:` or `stages:` stands for one."""
+    """Build a pipe from each mapping with `recipe:` or `stages:`, if the argument's type takes pipes."""
     if not _takes_pipes(hint):
         return value
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""The options that every recipe takes, declared once."""
+"""Declares the options that every recipe takes, and applies them to its pipe."""
 
 import inspect
 import os
@@ -26,18 +26,18 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
+    """The common options. None leaves the pipe's setting as it is."""
+
     split: Literal["train", "val", "validation", "test"] | None = _option(None, "keep this side of a split")
-    val_fraction: float | None = _option(None, "the share of the val side; if unset, the dataset's own splits")
+    val_fraction: float | None = _option(None, "the share of the val side; if unset, the dataset's splits")
     limit: int | None = _option(None, "keep only the first so many samples")
-    missing: Missing | None = _option(None, "for a sample without its partner file: error (the default) or drop")
+    missing: Missing | None = _option(None, "for a sample without its sidecar file: error (the default) or drop")
     exclude: paths.PathLike | None = _option(None, "leave out the samples in this report of `latentpipes check`")
     batch_size: int | None = _option(None, "samples a batch on each rank; 1 if unset")
     shuffle: bool | None = _option(None, "a new order each epoch; true if unset")
     shuffle_window: int | None = _option(None, "mix only this many shards at a time, for a small cache")
     drop_last: bool | None = _option(None, "leave out each bucket's short last step; false if unset")
-    extra_stages: Sequence[Any] | None = _option(
-        None, "more stages for each sample, before the closing cast and nesting"
-    )
+    extra_stages: Sequence[Any] | None = _option(None, "more sample stages, before the final cast and nesting")
     device: torch.device | str | int | None = _option(None, "where batches go; auto is this rank's accelerator")
     dtype: Dtypes = _option(None, "for latents and embeddings, or a mapping by field, or null for as stored")
     pin_memory: bool | None = _option(None, "copy batches to pinned memory; true if unset and a device is given")
@@ -59,10 +59,8 @@ class Options:
         if not folders.keys() - {"train"}:
             return self, data_dir
         if self.val_fraction is None and side in folders:  # all of the folder is on that side
-            whole = (
-                {"split": "train", "val_fraction": 0.0} if side == "train" else {"split": "val", "val_fraction": 1.0}
-            )
-            return replace(self, **whole, split_of="all"), root / folders[side]  # type: ignore[arg-type]
+            split: Literal["train", "val"] = "train" if side == "train" else "val"
+            return replace(self, split=split, val_fraction=float(split == "val"), split_of="all"), root / folders[side]
         if self.val_fraction is not None and self.split_of == "train" and "train" in folders:
             return replace(self, split_of="all"), root / folders["train"]
         raise RecipeError(
@@ -71,7 +69,7 @@ class Options:
         )
 
     def on_samples(self, pipe: Pipe, extra: Sequence[Stage]) -> Pipe:
-        """The options that also make sense for one source of a mix."""
+        """Apply the options that one source of a mix takes too."""
         if (self.val_fraction is not None or self.split_by or self.split_of) and self.split is None:
             raise RecipeError("val_fraction needs split, and so do split_by and split_of. Set it to train or val.")
         stages = map_stages(pipe.stages, lambda stage: _with(stage, missing=self.missing))
@@ -81,7 +79,7 @@ class Options:
                 closing = place
             elif isinstance(stages[place], RowsStage):
                 break
-        for place, stage in enumerate(stages[closing:], closing):  # a later cast of the pipe's own would undo ours
+        for place, stage in enumerate(stages[closing:], closing):  # a later cast in the pipe would undo `dtype`
             if moves_to_device(stage) or (_for_all_floats(self.dtype) and _for_all_floats(stage.declare().casts_to)):
                 stages[place] = _with(stage, dtype=self.dtype)
         cast = [] if self.dtype is None or any(map(moves_to_device, stages)) else [STAGES["cast"](self.dtype)]
@@ -96,35 +94,34 @@ class Options:
         return pipe if self.exclude is None else pipe.exclude(self.exclude)
 
     def on_batches(self, pipe: Pipe) -> Pipe:
-        """Options win over what the pipe's own stages say."""
+        """Apply the options for batching, order and device, which override the pipe's stages."""
         if self.shuffle is False and self.shuffle_window is not None:
-            raise RecipeError("shuffle_window is a way to shuffle, and shuffle is false. Leave one of them out.")
-        told = Chain(pipe.stages).order
+            raise RecipeError("shuffle_window needs shuffling, but shuffle is false. Leave one of them out.")
+        order = Chain(pipe.stages).order
         pipe = Pipe(map_stages(pipe.stages, self._without_order))
-        drop_last = told.drop_last if self.drop_last is None else self.drop_last
+        drop_last = order.drop_last if self.drop_last is None else self.drop_last
         pipe = pipe.batch(
-            told.size if self.batch_size is None else self.batch_size,
-            by=told.by,
-            sizes=told.sizes,
-            apart=told.apart,
+            order.size if self.batch_size is None else self.batch_size,
+            by=order.by,
+            sizes=order.sizes,
+            apart=order.apart,
             drop_last=drop_last,
-            per_rank=told.per_rank if self.per_rank is None else self.per_rank,
+            per_rank=order.per_rank if self.per_rank is None else self.per_rank,
         )
         if self.shuffle is not False:
-            pipe = pipe.shuffle(told.window if self.shuffle_window is None else self.shuffle_window)
+            pipe = pipe.shuffle(order.window if self.shuffle_window is None else self.shuffle_window)
         if self.device is not None and not any(map(moves_to_device, pipe.stages)):
             pipe = pipe.to_device(self.device)
         stages = [_with(stage, device=self.device) if moves_to_device(stage) else stage for stage in pipe.stages]
         if self.pin_memory is False:
             stages = [stage for stage in stages if not _pins(stage)]
         elif (self.pin_memory or str(self.device) not in ("None", "cpu")) and not any(map(_pins, stages)):
-            stages.insert(
-                next((place for place, x in enumerate(stages) if moves_to_device(x)), len(stages)), STAGES["pin"]()
-            )
+            move = next((place for place, stage in enumerate(stages) if moves_to_device(stage)), len(stages))
+            stages.insert(move, STAGES["pin"]())
         return Pipe(stages)
 
     def _without_order(self, stage: Stage) -> Stage | None:
-        """No option stands for packing, so that stage stays."""
+        """Return None for an order stage, except for `pack`, which no option replaces."""
         if not isinstance(stage, OrderStage):
             return stage
         return _with(stage, drop_last=self.drop_last) if stage.order_settings().get("packing") else None
@@ -132,18 +129,9 @@ class Options:
 
 PIPE_OPTIONS = tuple(item.name for item in fields(Options))
 LOADER_OPTIONS = tuple(inspect.signature(Loader.__init__).parameters)[2:]
-STORAGE_OPTIONS = ("storage_options", "cache_dir", "cache_limit")
-SOURCE_OPTIONS = (
-    "split",
-    "val_fraction",
-    "split_by",
-    "split_of",
-    "limit",
-    "missing",
-    "extra_stages",
-    "dtype",
-    *STORAGE_OPTIONS,
-)
+_SPLIT_OPTIONS = "split", "val_fraction", "split_by", "split_of"
+_STORAGE_OPTIONS = "storage_options", "cache_dir", "cache_limit"
+SOURCE_OPTIONS = (*_SPLIT_OPTIONS, "limit", "missing", "extra_stages", "dtype", *_STORAGE_OPTIONS)
 
 
 def _for_all_floats(dtypes: Dtypes) -> bool:
@@ -155,8 +143,7 @@ def _pins(stage: Stage) -> bool:
 
 
 def _with(stage: Stage, **arguments: Any) -> Stage:
-    """With those of `arguments` that are not None and that it takes."""
-    own = {
-        name: x for name, x in arguments.items() if x is not None and name in getattr(stage, "__dataclass_fields__", ())
-    }
-    return replace(stage, **own) if own else stage  # type: ignore[type-var]
+    """Return `stage` with those `arguments` replaced that it takes and that are not None."""
+    taken = getattr(stage, "__dataclass_fields__", ())
+    changes = {name: value for name, value in arguments.items() if value is not None and name in taken}
+    return replace(stage, **changes) if changes else stage  # type: ignore[type-var]

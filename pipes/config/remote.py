@@ -1,4 +1,4 @@
-"""What a YAML file from a URL may not do without the user's consent."""
+"""Checks that a YAML file from a URL does nothing that needs the user's consent."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def is_trusted(source: paths.PathLike, consent: Any) -> bool:
 
 
 def check_interpolations(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Raise if resolving `content` would read the environment or the credentials, which a URL in it could carry off."""
+    """Raise if resolving `content` would read the environment or the credentials, which a URL in it could leak."""
     for text in texts_in([value for key, value in content.items() if key not in overrides]):
         if "${" in _REFERENCE.sub("", _ESCAPED.sub("_", text)):
             raise needs_consent(f"resolve {text!r}")

@@ -1,4 +1,4 @@
-"""YAML as people type it. A scalar stays text unless it is plainly something else; arguments convert it later."""
+"""Reads and writes YAML. An ambiguous scalar stays text, and its argument's type converts it later."""
 
 import json
 import math
@@ -33,7 +33,7 @@ _FROM_ENV = re.compile(rf"\[.*\]|null|{_PLAIN['bool']}|{_PLAIN['int']}|{_FLOAT}"
 
 
 class _Loader(yaml.SafeLoader):
-    """So `007`, `1e5`, `no`, `12:30` and `2024-01-01` reach a text argument as they were written."""
+    """A loader that rejects duplicate keys, and keeps `007`, `1e5`, `no`, `12:30` and `2024-01-01` as text."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})\\Z")) for tag, pattern in _PLAIN.items()]
@@ -44,12 +44,12 @@ class _Loader(yaml.SafeLoader):
         if len(set(names)) < len(names) and not hasattr(node, "merged"):
             twice = next(name for name in names if names.count(name) > 1)
             mark = [key.start_mark for key, _ in node.value if key.value == twice][1]
-            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} stands twice", problem_mark=mark)
+            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} is duplicated", problem_mark=mark)
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
-        node.merged = True  # type: ignore[attr-defined]  # overriding a merged key is no repeat
+        node.merged = True  # type: ignore[attr-defined]  # overriding a merged key is not a duplicate
 
 
 def parse(text: str, where: str) -> Any:
@@ -70,7 +70,7 @@ def parse(text: str, where: str) -> Any:
 
 
 def _check_size(text: str) -> None:
-    """From the events alone, before anything is built."""
+    """Raise if the document is too large or too deep. Only parser events are read, so nothing is built."""
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     count = 0
@@ -87,8 +87,8 @@ def _check_size(text: str) -> None:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
-def _as_pasted(text: str, where: str) -> str:
-    """Undo what a web page or a word processor does to YAML, or name it. No line moves."""
+def _clean_pasted(text: str, where: str) -> str:
+    """Remove code fences and non-breaking indents, and raise for curly quotes. Line numbers are kept."""
     text = re.sub(r"\A(\s*)```[\w-]*(.*)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
     text = re.sub(r"(?m)(?:^[ -]*|:)\xa0[\xa0 -]*", lambda match: match[0].replace("\xa0", " "), text)
     if curly := re.search(r"(?m)^[^#\"'\n]*(?:^|: |- |[\[{,]) *[“‘„]", text):
@@ -98,10 +98,10 @@ def _as_pasted(text: str, where: str) -> str:
 
 
 def read(path: paths.PathLike) -> dict[str, Any]:
-    """The file's mapping, with `${...}` unresolved."""
+    """Return the file's mapping, with `${...}` unresolved."""
     try:
         file = Storage.current().open(paths.normalize(path))
-        content = parse(_as_pasted(decode_text(file, MAX_BYTES), file.path), file.path)
+        content = parse(_clean_pasted(decode_text(file, MAX_BYTES), file.path), file.path)
     except SampleError as error:
         cause = "no such file. Correct the path." if error.kind == "missing" else error.cause
         cause = re.sub(", or give its `encoding=`.*", ".", cause)  # a YAML file has no such argument
@@ -112,13 +112,12 @@ def read(path: paths.PathLike) -> dict[str, Any]:
 
 
 def resolve(content: Mapping[str, Any], overrides: Mapping[str, Any], only: Sequence[str] = ()) -> Any:
-    """`content` with `overrides` in place and `${...}` resolved; with `only`, just the value at that path of keys.
+    """Return `content` with `overrides` applied and `${...}` resolved, or just its value at the key path `only`.
 
     An override is taken as it is, so a path with `${` in it or a Python object is safe.
     """
-    visible = {key: quoted(value) for key, value in overrides.items()}
     try:
-        config = OmegaConf.create({**content, **visible})
+        config = OmegaConf.create({**content, **quoted(overrides)})
         if only:
             return _resolved(reduce(operator.getitem, only, config))
         keys = [key for key in content if key not in overrides]
@@ -133,18 +132,18 @@ def _resolved(value: Any) -> Any:
 
 
 def variables(content: Mapping[str, Any]) -> set[str]:
-    """The keys that `${...}` refers to. Those need not be options."""
+    """Return the keys that `${...}` refers to. They need not be options."""
     return set(re.findall(r"\$\{\s*([\w-]+)[.\[}\s]", repr(content)))
 
 
 def _typed(value: Any, written: Any, key: object) -> Any:
-    """`value`, where a number, a bool or a list from `${oc.env:...}` is read as if it stood in the file."""
+    """Return `value`, with a number, a bool or a list from `${oc.env:...}` parsed as if it were in the file."""
     if key == "storage_options":  # a password may look like any of them
         return value
     if isinstance(written, dict) and isinstance(value, dict):
         return {name: _typed(item, written.get(name), name) for name, item in value.items()}
     if isinstance(written, list) and isinstance(value, list):
-        return [_typed(item, own, key) for item, own in zip(value, written, strict=True)]
+        return [_typed(item, source, key) for item, source in zip(value, written, strict=True)]
     is_one_lookup = isinstance(written, str) and written.startswith("${") and written.endswith("}")
     if is_one_lookup and "${oc.env:" in written and isinstance(value, str) and _FROM_ENV.fullmatch(value.strip()):
         return parse(value, f"{key}: {written}")

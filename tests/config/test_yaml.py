@@ -206,7 +206,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         (STAGES + "seed: ${seed}", ["seed"]),
         (STAGES + "seed: ${", ["seed"]),
         (STAGES + "seed: ???", ["seed", "Missing"]),
-        (STAGES + "seed: 1\nseed: 2", ["line 4", "twice"]),
+        (STAGES + "seed: 1\nseed: 2", ["line 4", "'seed'"]),
         ("stages:\n\t- list_files: x", ["line 2", "tabs"]),
         ('recipe: x\ndata_dir: "C:\\data"', ["line 2", "single quotes"]),
         ("stages:\n- list_files:\n    pattern: *.pt", ["line 3", "quotes"]),

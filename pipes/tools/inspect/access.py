@@ -1,4 +1,4 @@
-"""The storage that an inspection reads through."""
+"""Limits and caches the reads of an inspection."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,19 +8,19 @@ from typing import Any
 from ...errors import RecipeError
 from ...storage import File, Storage, paths
 
-MAX_OPENED = 256  # files, for one stage
+MAX_OPENED = 256  # files that one stage may open
 MAX_OPENED_BYTES = 1 << 28
-MAX_OUTSIDE = 2_000  # folders
+MAX_OUTSIDE = 2_000  # folders that may be listed outside the inspected path
 
-_START = re.compile(r"^([^:/]+)://(?:[^/?]*@)?([^/?]*)")  # a URL's scheme and host
+_ORIGIN = re.compile(r"^([^:/]+)://(?:[^/?]*@)?([^/?]*)")  # a URL's scheme and host
 
 
-class TooMany(Exception):
+class OpenLimitError(Exception):
     """A stage opens more files than an inspection has time for."""
 
 
 class Access(Storage):
-    """Lists a folder once, limits what a trial may open, and asks no server but that of `path`."""
+    """A storage that lists each folder once, limits what a trial opens, and contacts only the server of `path`."""
 
     def __init__(self, path: str, storage_options: Mapping[str, Any] | None) -> None:
         super().__init__(storage_options)
@@ -46,23 +46,23 @@ class Access(Storage):
         return f"{path}/".startswith((f"{self.path.rstrip('/')}/", f"{self.path}::"))
 
     def with_secrets(self, value: Any) -> Any:
-        """A config whose URLs have the password and the signature of `path` back, which are never printed."""
+        """Return the config `value` with the credentials of `path`, which are never printed, restored in its URLs."""
         if isinstance(value, dict):
             return {key: self.with_secrets(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.with_secrets, value))
-        if isinstance(value, str) and paths.is_url(value) and (start := _START.match(self.path)):
-            return start[0] + _START.sub("", value, count=1)
+        if isinstance(value, str) and paths.is_url(value) and (start := _ORIGIN.match(self.path)):
+            return start[0] + _ORIGIN.sub("", value, count=1)
         return value
 
     def open(self, path: str) -> File:
-        self._refuse_elsewhere(path)
+        self._check_server(path)
         file = super().open(path)
         self.reached |= self.holds(path)
         if (opened := self._opened) is not None:
             opened[path] = file.size
             if len(opened) > MAX_OPENED or (len(opened) > 2 and sum(opened.copy().values()) > MAX_OPENED_BYTES):
-                raise TooMany
+                raise OpenLimitError
         return file
 
     def open_whole(self, path: str) -> File:
@@ -70,12 +70,12 @@ class Access(Storage):
         return super().open_whole(path)
 
     def is_file(self, path: str) -> bool:
-        self._refuse_elsewhere(path)
+        self._check_server(path)
         return super().is_file(path)
 
     def existing(self, paths: Sequence[str]) -> list[bool]:
         for folder in {path.rpartition("/")[0] for path in paths if "://" in path}:
-            self._refuse_elsewhere(folder)
+            self._check_server(folder)
         found = super().existing(paths)
         self.reached |= any(exists and self.holds(path) for path, exists in zip(paths, found, strict=True))
         return found
@@ -84,16 +84,16 @@ class Access(Storage):
         if path not in self._listings:
             self._outside += not self.holds(path)
             if self._outside > MAX_OUTSIDE:
-                raise RecipeError(f"there are too many folders around {paths.redact(self.path)} to look through.")
+                raise RecipeError(f"there are too many folders around {paths.redact(self.path)} to search.")
             self._listings[path] = super().list_folder(path)
         return self._listings[path]
 
-    def _refuse_elsewhere(self, path: str) -> None:
-        """A manifest may hold the URLs of millions of sites."""
+    def _check_server(self, path: str) -> None:
+        """Raise for a URL on another server, since a manifest may name millions of sites."""
         if paths.is_url(path) and _server(path) != _server(self.path):
-            raise RecipeError(f"{paths.redact(path)} is on another server, which inspect does not ask.")
+            raise RecipeError(f"{paths.redact(path)} is on another server, which inspect does not contact.")
 
 
 def _server(path: str) -> tuple[str, ...] | None:
-    match = _START.match(path)
+    match = _ORIGIN.match(path)
     return match.groups() if match else None

@@ -1,4 +1,4 @@
-"""What a file holds, from its header."""
+"""Describes a file's content from its header."""
 
 import json
 import math
@@ -20,36 +20,40 @@ from ...tensors.dtypes import name_of
 from ...tensors.tree import TENSORS, from_numpy, leaves
 from .names import extension_of
 
-MAX_WHOLE = 16 << 20  # bytes of a file that has no header
-HEAD = 1 << 18  # bytes of a manifest
+MAX_WHOLE = 16 << 20  # the most bytes that are read of a file without a header
+HEAD = 1 << 18  # bytes that are read of a manifest
 RECORDS = 16
-MAX_SMALL = 16  # numbers in a manifest's cell
+MAX_SMALL = 16  # the most numbers in a cell of a manifest
 
-_MANIFESTS = {ending: format for ending, format in manifest.EXTENSIONS.items() if format != "parquet"}
+_MANIFESTS = {extension: format for extension, format in manifest.EXTENSIONS.items() if format != "parquet"}
 
 Form = Literal["tensors", "mds", "tar", "columns", "video", "image", "manifest", "value", "other"]
 
 
 @dataclass(frozen=True)
 class Item:
+    """The type and shape of one value in a file."""
+
     dtype: str
-    shape: tuple[int, ...] | None = None  # None: it is no tensor
+    shape: tuple[int, ...] | None = None  # None unless it is a tensor
 
 
 @dataclass
 class Content:
+    """A summary of what one file holds."""
+
     form: Form = "other"
     format: str | None = None
     items: dict[str, Item] = field(default_factory=dict)  # by dotted key; "" is a whole file
-    keys: list[str] = field(default_factory=list)  # at the top of a dict
+    keys: list[str] = field(default_factory=list)  # the top-level keys or columns
     optional: list[str] = field(default_factory=list)  # the members that only some samples of a tar have
     large: list[str] = field(default_factory=list)  # the columns that stay out of the table
-    records: list[dict[str, Any]] = field(default_factory=list)  # the first of a manifest
+    records: list[dict[str, Any]] = field(default_factory=list)  # a manifest's first records
     error: str | None = None
 
     @property
     def outline(self) -> object:
-        """Equal for files that play one part in a dataset."""
+        """Return a value that is equal for files with the same role in a dataset."""
         if self.form in ("columns", "manifest"):
             return frozenset(self.keys)
         if self.form != "tensors":
@@ -93,7 +97,7 @@ def _single(storage: Storage, file: File, allow_pickle: bool, encoding: str | No
 
 
 def _columns(storage: Storage, file: File, format: Columnar, name: str) -> Content:
-    """A Parquet file without tensors, images or bytes is a manifest."""
+    """Describe a columnar file. A Parquet file without tensors, images or bytes counts as a manifest."""
     outlines, parsed = format.outline(storage, file), format.open(file)
     items = {
         key: Item("pixels", (x.shape or ())[1:]) if x.dtype == "image" else Item(_plain_type(x.dtype), x.shape)
@@ -122,7 +126,7 @@ def _item(value: Any) -> Item:
 
 
 def _manifest(file: File, format: str, encoding: str | None) -> Content | None:
-    """None for a caption, and for JSON that is no list of records."""
+    """Describe a manifest. Return None for a caption, and for JSON that is not a list of records."""
     head = file.read(0, min(file.size, HEAD))
     if format == "lines" and not re.match(rb"(\S[^\n]*\.\w{2,12}\r?\n){2}", head):  # a list of files
         return None
@@ -138,7 +142,7 @@ def _manifest(file: File, format: str, encoding: str | None) -> Content | None:
 
 
 def _first_lines(file: File, head: bytes) -> File:
-    """Cut at a line's end that is not within quotes, or else whole."""
+    """Return `head` up to its last line break outside quotes, or the whole file if there is none."""
     end = head.rfind(b"\n")
     while end > 0 and head[:1] != b"{" and head.count(b'"', 0, end) % 2:
         end = head.rfind(b"\n", 0, end)
@@ -162,21 +166,21 @@ def _plain_type(name: str) -> str:
 
 
 def _tar(storage: Storage, file: File, allow_pickle: bool, encoding: str | None) -> Content:
-    """The members of its first samples. The `keys` are the endings that nearly all samples have."""
+    """Describe the members of a tar's first samples. `keys` are the extensions that nearly all samples have."""
     samples: dict[str, dict[str, tar.Member]] = {}
     for member in tar.read_members(storage, file):
         if match := re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]+)", member[0]):
             samples.setdefault(match[1], {})[match[2].lower()] = member
     items: dict[str, Item] = {}
-    members = {ending: member for sample in reversed(samples.values()) for ending, member in sample.items()}
-    for ending, member in sorted(members.items())[:64]:
+    members = {extension: member for sample in reversed(samples.values()) for extension, member in sample.items()}
+    for extension, member in sorted(members.items())[:64]:
         try:
             inner = _single(storage, ArchiveMember(file, *member), allow_pickle, encoding).items
         except (SampleError, UnknownFormat):
             inner = {}
-        items |= {f"{ending}:{key}" if key else ending: x for key, x in (inner or {"": Item("bytes")}).items()}
-    counts = Counter(ending for sample in samples.values() for ending in sample)
-    usual = sorted(ending for ending, count in counts.items() if count >= 0.9 * len(samples))
+        items |= {f"{extension}:{key}" if key else extension: x for key, x in (inner or {"": Item("bytes")}).items()}
+    counts = Counter(extension for sample in samples.values() for extension in sample)
+    usual = sorted(extension for extension, count in counts.items() if count >= 0.9 * len(samples))
     return Content("tar", "tar", items, usual, sorted(x for x, count in counts.items() if count < len(samples)))
 
 

@@ -1,8 +1,9 @@
-"""A pipe that is being written: its stages as YAML names them, and the loads for each kind of file."""
+"""Collects the YAML stages of a suggested pipe, with a load stage for each kind of file."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from ...core.names import is_glob
@@ -10,13 +11,15 @@ from ...formats.registry import FORMATS, has_value
 from ...storage import paths
 from .kinds import SHARE, FileKind
 
-MAX_KEYS = 12  # that become fields of their own
+MAX_KEYS = 12  # a file with more keys is loaded into a single field
 FRAMES = 8
 SIDES = {"image": 512, "video": 256}
 LOADABLE = "tensors", "video", "image", "value"
 
 
 class DraftStage(NamedTuple):
+    """One entry under `stages:`."""
+
     stage: str
     arguments: Any
     comment: str = ""  # fixed text; a name from the data has to go through `yaml_file.dump`
@@ -24,10 +27,12 @@ class DraftStage(NamedTuple):
 
 @dataclass
 class Draft:
+    """A suggested pipe without its batching."""
+
     table: list[DraftStage] = field(default_factory=list)
     loads: list[DraftStage] = field(default_factory=list)
-    fields: list[str] = field(default_factory=list)  # to select; none keeps all
-    probes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by field: what finds its shape in a header
+    fields: list[str] = field(default_factory=list)  # to select; an empty list keeps all
+    probes: dict[str, dict[str, Any]] = field(default_factory=dict)  # the arguments of `probe` for each field
     kinds: list[FileKind] = field(default_factory=list)
 
     def add(self, stage: str, comment: str = "", /, **arguments: Any) -> None:
@@ -36,7 +41,7 @@ class Draft:
     def load(self, name: str, kind: FileKind) -> None:
         """Load the files of `kind`, whose paths are in the column `name`."""
         self.kinds.append(kind)
-        pickled = {"allow_pickle": True} if kind.survey.allow_pickle else {}
+        pickled = kind.survey.pickle_options
         if kind.form in SIDES:
             self.load_pixels(name, kind.form, [content.items[""].shape or () for content in kind.contents])
         elif kind.form == "tensors" and 0 < len(kind.keys) <= MAX_KEYS and not any(map(is_glob, kind.keys)):
@@ -44,7 +49,7 @@ class Draft:
             given = list(keys) if list(keys) == kind.keys else keys
             self.loads.append(DraftStage("load_file", {"fields": name, "keys": given, **pickled}))
             self.fields += keys
-            self.probes |= {own: {"field": name, "key": key, **pickled} for own, key in keys.items()}
+            self.probes |= {alias: {"field": name, "key": key, **pickled} for alias, key in keys.items()}
         else:
             options = pickled | (kind.survey.text_options if kind.form == "value" else {})
             self.loads.append(DraftStage("load_file", {"fields": name, **options} if options else name))
@@ -64,7 +69,7 @@ class Draft:
 
 
 def shown(path: str) -> str:
-    """As a user would type it, but without a URL's secrets."""
+    """Return `path` as a user would type it, but without a URL's secrets."""
     return paths.shown(path, listed=True) if paths.is_url(path) else path
 
 
@@ -77,19 +82,20 @@ def one_or_all(items: Sequence[str]) -> str | list[str]:
 
 
 def field_names(kinds: Sequence[FileKind], taken: Sequence[str] = ()) -> list[str]:
-    """For each, the first word of its paths that the others lack, or else what it holds."""
+    """Name each kind after the first word of its paths that the others lack, or else after its content."""
     options = [_words(kind) for kind in kinds]
     names = list(taken)
-    for own in options:
-        others = {word for words in options if words is not own for word in words}
-        name = next((word for word in own if word not in others and word not in names), own[-1])
-        names.append(next(x for x in (name, *(f"{name}_{n}" for n in range(2, len(names) + 3))) if x not in names))
+    for choices in options:
+        others = {word for words in options if words is not choices for word in words}
+        name = next((word for word in choices if word not in others and word not in names), choices[-1])
+        numbered = (f"{name}_{number}" for number in count(2))
+        names.append(next(x for x in chain([name], numbered) if x not in names))
     return names[len(taken) :]
 
 
 def _words(kind: FileKind) -> list[str]:
     naming = kind.namings[-1]
-    end = naming.endings[0].removesuffix(kind.extensions[0]).rpartition(".")[2]
+    end = naming.suffixes[0].removesuffix(kind.extensions[0]).rpartition(".")[2]
     end = "" if has_value(f".{end}") or f".{end}" in FORMATS["video"].endings else end
     words = [end, naming.inner, kind.folder.rstrip("/").rpartition("/")[2]]
     plain = kind.contents[0].format if kind.form == "value" else kind.form

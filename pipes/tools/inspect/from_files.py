@@ -1,4 +1,4 @@
-"""Drafts for data with a file or several for each sample."""
+"""Drafts stages for data with one or more files for each sample."""
 
 import glob
 import re
@@ -13,16 +13,16 @@ MAX_STRAYS = 12
 
 
 def from_files(kind: FileKind) -> Iterator[Draft]:
-    """Led by `kind`, or by a partner, if no glob tells `kind` from that: *.png also matches *_mask.png."""
-    leads = [kind, *(pair.second for pair in partners(kind))]
+    """Yield drafts that list `kind`, or its sidecars where a glob matches both, as *.png does *_mask.png."""
+    leads = [kind, *(pair.second for pair in sidecar_pairs(kind))]
     for lead in leads:
         strays = strays_of(lead)
         if len(strays) > MAX_STRAYS or any(lead.folder + name in other for name in strays for other in leads):
             continue
-        draft, pairs = Draft(), partners(lead)
+        draft, pairs = Draft(), sidecar_pairs(lead)
         kinds = [lead, *(pair.second for pair in pairs)]
         names = field_names(kinds)
-        if len(lead.files) == 1:  # its server may give no listing
+        if len(lead.files) == 1:  # its server may not support listing
             rows = {names[0]: [lead.files[0].removeprefix(lead.folder)]}
             draft.add("from_table", rows=rows, key=names[0], paths=names[0], root=folder_of(lead))
         else:
@@ -33,19 +33,19 @@ def from_files(kind: FileKind) -> Iterator[Draft]:
             draft.add("filter", where={names[0]: {"not_in": strays}})
         for name, pair in zip(names[1:], pairs, strict=True):
             _pair(draft, names[0], name, pair)
-        for name, own in zip(names, kinds, strict=True):
-            draft.load(name, own)
+        for name, loaded in zip(names, kinds, strict=True):
+            draft.load(name, loaded)
         yield draft
 
 
-def partners(kind: FileKind) -> list[KindPair]:
-    pairs = [own for pair in kind.survey.pairs for own in (pair, pair.turned()) if own.first is kind]
+def sidecar_pairs(kind: FileKind) -> list[KindPair]:
+    pairs = [x for pair in kind.survey.pairs for x in (pair, pair.swapped()) if x.first is kind]
     pairs = [pair for pair in pairs if pair.second.form in LOADABLE and pair.namings[1].tail != VARIANT]
     return [pair for pair in pairs if 2 * pair.count >= len(kind.files)]
 
 
 def strays_of(kind: FileKind) -> list[str]:
-    """The other files that its globs match."""
+    """Return the files of other kinds that the globs of `kind` match."""
     survey = kind.survey
     others = (x for x in survey.kinds if x is not kind and set(x.extensions) & set(kind.extensions))
     if len(kind.files) == 1 or not any(
@@ -57,34 +57,35 @@ def strays_of(kind: FileKind) -> list[str]:
 
 
 def _pair(draft: Draft, lead: str, name: str, pair: KindPair) -> None:
-    ours, theirs = pair.namings
-    root = folder_of(pair.second, theirs.folder + pair.first.folder.removeprefix(ours.folder))
+    """Add the stages that find each sample's sidecar file, from the path in the column `lead`."""
+    listed, sidecar = pair.namings
+    root = folder_of(pair.second, sidecar.folder + pair.first.folder.removeprefix(listed.folder))
     given = None if root == folder_of(pair.first) else root
-    has_tail = ours.tail or theirs.tail
-    if (ours.inner, ours.start) == (theirs.inner, theirs.start) and len(theirs.endings) == 1 and not has_tail:
-        if len(ours.endings) == 1:
-            draft.add("pair", field=lead, root=given, strip=ours.endings[0], suffix=theirs.endings[0], to=name)
+    has_tail = listed.tail or sidecar.tail
+    if (listed.inner, listed.start) == (sidecar.inner, sidecar.start) and len(sidecar.suffixes) == 1 and not has_tail:
+        if len(listed.suffixes) == 1:
+            draft.add("pair", field=lead, root=given, strip=listed.suffixes[0], suffix=sidecar.suffixes[0], to=name)
             return
-        if ours.endings == pair.first.listed_by.endings:
-            draft.add("pair", field=lead, root=given, suffix=theirs.endings[0], to=name)
+        if listed.suffixes == pair.first.listed_by.suffixes:
+            draft.add("pair", field=lead, root=given, suffix=sidecar.suffixes[0], to=name)
             return
-    endings = "|".join(map(re.escape, ours.endings))
-    template = _literal(theirs.inner + theirs.start)
+    suffixes = "|".join(map(re.escape, listed.suffixes))
+    template = _literal(sidecar.inner + sidecar.start)
     if not pair.first.is_flat:
-        draft.add("derive", to=f"{name}_folder", field=lead, pattern=f"^(.*/|){re.escape(ours.inner)}[^/]*$")
+        draft.add("derive", to=f"{name}_folder", field=lead, pattern=f"^(.*/|){re.escape(listed.inner)}[^/]*$")
         template = f"{{{name}_folder}}{template}"
-    stem = f"(?:^|/){re.escape(ours.start)}([^/]*){ours.tail}{f'(?:{endings})' if '|' in endings else endings}$"
+    stem = f"(?:^|/){re.escape(listed.start)}([^/]*){listed.tail}{f'(?:{suffixes})' if '|' in suffixes else suffixes}$"
     draft.add("derive", to=f"{name}_stem", field=lead, pattern=stem)
-    if len(theirs.endings) == 1 or theirs.tail:
+    if len(sidecar.suffixes) == 1 or sidecar.tail:
         if template:
             draft.add("derive", to=f"{name}_stem", template=f"{template}{{{name}_stem}}")
-        ending = theirs.endings[0] if len(theirs.endings) == 1 else ""
-        rest = {"pattern": f"_*{glob.escape(ending)}"} if theirs.tail else {"suffix": ending}
+        suffix = sidecar.suffixes[0] if len(sidecar.suffixes) == 1 else ""
+        rest = {"pattern": f"_*{glob.escape(suffix)}"} if sidecar.tail else {"suffix": suffix}
         draft.add("pair", field=f"{name}_stem", root=root, **rest, to=name)
         return
-    columns = [f"{name}_name{place or ''}" for place in range(len(theirs.endings))]
-    for column, ending in zip(columns, theirs.endings, strict=True):
-        draft.add("derive", to=column, template=f"{template}{{{name}_stem}}{_literal(ending)}")
+    columns = [f"{name}_name{place or ''}" for place in range(len(sidecar.suffixes))]
+    for column, suffix in zip(columns, sidecar.suffixes, strict=True):
+        draft.add("derive", to=column, template=f"{template}{{{name}_stem}}{_literal(suffix)}")
     draft.add("pair", field=one_or_all(columns), root=root, to=name)
 
 

@@ -1,4 +1,4 @@
-"""Drafts for data whose samples are the records of a manifest."""
+"""Drafts stages for data whose samples are the records of a manifest."""
 
 import posixpath
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from .draft import LOADABLE, MAX_KEYS, Draft, field_names, folder_of, one_or_all
 from .kinds import FileKind
 from .names import extension_of
 
-MAX_FOLDERS = 16  # beside a manifest, that its files are looked for in
+MAX_FOLDERS = 16  # beside a manifest, that are searched for its files
 
 
 class Link(NamedTuple):
-    """How a column names the files of a kind."""
+    """A rule by which a column names the files of a kind."""
 
     kind: FileKind
     column: str
@@ -30,7 +30,7 @@ class Link(NamedTuple):
 def from_manifest(manifest: FileKind) -> Draft:
     records = manifest.contents[0].records
     columns = {key: [x.get(key) for x in records] for key in manifest.keys if records}
-    texts = {key: list(map(str, own)) for key, own in columns.items() if all(type(x) in (str, int) for x in own)}
+    texts = {key: list(map(str, cells)) for key, cells in columns.items() if all(type(x) in (str, int) for x in cells)}
     kinds = [kind for kind in manifest.survey.kinds if kind.form in LOADABLE]
     links = [link for kind in kinds if (link := next(_links(kind, _likeliest_first(texts, kind)), None))]
     for column in [column for column in texts if column not in {link.column for link in links}]:
@@ -44,9 +44,11 @@ def from_manifest(manifest: FileKind) -> Draft:
     draft.fields += [key for key in manifest.keys if key not in {link.column for link in links}][: 2 * MAX_KEYS]
     names = field_names([link.kind for link in links], manifest.keys)
     used = [link.column for link in links]
-    own = [not x.suffix and used.count(x.column) == 1 and manifest.contents[0].format != "lines" for x in links]
-    names = [link.column if is_own else name for name, link, is_own in zip(names, links, own, strict=True)]
-    if manifest.contents[0].format == "lines":
+    if manifest.contents[0].format != "lines":  # a path replaces the column that holds its whole name
+        for place, link in enumerate(links):
+            if not link.suffix and used.count(link.column) == 1:
+                names[place] = link.column
+    else:
         _join_lists(draft, manifest)
     for name, link in zip(names, links, strict=True):
         field = f"{name}_stem" if link.by_stem else link.column
@@ -59,7 +61,7 @@ def from_manifest(manifest: FileKind) -> Draft:
 
 
 def _join_lists(draft: Draft, manifest: FileKind) -> None:
-    """Such as prompts.txt, which goes by line with videos.txt."""
+    """Join the text files that have as many lines as the manifest, such as prompts.txt beside videos.txt."""
     survey = manifest.survey
 
     def lines(kind: FileKind) -> int:
@@ -75,34 +77,34 @@ def _join_lists(draft: Draft, manifest: FileKind) -> None:
 
 
 def _likeliest_first(texts: dict[str, list[str]], kind: FileKind) -> dict[str, list[str]]:
-    """Several columns may hold the same names, each for a folder that is called much like it."""
+    """Sort the columns by their similarity to the kind's folder name, since several may hold the same names."""
     return dict(sorted(texts.items(), key=lambda item: -SequenceMatcher(None, item[0], kind.folder).ratio()))
 
 
 def _links(kind: FileKind, texts: dict[str, list[str]]) -> Iterator[Link]:
-    namings = [x for x in kind.namings if not x.inner and not x.start and len(x.endings) == 1]
+    namings = [x for x in kind.namings if not x.inner and not x.start and len(x.suffixes) == 1]
     places = [(folder, "") for folder in dict.fromkeys([*(x.folder for x in kind.namings), ""])]
-    places += [(x.folder, x.endings[0]) for x in namings]
+    places += [(x.folder, x.suffixes[0]) for x in namings]
     top = f"{kind.survey.listing.root.rstrip('/')}/"
-    for way in ("whole", "stripped", "stem"):
+    for mode in ("whole", "stripped", "stem"):
         for column, values in texts.items():
             extension = extension_of(values[0])
-            if not extension and (way != "whole" or len(set(values)) < len(values)):  # labels also look like 0.pt
+            if not extension and (mode != "whole" or len(set(values)) < len(values)):  # labels also look like 0.pt
                 continue
             values = [value.replace("\\", "/") for value in values]
-            if way == "stripped":
+            if mode == "stripped":
                 values = [value.removesuffix(extension) for value in values]
-            elif way == "stem":
+            elif mode == "stem":
                 values = [posixpath.splitext(paths.basename(value))[0] for value in values]
             for folder, suffix in places:
                 names = [posixpath.normpath(paths.join(folder, value + suffix).removeprefix(top)) for value in values]
                 if 2 * sum(name in kind for name in names) > len(names):
-                    strip = extension if way == "stripped" else None
-                    yield Link(kind, column, kind.survey.listing.path(folder), strip, suffix or None, way == "stem")
+                    strip = extension if mode == "stripped" else None
+                    yield Link(kind, column, kind.survey.listing.path(folder), strip, suffix or None, mode == "stem")
 
 
 def _unlisted(manifest: FileKind, column: str, values: list[str]) -> list[Link]:
-    """For files outside the path that is inspected, as when that is the manifest itself."""
+    """Find a column's files outside the inspected path, as is needed when that path is the manifest itself."""
     survey = manifest.survey
     if not all(map(extension_of, values)):
         return []

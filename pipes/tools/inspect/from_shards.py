@@ -1,4 +1,4 @@
-"""Drafts for data with many samples in a file."""
+"""Drafts stages for data with many samples in a file."""
 
 import re
 
@@ -6,16 +6,16 @@ from ...config import yaml_file
 from ...storage import paths
 from .contents import Content
 from .draft import SIDES, Draft, DraftStage, field_names, folder_of, one_or_all, shown
-from .from_files import partners, strays_of
+from .from_files import sidecar_pairs, strays_of
 from .kinds import FileKind
 
-CHANNELS = {1, 3, 4, 8, 12, 16, 32, 48, 64, 128}  # that latents have, as their first size
+CHANNELS = {1, 3, 4, 8, 12, 16, 32, 48, 64, 128}  # usual sizes of a latent's first dimension
 _GUESS = "takes the first dimension for the samples"
 _SHARD = re.compile(r"(?i)(shard|chunk|part|batch|rank|-of-)[^/]*$")
 
 
 def rows_in(kind: FileKind) -> int:
-    """Of the first file, if the first dimension of its tensors seems to count samples; else 0."""
+    """Return the first file's number of rows, or 0 unless the first dimension seems to count samples."""
     counts = [_first_size(content) for content in kind.contents]
     if kind.form != "tensors" or not all(counts) or max(counts) < 2:
         return 0
@@ -26,7 +26,8 @@ def rows_in(kind: FileKind) -> int:
     is_dataset = is_one and (has_labels or (ranks[-1] > 1 and (is_all or counts[0] not in CHANNELS)))
     if is_dataset or _SHARD.search(kind.files[0]):
         return counts[0]
-    return counts[0] * (ranks[-1] >= 4 and (ranks[0] == 1 or ranks[-1] >= 5 or max(counts) > 128 or has_labels))
+    is_stack = ranks[0] == 1 or ranks[-1] >= 5 or max(counts) > 128 or has_labels
+    return counts[0] if ranks[-1] >= 4 and is_stack else 0
 
 
 def _first_size(content: Content) -> int:
@@ -39,9 +40,11 @@ def _rank(kind: FileKind) -> int:
 
 
 def _beside(kind: FileKind) -> list[FileKind]:
-    """Other arrays that could hold further columns of the same rows."""
+    """Return the other arrays that could hold more columns of the same rows."""
     if len(kind.files) > 1:
-        others = [pair.second for pair in partners(kind) if pair.count == len(kind.files) == len(pair.second.files)]
+        others = [
+            pair.second for pair in sidecar_pairs(kind) if pair.count == len(kind.files) == len(pair.second.files)
+        ]
     else:
         others = [x for x in kind.survey.kinds if x is not kind and len(x.files) == 1 and x.folder == kind.folder]
     return [other for other in others if _is_array(other) and other.is_flat]
@@ -69,7 +72,7 @@ def _from_arrays(kinds: list[FileKind]) -> Draft:
         source, names = _files(lead), [paths.basename(kind.files[0]) for kind in kinds]
     else:
         namings = [kind.namings[-1] for kind in kinds]
-        names = [f"{x.folder}{x.start}*{x.endings[0]}" for x in namings]
+        names = [f"{x.folder}{x.start}*{x.suffixes[0]}" for x in namings]
         source = {"root": folder_of(lead, ""), "pattern": names[0]}
     beside = dict(zip(draft.fields[1:], names[1:], strict=True))
     draft.add("numpy_rows", _GUESS, **source, to=draft.fields[0], beside=beside or None)
@@ -91,15 +94,15 @@ def from_columns(kind: FileKind) -> Draft:
     else:
         draft.add(source, root=shown(root), pattern=one_or_all(_patterns(kind)))
     if content.large:
-        draft.loads.append(DraftStage("load_columns", {"columns": content.large}, _of_bytes(content)))
+        draft.loads.append(DraftStage("load_columns", {"columns": content.large}, _bytes_hint(content)))
         _resize_images(draft, content)
-    about = {f"{name}_{ending}" for name in content.large for ending in ("shape", "dtype")}
+    about = {f"{name}_{suffix}" for name in content.large for suffix in ("shape", "dtype")}
     draft.fields += [key for key in content.keys if key not in about]
     draft.probes = {x: {"field": "shard", "key": x} for x in content.large if f"{x}_shape" in content.keys}
     return draft
 
 
-def _of_bytes(content: Content) -> str:
+def _bytes_hint(content: Content) -> str:
     return "view and shape make tensors of bytes" * any(item.dtype == "bytes" for item in content.items.values())
 
 
@@ -132,8 +135,7 @@ def from_tars(kind: FileKind) -> Draft:
             plain.append(member)
     if plain:
         raw = [member for member in plain if member in content.items and content.items[member].dtype == "bytes"]
-        pickled = {"allow_pickle": True} if kind.survey.allow_pickle else {}
-        options = ({"raw": raw} if raw else {}) | pickled | kind.survey.text_options
+        options = ({"raw": raw} if raw else {}) | kind.survey.pickle_options | kind.survey.text_options
         draft.loads.append(DraftStage("load_file", {"fields": plain, **options}))
     draft.fields += plain
     return draft
@@ -146,8 +148,7 @@ def from_mds(kind: FileKind) -> Draft:
         draft.add("mds_rows", root=folder_of(kind))
     else:
         draft.add("mix", sources=[{"stages": [{"mds_rows": shown(folder)}]} for folder in folders])
-    pickled = {"allow_pickle": True} if survey.allow_pickle else {}
-    draft.loads.append(DraftStage("load_mds", {"columns": content.keys, **pickled}, _of_bytes(content)))
+    draft.loads.append(DraftStage("load_mds", {"columns": content.keys, **survey.pickle_options}, _bytes_hint(content)))
     _resize_images(draft, content)
     draft.fields += content.keys
     return draft

@@ -1,4 +1,4 @@
-"""Sorting files into kinds: by extension, and further where names go with other content, or with a partner."""
+"""Groups files into kinds: by extension, and then by the parts of their names that mark content or sidecars."""
 
 import re
 from collections import Counter, defaultdict
@@ -17,21 +17,21 @@ from .listing import FolderScan, spread
 from .names import Names, Naming, extension_of, pairing
 
 MAX_KINDS = 40
-MAX_PARTS = 12  # of one division
-MAX_ALIKE = 4  # parts with equal content that may be partners; more are classes, whose files are numbered alike
-NAMES = 256  # that a division is tried on
-HEADERS = 12  # of each kind
-SIZES = 64
+MAX_PARTS = 12  # that one kind is divided into
+MAX_ALIKE = 4  # parts with equal content that may be sidecars; more are class folders with the same file names
+NAMES = 256  # the names that a division is tried on
+HEADERS = 12  # read for each kind
+SIZES = 64  # file sizes that are read for each kind
 
 _WORD = r"[A-Za-z][A-Za-z0-9]*"
-_DIVISIONS = [  # the part of a path, less its extension, that may say what the file is for
+_DIVISIONS = [  # each finds a part of a path, without its extension, that may name the file's role
     re.compile(rf"([._-]{_WORD})$"),
     re.compile(r"([^/]*)/[^/]*$"),
     re.compile(r"(?:^|/)([A-Za-z_]+)[._\d-][^/]*$"),
     re.compile(r"(?:/|^(?=\D*$))([A-Za-z]\w*)$"),
     re.compile(r"^([^/]*)/"),
 ]
-SHARE = re.compile(  # of the samples, which are often numbered from 0 in each
+SHARE = re.compile(  # names a split or a shard; file names often repeat across those
     r"[\W_]*(train(ing)?|val(id(ation)?)?|test|dev|eval|(part|shard|chunk|rank|worker|split|batch|gpu|node)?[\W_\d]*)",
     re.IGNORECASE,
 )
@@ -40,21 +40,23 @@ _NUMBERED = re.compile(r"\d.*\.")
 
 @dataclass(eq=False)
 class FileKind(Names):
+    """The files that have one role in a dataset, such as its latents or its captions."""
+
     survey: "Survey"
 
     @cached_property
     def listed_by(self) -> Naming:
-        """The widest that takes in no other kind, so that files which are added later are not missed."""
+        """Return the widest naming that matches no other kind, so that files added later are found too."""
         close = self.namings[-1]
-        words = re.findall(rf"(?:\.{_WORD})*$", close.endings[0].removesuffix(self.extensions[0]))[0]
+        words = re.findall(rf"(?:\.{_WORD})*$", close.suffixes[0].removesuffix(self.extensions[0]))[0]
         wide = Naming(self.folder, "", "", tuple(words + x for x in self.extensions))
         others = [x for kind in self.survey.kinds if kind is not self for x in spread(kind.files, NAMES)]
         others = [
             x for x in others if x.startswith(self.folder) and not (self.is_flat and "/" in x[len(self.folder) :])
         ]
-        for naming in (wide, wide._replace(inner=close.inner), wide._replace(endings=close.endings)):
+        for naming in (wide, wide._replace(inner=close.inner), wide._replace(suffixes=close.suffixes)):
             if not any(
-                x.endswith(naming.endings) and paths.parent(f"/{x}").endswith(naming.inner[:-1]) for x in others
+                x.endswith(naming.suffixes) and paths.parent(f"/{x}").endswith(naming.inner[:-1]) for x in others
             ):
                 return naming
         return close
@@ -65,12 +67,12 @@ class FileKind(Names):
 
     @property
     def avoids_folders(self) -> bool:
-        """Whether there are folders beside its files, with none of them in."""
+        """Return whether its folder has subfolders, and none of its files are in them."""
         return self.is_flat and bool(self.survey.storage.list_folder(self.survey.listing.path(self.folder))[1])
 
     @property
     def name(self) -> str:
-        """Such as videos/**/*.latent.pt"""
+        """Return a glob for display, such as videos/**/*.latent.pt."""
         first = self.patterns[0]
         if len(self.extensions) > 1 and len(self.files) > 1:
             first = f"{first.removesuffix(self.extensions[0])}{{{','.join(self.extensions)}}}"
@@ -78,7 +80,7 @@ class FileKind(Names):
 
     @cached_property
     def sampled(self) -> list[Content]:
-        """Of a shard, which may take long to index, one is enough."""
+        """Read a few of the files, or only one if they are shards, which are slow to index."""
         first = self.survey.content(self.files[0])
         names = spread(self.files, HEADERS) if first.form not in ("tar", "mds", "columns") else self.files[:1]
         return self.survey.storage.each(self.survey.content, names)
@@ -90,8 +92,8 @@ class FileKind(Names):
 
     @property
     def is_data(self) -> bool:
-        """Not a note, nor a format's own index."""
-        is_note = self.form == "value" and (len(self.files) == 1 or _is_about(self.files[0]))
+        """Return whether these are samples, and not notes or a format's index."""
+        is_note = self.form == "value" and (len(self.files) == 1 or _is_metadata(self.files[0]))
         return self.form != "other" and not is_note
 
     @cached_property
@@ -100,30 +102,35 @@ class FileKind(Names):
 
     @property
     def keys(self) -> list[str]:
-        """Those that every sampled file has."""
+        """Return the keys that every sampled file has."""
         return [key for first in self.contents[:1] for key in first.keys if all(key in x.keys for x in self.contents)]
 
     @cached_property
     def bytes(self) -> int:
-        """An estimate, if there are more files than `SIZES`."""
+        """Return the total size, which is an estimate if there are more than `SIZES` files."""
         sizes = self.survey.storage.each(self.survey.size, spread(self.files, SIZES))
         return sum(sizes) * len(self.files) // len(sizes)
 
 
 class KindPair(NamedTuple):
+    """Two kinds whose files pair by name."""
+
     first: FileKind
     second: FileKind
     namings: tuple[Naming, Naming]
-    count: int  # type: ignore[assignment]  # of the files of `first` that have a partner
+    count: int  # type: ignore[assignment]  # the files of `first` that have a match
 
-    def turned(self) -> "KindPair":
+    def swapped(self) -> "KindPair":
         return KindPair(self.second, self.first, self.namings[::-1], self.count)
 
 
 class Survey:
+    """The files of a listing, grouped into kinds."""
+
     def __init__(self, storage: Storage, listing: FolderScan, allow_pickle: bool, encoding: str | None) -> None:
         self.encoding = encoding
         self.text_options: dict[str, Any] = {"encoding": encoding} if encoding else {}  # for stages that read text
+        self.pickle_options: dict[str, Any] = {"allow_pickle": True} if allow_pickle else {}
         self.storage, self.listing, self.allow_pickle = storage, listing, allow_pickle
         self._contents: dict[str, Content] = {}
         groups = sorted(self._by_extension(), key=lambda kind: -len(kind.files))[:MAX_KINDS]
@@ -153,7 +160,7 @@ class Survey:
         return found
 
     def _by_extension(self) -> Iterator[FileKind]:
-        """All images go together, and so do all clips."""
+        """Group the files by extension. All images form one group, and so do all videos."""
         by_tail = defaultdict(list)
         for name in self.listing.files:
             by_tail[name[name.rfind(".") :]].append(name)
@@ -162,8 +169,8 @@ class Survey:
             extension = extension_of(tail)
             family = next((x for x in ("image", "video") if extension.lower() in FORMATS[x].endings), extension)
             families[family][extension] += names
-        for own in families.values():
-            yield FileKind(sorted(name for names in own.values() for name in names), tuple(sorted(own)), self)
+        for group in families.values():
+            yield FileKind(sorted(name for names in group.values() for name in names), tuple(sorted(group)), self)
 
     def _kind(self, files: list[str], like: FileKind) -> FileKind:
         extensions = like.extensions if len(like.extensions) == 1 else sorted(set(map(extension_of, files)))
@@ -173,7 +180,7 @@ class Survey:
         if len(kind.files) > 1 and self.content(kind.files[0]).form not in ("tar", "mds"):
             for parts in self._divisions(kind):
                 if len(parts) > 1:
-                    return [own for files in parts for own in self._divided(self._kind(files, kind))]
+                    return [part for files in parts for part in self._divided(self._kind(files, kind))]
         return [kind]
 
     def _divisions(self, kind: FileKind) -> Iterator[list[list[str]]]:
@@ -181,12 +188,12 @@ class Survey:
         if odd := self._unnumbered(kind, names):
             yield [list(filterfalse(set(odd).__contains__, kind.files)), *([name] for name in odd)]
         words: list[Callable[[str], str]] = [partial(_word, division, start) for division in _DIVISIONS]
-        for cleanly in (True, False):
+        for uniform in (True, False):
             for word in [*words, extension_of]:
-                yield self._by_word(kind, names, word, cleanly)
+                yield self._by_word(kind, names, word, uniform)
 
     def _unnumbered(self, kind: FileKind, names: list[str]) -> list[str]:
-        """Such as stats.pt, at the top of a kind whose files have numbers. They are too few to be among `names`."""
+        """Return odd files such as stats.pt among numbered ones. They are too rare to be in the sample `names`."""
         numbered = [name for name in names if _NUMBERED.search(paths.basename(name))]
         if 4 * len(numbered) < 3 * len(names):
             return []
@@ -202,32 +209,33 @@ class Survey:
         return [
             x
             for x in odd
-            if len(odd) <= MAX_PARTS and (self.content(x).outline not in usual or _is_about(x) or _is_above(x, folder))
+            if len(odd) <= MAX_PARTS
+            and (self.content(x).outline not in usual or _is_metadata(x) or _is_above(x, folder))
         ]
 
-    def _by_word(self, kind: FileKind, names: list[str], word: Callable[[str], str], cleanly: bool) -> list[list[str]]:
-        """`cleanly`: only if no part is a mixture."""
+    def _by_word(self, kind: FileKind, names: list[str], word: Callable[[str], str], uniform: bool) -> list[list[str]]:
+        """Divide the files by `word` of their names. With `uniform`, each part must have one kind of content."""
         words = defaultdict(list)
         for name in names:
             words[word(name)].append(name)
         if not 1 < len(words) <= MAX_PARTS:
             return []
-        parts = {own: self._kind(files, kind) for own, files in words.items()}
-        outlines = {own: self._outlines(files) for own, files in words.items()}
-        if cleanly and max(map(len, outlines.values())) > 1:
+        parts = {key: self._kind(files, kind) for key, files in words.items()}
+        outlines = {key: self._outlines(files) for key, files in words.items()}
+        if uniform and max(map(len, outlines.values())) > 1:
             return []
 
-        def has_partner(own: str) -> bool:
-            alike = [x for x in parts if outlines[x] == outlines[own] and not (x and SHARE.fullmatch(x))]
-            alike = [x for x in alike if x == own or re.sub(r"\d", "", x) != re.sub(r"\d", "", own)]
-            return (own in alike and len(alike) <= MAX_ALIKE) and any(
-                pairing(parts[own], parts[x], lambda name, x=x: name in kind and word(name) == x)  # type: ignore[misc]
+        def has_sidecar(key: str) -> bool:
+            alike = [x for x in parts if outlines[x] == outlines[key] and not (x and SHARE.fullmatch(x))]
+            alike = [x for x in alike if x == key or re.sub(r"\d", "", x) != re.sub(r"\d", "", key)]
+            return (key in alike and len(alike) <= MAX_ALIKE) and any(
+                pairing(parts[key], parts[x], lambda name, x=x: name in kind and word(name) == x)  # type: ignore[misc]
                 for x in alike
-                if x != own
+                if x != key
             )
 
-        usual = outlines[max(words, key=lambda own: len(words[own]))]
-        labels = {own: (outlines[own] or usual, own if has_partner(own) else None) for own in words}
+        usual = outlines[max(words, key=lambda key: len(words[key]))]
+        labels = {key: (outlines[key] or usual, key if has_sidecar(key) else None) for key in words}
         if len(set(labels.values())) == 1:
             return []
         divided = defaultdict(list)
@@ -236,7 +244,7 @@ class Survey:
         return list(divided.values())
 
     def _outlines(self, files: list[str]) -> frozenset[object]:
-        """Of those that can be read: a damaged file is no kind of its own."""
+        """Return the outlines of a few readable files, so that a damaged file does not become a kind."""
         return frozenset(x.outline for x in self.storage.each(self.content, spread(files, 4)) if not x.error)
 
 
@@ -245,10 +253,10 @@ def _word(division: re.Pattern[str], start: int, name: str) -> str:
     return match[1] if match else ""
 
 
-def _is_about(name: str) -> bool:
+def _is_metadata(name: str) -> bool:
     return bool(re.search(r"(?i)(^|/)(readme|licen[cs]e|metadata|index|state|config|dataset|stats)[^/]*$", name))
 
 
 def _is_above(name: str, folder: str) -> bool:
-    """Such as empty_prompt.pt beside the folder of embeddings. It is no sample, though it looks like one."""
+    """Return whether `name` is above `folder`, as empty_prompt.pt is above the embeddings that it resembles."""
     return folder.startswith(name[: name.rfind("/") + 1]) and not name.startswith(folder)

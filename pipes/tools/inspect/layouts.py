@@ -53,7 +53,8 @@ def find_fits(survey: Survey, access: Access) -> tuple[list[LayoutMatch], list[L
 
 def _try_layouts(recipe: RecipeSpec, survey: Survey, access: Access) -> tuple[list[LayoutMatch], list[LayoutMatch]]:
     """Try the recipe's patterns until one gives a fit. Return the fits and the failures worth reporting."""
-    fits, misses, covered, tried = [], [], list[str](), []
+    fits, misses = list[LayoutMatch](), list[LayoutMatch]()
+    covered, tried = list[str](), list[DataDir]()
     for layout in recipe.layouts:
         if fits or not (found := _matching_folders(layout, survey, access)):
             continue
@@ -94,7 +95,7 @@ def _candidates(recipe: RecipeSpec, layout: LayoutPattern, folders: list[str], a
     parent = _common(folders)
     yield parent
     types = typing.get_args(hints(recipe.function).get("data_dir"))
-    if len(folders) > 1 and Sequence in map(typing.get_origin, types):
+    if len(folders) > 1 and any(typing.get_origin(hint) is Sequence for hint in types):
         yield folders
     for _ in range(MAX_PARENTS):
         parent = os.fspath(Location(parent).parent)
@@ -147,7 +148,7 @@ def _try(
     first = fit = attempt({})
     if fit.trial.error and named:
         fit = attempt(named)
-    if fit.trial.lacks_partners:
+    if fit.trial.lacks_sidecars:
         fit = attempt(named | {"missing": "drop"})
     if fit.trial.error:
         return first

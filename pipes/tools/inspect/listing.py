@@ -1,4 +1,4 @@
-"""The names of all files below a path."""
+"""Lists all files below a path."""
 
 import os
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from ...storage import Storage, paths
 
 T = TypeVar("T")
 
-AT_ONCE = 64  # folders
+AT_ONCE = 64  # folders that are listed concurrently
 
 
 @dataclass
 class FolderScan:
+    """The files that were found below a folder."""
+
     root: str  # the folder, or that of a single file
     files: list[str] = field(default_factory=list)  # sorted, and relative to `root`
     unlisted: int = 0  # folders that were still waiting when the limit was reached
@@ -26,7 +28,7 @@ class FolderScan:
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
-    """The first, the last, and others between. The steps are uneven, so that kinds that alternate all turn up."""
+    """Return the first, the last and items between, at uneven steps so that alternating kinds are all sampled."""
     if len(items) <= count:
         return list(items)
     places = {0, len(items) - 1} | {int(step * 0.618033988749895 % 1 * len(items)) for step in range(1, count - 1)}
@@ -34,7 +36,7 @@ def spread(items: Sequence[T], count: int) -> list[T]:
 
 
 def list_all(storage: Storage, path: str, max_files: int) -> FolderScan:
-    """Hidden folders are entered, as some trainers keep their latents in one. `max_files` 0 is no limit."""
+    """List up to about `max_files` files (0 is all), in hidden folders too, where some trainers keep latents."""
     if not (paths.is_web(path) and storage.list_folder(path)[0]) and not storage.is_folder(path):
         if not storage.is_file(path):
             raise RecipeError(f"{paths.redact(path)}: there is no such file or folder. Correct the path.")

@@ -1,4 +1,4 @@
-"""What the names of some files have in common, and whether two sets of files pair by name."""
+"""Finds what file names have in common, and whether two sets of files pair by name."""
 
 import glob
 import os
@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from .listing import spread
 
-TRIED = 16  # names, to see whether two sets pair
+TRIED = 16  # names that are tried to see whether two sets pair
 VARIANT = r"_\d+"  # several files of one sample
 TAILS = r"_[\w-]{22}", r"_[0-9a-f]{8,}", r"_\d+x\d+", VARIANT  # hashes and sizes, as caches have them
 
 
 class Naming(NamedTuple):
-    """A path is `folder`, any folders, `inner`, `start`, a stem, `tail`, and one of `endings`.
+    """A path is `folder`, any folders, `inner`, `start`, a stem, `tail`, and one of `suffixes`.
 
     The folders and the stem name its sample.
     """
@@ -27,23 +27,23 @@ class Naming(NamedTuple):
     folder: str  # empty or with a closing slash, as is `inner`
     inner: str
     start: str
-    endings: tuple[str, ...]
+    suffixes: tuple[str, ...]
     tail: str = ""  # a regular expression
 
     def sample_of(self, path: str) -> str:
-        ending = next(ending for ending in self.endings if path.endswith(ending))
-        folders, slash, stem = path[len(self.folder) : len(path) - len(ending)].rpartition("/")
+        suffix = next(suffix for suffix in self.suffixes if path.endswith(suffix))
+        folders, slash, stem = path[len(self.folder) : len(path) - len(suffix)].rpartition("/")
         stem = re.sub(f"{self.tail}$", "", stem) if self.tail else stem
         return (folders + slash).removesuffix(self.inner) + stem[len(self.start) :]
 
     def samples_of(self, paths: Sequence[str]) -> list[str]:
-        if self.inner or self.start or self.tail or len(self.endings) > 1:
+        if self.inner or self.start or self.tail or len(self.suffixes) > 1:
             return list(map(self.sample_of, paths))
-        part = slice(len(self.folder), -len(self.endings[0]) or None)
+        part = slice(len(self.folder), -len(self.suffixes[0]) or None)
         return [path[part] for path in paths]
 
     def start_of(self, sample: str) -> str:
-        """Its path up to the tail."""
+        """Return the sample's path up to the tail."""
         folders, slash, stem = sample.rpartition("/")
         return f"{self.folder}{folders}{slash}{self.inner}{self.start}{stem}"
 
@@ -55,6 +55,8 @@ def extension_of(path: str) -> str:
 
 @dataclass(eq=False)
 class Names:
+    """A set of file names, and the namings that describe all of them."""
+
     files: list[str]  # sorted
     extensions: tuple[str, ...]
 
@@ -74,22 +76,21 @@ class Names:
 
     @cached_property
     def namings(self) -> list[Naming]:
-        """Every way to divide the names, with the plainest first. The last takes all that they share."""
+        """Return every naming that fits, simplest first. The last includes all that the names share."""
         folders = [self.folder[: match.end()] for match in re.finditer("^|/", self.folder)][-3:]
         folder, _, name = self.files[0][len(self.folder) :].rpartition("/")
         stem = name.removesuffix(extension_of(name))
         inner = f"{folder.rpartition('/')[2]}/"
-        inners = [inner] * bool(
-            folder and all(path[: path.rfind("/") + 1].endswith(f"/{inner}") for path in self.files)
-        )
+        in_inner = folder and all(path[: path.rfind("/") + 1].endswith(f"/{inner}") for path in self.files)
+        inners = [inner] if in_inner else []
         starts = [stem[: match.end()] for match in re.finditer(r"[._-]|(?<=[A-Za-z])(?=\d)", stem)]
         starts = self._shared(starts, lambda x: lambda path: path.startswith(x, path.rfind("/") + 1))[-1:]
         ends = [stem[match.start() :] for match in re.finditer(r"^|(?=[._-])", stem)][::-1][:4]
-        ends = self._shared(ends, lambda x: methodcaller("endswith", self._endings(x)))
+        ends = self._shared(ends, lambda x: methodcaller("endswith", self._suffixes(x)))
         if ends and ends[-1] == stem:
             starts = []
         found = [
-            Naming(folder, inner, start, self._endings(end))
+            Naming(folder, inner, start, self._suffixes(end))
             for inner, start, end, folder in product(["", *inners], ["", *starts], ["", *ends], folders)
             if len(start) + len(end) <= len(stem)
         ]
@@ -97,7 +98,7 @@ class Names:
 
     @cached_property
     def tailed(self) -> list[Naming]:
-        """For names that have more after the stem than an ending."""
+        """Return the namings for names with a hash, a size or a number between stem and suffix."""
         close, files = self.namings[-1], spread(self.files, TRIED)
         plain = [self.namings[0], close._replace(start="")]
         return [
@@ -109,43 +110,43 @@ class Names:
     def has_sample(self, naming: Naming, sample: str, has: Callable[[str], bool]) -> bool:
         start = naming.start_of(sample)
         if not naming.tail:
-            return any(has(start + ending) for ending in naming.endings)
+            return any(has(start + suffix) for suffix in naming.suffixes)
         place = bisect_left(self.files, f"{start}_")
         return sample in naming.samples_of(self.files[place : place + TRIED])
 
-    def _endings(self, end: str) -> tuple[str, ...]:
+    def _suffixes(self, end: str) -> tuple[str, ...]:
         return tuple(end + extension for extension in self.extensions)
 
     def _shared(self, parts: list[str], test: Callable[[str], Callable[[str], bool]]) -> list[str]:
-        """Those of `parts`, each longer than the last, that all files have."""
+        """Return the `parts` that all files have. Each part must extend the one before it."""
         while parts and not all(all(map(test(parts[-1]), some)) for some in (spread(self.files, TRIED), self.files)):
             parts = parts[:-1]
         return parts
 
     def globs(self, naming: Naming) -> list[str]:
-        """For the paths below `folder`."""
+        """Return the globs that match the files, relative to `folder`."""
         if len(self.files) == 1:
             return [glob.escape(self.files[0][len(self.folder) :])]
         start = "**/" * (not self.is_flat) + glob.escape(naming.inner + naming.start)
         is_whole = not naming.start and naming.sample_of(self.files[0]).endswith("/")
-        return [f"{start}{'' if is_whole else '*'}{glob.escape(ending)}" for ending in naming.endings]
+        return [f"{start}{'' if is_whole else '*'}{glob.escape(suffix)}" for suffix in naming.suffixes]
 
 
 def pairing(first: Names, second: Names, has: Callable[[str], bool] | None = None) -> tuple[Naming, Naming] | None:
-    """The namings by which at least half of `first` have a partner in `second`.
+    """Return the namings by which at least half of `first` have a match in `second`.
 
-    Where `second` holds only some of its files, `has` tells them all.
+    If `second` is only a sample of its files, `has` tests membership among all of them.
     """
     files = spread(first.files, TRIED)
     best, most = None, (len(files) - 1) // 2
-    for own in first.namings + first.tailed * (has is None):
-        samples = [sample for sample in own.samples_of(files) if sample]
+    for naming in first.namings + first.tailed * (has is None):
+        samples = [sample for sample in naming.samples_of(files) if sample]
         if 4 * len(set(samples)) <= len(files):
             continue
         for other in second.namings + [x for x in second.tailed if x.tail != VARIANT and has is None]:
             found = sum(second.has_sample(other, sample, has or second.__contains__) for sample in samples)
             if found == len(files):
-                return own, other
+                return naming, other
             if found > most:
-                best, most = (own, other), found
+                best, most = (naming, other), found
     return best

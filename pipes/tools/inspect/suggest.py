@@ -1,8 +1,9 @@
-"""YAML for data without a recipe. Each draft is run: its samples say how to collate, and a batch proves it."""
+"""Suggests YAML for data without a recipe. Each draft is run, to choose its collation and to verify it."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from ...config import yaml_file
@@ -19,20 +20,22 @@ from .trial import BATCH_SIZE, Trial, run_trial
 MAX_DRAFTS = 6
 _SHARDS = {"mds": from_mds, "tar": from_tars, "columns": from_columns}
 _PREFERRED = "mds", "tar", "columns", "tensors", "video", "image", "manifest", "value"
-_PRESUMED = 1000  # samples in a shard
+_SHARD_SAMPLES = 1000  # a guess
 
 
 @dataclass
 class Suggestion:
+    """A YAML file and the result of running it."""
+
     yaml: str
     trial: Trial
-    kinds: list[FileKind]  # that it reads
+    kinds: list[FileKind]  # the kinds that it reads
 
 
 def suggest(survey: Survey, access: Access) -> Suggestion | None:
-    """The first draft that gives a batch, or else the first that fails."""
+    """Return the first draft that gives a batch, or else the first that fails."""
     failed = None
-    for _, draft in zip(range(MAX_DRAFTS), _drafts(survey), strict=False):
+    for draft in islice(_drafts(survey), MAX_DRAFTS):
         if (found := _finished(draft, access)).trial.error is None:
             found.trial.error = _undecoded(survey, draft)
             return found
@@ -42,19 +45,17 @@ def suggest(survey: Survey, access: Access) -> Suggestion | None:
 
 def _undecoded(survey: Survey, draft: Draft) -> RecipeError | None:
     """Return an error if `draft` lacks captions or a manifest only because their encoding is unknown."""
-    partners = [
-        x for pair in survey.pairs for x in (pair.first, pair.second) if {pair.first, pair.second} & {*draft.kinds}
-    ]
+    paired = [kind for pair in survey.pairs if {*pair[:2]} & {*draft.kinds} for kind in pair[:2]]
     for kind in survey.kinds:
-        is_needed = kind in partners or kind.files[0].lower().endswith((".csv", ".tsv", ".jsonl"))
+        is_needed = kind in paired or kind.files[0].lower().endswith((".csv", ".tsv", ".jsonl"))
         for content in kind.sampled if is_needed and kind not in draft.kinds else ():
             if "encoding=" in (content.error or ""):
                 return RecipeError(content.error)
     return None
 
 
-def by_weight(survey: Survey) -> list[FileKind]:
-    """What is most likely the data comes first: latents, unless there are far fewer of them than of other things."""
+def rank_kinds(survey: Survey) -> list[FileKind]:
+    """Sort the kinds by how likely they are the data. Latents come first, unless they are far fewer than others."""
     kinds = [kind for kind in survey.kinds if kind.form in _PREFERRED]
     most = max(map(_samples, kinds), default=0)
 
@@ -67,7 +68,7 @@ def by_weight(survey: Survey) -> list[FileKind]:
 
 
 def _drafts(survey: Survey) -> Iterator[Draft]:
-    kinds = by_weight(survey)
+    kinds = rank_kinds(survey)
     manifests = [from_manifest(kind) for kind in kinds if kind.form == "manifest"]
     for kind in kinds:
         if kind.form in _SHARDS:
@@ -81,7 +82,7 @@ def _drafts(survey: Survey) -> Iterator[Draft]:
 
 
 def _samples(kind: FileKind) -> int:
-    return len(kind.files) * (_PRESUMED if kind.form in _SHARDS else rows_in(kind) or 1)
+    return len(kind.files) * (_SHARD_SAMPLES if kind.form in _SHARDS else rows_in(kind) or 1)
 
 
 def _finished(draft: Draft, access: Access) -> Suggestion:
@@ -92,7 +93,7 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
         text = as_yaml(options | {"batch_size": BATCH_SIZE}, steps)
         config = yaml_file.resolve(yaml_file.parse(text, "the draft"), {})
         trial = run_trial(access.with_secrets(config), access, samples)
-        if trial.lacks_partners and "missing" not in options:
+        if trial.lacks_sidecars and "missing" not in options:
             options["missing"] = "drop"
             return attempt(steps, samples)
         return Suggestion(text, trial, draft.kinds)
@@ -111,33 +112,35 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
 
 
 def _batching(draft: Draft, samples: Sequence[Mapping[str, Any]]) -> tuple[list[DraftStage], list[DraftStage]]:
-    """Latents of several shapes go in buckets, what varies in one length is padded, and other odd fields are lists."""
+    """Return the probe and batch stages: bucket latents, pad what varies in one dimension, and list the rest."""
     modes: dict[str, str] = {}
     shapes: dict[str, list[tuple[int, ...]]] = {}
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values = [sample.get(name) for sample in samples]
         items = [items_of({name: value}) for value in values]
-        outlines = {frozenset((key, _outline(item)) for key, item in own.items()) for own in items}
+        outlines = {frozenset((key, _outline(item)) for key, item in leaves.items()) for leaves in items}
         is_record = isinstance(values[0], Mapping) and all(item.shape is None for item in items[0].values())
-        is_ragged = isinstance(values[0], list | tuple) and any(own != items[0] for own in items)
+        is_ragged = isinstance(values[0], list | tuple) and any(leaves != items[0] for leaves in items)
         if len(outlines) > 1 or is_record or is_ragged:
             modes[name] = "list"
         else:
-            every = {key: [own[key].shape or () for own in items] for key in items[0]}
-            shapes |= {key: own for key, own in every.items() if len(set(own)) > 1}
+            every = {key: [leaves[key].shape or () for leaves in items] for key in items[0]}
+            shapes |= {key: seen for key, seen in every.items() if len(set(seen)) > 1}
     probe, steps, dims = [], [], dict[str, int]()
     latents = [key for key in shapes if key in draft.probes and sum(size > 1 for size in shapes[key][0]) >= 3]
     if latents:
         lead = shapes[latents[0]]
         probe = [DraftStage("probe", draft.probes[latents[0]], "reads each header once, and caches the shapes")]
         steps = [DraftStage("batch", {"by": "shape"})]
-        shapes = {key: own for key, own in shapes.items() if not _follows(own, lead)}
-    for key, own in shapes.items():
-        varying = [dim for dim, sizes in enumerate(zip(*own, strict=True)) if len(set(sizes)) > 1]
-        can_pad = key in samples[0] and not (f"{key}_mask" in shapes or key.endswith("_mask")) and len(own[0]) <= 3
+        shapes = {key: seen for key, seen in shapes.items() if not _follows(seen, lead)}
+    for key, seen in shapes.items():
+        varying = [dim for dim, sizes in enumerate(zip(*seen, strict=True)) if len(set(sizes)) > 1]
+        can_pad = key in samples[0] and not (f"{key}_mask" in shapes or key.endswith("_mask")) and len(seen[0]) <= 3
         modes[key] = "pad" if len(varying) == 1 and can_pad else "list"
         dims |= {key: varying[0]} if modes[key] == "pad" and varying[0] else {}
-    return probe, steps + [DraftStage("collate", {"mode": modes} | ({"pad_dim": dims} if dims else {}))] * bool(modes)
+    if modes:
+        steps.append(DraftStage("collate", {"mode": modes, "pad_dim": dims} if dims else {"mode": modes}))
+    return probe, steps
 
 
 def _outline(item: Item) -> object:
@@ -145,9 +148,9 @@ def _outline(item: Item) -> object:
 
 
 def _follows(shapes: Sequence[tuple[int, ...]], lead: Sequence[tuple[int, ...]]) -> bool:
-    """Whether each of its sizes is either fixed or one of the lead's, so that a bucket settles it."""
+    """Return whether each dimension is fixed or equals one of `lead`, so that the bucket determines it."""
     sizes = set(zip(*lead, strict=True))
-    return all(len(set(own)) == 1 or own in sizes for own in zip(*shapes, strict=True))
+    return all(len(set(dim)) == 1 or dim in sizes for dim in zip(*shapes, strict=True))
 
 
 def as_yaml(options: Mapping[str, Any], steps: Sequence[DraftStage] = ()) -> str:

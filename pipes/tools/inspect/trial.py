@@ -1,10 +1,10 @@
-"""Really running a recipe or a list of stages, but opening only a few of the files."""
+"""Runs a recipe or a list of stages up to its first batch, while opening only a few files."""
 
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -18,66 +18,68 @@ from ...errors import PipeError, RecipeError, SampleError
 from ...loader import Loader
 from ...pipe import Pipe, map_stages
 from ...plan import compile
-from .access import Access, TooMany
+from .access import Access, OpenLimitError
 from .listing import spread
 
 BATCH_SIZE = 4
 FEW = 16  # samples
 LARGE = 10_000  # rows
-_MOSTLY_ALONE = "most samples lack a partner."
+_MOSTLY_UNPAIRED = "most samples lack a sidecar file."
 _SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 
 
 @dataclass
 class Trial:
-    """`error` is None if there is a first batch."""
+    """The result of a trial run. `error` is None if it gave a batch."""
 
     error: PipeError | None = None
-    count: int | None = None  # of samples, unless only a few were looked at
+    count: int | None = None  # the number of samples, unless only a few were read
     dropped: int = 0
     is_cut: bool = False
     batch: Any = None
-    samples: Sequence[Any] = ()  # a few, from all over the data
+    samples: list[Any] = field(default_factory=list)  # a few, from all over the data
     keys: Sequence[str] = ()  # of a few samples, from all over the data
     is_uneven: bool = False  # several samples do not fit in one batch
 
     @property
-    def lacks_partners(self) -> bool:
+    def lacks_sidecars(self) -> bool:
         return isinstance(self.error, SampleError) and self.error.kind == "missing"
 
     @property
     def splits(self) -> list[str]:
-        """Names such as train and val in the keys of its samples."""
+        """Return the split names, such as train and val, that occur in the samples' keys."""
         return sorted({name for key in self.keys for name in _SPLIT.findall(key)})
 
     def count_dropped(self, dropped: int, kept: int) -> None:
         self.dropped += dropped
         if dropped > kept:
-            raise SampleError(_MOSTLY_ALONE)
+            raise SampleError(_MOSTLY_UNPAIRED)
 
 
 def run_trial(config: Mapping[str, Any], access: Access, samples: bool = False) -> Trial:
-    """Names are matched for all of the data. A stage that opens a file for each sample sees only a few.
+    """Run `config`. All names are matched, but a stage that opens a file for each sample gets only a few rows.
 
-    With `samples`, the aim is a few of those, so a large table is cut down at once.
+    With `samples`, a few samples are collected, and a large table is reduced right after the source.
     """
     trial = Trial()
 
-    def sparing(stage: Stage) -> Stage:
+    def limited(stage: Stage) -> Stage:
         if isinstance(stage, Source):
-            return _SparingSource(stage, access, trial, samples)
-        return _SparingStage(stage, access, trial) if isinstance(stage, TableStage) else stage
+            return _LimitedSource(stage, access, trial, samples)
+        return _LimitedStage(stage, access, trial) if isinstance(stage, TableStage) else stage
 
     with access, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            pipe = Pipe(map_stages(build(config)[0].stages, sparing))
+            pipe = Pipe(map_stages(build(config)[0].stages, limited))
             trial.batch = _first_batch(pipe)
             trial.count = None if trial.is_cut else len(pipe)
             tables = [built.table for built in compile(pipe).tables]
             trial.keys = [key for x in tables for key in x.keys(np.array(spread(range(len(x)), FEW), np.int64))]
             if samples:
-                trial.samples = [x for place in _places(pipe) for x in _if_good(pipe, place)]
+                for index in _sample_indices(pipe):
+                    with suppress(SampleError):
+                        trial.samples.append(pipe[index])
             elif "batch_size" not in config:
                 larger = Options(batch_size=BATCH_SIZE).on_batches(pipe)
                 larger.built_tables = pipe.built_tables
@@ -100,16 +102,10 @@ def _is_uneven(pipe: Pipe) -> bool:
     return False
 
 
-def _places(pipe: Pipe) -> list[int]:
-    """In shards, runs of neighbours, since each new place may mean a row group to fetch and decode."""
+def _sample_indices(pipe: Pipe) -> list[int]:
+    """Return the indices to sample. In shards they come in runs, since each jump may cost a row group."""
     run = 4 if any(built.table.shards for built in compile(pipe).tables) else 1
     return [x for start in spread(range(0, len(pipe), run), FEW // run) for x in range(len(pipe))[start : start + run]]
-
-
-def _if_good(pipe: Pipe, place: int) -> list[Any]:
-    with suppress(SampleError):
-        return [pipe[place]]
-    return []
 
 
 def _few(table: Table) -> Table:
@@ -124,7 +120,9 @@ class _FirstFiles(TableContext):
 
 
 @dataclass(frozen=True)
-class _SparingSource(Source):
+class _LimitedSource(Source):
+    """Wraps a source, and falls back to its first files if it opens too many."""
+
     source: Source
     access: Access
     trial: Trial
@@ -135,7 +133,7 @@ class _SparingSource(Source):
         try:
             with self.access.limited():
                 table = self.source.table(context)
-        except TooMany:
+        except OpenLimitError:
             self.trial.is_cut = True
             context = _FirstFiles(**{x.name: getattr(context, x.name) for x in fields(context)})
             table = self.source.table(context)
@@ -147,7 +145,9 @@ class _SparingSource(Source):
 
 
 @dataclass(frozen=True)
-class _SparingStage(TableStage):
+class _LimitedStage(TableStage):
+    """Wraps a table stage, and falls back to a few rows if it opens too many files."""
+
     stage: TableStage
     access: Access
     trial: Trial
@@ -158,19 +158,19 @@ class _SparingStage(TableStage):
     def apply(self, table: Table, context: TableContext) -> Table:
         context.stage = self.stage.stage_name()
         if len(table) > LARGE and not self._works_on(_few(table), context):
-            raise SampleError(_MOSTLY_ALONE)
+            raise SampleError(_MOSTLY_UNPAIRED)
         before = context.dropped
         try:
             with self.access.limited():
                 result = self.stage.apply(table, context)
-        except TooMany:
+        except OpenLimitError:
             self.trial.is_cut, table = True, _few(table)
             result = self.stage.apply(table, context)
         self.trial.count_dropped(context.dropped - before, len(table) - (context.dropped - before))
         return result
 
     def _works_on(self, few: Table, context: TableContext) -> bool:
-        """So that a wrong guess fails at once, and not with an error for each of a million samples."""
+        """Try the stage on a few rows, so that a wrong guess fails at once and not after a million samples."""
         before = context.dropped
         with suppress(RecipeError):  # a join by line needs all rows
             self.stage.apply(few, context)
