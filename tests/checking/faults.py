@@ -1,4 +1,4 @@
-"""For each recipe, one fault of each kind that applies. Each function returns (kind, key, file's name) for them."""
+"""Plants one fault of each kind that applies to a layout. Each function returns (kind, key, file's name) for them."""
 
 import hashlib
 import io
@@ -18,6 +18,10 @@ NAN = float("nan")
 
 def cut(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def overwrite(path):
+    path.write_bytes(b"\xff" * path.stat().st_size)
 
 
 def poisoned(tensor, value=NAN):

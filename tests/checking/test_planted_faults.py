@@ -2,12 +2,12 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 import latentpipes as lp
-from latentpipes.synth import synthesize
 from latentpipes.tensors.tree import tensors
 
 from . import faults
@@ -43,9 +43,34 @@ def found(report):
     return sorted(((x.kind, x.key, os.path.basename(x.file).partition(",")[0]) for x in report.problems), key=str)
 
 
+def files_by_key(loader):
+    samples = [sample for step in range(len(loader)) for sample in loader.keys_at(0, step)]
+    return {sample.key: {Path(file.partition("::")[0]) for file in sample.files.values()} for sample in samples}
+
+
+@pytest.mark.parametrize("damage", [faults.cut, faults.overwrite])
 @pytest.mark.parametrize("recipe", lp.recipes.__all__)
+def test_a_damaged_file_costs_exactly_its_samples(recipe, damage, tmp_path):
+    """This needs no knowledge of the layout, so a new recipe joins by itself."""
+    params = {"data_dir": lp.synthesize(recipe, tmp_path / "data", 16), **PARAMS.get(recipe, {})}
+    assert lp.check(recipe, num_workers=0, **params).ok
+    files = files_by_key(lp.load_recipe(recipe, **params))
+    damaged = max(files[min(files)], key=os.path.getsize)
+    damage(damaged)
+
+    report = lp.check(recipe, num_workers=0, **params)
+    assert {Path(problem.file).name for problem in report.problems} == {damaged.name}
+    assert {problem.kind for problem in report.problems} <= {"unreadable", "index"}
+    report.write(path := tmp_path / "bad.jsonl")
+    if intact := {key for key in files if damaged not in files[key]}:  # one file may hold the whole dataset
+        loader = lp.load_recipe(recipe, exclude=path, **params)
+        assert files_by_key(loader).keys() == intact
+        assert len(list(loader)) == len(intact)
+
+
+@pytest.mark.parametrize("recipe", GOOD)
 def test_exactly_the_planted_faults_then_training(recipe, tmp_path):
-    root = synthesize(recipe, tmp_path / "data", 16)
+    root = lp.synthesize(recipe, tmp_path / "data", 16)
     params = {"data_dir": root, **PARAMS.get(recipe, {})}
     clean = lp.check(recipe, num_workers=0, **params)
     assert (clean.ok, clean.samples) == (True, 16)
@@ -63,7 +88,7 @@ def test_exactly_the_planted_faults_then_training(recipe, tmp_path):
     report.write(path := tmp_path / "bad.jsonl")
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert {tuple(line)[:7] for line in lines} == {("version", "kind", "key", "source", "file", "stage", "message")}
-    with pytest.warns(lp.PipeWarning, match="Left out"):
+    with pytest.warns(lp.PipeWarning, match=r"bad\.jsonl"):
         loader = lp.load_recipe(recipe, exclude=path, batch_size=16, **params)
     assert all(tensor.isfinite().all() for batch in loader for _, tensor in tensors(batch))
     assert loader.stats.samples == GOOD[recipe]

@@ -9,7 +9,7 @@ import torch
 import latentpipes as lp
 from tests.helpers import assert_same
 from tests.plain import PLAIN, CarefulLatentShards
-from tests.recipes.tools import RECIPES, every_recipe, plain_batch, whole
+from tests.recipes.tools import RECIPES, plain_batch, whole
 
 SAMPLED = {"mochi_latents": "z_0", "repa_moments": "latents"}
 
@@ -28,7 +28,7 @@ def test_every_recipe_has_a_plain_loader():
     assert sorted(PLAIN) == sorted(RECIPES)
 
 
-@every_recipe
+@pytest.mark.parametrize("name", PLAIN)
 @pytest.mark.parametrize("form", ["python", "yaml"])
 def test_batches_equal_the_plain_loaders(name, form, dataset, tmp_path):
     data_dir = dataset(name)

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 import latentpipes as lp
 from latentpipes.core.rows import Rows
 from latentpipes.execute.devices import accelerator
-from latentpipes.synth import synthesize
 from tests.helpers import assert_same
 from tests.recipes.tools import RECIPES, all_keys, every_recipe, root_of, snapshot
 
@@ -31,16 +30,17 @@ MAIN = {  # the first floating-point field, where it is not `latents`
     "video_caption": "video",
     "webdataset_latents": "npy",
 }
-UNPAIRED = (
-    "diffsynth_cache",
-    "fastvideo_parquet",
-    "latent_shards",
-    "mds_latents",
-    "precomputed",
-    "repa_moments",
-    "webdataset_latents",
-)
-PAIRED = [name for name in RECIPES if name not in UNPAIRED]
+PAIRED = [
+    "cogvideox_cache",
+    "i2v_flow",
+    "image_caption",
+    "kohya_cache",
+    "ltx_precomputed",
+    "mochi_latents",
+    "musubi_cache",
+    "video_caption",
+    "wan_tensors",
+]
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_dtype_and_device(name, load):
         if torch.is_tensor(a) and a.dtype != b.dtype
     ]
     assert len(changed) == 1
-    with pytest.raises(lp.RecipeError, match="no field 'nothing'"):
+    with pytest.raises(lp.RecipeError, match="'nothing'"):
         load(dtype={"nothing": "float16"}).peek()
     if accelerator() is None:
         assert_same(load(dtype=None, device="auto").peek(), stored)
@@ -170,10 +170,10 @@ def files_of(loader, step):
 
 
 @pytest.mark.parametrize("name", PAIRED)
-def test_a_missing_partner_is_refused_at_start_or_dropped_and_counted(name, load, own):
+def test_a_missing_sidecar_raises_at_start_or_is_dropped_and_counted(name, load, own):
     data_dir = own(name)
-    (partner := files_of(load(data_dir), 0)[-1]).unlink()
-    named = re.sub(r"\d{4}x\d{4}_flux", "<width>x<height>_flux", partner.name)  # only the lost name had the size
+    (sidecar := files_of(load(data_dir), 0)[-1]).unlink()
+    named = re.sub(r"\d{4}x\d{4}_flux", "<width>x<height>_flux", sidecar.name)  # only the lost name had the size
     with pytest.raises(lp.SampleError, match=f"{re.escape(named)}.*missing='drop'"):
         load(data_dir)
     loader, lost = load(data_dir, missing="drop"), 2 if name == "musubi_cache" else 1  # two stretches share a text
@@ -235,11 +235,11 @@ def test_a_folder_without_data_is_named(name, folder, load, tmp_path):
 
 @every_recipe
 def test_sample_data_follows_its_seed_and_fills_only_a_new_folder(name, load, tmp_path):
-    first, again, other = (synthesize(name, tmp_path / str(n), 1, seed) for n, seed in enumerate([0, 0, 1]))
+    first, again, other = (lp.synthesize(name, tmp_path / str(n), 1, seed) for n, seed in enumerate([0, 0, 1]))
     assert_same(load(first).peek(), load(again).peek())
     assert not torch.equal(main(name, load(first).peek()), main(name, load(other).peek()))
-    with pytest.raises(lp.RecipeError, match="not an empty"):
-        synthesize(name, tmp_path)
+    with pytest.raises(lp.RecipeError, match=re.escape(str(tmp_path))):
+        lp.synthesize(name, tmp_path)
 
 
 @every_recipe

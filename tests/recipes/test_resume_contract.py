@@ -1,4 +1,8 @@
-"""The resume contract. Every name in `latentpipes.recipes.__all__` joins by itself; PARAMS turns its randomness on."""
+"""The resume contract.
+
+Every recipe joins by itself the tests that depend on the layout, which take `case`. PARAMS turns its randomness on.
+The tests of the loader alone take `typical_case`, and run on a few layouts.
+"""
 
 import functools
 import io
@@ -121,6 +125,12 @@ def case(request, cases):
     return cases[request.param]
 
 
+@pytest.fixture(params=["mochi_latents", "image_caption", "mixed", "packed_in_windows"])
+def typical_case(request, cases):
+    """Plain files with noise, buckets, a mix, and shards that are shuffled in windows."""
+    return cases[request.param]
+
+
 @pytest.fixture
 def threads():
     before = torch.get_num_threads()
@@ -128,7 +138,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("workers", "torch_threads"), [(0, 1), (0, 2), (1, 2), (2, 1)])
+@pytest.mark.parametrize(("workers", "torch_threads"), [(0, 2), (2, 1)])
 def test_every_step_resumes_bit_for_bit(case, workers, torch_threads, threads):
     batches, _, steps = case.run
     with pytest.raises(AssertionError):  # or a loader stuck in one epoch would pass
@@ -137,6 +147,11 @@ def test_every_step_resumes_bit_for_bit(case, workers, torch_threads, threads):
     loader = case.loader(num_workers=workers, multiprocessing_context="fork")
     case.assert_resumes(loader, more_epochs=workers == 0)
     loader.close()
+
+
+@pytest.mark.parametrize(("workers", "torch_threads"), [(0, 1), (1, 2)])
+def test_every_step_resumes_with_other_workers_and_threads(typical_case, workers, torch_threads, threads):
+    test_every_step_resumes_bit_for_bit(typical_case, workers, torch_threads, threads)
 
 
 def test_every_step_resumes_under_spawn(cases, s3):
@@ -158,11 +173,11 @@ def test_every_step_resumes_under_spawn(cases, s3):
     loader.close()
 
 
-def test_a_new_loader_loses_and_repeats_no_epoch_with_set_epoch(case):
-    batches, states, steps = case.run
+def test_a_new_loader_loses_and_repeats_no_epoch_with_set_epoch(typical_case):
+    batches, states, steps = typical_case.run
     # A trainer notes the epoch that it is in. At its end, that may be the old one or the next.
     for done, noted in [(0, 0), (1, 0), (steps, 0), (steps, 1), (steps + 1, 1)]:
-        first, loader = case.loader(), case.loader()
+        first, loader = typical_case.loader(), typical_case.loader()
         first.load_state_dict(states[done])
         loader.load_state_dict(saved(first.state_dict()))  # straight after a restore
         rest = []
@@ -173,9 +188,9 @@ def test_a_new_loader_loses_and_repeats_no_epoch_with_set_epoch(case):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_state_counts_only_received_batches_and_voids_an_old_iterator(case, workers):
-    batches, states, steps = case.run
-    loader = case.loader(num_workers=workers)
+def test_a_state_counts_only_received_batches_and_voids_an_old_iterator(typical_case, workers):
+    batches, states, steps = typical_case.run
+    loader = typical_case.loader(num_workers=workers)
     old = iter(loader)
     assert_same(next(old), batches[0])
     assert loader.state_dict() == states[1]
@@ -212,20 +227,20 @@ def test_moved_data_resumes_without_opening_a_skipped_sample(case, tmp_path):
     case.assert_resumes(loader, [2 * steps - 1])
 
 
-def test_a_state_that_does_not_fit_says_what_differs(case):
-    _, states, steps = case.run
-    with pytest.raises(lp.StateError, match="seed was 5 and is now 6"):
-        case.loader(seed=6).load_state_dict(states[1])
+def test_a_state_that_does_not_fit_says_what_differs(typical_case):
+    _, states, steps = typical_case.run
+    with pytest.raises(lp.StateError, match=r"seed\b.*\b5\b.*\b6\b"):
+        typical_case.loader(seed=6).load_state_dict(states[1])
     newer = json.loads(states[1]["latentpipes"]) | {"version": 99}
     with pytest.raises(lp.StateError, match="version 99"):
-        case.loader().load_state_dict({"latentpipes": json.dumps(newer)})
-    fewer, every = case.loader(limit=SAMPLES - 1), case.loader()
+        typical_case.loader().load_state_dict({"latentpipes": json.dumps(newer)})
+    fewer, every = typical_case.loader(limit=SAMPLES - 1), typical_case.loader()
     next(iter(fewer))
     for loader, state in ((every, fewer.state_dict()), (fewer, states[1])):
-        with pytest.raises(lp.StateError, match=r"number of samples was \d+ and is now \d+"):
+        with pytest.raises(lp.StateError, match=r"number of samples\D+\d+\D+\d+"):
             loader.load_state_dict(state)
     every.load_state_dict(fewer.state_dict(), strict=False)
-    assert_same(list(every), case.run[0][steps : 2 * steps])
+    assert_same(list(every), typical_case.run[0][steps : 2 * steps])
 
 
 def test_added_renamed_and_removed_files_are_noticed(cases, tmp_path):
@@ -233,7 +248,7 @@ def test_added_renamed_and_removed_files_are_noticed(cases, tmp_path):
     root, state = shutil.copytree(case.root, tmp_path / "data"), case.run[1][1]
     for path in list(root.rglob("clip_00003.*")):
         shutil.copy(path, path.with_name(f"new_{path.name}"))
-    for removed, change in ((None, "was 7 and is now 8"), (3, "other keys"), (4, "was 7 and is now 6")):
+    for removed, change in ((None, r"\b7\D+8\b"), (3, "other keys"), (4, r"\b7\D+6\b")):
         for path in list(root.rglob(f"clip_0000{removed}.*")):
             path.unlink()
         loader = case.loader(root)
@@ -279,12 +294,20 @@ def test_a_run_moves_between_s3_the_web_and_a_local_copy(case, s3, caplog):
     assert "dummy" not in repr(shown)
 
 
-SMALL_FILES = {"diffsynth_cache", "fastvideo_parquet", "image_caption", "latent_shards", "webdataset_latents"}
+READERS = (
+    "cogvideox_cache",
+    "kohya_cache",
+    "mds_latents",
+    "mochi_latents",
+    "precomputed",
+    "repa_moments",
+    "video_caption",
+)
 
 
-@pytest.mark.parametrize("name", sorted(set(RECIPES) - SMALL_FILES))
-def test_an_outage_raises_whatever_on_error_says_and_the_run_goes_on_after_it(name, cases, monkeypatch, caplog):
-    """Those left out have files so small that all of them came at start; the next test covers rows."""
+@pytest.mark.parametrize("name", READERS)
+def test_an_outage_raises_whatever_on_error_says_and_the_run_resumes_after_it(name, cases, monkeypatch, caplog):
+    """One layout for each reader whose files are too large to arrive at start. The next test covers rows."""
     case = cases[name]
     batches, states, steps = case.run
     monkeypatch.setattr(client, "PAUSES", (0.001,))
