@@ -43,7 +43,6 @@ class EpochIterator(Iterator[Any]):
             self._position.cancel_restart()
             raise
         self._left -= 1
-        self._generator = (
-            self._generator if self._left else None
-        )  # a finished generator would keep its last batch alive
+        if not self._left:
+            self._generator = None  # it would keep the last batch alive
         return batch

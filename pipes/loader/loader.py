@@ -101,7 +101,7 @@ class Loader(BaseLoader):
         self._reported_world_sizes: set[int] = set()
         self._has_compared_ranks = False
         self._bad_samples: set[tuple[int, str | None]] = set()
-        self.stats = Stats(missing=sum(built.context.dropped for built in self._plan.tables))
+        self.stats = Stats(missing=sum(built.context.dropped for built in plan.tables))
         construct(
             self,
             EpochSize(plan.samples),
@@ -123,7 +123,7 @@ class Loader(BaseLoader):
 
     @property
     def step(self) -> int:
-        """The number of batches delivered in this epoch. A pass that restarts the epoch, as in validation, resets it."""
+        """The number of batches delivered in this epoch. A pass that restarts, as in validation, resets it."""
         return self._position.cursor.step
 
     @property

@@ -50,6 +50,8 @@ class Segment:
 
 
 class Position:
+    """A loader's state, and the rules for how passes, `set_epoch`, `seek` and restores move it."""
+
     def __init__(self, plan: Plan, world: Callable[[], World]) -> None:
         self.plan, self.world = plan, world
         self.segment: Segment | None = None  # applies to the cursors whose `segment` is not 0
@@ -184,8 +186,9 @@ class Position:
 
     def tasks(self, state: State, world: World | None = None, onwards: bool = False) -> Iterator[Task]:
         """Yield a rank's tasks for the rest of the epoch, and if `onwards` for all later epochs too."""
-        plan, whole, rank = self.plan, self.schedule(), (world or self.world()).rank
-        schedule, cursor, global_steps = self.schedule(state.cursor), state.cursor, count(self._global_step(state))
+        plan, cursor, rank = self.plan, state.cursor, (world or self.world()).rank
+        schedule, whole = self.schedule(cursor), self.schedule()
+        global_steps = count(self._global_step(state))
         while True:
             epoch = plan.epoch_of(cursor.epoch)
             for spans, padding, after in schedule.shares(cursor, epoch, rank):

@@ -1,5 +1,6 @@
-import pytest
+from itertools import islice
 
+import pytest
 import latentpipes as lp
 from tests.helpers import assert_same, numbers
 
@@ -28,6 +29,21 @@ def test_keys_name_files_and_rows_without_opening_them(files, tmp_path, dataset)
     [key] = lp.load_recipe("latent_shards", data_dir=dataset("latent_shards"), shuffle=False).keys_at(0, 3)
     name = "latents_shard01_of_04.safetensors"
     assert key == lp.SampleKey(f"{name}#1", {"shard": f"{dataset('latent_shards')}/{name}"}, 1, 0)
+
+
+def test_a_task_carries_its_global_step_across_a_change_of_the_global_batch():
+    old, new = lp.Loader(MIXED.batch(4)), lp.Loader(MIXED.batch(1))
+    old.seek(len(old) + 2)
+    new.load_state_dict(old.state_dict())
+    position = new._position  # no public name shows a task
+    tasks = list(islice(position.tasks(position.state, onwards=True), 60))
+    places = []
+    for task in tasks:
+        assert task.global_step == new.global_step
+        places.append((new.epoch, new.step))
+        next(iter(new))
+    for state in (None, old.state_dict()):
+        assert [new._task_at(*place, None, state) for place in places] == tasks
 
 
 def test_a_step_outside_the_epoch():
