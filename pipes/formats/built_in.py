@@ -17,7 +17,11 @@ import numpy as np
 from ..errors import SampleError
 from ..storage import File, MemoryFile, Storage
 from ..tensors.tree import from_numpy, materialize
-from . import columnar, mds
+from . import mds
+from .columnar.arrow import ArrowFile
+from .columnar.file import ColumnFile
+from .columnar.parquet import ParquetFile
+from .columnar.rows import ColumnOutline, outline, read_column
 from .image import HEIC_BRANDS, image_size, read_image
 from .numpy import read_numpy
 from .registry import Format, read_any, register_format
@@ -176,30 +180,30 @@ class Video(Format):
 class Columnar(Format):
     """Serves as the base of the table formats that `load_columns` reads."""
 
-    reader: ClassVar[type[columnar.ColumnFile]]
+    reader: ClassVar[type[ColumnFile]]
 
-    def open(self, file: File) -> columnar.ColumnFile:
+    def open(self, file: File) -> ColumnFile:
         return file.parsed(self.reader)
 
     def shape(self, file: File) -> Sequence[int]:
         return [self.open(file).edges[-1]]
 
-    def outline(self, storage: Storage, file: File) -> dict[str, columnar.ColumnOutline]:
-        return columnar.outline(storage, self.open(file))
+    def outline(self, storage: Storage, file: File) -> dict[str, ColumnOutline]:
+        return outline(storage, self.open(file))
 
     def rows(self, storage: Storage, root: str, name: str) -> Any:
         file = self.open(self.open_shard(storage, root, name))
-        return LazyColumns([*file.large, *file.small], partial(columnar.read_column, storage, file))
+        return LazyColumns([*file.large, *file.small], partial(read_column, storage, file))
 
 
 @register_format
 class Parquet(Columnar):
-    endings, first_bytes, reader = (".parquet", ".pq"), (b"PAR1",), columnar.ParquetFile
+    endings, first_bytes, reader = (".parquet", ".pq"), (b"PAR1",), ParquetFile
 
 
 @register_format
 class Arrow(Columnar):
-    endings, first_bytes, reader = (".arrow", ".arrows", ".feather"), (b"ARROW1",), columnar.ArrowFile
+    endings, first_bytes, reader = (".arrow", ".arrows", ".feather"), (b"ARROW1",), ArrowFile
 
 
 @register_format

@@ -93,7 +93,7 @@ def test_merged_index(tmp_path):
 
 def test_the_index_is_parsed_once_for_each_version(tmp_path):
     storage, folder = Storage(), dataset(tmp_path / "a")
-    assert read_index(storage, folder) is read_index(storage, folder)
+    assert read_index(storage, folder)[0] is read_index(storage, folder)[0]
     shutil.rmtree(folder)
     dataset(folder, range(10))
     assert read_index(storage, folder)[0].samples == 10

@@ -13,7 +13,9 @@ import torch
 from PIL import Image
 
 import latentpipes as lp
-from latentpipes.formats.columnar import ColumnFile, ColumnOutline, ParquetFile
+from latentpipes.formats.columnar.file import ColumnFile
+from latentpipes.formats.columnar.parquet import ParquetFile
+from latentpipes.formats.columnar.rows import ColumnOutline
 from latentpipes.formats.registry import call_with_format
 from tests.helpers import assert_same
 from tests.servers import http_server

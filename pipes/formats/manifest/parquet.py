@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...storage import File, MemoryFile
-from ..columnar import ParquetFile
+from ..columnar.parquet import ParquetFile
 from ..columnar.types import TEXTS
 from .columns import MAX_BYTES, ColumnSelection, json_array, make_table
 

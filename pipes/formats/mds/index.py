@@ -33,22 +33,18 @@ class Shard:
 
 
 def read_index(storage: Storage, folder: str) -> list[Shard]:
-    """Return the shards in order. Callers share the list, so they must not change it."""
-    return storage.open(paths.join(folder, "index.json")).parsed(_parse)
+    """Return the shards in order."""
+    return list(storage.open(paths.join(folder, "index.json")).parsed(_parse).values())
 
 
 def find_shard(storage: Storage, folder: str, name: str) -> Shard:
     file = storage.open(paths.join(folder, "index.json"))
-    if name not in (shards := file.parsed(_by_name)):
+    if name not in (shards := file.parsed(_parse)):
         raise SampleError(f"it no longer lists {name}. Build the pipe again.", file=file.path, kind="index")
     return shards[name]
 
 
-def _by_name(file: File) -> dict[str, Shard]:
-    return {shard.name: shard for shard in file.parsed(_parse)}
-
-
-def _parse(file: File) -> list[Shard]:
+def _parse(file: File) -> dict[str, Shard]:
     index = read_json(file)
     if not isinstance(index, dict) or not isinstance(index.get("shards"), list):
         raise file.bad("this is not an MDS index: it has no list of `shards`. Name the folder MDSWriter wrote.")
@@ -67,7 +63,7 @@ def _parse(file: File) -> list[Shard]:
             cause = f"shard {number} cannot be used: {error}. Write or merge the index again."
             raise SampleError(cause, file=file.path, kind="index") from None
         shards[shard.name] = shard
-    return list(shards.values())
+    return shards
 
 
 def _shard(entry: Any, previous: Shard | None) -> Shard:

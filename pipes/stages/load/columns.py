@@ -9,8 +9,10 @@ from ...core.arguments import as_list
 from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Fields
-from ...formats import columnar
 from ...formats.built_in import Columnar
+from ...formats.columnar.cells import Picture
+from ...formats.columnar.file import ColumnFile
+from ...formats.columnar.rows import open_picture, read_cells
 from ...formats.image import read_image
 from ...formats.mds import RawBytes
 from ...formats.registry import FORMATS
@@ -46,7 +48,7 @@ class LoadColumns(LoadNamedColumns):
         self.require(issubclass(format, Columnar), "the field must be the shard column of parquet_rows or arrow_rows")
         super().run(rows)
 
-    def _open_shard(self, rows: Rows, shard: str, numbers: list[int]) -> Mapping[str, columnar.ColumnFile]:
+    def _open_shard(self, rows: Rows, shard: str, numbers: list[int]) -> Mapping[str, ColumnFile]:
         """Return the file for each field. Cells are read in `_gather`, for all files together, to save round trips."""
         format: Any = FORMATS[rows.table.formats[self.field]]
         file = rows.open(self.field, shard).parsed(format.reader)
@@ -61,24 +63,24 @@ class LoadColumns(LoadNamedColumns):
         return dict(zip(columns, values, strict=True))
 
     def _read(
-        self, rows: Rows, name: str, files: Mapping[str, columnar.ColumnFile], selections: Mapping[str, RowSelection]
+        self, rows: Rows, name: str, files: Mapping[str, ColumnFile], selections: Mapping[str, RowSelection]
     ) -> Sequence[Any]:
         label, column = self.stage_label(), self.columns[name] if isinstance(self.columns, Mapping) else name
         by_file = {file: selections[path] for path, file in files.items() if file is not ABSENT}
-        cells = columnar.read_cells(rows.storage, by_file, len(rows), column, label)
+        cells = read_cells(rows.storage, by_file, len(rows), column, label)
         if isinstance(cells, Column):
             return cells
         is_raw = any(matching(pattern, [name]) for pattern in as_list(self.raw))
         keeps_bytes = name in self._viewed_fields()
         paths = rows[self.field]
 
-        def finish(file: columnar.ColumnFile, value: Any) -> Any:
+        def finish(file: ColumnFile, value: Any) -> Any:
             if isinstance(value, RawBytes) and not keeps_bytes:
                 return value.file.read(value.offset, value.shape[0])
             if isinstance(value, Ref):
                 value.stage = label
-            elif isinstance(value, columnar.Picture):
-                picture = columnar.open_picture(rows.storage, file, column, value)
+            elif isinstance(value, Picture):
+                picture = open_picture(rows.storage, file, column, value)
                 return picture.read() if is_raw or not file.may_hold_images(column) else read_image(picture)
             return value
 

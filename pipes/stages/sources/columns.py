@@ -15,7 +15,9 @@ from ...core.names import is_glob, matching
 from ...core.stage import Fields
 from ...core.table import Table
 from ...errors import RecipeError, SampleError
-from ...formats import columnar
+from ...formats.columnar.arrow import ArrowFile
+from ...formats.columnar.file import ColumnFile
+from ...formats.columnar.parquet import ParquetFile
 from ...formats.text import read_json
 from ...messages import format_list
 from ...storage import File, Storage, paths
@@ -33,7 +35,7 @@ class _ColumnRows(ShardSource):
     key: str | None = None
 
     is_repeatable = True
-    reader: ClassVar[type[columnar.ColumnFile]]
+    reader: ClassVar[type[ColumnFile]]
 
     def _names(self, context: TableContext, root: str) -> list[str]:
         return context.find(root, self.pattern)
@@ -71,7 +73,7 @@ class _ColumnRows(ShardSource):
         sizes = [size + fetched * count // max(total, 1) for size, count in zip(unpacked, parsed.counts, strict=True)]
         return ShardIndex(parsed.counts, sizes, content, file.stamp, columns=columns)
 
-    def _wanted(self, file: columnar.ColumnFile) -> dict[str, str]:
+    def _wanted(self, file: ColumnFile) -> dict[str, str]:
         if isinstance(self.columns, Mapping):
             wanted = dict(self.columns)
         else:
@@ -102,7 +104,7 @@ class ParquetRows(_ColumnRows):
 
     pattern: Fields = "*.parquet"
 
-    reader = columnar.ParquetFile
+    reader = ParquetFile
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class ArrowRows(_ColumnRows):
 
     pattern: Fields = ("*.arrow", "*.feather")
 
-    reader = columnar.ArrowFile
+    reader = ArrowFile
 
     def _names(self, context: TableContext, root: str) -> list[str]:
         storage, names = context.storage, context.find(root, self.pattern)
