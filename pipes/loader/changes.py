@@ -1,6 +1,7 @@
 """Carries what an epoch has delivered over to changed data, by the samples' keys."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..plan.tables import budgets_of, weights_text
 from ..stored.key_hashes import HashIndex
 from ..stored.ledger import Ledger
 from ..stored.rules import order_under
-from ..stored.segments import RemovedSamples, SegmentFile
+from ..stored.segments import SegmentFile
 from ..stored.snapshots import Snapshot, source_entry
 from ..stored.state import SavedState
 from .matching import SourceIdentity, matches
@@ -32,7 +33,7 @@ def _snapshot_of(plan: Plan) -> Snapshot:
 
 @dataclass
 class _OldSource(SourceIdentity):
-    """A source of the old data. Its first `live` rows are real, and the rest are its `RemovedSamples`."""
+    """An old source. After its `live` rows come those that were seen and then removed, as they may return."""
 
     live: int
     count: Counts
@@ -86,19 +87,20 @@ class DataChange:
     def write(self) -> str:
         """Add the new segment to the ledger, and return its name."""
         successors = {match.old: match.new for match in self._matches if match.is_same}
-        removed = [RemovedSamples({}) for _ in self._new]
+        sources: list[dict[str, Any]] = [{} for _ in self._new]
+        removed = {}
         for number, old in enumerate(self._old):
             places = np.flatnonzero((self._gone[number] & (old.count > 0))[old.index.rows])
-            samples = old.index.hashes[places], old.count[old.index.rows[places]]
-            if number in successors:
-                removed[successors[number]] = RemovedSamples({}, *samples)
-            elif len(places):
-                removed.append(RemovedSamples({"name": old.name, "origin": old.origin}, *samples))
+            if len(places):
+                source = successors.get(number, len(sources))
+                removed[source] = old.index.hashes[places], old.count[old.index.rows[places]]
+                if number not in successors:
+                    sources.append({"name": old.name, "origin": old.origin})
         cursor, progress, budgets = self._saved.state.cursor, self._progress(), list(budgets_of(self._plan.chain))
         counts_passes = [budget is None for budget in budgets]
         remaining = remaining_samples(self._plan.order, progress, budgets, self.delivered)
-        file = SegmentFile(cursor.epoch, cursor.step, cursor.segment + 1, progress, counts_passes, remaining, removed)
-        return file.write(self._ledger)
+        place = cursor.epoch, cursor.step, cursor.segment + 1
+        return SegmentFile(*place, progress, counts_passes, remaining, sources, removed).write(self._ledger)
 
     def _old_sources(self) -> list[_OldSource]:
         """Return the old sources, with how often the epoch has delivered each of their rows."""
@@ -110,18 +112,19 @@ class DataChange:
         if earlier:
             order = earlier.order(order, epoch)
         drawn = order.drawn(epoch, cursor.done, [source["size"] for source in sources])
+        removed, removed_sources = (earlier.removed, earlier.sources[len(sources) :]) if earlier else ({}, [])
         found = []
-        for number, removed in enumerate(earlier.removed if earlier else [RemovedSamples({})] * len(sources)):
-            identity, hashes, count, live = removed.identity, removed.hashes, removed.times_seen, 0
+        for number, source in enumerate([*sources, *removed_sources]):
+            hashes, count = removed.get(number, (np.zeros(0, np.uint64), np.zeros(0, np.int32)))
+            live = source.get("size", 0)
             if number < len(sources):
-                identity, live = dict(sources[number]), sources[number]["size"]
                 hashes = np.append(self._old_keys[number].hashes(), hashes)
                 count = np.append(drawn[number].astype(np.int32), count)
             missed = np.zeros_like(count)
             if earlier and number < len(sources):
                 count[:live] += earlier.progress[number].count
                 missed[:live] = earlier.progress[number].missed
-            found.append(_OldSource(identity["name"], identity["origin"], HashIndex(hashes), live, count, missed))
+            found.append(_OldSource(source["name"], source["origin"], HashIndex(hashes), live, count, missed))
         return found
 
     def _progress(self) -> list[SourceProgress]:

@@ -1,8 +1,8 @@
 """Reads and writes the ledger's segment files, which record what an epoch had delivered when its data changed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +10,6 @@ from ..order.hashing import Words
 from ..order.order import Order
 from ..order.segment import Counts, SourceProgress, segment_of
 from .ledger import Ledger, LedgerEntry
-
-
-class RemovedSamples(NamedTuple):
-    """The samples of one source that were seen in this epoch and then removed. They may be added again."""
-
-    identity: dict[str, Any]  # the "name" and "origin" of a removed source; empty if the source still exists
-    hashes: Words = np.zeros(0, np.uint64)
-    times_seen: Counts = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -28,7 +20,8 @@ class SegmentFile:
     progress: Sequence[SourceProgress]  # for each source
     counts_passes: Sequence[bool]  # for each source
     remaining: Sequence[int]  # the samples still to come from each stratum of each source
-    removed: Sequence[RemovedSamples]  # for each source, and then for each removed source
+    sources: Sequence[Mapping[str, Any]]  # {} for each source, then the "name" and "origin" of each removed one
+    removed: Mapping[int, tuple[Words, Counts]]  # by source: hashes and counts of the samples seen and then removed
 
     def order(self, whole: Order, epoch: int) -> Order:
         """Return the order of the rest of the epoch, given that of a whole epoch of the new data."""
@@ -39,24 +32,23 @@ class SegmentFile:
         arrays: dict[str, Any] = {}
         for source, progress in enumerate(self.progress):
             arrays |= {f"count {source}": progress.count, f"missed {source}": progress.missed}
-        for source, removed in enumerate(self.removed):
-            if len(removed.hashes):
-                arrays |= {f"gone {source}": removed.hashes, f"gone count {source}": removed.times_seen}
-        facts: dict[str, Any] = {"epoch": self.epoch, "step": self.step, "number": self.number}
-        facts["sources"] = [removed.identity for removed in self.removed]
+        for source, (hashes, count) in self.removed.items():
+            arrays |= {f"gone {source}": hashes, f"gone count {source}": count}
+        facts = {"epoch": self.epoch, "step": self.step, "number": self.number, "sources": self.sources}
         facts |= {"owes": self.counts_passes, "rests": self.remaining}
         return ledger.add(LedgerEntry(facts, arrays), "segment")
 
     @classmethod
     def read(cls, ledger: Ledger, name: str) -> "SegmentFile":
         facts, arrays = ledger.read(name, "resume from a checkpoint that was saved before the change")
-
-        def array(kind: str, source: int, dtype: type = np.int32) -> Any:
-            return np.array(arrays.get(f"{kind} {source}", []), dtype)
-
-        progress = [SourceProgress(array("count", n), array("missed", n)) for n in range(len(facts["owes"]))]
-        removed = [
-            RemovedSamples(identity, array("gone", n, np.uint64), array("gone count", n))
-            for n, identity in enumerate(facts["sources"])
+        progress = [
+            SourceProgress(arrays[f"count {source}"].astype(np.int32), arrays[f"missed {source}"].astype(np.int32))
+            for source in range(len(facts["owes"]))
         ]
-        return cls(facts["epoch"], facts["step"], facts["number"], progress, facts["owes"], facts["rests"], removed)
+        removed = {
+            source: (arrays[f"gone {source}"].astype(np.uint64), arrays[f"gone count {source}"].astype(np.int32))
+            for source in range(len(facts["sources"]))
+            if f"gone {source}" in arrays
+        }
+        place = facts["epoch"], facts["step"], facts["number"]
+        return cls(*place, progress, facts["owes"], facts["rests"], facts["sources"], removed)
