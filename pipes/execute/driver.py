@@ -62,10 +62,11 @@ class BatchDriver:
             raise outcome.error
         waited = time.perf_counter() - start
         if self._stages is None:
-            return FinishedBatch(task, *outcome.value, outcome.costs, waited)
-        result, copied = outcome.value
-        with recording(outcome.costs):
-            batch = self._stages.finish(self._devices, task, result.batch, copied)
+            result, batch = outcome.value, outcome.value.batch
+        else:
+            result, copied = outcome.value
+            with recording(outcome.costs):
+                batch = self._stages.finish(self._devices, task, result.batch, copied)
         return FinishedBatch(task, batch, result.bad, result.replaced, result.skipped, outcome.costs, waited)
 
     def stop(self) -> None:

@@ -23,6 +23,14 @@ class TaskOutcome:
     costs: dict[str, Cost] | None = None
     warnings: Sequence[str] = ()  # issued in a worker, to be repeated in the trainer
 
+    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Store the value or the error of a call, and add its costs."""
+        try:
+            with recording(self.costs):
+                self.value = function(*arguments)
+        except Exception as error:
+            self.value, self.error = None, error
+
 
 class Executor(ABC):
     @abstractmethod
@@ -41,10 +49,7 @@ class Executor(ABC):
 def run_task(work: Work, task: Any, pool: Pool | None, profile: bool) -> TaskOutcome:
     outcome = TaskOutcome(costs={} if profile else None)
     try:
-        with recording(outcome.costs):
-            outcome.value = work(task, pool.allocate if pool else allocate_unshared)
-    except Exception as error:
-        outcome.error = error
+        outcome.call(work, task, pool.allocate if pool else allocate_unshared)
     finally:
         if pool is not None:
             pool.leases.clear()
@@ -53,11 +58,7 @@ def run_task(work: Work, task: Any, pool: Pool | None, profile: bool) -> TaskOut
 
 def post_processed(task: Any, outcome: TaskOutcome, post_process: PostProcess | None) -> TaskOutcome:
     if post_process is not None and outcome.error is None:
-        try:
-            with recording(outcome.costs):
-                outcome.value = post_process(task, outcome.value)
-        except Exception as error:
-            outcome.value, outcome.error = None, error
+        outcome.call(post_process, task, outcome.value)
     return outcome
 
 

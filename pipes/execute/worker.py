@@ -90,7 +90,7 @@ def _ignore_signal(*_: object) -> None:
 
 
 def _exit_with_trainer() -> None:
-    """Exit when the trainer does. torch's own watchdog sleeps while a worker is busy or its queue is full."""
+    """Exit when the trainer does. torch's watchdog sleeps while a worker is busy or its queue is full."""
     trainer, parent = multiprocessing.parent_process(), os.getppid()
     assert trainer is not None
 

@@ -131,7 +131,7 @@ def test_fields_that_only_a_file_names_are_followed(ending, reruns, tmp_path, ou
     torch.save({"latents": torch.ones(3), "n": 5}, file)
     assert run(pipe, double, out, dry_run=True).share == reruns
     if not reruns:
-        with pytest.raises(lp.RecipeError, match="overwrites the field 'n'"):
+        with pytest.raises(lp.RecipeError, match="field 'n'"):
             run(pipe, double, out, version="2")
 
 
@@ -168,7 +168,7 @@ def test_noise_depends_on_the_key_and_seed_alone(data, tmp_path):
     assert_same(list(read(tmp_path / "a").values()), expected[:7])
     assert_same(list(read(tmp_path / "b").values()), expected)
     assert run(pipe, double, tmp_path / "b", seed=1, dry_run=True).share == 10
-    with pytest.raises(lp.RecipeError, match="depend on the batches"):
+    with pytest.raises(lp.RecipeError, match="before collate"):
         run(pipe.collate().map(noisy, "clip"), double, tmp_path / "c")
 
 

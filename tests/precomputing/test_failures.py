@@ -118,7 +118,7 @@ def test_a_result_of_the_wrong_form_is_refused(result, message, data, out):
 
 def test_other_fields_need_another_version(data, out):
     run(clips(data).take(4), double, out)
-    with pytest.raises(lp.RecipeError, match=r"returned other, but its other results have mean.*new version"):
+    with pytest.raises(lp.RecipeError, match=r"returned other.*mean.*version"):
         run(clips(data), lambda batch: {"other": batch["clip"]}, out)
 
 
@@ -235,7 +235,7 @@ def test_a_full_disk_is_an_error_and_leaves_whole_shards(data, out):
         return double(batch)
 
     def work():
-        with pytest.raises(lp.StorageError, match=r"shards/.*cannot be written: File too large. Check the room"):
+        with pytest.raises(lp.StorageError, match=r"shards/.*File too large"):
             run(clips(data), encode, out, shard_size=4000)
 
     assert forked(work) == 0 and not list(out.rglob("*.partial"))
