@@ -71,9 +71,6 @@ class InlineExecutor(Executor):
         self._post_process: PostProcess | None = None
         self._pool: Pool | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InlineExecutor, (self._work, self._profile)
-
     def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
         self._tasks, self._post_process = tasks, post_process
         if self._pool is None and (memory := Memory.if_possible(0)):

@@ -77,9 +77,6 @@ class ProcessExecutor(Executor):
         self._kill: Callable[[], object] | None = None
         self._emitted_warnings: set[str] = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessExecutor, (self._work, self.options, self._profile)
-
     def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
         self._sampler.waiting = iter(())
         if self._processes is not None and self._processes.trainer != os.getpid():  # this is a forked copy

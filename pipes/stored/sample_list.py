@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from ..core.identity import group_hashes
 from ..core.named_splits import named_splits
 from ..core.table import GROUP, KEY, POSITION, SPLIT, TEXT, Table
-from ..order.order import RULES
 from ..output import write_atomically
 from ..storage.signatures import unsigned_column
 from .fingerprints import redacted
 from .precomputed import FINGERPRINT, SAMPLES, PrecomputedFolder, as_parquet
+from .rules import RULES
 
 
 class SampleList:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
+from ...core.bad_files import BadFilePolicy
 from ...core.stage import AnyPipe
 from ...core.table import KEY, NAME, Table
 from ...errors import SampleError
@@ -17,7 +18,7 @@ from ...stored.report import Problem, problem_in, problem_of
 def checked_plan(pipe: AnyPipe, seed: int) -> tuple[Plan, list[Problem]]:
     """Compile `pipe` without its bad and duplicate rows, and return their problems too."""
     errors: list[SampleError] = []
-    plan = compile(pipe, seed, problems=errors)
+    plan = compile(pipe, seed, bad_files=BadFilePolicy(collected=errors))
     problems = [problem_of(error) for error in errors]
     for number, built in enumerate(plan.tables):
         table = built.table
