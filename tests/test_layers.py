@@ -46,7 +46,9 @@ def test_every_part_is_a_layer_and_is_packaged():
 
 def test_only_integrations_name_a_training_framework():
     for path in (ROOT / "pipes").rglob("*.py"):
-        found = re.search(r"[Ll]ightning|\bAccelerate\b|accelerator\.prepare|ray\.train", path.read_text(encoding="utf-8"))
+        found = re.search(
+            r"[Ll]ightning|\bAccelerate\b|accelerator\.prepare|ray\.train", path.read_text(encoding="utf-8")
+        )
         assert path.parent.name == "integrations" or not found, f"{path} names {found[0]}"
 
 

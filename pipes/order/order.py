@@ -9,8 +9,6 @@ import numpy as np
 from .hashing import Ints, key_of, word, words
 from .permutation import permute
 
-RULES = 3
-
 _BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one source
 _CHUNK = 1 << 16  # positions at a time, which fit the processor's cache
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ..core.arguments import as_list
 from ..core.bad_files import BadFilePolicy
 from ..core.stage import AnyPipe, DeviceStage, RowsStage
-from ..errors import RecipeError, SampleError
+from ..errors import RecipeError
 from ..formats.manifest.numbers import require_clear_numbers
 from ..order.hashing import short_digest
 from ..order.order import Order
@@ -30,10 +30,8 @@ def compile(
     seed: int = 0,
     fixed_epoch: int | Literal["auto"] | None = None,
     bad_files: BadFilePolicy | None = None,
-    problems: list[SampleError] | None = None,
 ) -> "Plan":
     """Run the table stages of `pipe`, and return its plan. By default a bad file raises."""
-    bad_files = bad_files or BadFilePolicy(collected=problems)
     return Plan(Chain(pipe.stages), built_tables(pipe, bad_files), seed, fixed_epoch)
 
 

@@ -1,6 +1,7 @@
 from itertools import islice
 
 import pytest
+
 import latentpipes as lp
 from tests.helpers import assert_same, numbers
 
