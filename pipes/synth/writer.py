@@ -21,7 +21,7 @@ _SCENES = "at dawn", "in the rain", "seen from above", "in slow motion", "under 
 
 
 class SampleWriter:
-    """What a recipe writes its sample data with: `samples` samples, into the folder `root`."""
+    """Generates and saves a recipe's sample data: `samples` samples, in the folder `root`."""
 
     def __init__(self, root: Path, samples: int, seed: int, full_size: bool) -> None:
         self.root, self.samples, self.full_size = root, samples, full_size

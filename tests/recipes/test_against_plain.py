@@ -78,8 +78,8 @@ def assert_standard_normal(noise):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", None, {"z_0": "float16"}, {"y_feat": "float16"}])
-def test_mochi_samples_in_float32_and_rounds_once(dtype, own):
-    videos, twin = own("mochi_latents"), own("mochi_latents", "twin")
+def test_mochi_samples_in_float32_and_rounds_once(dtype, copy_of):
+    videos, twin = copy_of("mochi_latents"), copy_of("mochi_latents", "twin")
     stored = [torch.load(path) for path in sorted(videos.rglob("*.pt"))]
     for path in twin.rglob("*.pt"):
         torch.save(dict.fromkeys(["mean", "logvar"], torch.zeros(stored[0]["mean"].shape)), path)
@@ -92,8 +92,8 @@ def test_mochi_samples_in_float32_and_rounds_once(dtype, own):
 
 
 @pytest.mark.parametrize(("scale", "dtype"), [(1.0, None), (0.18215, None), (0.18215, "bfloat16")])
-def test_repa_takes_the_second_half_for_a_std(scale, dtype, own):
-    root, twin = own("repa_moments"), own("repa_moments", "twin")
+def test_repa_takes_the_second_half_for_a_std(scale, dtype, copy_of):
+    root, twin = copy_of("repa_moments"), copy_of("repa_moments", "twin")
     mean, std = torch.stack([torch.from_numpy(np.load(path)) for path in sorted(root.rglob("*.npy"))]).chunk(2, 1)
     for path in twin.rglob("*.npy"):
         np.save(path, torch.cat([torch.zeros_like(mean[0]), torch.ones_like(std[0])]).numpy())

@@ -159,8 +159,8 @@ def test_recipes_mix_in_yaml_and_each_keeps_its_buckets(dataset, tmp_path):
 
 
 @every_recipe
-def test_nothing_is_written_into_the_dataset(name, load, own):
-    before = snapshot(root := root_of(name, data_dir := own(name)))
+def test_nothing_is_written_into_the_dataset(name, load, copy_of):
+    before = snapshot(root := root_of(name, data_dir := copy_of(name)))
     assert list(load(data_dir, shuffle=True, limit=4))
     assert snapshot(root) == before
 
@@ -170,8 +170,8 @@ def files_of(loader, step):
 
 
 @pytest.mark.parametrize("name", PAIRED)
-def test_a_missing_sidecar_raises_at_start_or_is_dropped_and_counted(name, load, own):
-    data_dir = own(name)
+def test_a_missing_sidecar_raises_at_start_or_is_dropped_and_counted(name, load, copy_of):
+    data_dir = copy_of(name)
     (sidecar := files_of(load(data_dir), 0)[-1]).unlink()
     named = re.sub(r"\d{4}x\d{4}_flux", "<width>x<height>_flux", sidecar.name)  # only the lost name had the size
     with pytest.raises(lp.SampleError, match=f"{re.escape(named)}.*missing='drop'"):
@@ -191,8 +191,8 @@ DAMAGE = {
 
 @every_recipe
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_bad_file_is_named_with_the_cause(name, damage, load, own):
-    data_dir, (spoil, cause) = own(name), DAMAGE[damage]
+def test_a_bad_file_is_named_with_the_cause(name, damage, load, copy_of):
+    data_dir, (spoil, cause) = copy_of(name), DAMAGE[damage]
     for path in set(files_of(load(data_dir), 0)):
         if path.suffix == ".txt":  # any text is a caption
             continue
@@ -207,8 +207,8 @@ def test_a_bad_file_is_named_with_the_cause(name, damage, load, own):
 @pytest.mark.parametrize(
     "name", ["mochi_latents", "wan_tensors", "i2v_flow", "cogvideox_cache", "latent_shards", "musubi_cache"]
 )
-def test_a_missing_key_is_named(name, load, own):
-    data_dir = own(name)
+def test_a_missing_key_is_named(name, load, copy_of):
+    data_dir = copy_of(name)
     path = files_of(load(data_dir), 0)[0]
     (save_file if path.suffix == ".safetensors" else torch.save)({"other": torch.ones(1)}, path)
     with pytest.raises(lp.SampleError, match=f"{re.escape(path.name)}: it has no (key|tensor) '") as caught:

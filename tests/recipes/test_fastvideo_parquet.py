@@ -24,13 +24,13 @@ def test_long_text_is_cut_and_dropped_text_keeps_its_mask(dataset):
     assert_same(dropped, expected | {"text_embedding": torch.zeros_like(expected["text_embedding"])})
 
 
-def test_image_to_video_with_an_empty_tensor_and_two_shapes(own):
+def test_image_to_video_with_an_empty_tensor_and_two_shapes(copy_of):
     def change(row, number):
         more = {"pil_image_bytes": b"", "pil_image_shape": [], "pil_image_dtype": ""}
         more |= {f"clip_feature_{part}": row[f"vae_latent_{part}"] for part in ("bytes", "shape", "dtype")}
         return row | more | {"vae_latent_shape": [16, 3, 12, 8] if number else row["vae_latent_shape"]}
 
-    plain = PLAIN[NAME](root := rewrite(own(NAME), change))
+    plain = PLAIN[NAME](root := rewrite(copy_of(NAME), change))
     rows = {plain[row]["id"]: row for row in range(len(plain))}
     batches = in_order(NAME, root, batch_size=10)
     assert sorted(len(batch["id"]) for batch in batches) == [3, 7]
@@ -39,8 +39,8 @@ def test_image_to_video_with_an_empty_tensor_and_two_shapes(own):
     assert "clip_feature" not in in_order(NAME, root, tensors=["vae_latent", "text_embedding"])[0]
 
 
-def test_data_without_text(own):
-    root = rewrite(own(NAME), lambda row, _: {name: x for name, x in row.items() if not name.startswith("text")})
+def test_data_without_text(copy_of):
+    root = rewrite(copy_of(NAME), lambda row, _: {name: x for name, x in row.items() if not name.startswith("text")})
     assert whole(NAME, root, text_padding_length=None)["vae_latent"].shape == (10, 16, 3, 8, 12)
 
 

@@ -19,9 +19,9 @@ def cache(path, value=0, sizes=((4, 6),), image=True, **more):
     arrays = {}
     for height, width in sizes:
         latents = np.full((4, height, width), value, np.float32)
-        own = {"latents": latents, "original_size": [70, 80], "crop_ltrb": [9.0, 1.0, 37.5, 32.0], **more}
+        stored = {"latents": latents, "original_size": [70, 80], "crop_ltrb": [9.0, 1.0, 37.5, 32.0], **more}
         ending = f"_{height}x{width}" * path.name.endswith(("flux", "hi"))
-        arrays |= {key + ending: array for key, array in own.items()}
+        arrays |= {key + ending: array for key, array in stored.items()}
     np.savez(f"{path}.npz", **arrays)
     if image:
         path.with_name(path.name.partition("_0070x")[0] + ".png").touch()

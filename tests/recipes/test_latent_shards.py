@@ -107,8 +107,8 @@ def test_flip_and_label_dropout_are_drawn_apart_for_each_sample(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
-def test_latent_norm_and_multiplier(dtype, own, tmp_path):
-    root = own(NAME)
+def test_latent_norm_and_multiplier(dtype, copy_of, tmp_path):
+    root = copy_of(NAME)
     stats, stored = torch.load(root / "latents_stats.pt"), plain_batch(LatentShards(root))[0]
     rounded = getattr(torch, dtype or "float32")
     expected = ((stored - stats["mean"]) / stats["std"] * 0.7).to(rounded)

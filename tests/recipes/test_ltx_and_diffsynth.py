@@ -22,8 +22,8 @@ def test_ltx_keeps_portrait_and_landscape_apart(dataset):
     ]
 
 
-def test_ltx_as_its_trainer_reads_it(own):
-    root = own("ltx_precomputed") / ".precomputed"
+def test_ltx_as_its_trainer_reads_it(copy_of):
+    root = copy_of("ltx_precomputed") / ".precomputed"
     folders = {"latents": "latents", "conditions": "conditions", "ref_latents": "reference_latents"}
     shutil.copytree(root / "latents", root / "reference_latents")
     for path in (root / "reference_latents").rglob("*.pt"):
@@ -57,8 +57,8 @@ def test_ltx_s_tokens_are_measured_and_shown_by_channel(dataset):
 
 
 @pytest.fixture
-def with_frames(own):
-    root = own("diffsynth_cache")
+def with_frames(copy_of):
+    root = copy_of("diffsynth_cache")
     for number, path in enumerate(sorted(root.rglob("*.pth"))):
         shared, positive, negative = torch.load(path, weights_only=False)
         shared["input_video"] = [Image.new("RGB", (4, 4), (number, 0, 0))] * 2

@@ -37,8 +37,8 @@ def folders(tmp_path_factory):
     ids=str,
 )
 def test_an_epoch_draws_from_each_folder_what_streaming_draws(weights, folders):
-    own = {key: np.broadcast_to(value, 2).tolist() for key, value in weights.items() if key != "epoch_size"}
-    streams = [Stream(local=str(path), **{key: own[key][n] for key in own}) for n, path in enumerate(folders)]
+    each = {key: np.broadcast_to(value, 2).tolist() for key, value in weights.items() if key != "epoch_size"}
+    streams = [Stream(local=str(path), **{key: each[key][n] for key in each}) for n, path in enumerate(folders)]
     theirs = StreamingDataset(streams=streams, epoch_size=weights.get("epoch_size"), batch_size=1)
     steps = [numbers_in(batch) for batch in lp.load_recipe(NAME, data_dir=folders, batch_size=4, **weights)]
     assert all(len({number // 100 for number in step}) == 1 for step in steps)

@@ -99,8 +99,8 @@ def test_conditioning_holds_the_batchs_own_tensors(options, dataset):
     assert all(alias.data_ptr() == batch[key].data_ptr() for key, (alias,) in batch["conditioning"]["cond"].items())
 
 
-def test_missing_captions_are_listed_together_at_start_or_dropped(own):
-    videos = own(NAME)
+def test_missing_captions_are_listed_together_at_start_or_dropped(copy_of):
+    videos = copy_of(NAME)
     shutil.rmtree(videos.parent / "captions/part1")
     with pytest.raises(lp.SampleError, match="5 of 10") as caught:
         lp.load_recipe(NAME, data_dir=videos)
@@ -110,8 +110,8 @@ def test_missing_captions_are_listed_together_at_start_or_dropped(own):
     assert loader.stats.missing == 5 and all_keys(loader) == [f"part0/clip_0000{n}.latent.pt" for n in (0, 2, 4, 6, 8)]
 
 
-def test_unequal_shapes_name_both_samples(own):
-    videos = own(NAME)
+def test_unequal_shapes_name_both_samples(copy_of):
+    videos = copy_of(NAME)
     write(videos, videos.parent / "captions", "part0/clip_00002", 0)
     with pytest.raises(lp.SampleError) as caught:
         in_order(NAME, videos, batch_size=2)

@@ -17,8 +17,8 @@ from tests.helpers import assert_same
 from tests.recipes.tools import in_order, keys, plain_batch, whole
 
 
-def test_cogvideox_pairs_stripped_lines_and_hashes_the_prompt_as_it_is(own):
-    root = own("cogvideox_cache")
+def test_cogvideox_pairs_stripped_lines_and_hashes_the_prompt_as_it_is(copy_of):
+    root = copy_of("cogvideox_cache")
     prompts = ['"quoted", with\ta tab', "café \u2028 猫 \\n", "007", "007"]
     for number, prompt in enumerate(prompts):
         path = root / f"cache/prompt_embeddings/{hashlib.sha256(prompt.encode()).hexdigest()}.safetensors"
@@ -31,8 +31,8 @@ def test_cogvideox_pairs_stripped_lines_and_hashes_the_prompt_as_it_is(own):
         whole("cogvideox_cache", root)
 
 
-def test_cogvideox_asks_which_cache(own):
-    root = own("cogvideox_cache")
+def test_cogvideox_asks_which_cache(copy_of):
+    root = copy_of("cogvideox_cache")
     expected, cache = plain_batch(plain.CogvideoxCache(root)), root / "cache/video_latent"
     for other in ("cogvideox-i2v/81x768x1360", "cogvideox-t2v/9x64x96"):
         shutil.copytree(root / "cache/prompt_embeddings", cache / other)
@@ -43,8 +43,8 @@ def test_cogvideox_asks_which_cache(own):
 
 
 @pytest.mark.parametrize("rest", [{"image_emb": {}}, {}, {"image_emb": {}, "camera": torch.ones(2)}], ids=list)
-def test_wan_without_image_embeddings(rest, own):
-    root = own("wan_tensors")
+def test_wan_without_image_embeddings(rest, copy_of):
+    root = copy_of("wan_tensors")
     for path in root.glob("train/*"):
         torch.save({key: torch.load(path)[key] for key in ("latents", "prompt_emb")} | rest, path)
     expected = plain_batch(plain.WanTensors(root))
@@ -52,8 +52,8 @@ def test_wan_without_image_embeddings(rest, own):
     assert_same(whole("wan_tensors", root, manifest="other.csv"), expected)
 
 
-def test_repa_finds_labels_by_name_and_does_without(own):
-    root = own("repa_moments")
+def test_repa_finds_labels_by_name_and_does_without(copy_of):
+    root = copy_of("repa_moments")
     expected, index = whole("repa_moments", root), root / "vae-sd/dataset.json"
     pairs = json.loads(index.read_text())["labels"]
     index.write_text(json.dumps({"labels": pairs[::-1]}))

@@ -22,8 +22,8 @@ FIELDS = {
 
 
 @pytest.mark.parametrize(("name", "field"), FIELDS.items())
-def test_nan_in_a_stored_latent_is_a_bad_sample(own, name, field):
-    data_dir, recipe = own(name), getattr(lp.recipes, name)
+def test_nan_in_a_stored_latent_is_a_bad_sample(copy_of, name, field):
+    data_dir, recipe = copy_of(name), getattr(lp.recipes, name)
     options = {"dtype": None} if name == "mds_latents" else {}
     stored = recipe(data_dir, **options)[0][field].contiguous().flatten().view(torch.uint8).numpy().tobytes()[:16]
     for path in (path for path in Path(data_dir).rglob("*") if path.is_file() and stored in path.read_bytes()):

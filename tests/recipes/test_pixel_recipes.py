@@ -18,8 +18,8 @@ SIZE = {"max_num_frames": 9, "height": 20, "width": 12}
 
 
 @pytest.fixture
-def flow(own):
-    root = own("i2v_flow")
+def flow(copy_of):
+    root = copy_of("i2v_flow")
     (root / "video_latent/49x480x720").rename(root / "video_latent/9x20x12")
     return root
 

@@ -48,8 +48,8 @@ def test_a_musubi_state_from_before_those_buckets_goes_on(tmp_path):
     assert_same([list(new), list(new)], [list(old), list(old)])
 
 
-def test_cogvideox_lists_by_other_names_and_with_a_byte_order_mark(own):
-    root = own("cogvideox_cache")
+def test_cogvideox_lists_by_other_names_and_with_a_byte_order_mark(copy_of):
+    root = copy_of("cogvideox_cache")
     expected, text = whole("cogvideox_cache", root, images=True), (root / "prompts.txt").read_text()
     (root / "prompts.txt").unlink()
     (root / "prompt.txt").write_text(text, encoding="utf-8-sig")
@@ -64,8 +64,8 @@ def test_cogvideox_lists_by_other_names_and_with_a_byte_order_mark(own):
     assert_same(batch, expected | {"images": expected["images"].flip(0)})
 
 
-def test_repa_gives_what_its_trainer_unpacks(own):
-    root = own("repa_moments")
+def test_repa_gives_what_its_trainer_unpacks(copy_of):
+    root = copy_of("repa_moments")
     names, labels = zip(*json.loads((root / "vae-sd/dataset.json").read_text())["labels"], strict=True)
     pixels = torch.arange(10 * 3 * 2 * 4).byte().view(10, 3, 2, 4)
     (root / "images/00000").mkdir(parents=True)
@@ -78,8 +78,8 @@ def test_repa_gives_what_its_trainer_unpacks(own):
         whole("repa_moments", root, trainer_batch=True)
 
 
-def test_llava_s_captions_or_questions_and_openvid_s_two_lists(own):
-    root, small = own("video_caption"), {"num_frames": 1, "resolution": 8}
+def test_llava_s_captions_or_questions_and_openvid_s_two_lists(copy_of):
+    root, small = copy_of("video_caption"), {"num_frames": 1, "resolution": 8}
     expected = whole("video_caption", root, **small)["captions"]
     (root / "data/train").mkdir(parents=True)
     shutil.move(root / "captions.csv", root / "data/train/OpenVid-1M.csv")

@@ -36,10 +36,6 @@ class LayoutMatch:
     trial: Trial
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def sign(self) -> "LayoutMatch":
-        return self
-
 
 def find_fits(survey: Survey, access: Access) -> tuple[list[LayoutMatch], list[LayoutMatch]]:
     """Return the recipes that run, best first, and those that fail although a clear pattern matches."""

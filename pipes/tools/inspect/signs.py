@@ -1,1 +1,0 @@
-from .layouts import LayoutMatch as LayoutMatch
