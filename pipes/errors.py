@@ -91,11 +91,11 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 # While this holds a list, `warn` records its messages there, so that a cached table can repeat them.
-warnings_said: ContextVar[list[str] | None] = ContextVar("latentpipes_warnings", default=None)
+emitted_warnings: ContextVar[list[str] | None] = ContextVar("latentpipes_warnings", default=None)
 
 
 def warn(message: str) -> None:
     message = redact(message)
-    if (messages := warnings_said.get()) is not None:
+    if (messages := emitted_warnings.get()) is not None:
         messages.append(message)
     warnings.warn(message, PipeWarning, stacklevel=2)

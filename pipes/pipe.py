@@ -18,7 +18,7 @@ from .core.stage import AnyPipe, BatchStage, CollateStage, Combiner, DeviceStage
 from .errors import RecipeError
 from .execute.runner import Runner, Task
 from .messages import suggest
-from .order.schedule import Step
+from .order.schedule import PositionRange
 from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
@@ -173,7 +173,7 @@ class Pipe(_Base, AnyPipe):
         count = len(self)
         if not -count <= operator.index(index) < count:
             raise IndexError(f"there is no sample {index} in a pipe of {count:,}")
-        indices = self._runner.pick(Task(0, Step(0, operator.index(index) % count, 1)))
+        indices = self._runner.pick(Task(0, PositionRange(0, operator.index(index) % count, 1)))
         # torch's DataLoader, Subset and ConcatDataset get the same behaviour as from `samples()`.
         caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
         if self._uses_global_seed or caller.startswith("torch.utils.data."):

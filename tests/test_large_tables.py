@@ -132,7 +132,7 @@ def test_losing_the_cached_table_does_no_harm(data):
     pipe = lp.read_manifest(data / "m.jsonl", key="id")
     loader, expected = lp.Loader(pipe, num_workers=1, multiprocessing_context="spawn"), list(lp.Loader(pipe))
     (table,) = (data.parent / "cache").rglob("*.table")
-    lp.Storage(cache_limit=100).remember("note", b"which evicts the rest")
+    lp.Storage(cache_limit=100).save_note("note", b"which evicts the rest")
     assert not table.exists()
     assert_same(list(loader), expected)
     loader.close()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..errors import PipeError, PipeWarning
 from .parser import parse
-from .text import plain
+from .text import escape_controls
 
 COULD_NOT_RUN = 2
 
@@ -20,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     with warnings.catch_warnings():
         warnings.simplefilter("default", PipeWarning)
-        warnings.showwarning = lambda message, *_, **__: print(plain(f"warning: {message}", "\n"), file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: print(
+            escape_controls(f"warning: {message}", "\n"), file=sys.stderr
+        )
         try:
             status: int = importlib.import_module(f".{args.command}", __name__).main(args)
             sys.stdout.flush()
@@ -41,7 +43,7 @@ def report_error(error: Exception) -> str:
     """Print an expected failure as a message, or a bug with its traceback. Return the message."""
     if isinstance(error, PipeError | OSError | MemoryError):
         message = str(error) or type(error).__name__
-        print(plain(f"error: {message}", "\n"), file=sys.stderr)
+        print(escape_controls(f"error: {message}", "\n"), file=sys.stderr)
         return message
     traceback.print_exception(error)
     return f"{type(error).__name__}: {error}"

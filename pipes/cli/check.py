@@ -15,9 +15,9 @@ from ..errors import PipeWarning, RecipeError
 from ..messages import format_count
 from ..output import writable
 from ..tools.check import Report, check
-from ..tools.check.report import stats_ending
+from ..tools.check.report import stats_extension
 from .source import single_spec
-from .text import say, say_json, table
+from .text import print_json, print_lines, print_table
 
 SHOWN = 20  # problems of each kind, and shapes of each field
 CHANNELS_SHOWN = 64
@@ -25,7 +25,7 @@ CHANNELS_SHOWN = 64
 
 def main(args: Namespace) -> int:
     if args.write_stats is not None:
-        stats_ending(args.write_stats)
+        stats_extension(args.write_stats)
         if args.quick:
             raise RecipeError("--write-stats needs the values, which --quick does not read. Give one of the two.")
     start = time.perf_counter()
@@ -49,9 +49,9 @@ def main(args: Namespace) -> int:
         report.write_stats(args.write_stats)
     if args.json:
         facts = {"ok": report.ok, "quick": args.quick, "seconds": seconds, "counts": report.counts}
-        say_json(facts | asdict(report) | {"report": args.report, "stats_file": args.write_stats})
+        print_json(facts | asdict(report) | {"report": args.report, "stats_file": args.write_stats})
     elif args.write_stats is not None:
-        say(f"Wrote the statistics to {args.write_stats}.")
+        print_lines(f"Wrote the statistics to {args.write_stats}.")
     return 0 if report.ok else 1
 
 
@@ -70,31 +70,33 @@ def _process_group() -> Iterator[int]:
 
 def _show(report: Report, args: Namespace, seconds: float) -> None:
     for kind, count in report.counts.items():
-        say(f"{kind}: {count:,}")
+        print_lines(f"{kind}: {count:,}")
         for problem in [problem for problem in report.problems if problem.kind == kind][:SHOWN]:
             key = f" [{problem.key}]" if problem.key and not (problem.file or "").endswith(problem.key) else ""
-            say(f"  {problem.file}{key}: {problem.message}")
+            print_lines(f"  {problem.file}{key}: {problem.message}")
         if count > SHOWN:
-            say(f"  and {count - SHOWN:,} more")
-        say("")
+            print_lines(f"  and {count - SHOWN:,} more")
+        print_lines("")
     if report.shapes:
         _show_shapes(report)
     for stats in report.stats:
-        say(f"Statistics of {stats.field}, over {format_count(stats.samples, 'good sample')}:")
+        print_lines(f"Statistics of {stats.field}, over {format_count(stats.samples, 'good sample')}:")
         channels = enumerate(zip(stats.mean, stats.std, strict=True))
         rows = [(channel, f"{mean:.5g}", f"{std:.5g}") for channel, (mean, std) in channels]
-        table(["channel", "mean", "std"], rows[:CHANNELS_SHOWN], numbers=3)
+        print_table(["channel", "mean", "std"], rows[:CHANNELS_SHOWN], numbers=3)
         if len(rows) > CHANNELS_SHOWN:
-            say(f"and {len(rows) - CHANNELS_SHOWN:,} more")
-        say("")
+            print_lines(f"and {len(rows) - CHANNELS_SHOWN:,} more")
+        print_lines("")
     found = "no problems" if report.ok else format_count(len(report.problems), "problem")
     subject = ("the headers of " if args.quick else "") + format_count(report.samples, "sample")
     beyond = f" beyond the {len(report.excluded):,} that exclude names" if report.excluded else ""
-    say(f"Checked {subject} in {seconds:.1f} s: {found}{beyond}.")
+    print_lines(f"Checked {subject} in {seconds:.1f} s: {found}{beyond}.")
     if not report.ok and args.report is None:
-        say("To train without them, add --report FILE here, and give the recipe exclude=FILE.")
+        print_lines("To train without them, add --report FILE here, and give the recipe exclude=FILE.")
     elif not report.ok:
-        say(f"Wrote {args.report}. To train without them, give the recipe {shlex.quote(f'exclude={args.report}')}.")
+        print_lines(
+            f"Wrote {args.report}. To train without them, give the recipe {shlex.quote(f'exclude={args.report}')}."
+        )
 
 
 def _show_shapes(report: Report) -> None:
@@ -106,5 +108,5 @@ def _show_shapes(report: Report) -> None:
             rows.append((name, f"[{sizes}]", count.dtype, f"{count.samples:,}"))
         if rest := counts[SHOWN:]:
             rows.append((name, f"{len(rest):,} more", "", f"{sum(count.samples for count in rest):,}"))
-    table(["field", "shape", "dtype", "samples"], rows, numbers=1)
-    say("")
+    print_table(["field", "shape", "dtype", "samples"], rows, numbers=1)
+    print_lines("")

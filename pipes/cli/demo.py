@@ -14,13 +14,13 @@ from ..errors import PipeError
 from ..synth import synthesize
 from ..tensors.scratch import bytes_of
 from . import demo_trainer
-from .text import say, say_json, table
+from .text import print_json, print_lines, print_table
 
 SAMPLES, KILL_AFTER = 20, 3  # an epoch has five steps
 
 
 def main(args: Namespace) -> int:
-    log = (lambda line: None) if args.json else say
+    log = (lambda line: None) if args.json else print_lines
     with tempfile.TemporaryDirectory(prefix="latentpipes-demo-") as folder:
         work = Path(folder)
         data_dir = synthesize("mochi_latents", work / "data", SAMPLES)
@@ -39,13 +39,13 @@ def main(args: Namespace) -> int:
     ]
     if args.json:
         batches = [dict(zip(("epoch", "step", "process", "expected", "got"), step, strict=True)) for step in steps]
-        say_json({"identical": got == expected, "killed_with": -killed, "batches": batches})
+        print_json({"identical": got == expected, "killed_with": -killed, "batches": batches})
     else:
         rows = [(*step[:3], step[3][:12], step[4][:12], "yes" if step[3] == step[4] else "NO") for step in steps]
-        say("")
-        table(["epoch", "step", "process", "uninterrupted", "interrupted", "equal"], rows)
+        print_lines("")
+        print_table(["epoch", "step", "process", "uninterrupted", "interrupted", "equal"], rows)
         same = f"All {len(got)} batches are identical bit for bit, noise and caption dropout included."
-        say("", same if got == expected else "The batches DIFFER. That is a bug in latentpipes.")
+        print_lines("", same if got == expected else "The batches DIFFER. That is a bug in latentpipes.")
     return 0 if got == expected else 1
 
 

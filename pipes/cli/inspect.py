@@ -19,8 +19,8 @@ from ..tools.inspect.kinds import SIZES, FileKind
 from ..tools.inspect.layouts import LayoutMatch
 from ..tools.inspect.suggest import as_yaml
 from ..tools.inspect.trial import Trial
-from .source import as_word, split
-from .text import plain, say, say_json, table
+from .source import as_word, split_words
+from .text import escape_controls, print_json, print_lines, print_table
 
 KINDS_SHOWN = 16
 KEYS_SHOWN = 16
@@ -28,7 +28,7 @@ SHAPES_SHOWN = 3
 
 
 def main(args: Namespace) -> int:
-    other, overrides = split(args.words)
+    other, overrides = split_words(args.words)
     options = with_dotted({}, overrides)
     if other is not None or options.keys() - {"storage_options"}:
         raise RecipeError("inspect takes one path, and after it only storage_options.KEY=VALUE.")
@@ -39,11 +39,11 @@ def main(args: Namespace) -> int:
     if options or (paths.is_url(args.path) and paths.redact(args.path) != args.path):
         facts["notes"].append("Add your storage_options, or the URL's password or signature: they are not printed.")
     if args.json:
-        say_json(facts)
+        print_json(facts)
     elif args.yaml:
         for line in [*facts["notes"], *([] if facts["yaml"] else _failure(facts))]:
-            print(plain(line), file=sys.stderr)
-        say(*(facts["yaml"] or "").splitlines())
+            print(escape_controls(line), file=sys.stderr)
+        print_lines(*(facts["yaml"] or "").splitlines())
     else:
         _show(facts)
     return 0 if facts["yaml"] else 1
@@ -125,18 +125,20 @@ def _fit(fit: LayoutMatch) -> dict[str, Any]:
 def _show(facts: dict[str, Any]) -> None:
     kinds = facts["kinds"][:KINDS_SHOWN]
     bound = "at least " if facts["unlisted_folders"] else ""
-    say(f"{facts['path']}: {bound}{format_count(facts['files'], 'file')}", "")
+    print_lines(f"{facts['path']}: {bound}{format_count(facts['files'], 'file')}", "")
     if kinds:
         rows = [
             (x["name"], x["format"] or "", f"{x['files']:,}", "about " * x["bytes_estimated"] + decimal(x["bytes"]))
             for x in kinds
         ]
         rest = facts["files"] - sum(kind["files"] for kind in kinds)
-        table(["kind", "format", "files", "size"], rows + [("others", "", f"{rest:,}", "")] * bool(rest), numbers=2)
-        say("")
+        print_table(
+            ["kind", "format", "files", "size"], rows + [("others", "", f"{rest:,}", "")] * bool(rest), numbers=2
+        )
+        print_lines("")
     if rows := [row for kind in kinds for row in _key_rows(kind)]:
-        table(["kind", "key", "dtype", "shape"], rows)
-        say("")
+        print_table(["kind", "key", "dtype", "shape"], rows)
+        print_lines("")
     lines = [f"Cannot read {kind['errors'][0]}" for kind in kinds if kind["errors"]]
     first_pairs: dict[str, Any] = {}  # each kind is shown as the second of only one pair
     for pair in facts["pairs"]:
@@ -146,19 +148,21 @@ def _show(facts: dict[str, Any]) -> None:
         rest = "".join(f"; {count:,} of {name} alone" for name, count in alone if count > 0)
         lines.append(f"{' and '.join(pair['kinds'])} pair by name: {format_count(pair['count'], 'pair')}{rest}.")
     if lines:
-        say(*lines, "")
+        print_lines(*lines, "")
     samples = f", with {format_count(facts['samples'], 'sample')}" if facts["samples"] else ""
     if facts["recipe"]:
-        say(f"The recipe {facts['recipe']} fits{samples}:", f"  {facts['command']}")
+        print_lines(f"The recipe {facts['recipe']} fits{samples}:", f"  {facts['command']}")
     elif facts["yaml"]:
-        say(*_near_misses(facts), f"These stages gave a batch{samples}. With --yaml, only they are printed.", "")
-        say(*facts["yaml"].splitlines())
+        print_lines(
+            *_near_misses(facts), f"These stages gave a batch{samples}. With --yaml, only they are printed.", ""
+        )
+        print_lines(*facts["yaml"].splitlines())
     else:
-        say(*_failure(facts))
+        print_lines(*_failure(facts))
     if others := [f"  {fit['command']}" for fit in facts["fits"] if fit["command"] != facts["command"]]:
-        say("", "This also runs:", *others)
+        print_lines("", "This also runs:", *others)
     if facts["notes"]:
-        say("", *facts["notes"])
+        print_lines("", *facts["notes"])
 
 
 def _key_rows(kind: dict[str, Any]) -> list[tuple[str, str, str, str]]:

@@ -12,7 +12,7 @@ from ..errors import RecipeError
 from ..messages import format_count
 from ..tools.precompute import PrecomputeReport, precompute
 from .source import single_spec
-from .text import say, say_json
+from .text import print_json, print_lines
 
 _REQUIRED = "encoder", "output", "version"
 
@@ -33,7 +33,7 @@ def main(args: Namespace) -> int:
     with distrusting(spec.untrusted):
         report = call(precompute, "precompute", [pipe], given)
     if args.json:
-        say_json(asdict(report))
+        print_json(asdict(report))
     else:
         _show(report, bool(given.get("dry_run")), bool(given.get("prune")))
     return 0
@@ -43,14 +43,16 @@ def _show(report: PrecomputeReport, dry_run: bool, prune: bool) -> None:
     why = ", ".join(f"{count:,} {reason}" for reason, count in report.todo.items())
     work = f"{format_count(sum(report.todo.values()), 'result')} to compute ({why})" if why else "nothing to compute"
     gone = f" {format_count(report.removed, 'sample')} removed." if report.removed else ""
-    say(f"{format_count(report.samples, 'sample')}: {report.stored:,} stored, {work}.{gone}")
+    print_lines(f"{format_count(report.samples, 'sample')}: {report.stored:,} stored, {work}.{gone}")
     who = f"Rank {report.rank} of {report.world_size}" if report.world_size > 1 else "This run"
     bad = f", and skipped {format_count(len(report.problems), 'bad sample')}" if report.problems else ""
     if dry_run:
-        say(f"{who} would compute {report.share:,}{bad.replace('skipped', 'skip')}. Nothing was written.")
+        print_lines(f"{who} would compute {report.share:,}{bad.replace('skipped', 'skip')}. Nothing was written.")
     elif report.share or bad:
-        say(f"{who} computed {report.computed:,}{bad}.")
+        print_lines(f"{who} computed {report.computed:,}{bad}.")
     if prune and not dry_run:
-        say(f"Pruned {format_count(report.pruned, 'superseded result')}.")
+        print_lines(f"Pruned {format_count(report.pruned, 'superseded result')}.")
     elif report.superseded:
-        say(f"--prune {'would remove' if prune else 'removes'} {format_count(report.superseded, 'superseded result')}.")
+        print_lines(
+            f"--prune {'would remove' if prune else 'removes'} {format_count(report.superseded, 'superseded result')}."
+        )

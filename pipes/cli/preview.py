@@ -12,7 +12,7 @@ from ..storage import paths
 from ..tools.preview.cards import cards_of
 from ..tools.preview.sheet import draw_sheet
 from .source import single_spec
-from .text import say, say_json
+from .text import print_json, print_lines
 
 
 def main(args: Namespace) -> int:
@@ -28,10 +28,10 @@ def main(args: Namespace) -> int:
     write_file(output, data.getvalue())
     if args.json:
         samples = [{"key": card.key, "caption": card.caption, "pictures": list(card.strips)} for card in cards]
-        say_json({"output": output, "epoch": args.epoch, "step": args.step, "samples": samples})
+        print_json({"output": output, "epoch": args.epoch, "step": args.step, "samples": samples})
     else:
         hint = " For more, give batch_size=8." if shown == "1 sample" else ""
-        say(f"Wrote {output}, with {shown}.{hint}")
+        print_lines(f"Wrote {output}, with {shown}.{hint}")
     return 0
 
 

@@ -14,8 +14,8 @@ from ..config.registry import Recipe, all_recipes, find_recipe
 from ..errors import RecipeError
 from ..loader import Loader
 from ..messages import suggest
-from .source import split
-from .text import say, say_json, table
+from .source import split_words
+from .text import print_json, print_lines, print_table
 
 _LOADER_HELP = {
     "num_workers": "processes that load batches",
@@ -31,29 +31,29 @@ _LOADER_HELP = {
 
 
 def main(args: Namespace) -> int:
-    name, values = split(args.words)
+    name, values = split_words(args.words)
     if name is None:
         if args.yaml or values:
             raise RecipeError("name a recipe: `latentpipes recipes NAME --yaml`.")
         listed = [_describe(name, spec.function) for name, spec in all_recipes().items()]
         if args.json:
-            say_json(listed)
+            print_json(listed)
         else:
-            table(["recipe", "data"], [(info["name"], info["summary"]) for info in listed])
-            say("", "`latentpipes recipes NAME` shows one's layout, batch and params.")
+            print_table(["recipe", "data"], [(info["name"], info["summary"]) for info in listed])
+            print_lines("", "`latentpipes recipes NAME` shows one's layout, batch and params.")
     elif is_yaml_path(name):
         pipe = load_pipe(name, **{"trust_remote_code": args.trust_remote_code} | values)
         if args.json:
-            say_json({"name": name, "stages": [stage.describe() for stage in pipe.stages]})
+            print_json({"name": name, "stages": [stage.describe() for stage in pipe.stages]})
         else:
-            say(*str(pipe).splitlines())
+            print_lines(*str(pipe).splitlines())
     else:
         info = _describe(name, find_recipe(name).function)
         known = [param["name"] for param in info["params"] + info["options"]]
         for key in values.keys() - known:
             raise RecipeError(f"the recipe {name} has no param {key!r}. {suggest(key, known)}")
         if args.json:
-            say_json(info)
+            print_json(info)
         elif args.yaml:
             _say_yaml(info, values)
         else:
@@ -94,22 +94,22 @@ def _default(param: dict[str, Any], if_required: str) -> str:
 
 
 def _show(info: dict[str, Any]) -> None:
-    say(f"{info['name']}: {info['summary']}")
+    print_lines(f"{info['name']}: {info['summary']}")
     for title in ("layout", "batch"):
         if info[title]:
-            say("", title.capitalize(), *textwrap.indent(info[title], "  ").splitlines())
-    say("")
+            print_lines("", title.capitalize(), *textwrap.indent(info[title], "  ").splitlines())
+    print_lines("")
     rows = [(param["name"], _default(param, "(required)"), param["help"]) for param in info["params"]]
-    table(["param", "default", "meaning"], rows)
-    say("", f"`latentpipes recipes {info['name']} --yaml` adds the options that every recipe takes.")
+    print_table(["param", "default", "meaning"], rows)
+    print_lines("", f"`latentpipes recipes {info['name']} --yaml` adds the options that every recipe takes.")
 
 
 def _say_yaml(info: dict[str, Any], values: dict[str, Any]) -> None:
-    say(f"# {info['summary']}", f"recipe: {yaml_file.dump(info['name'])}")
+    print_lines(f"# {info['summary']}", f"recipe: {yaml_file.dump(info['name'])}")
     for heading, params in (([], info["params"]), (["", "# Options of every recipe"], info["options"])):
-        say(*heading)
+        print_lines(*heading)
         for param in params:
             name = param["name"]
             value = yaml_file.dump(values[name]) if name in values else _default(param, "???")
             line = f"{name}: {value}"
-            say(f"{line:34}  # {param['help']}" if param["help"] else line)
+            print_lines(f"{line:34}  # {param['help']}" if param["help"] else line)

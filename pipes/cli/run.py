@@ -16,7 +16,7 @@ from ..tensors.dtypes import name_of
 from ..tensors.tree import leaves, tensors
 from . import COULD_NOT_RUN, report_error
 from .source import PipeSpec, all_specs
-from .text import say, say_json, table
+from .text import print_json, print_lines, print_table
 
 NEGLIGIBLE_WAIT = 0.01  # a trainer that waits for less than this fraction of its time gets no advice
 MARGIN = 1.25  # the recommended workers, relative to the number that just keeps up
@@ -47,13 +47,13 @@ def main(args: Namespace) -> int:
     for spec in all_specs(args):
         if not args.json:
             if results:
-                say("")
-            say(f"== {spec.name}")
+                print_lines("")
+            print_lines(f"== {spec.name}")
         results.append(_run(spec, args))
         if not args.json:
             _show(results[-1])
     if args.json:
-        say_json({"runs": [asdict(result) for result in results]})
+        print_json({"runs": [asdict(result) for result in results]})
     return max(result.status for result in results)
 
 
@@ -130,21 +130,21 @@ def _describe(key: str, value: Any) -> dict[str, Any]:
 def _show(result: RunResult) -> None:
     if result.batch:
         rows = [(x["key"] or "(the batch)", x["shape"], x["dtype"], x["device"] or "") for x in result.batch]
-        table(["key", "shape", "dtype", "device"], rows)
-        say("")
-    say(
+        print_table(["key", "shape", "dtype", "device"], rows)
+        print_lines("")
+    print_lines(
         f"steps {result.steps:,}, samples {result.samples:,}, failures {result.failures:,}",
         f"elapsed {result.seconds:.2f} s after {result.setup_seconds:.2f} s of set-up: "
         f"{result.samples_per_second:,.1f} samples/s, {result.mb_per_second:,.1f} MB/s",
     )
     if result.waiting_share is not None:
-        say(f"A trainer would spend {result.waiting_share:.1%} of its time waiting. {result.advice}")
+        print_lines(f"A trainer would spend {result.waiting_share:.1%} of its time waiting. {result.advice}")
     if result.profile:
         total = sum(cost["seconds"] for cost in result.profile) or 1
         costs = [
             (x["stage"], f"{x['seconds']:.3f}", f"{x['seconds'] / total:.0%}", f"{x['bytes'] / 1e6:,.2f}")
             for x in result.profile
         ]
-        say("")
-        table(["stage", "seconds", "share", "MB read"], costs, numbers=3)
-        say(f"The bottleneck is {result.bottleneck}, with {costs[0][2]} of the time summed over workers.")
+        print_lines("")
+        print_table(["stage", "seconds", "share", "MB read"], costs, numbers=3)
+        print_lines(f"The bottleneck is {result.bottleneck}, with {costs[0][2]} of the time summed over workers.")

@@ -40,7 +40,7 @@ class PipeSpec:
             return build(self.config, variables=self.variables)
 
 
-def split(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+def split_words(words: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     """Return the recipe or file, and the overrides, whose values are parsed as YAML."""
     sources, overrides = [], {}
     for word in words:
@@ -73,7 +73,7 @@ def as_word(key: str, value: Any) -> str:
 
 
 def all_specs(args: Namespace) -> list[PipeSpec]:
-    source, overrides = split(args.words)
+    source, overrides = split_words(args.words)
     overrides |= {name: value for name in _FLAGS if (value := getattr(args, name, None)) is not None}
     consent = overrides.pop(remote.CONSENT, args.trust_remote_code)
     if source is None:

@@ -6,23 +6,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-def plain(value: object, keep: str = "") -> str:
+def escape_controls(value: object, keep: str = "") -> str:
     """Return `value` as text, with all control characters escaped except those in `keep`."""
     text = "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(value))
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(*lines: object) -> None:
+def print_lines(*lines: object) -> None:
     for line in lines:
-        print(plain(line), flush=True)
+        print(escape_controls(line), flush=True)
 
 
-def say_json(facts: Any) -> None:
+def print_json(facts: Any) -> None:
     print(json.dumps(facts, indent=2, default=str))
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
     """Print a table whose last `numbers` columns are right-aligned."""
     from rich.console import Console
     from rich.table import Table
@@ -32,7 +32,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
     for place, header in enumerate(headers, 1):
         grid.add_column(header, justify="right" if place > len(headers) - numbers else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(plain(cell)) for cell in row))
+        grid.add_row(*(Text(escape_controls(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 10_000)  # lines in a log are not wrapped
     with console.capture() as captured:
         console.print(grid)

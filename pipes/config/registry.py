@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..core.importing import import_object
+from ..core.functions import import_object
 from ..core.stage import Stage
 from ..errors import RecipeError
 from ..messages import suggest

@@ -95,7 +95,7 @@ class Collation:
             elif value and not padded:
                 raise RecipeError(f"{argument} is given, but no field is padded. Name one, as in {{'text': 'pad'}}.")
 
-    def settles(self, hints: Sequence[Hints], fields: Iterable[str]) -> bool:
+    def agrees_across_sources(self, hints: Sequence[Hints], fields: Iterable[str]) -> bool:
         """Tell whether each field is collated in the same way under the hints of every source of a mix."""
         paths = {*fields, *(path for source_hints in hints for path in source_hints)} - {"*"}
         return all(len({self._mode_or_padding(path, source_hints) for source_hints in hints}) == 1 for path in paths)

@@ -56,7 +56,7 @@ class TableContext:
         table = Table(data.append_column(NAME, names).append_column(ROW, numbers), folder)
         paths, ranges = as_list(paths), ranges or {}
         table = replace(table, identifying=[*paths, *chain(*ranges.values())] or table.names)
-        table = table if key is None else self.keyed(table, key)
+        table = table if key is None else self.with_key_column(table, key)
         for name in dict.fromkeys([*paths, *ranges]):
             table = table.with_column(name, forward_slashes(table.text(name)), folder)
         for name, (offset, size) in ranges.items():
@@ -81,7 +81,7 @@ class TableContext:
         with suppress(SampleError):  # its samples fail when they are loaded
             self.storage.open(path)
 
-    def keyed(self, table: Table, key: str) -> Table:
+    def with_key_column(self, table: Table, key: str) -> Table:
         """Return the table with the column `key` as the samples' keys, in place of their row numbers."""
         keys = table.text(key)
         if keys.null_count:
@@ -92,7 +92,7 @@ class TableContext:
         table = table.with_column(NAME, forward_slashes(keys))
         return replace(table.without(ROW), identifying=(), contents={})
 
-    def refuse(
+    def reject(
         self, errors: Sequence[SampleError], summary: str = "files cannot be used", keepable: Iterable[SampleError] = ()
     ) -> set[SampleError]:
         """Pass `errors` to the bad-file policy, which may raise, and return those whose samples stay in the table.
@@ -113,31 +113,31 @@ class TableContext:
             return table
         for (row, error), key in zip(errors.items(), table.keys(np.array(list(errors))), strict=True):
             error.file, error.key = error.file or table.where(row), key
-        kept = self.refuse(list(errors.values()), summary, keepable)
-        return table.marked([row for row, error in errors.items() if error not in kept])
+        kept = self.reject(list(errors.values()), summary, keepable)
+        return table.mark_dropped([row for row, error in errors.items() if error not in kept])
 
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
         """Return the sorted relative paths of the files that match, as in `list_files`."""
-        return find_some(self.storage, root, as_list(patterns), recursive, self.pass_over)
+        return find_some(self.storage, root, as_list(patterns), recursive, self.reject_skipped)
 
-    def pass_over(self, errors: Sequence[SampleError]) -> None:
+    def reject_skipped(self, errors: Sequence[SampleError]) -> None:
         """Raise for data that would be skipped silently, unless an excluded report lists it."""
         known = {line.get("file") for line in self.exclusions.lines if line["key"] is None}
-        self.refuse([error for error in errors if error.file not in known], "files would be skipped")
+        self.reject([error for error in errors if error.file not in known], "files would be skipped")
 
     @contextmanager
     def notes(self, root: str, *subject: object) -> Iterator[dict[str, Any]]:
         """Yield what earlier runs on this machine cached about the files under `root`, by name. Changes are saved."""
         name = json.dumps([root, *subject])
-        known = json.loads(self.storage.remembered(name) or "{}")
+        known = json.loads(self.storage.load_note(name) or "{}")
         notes = dict(known)
         try:
             yield notes
         finally:  # an interrupted start keeps its work
             if notes != known:
                 with suppress(RecipeError):
-                    self.storage.check_outside(root)
-                    self.storage.remember(name, json.dumps(notes).encode())
+                    self.storage.check_cache_outside(root)
+                    self.storage.save_note(name, json.dumps(notes).encode())
 
     def readable(
         self, names: Sequence[str], read: Callable[[str], T], recall: Callable[[str], T | None]
@@ -148,11 +148,11 @@ class TableContext:
         """
         attempts = self.storage.each(lambda name: self.bad_files.read_or_recall(name, read, recall), names)
         errors = [error for _, error in attempts if error]
-        kept = self.refuse(errors, keepable=[error for result, error in attempts if error and result is not None])
+        kept = self.reject(errors, keepable=[error for result, error in attempts if error and result is not None])
         results = zip(names, attempts, strict=True)
         return {name: cast(T, result) for name, (result, error) in results if error is None or error in kept}
 
-    def lacking(
+    def handle_missing(
         self,
         table: Table,
         mask: Mask,
@@ -173,8 +173,8 @@ class TableContext:
             errors = {row: SampleError(cause, file=file(row), kind="missing") for row in rows}
             keepable = errors.values() if fails_later else ()
             return self.reject_rows(table, errors, f"of {len(table):,} samples have no {what}", keepable)
-        if rows := rows_where(mask & ~table.gone()):
+        if rows := rows_where(mask & ~table.drop_mask()):
             self.dropped += len(rows)
             examples = ", ".join(map(table.key, rows[:3])) + (", ..." if len(rows) > 3 else "")
             warn(f"Dropped {len(rows):,} of {len(table):,} samples that have no {what}: {examples}")
-        return table.marked(mask)
+        return table.mark_dropped(mask)

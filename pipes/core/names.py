@@ -41,10 +41,10 @@ def _natural_sort_key(name: str) -> list[str | int]:
 def select_keys(content: Any, keys: Keys, file: str) -> dict[str, Any]:
     """Return the fields that `keys` selects from a file's content."""
     if isinstance(keys, Mapping):
-        return {name: look_up(content, key, file) for name, key in keys.items()}
+        return {name: find_key(content, key, file) for name, key in keys.items()}
     paths = {name: path for key in as_list(keys) for name, path in _expand_key(content, key).items()}
     paths = paths or {key: key for key in as_list(keys)}  # so that the lookup raises if nothing matches
-    return {name: look_up(content, path, file) for name, path in paths.items()}
+    return {name: find_key(content, path, file) for name, path in paths.items()}
 
 
 def _expand_key(content: Any, key: str) -> dict[str, str]:
@@ -54,11 +54,11 @@ def _expand_key(content: Any, key: str) -> dict[str, str]:
     head, dot, tail = key.rpartition(".")
     if dot and not is_glob(head) and not matching(key, _keys(content)):
         with suppress(SampleError):
-            return {name: f"{head}.{name}" for name in matching(tail, _keys(look_up(content, head, "")))}
+            return {name: f"{head}.{name}" for name in matching(tail, _keys(find_key(content, head, "")))}
     return {name: name for name in matching(key, _keys(content))}
 
 
-def look_up(content: Any, key: str, file: str) -> Any:
+def find_key(content: Any, key: str, file: str) -> Any:
     """Return the item at a dotted path. A key that contains dots wins, and a glob must match exactly one key."""
     value, rest = content, key
     while True:

@@ -158,7 +158,7 @@ class TableStage(Stage):
         """Return the stage to apply to each source of a mix."""
         return [self] * len(sizes)
 
-    def excused(self, storage: Storage, source: int) -> list[dict[str, Any]]:
+    def excluded_reports(self, storage: Storage, source: int) -> list[dict[str, Any]]:
         """Return the check report lines of the samples that it excludes, so that earlier stages accept those."""
         return []
 
@@ -169,9 +169,9 @@ class TableStage(Stage):
         """Raise if this stage reads a field that an `earlier` sample stage writes. Table stages always run first."""
         for stage in earlier:
             if any(matching(pattern, self.declare().reads or ()) for pattern in stage.declare().writes):
-                raise self.cannot_see(stage)
+                raise self.ordering_error(stage)
 
-    def cannot_see(self, earlier: Stage) -> RecipeError:
+    def ordering_error(self, earlier: Stage) -> RecipeError:
         return RecipeError(
             f"{self.stage_name()} runs on the table, at start, and cannot see what {earlier.stage_name()} loads or "
             "changes. Move it before that stage; for shapes and small stored values use probe, and to drop samples "

@@ -185,19 +185,19 @@ class Table:
     def row_number(self, row: int) -> int | None:
         return self._cell(ROW, row) if ROW in self._getters else None
 
-    def gone(self) -> Mask:
+    def drop_mask(self) -> Mask:
         """Return which rows are marked to be dropped."""
         return np.asarray(self.stored(GONE)) if self.has(GONE) else np.zeros(len(self), bool)
 
-    def marked(self, rows: Mask | list[int] | Ints) -> "Table":
+    def mark_dropped(self, rows: Mask | list[int] | Ints) -> "Table":
         """Mark rows to be dropped. They stay for now, so that their sidecar files are not mistaken for orphans."""
         mask = np.zeros(len(self), bool)
         mask[rows] = True
-        return self.with_column(GONE, pa.array(mask | self.gone())) if mask.any() else self
+        return self.with_column(GONE, pa.array(mask | self.drop_mask())) if mask.any() else self
 
     def settled(self) -> "Table":
         """Remove the rows that are marked to be dropped."""
-        return self.without(GONE).keep(~self.gone()) if self.has(GONE) else self
+        return self.without(GONE).keep(~self.drop_mask()) if self.has(GONE) else self
 
     def shown(self, count: int | None = None) -> pa.Table:
         """Return the keys and visible columns of the first rows, with full paths and without secrets."""
@@ -237,10 +237,10 @@ class Table:
     def where(self, row: int) -> str:
         """Return the manifest and line of a row, or else its first file."""
         if LINE in self._getters:
-            return f"{self.where_from(row)}, line {self._cell(LINE, row)}"
-        return next(iter(self.files(row).values()), self.where_from())
+            return f"{self.origin_name(row)}, line {self._cell(LINE, row)}"
+        return next(iter(self.files(row).values()), self.origin_name())
 
-    def where_from(self, row: int = 0) -> str:
+    def origin_name(self, row: int = 0) -> str:
         """Return the manifest of a row, or else the data's folder."""
         if MANIFEST not in self._getters or not len(self):
             return paths.redact(self.origin)

@@ -34,7 +34,7 @@ def patch_grid(shape: Sequence[int], patch: Sequence[int] | None) -> list[int] |
     return [size // patch_size for size, patch_size in zip(sizes, patch, strict=True)]
 
 
-def grid_of(sample: Any, path: str, shape: Sequence[int]) -> list[int] | None:
+def stored_token_grid(sample: Any, path: str, shape: Sequence[int]) -> list[int] | None:
     """Return the frames, height and width of the [tokens, C] latent at `path`, if its sibling fields hold them."""
     parent, dot, name = path.rpartition(".")
     if len(shape) != 2 or "latent" not in name:

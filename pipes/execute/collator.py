@@ -16,7 +16,7 @@ from ..errors import RecipeError, SampleError
 from ..tensors.columns import Nested, ShardRowsColumn, ranges_in
 from ..tensors.computed import Constant, Converted, Replacement
 from ..tensors.dtypes import Dtypes, cast_tensors, is_small, name_of, rule_for
-from ..tensors.finite import naming, to_checked
+from ..tensors.finite import name_overflow_errors, to_checked
 from ..tensors.lazy import Tensorlike, fill, narrow
 from ..tensors.tree import TENSORS, Group, as_tensors, from_numpy, is_structure, same_container
 from .shared_memory import Allocate
@@ -97,7 +97,7 @@ class Collator:
         return batch
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
-        with naming(path):
+        with name_overflow_errors(path):
             return self._column(values, path, top, mode, masks)
 
     def _column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool) -> Any:

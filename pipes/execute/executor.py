@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tensors.timing import Cost, recording
-from .shared_memory import Allocate, Memory, Pool, allocate_unshared
+from .shared_memory import Allocate, BatchMemory, SlotPool, allocate_unshared
 
 Work = Callable[[Any, Allocate], Any]  # takes a task, and the function that allocates its tensors
 PostProcess = Callable[[Any, Any], Any]  # runs in this process on each task and its value, as soon as that arrives
@@ -46,7 +46,7 @@ class Executor(ABC):
         """Release processes and memory. Results stay valid."""
 
 
-def run_task(work: Work, task: Any, pool: Pool | None, profile: bool) -> TaskOutcome:
+def run_task(work: Work, task: Any, pool: SlotPool | None, profile: bool) -> TaskOutcome:
     outcome = TaskOutcome(costs={} if profile else None)
     try:
         outcome.call(work, task, pool.allocate if pool else allocate_unshared)
@@ -69,12 +69,12 @@ class InlineExecutor(Executor):
         self._work, self._profile = work, profile
         self._tasks: Iterator[Any] = iter(())
         self._post_process: PostProcess | None = None
-        self._pool: Pool | None = None
+        self._pool: SlotPool | None = None
 
     def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
         self._tasks, self._post_process = tasks, post_process
-        if self._pool is None and (memory := Memory.if_possible(0)):
-            self._pool = Pool(memory, 0)
+        if self._pool is None and (memory := BatchMemory.if_possible(0)):
+            self._pool = SlotPool(memory, 0)
             weakref.finalize(self._pool, memory.retire).atexit = False
 
     def next(self) -> tuple[Any, TaskOutcome]:

@@ -50,7 +50,7 @@ def protect_table_inputs(history: History, rows: Rows, later: Sequence[TableStag
         for reader in later:
             is_read = name in rows.table.names and name in (reader.declare().reads or ())
             if is_read and not all(map(_same, before[name], rows[name])):
-                raise RecipeError(f"it overwrites the column {name!r}, but {reader.cannot_see(stage)}")
+                raise RecipeError(f"it overwrites the column {name!r}, but {reader.ordering_error(stage)}")
 
 
 def _changed(before: FieldColumns, rows: Rows) -> list[str]:
@@ -101,7 +101,7 @@ def _supplier(history: History, name: str, rows: Rows) -> str:
     for stage, before in reversed(history[:-1]):
         if before.get(name) is not column:
             return stage.stage_label()
-    return f"the table of {rows.table.where_from()}" if name in rows.table.names else "an earlier stage"
+    return f"the table of {rows.table.origin_name()}" if name in rows.table.names else "an earlier stage"
 
 
 def _summary(value: Any) -> str:

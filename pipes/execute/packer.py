@@ -10,11 +10,11 @@ import torch
 
 from ..core.collation import Collation
 from ..core.rows import WHOLE, Rows, source_file
-from ..core.settings import Packing, grid_of
+from ..core.tokens import Packing, patch_grid
 from ..errors import RecipeError, SampleError
 from ..tensors.columns import ranges_in
 from ..tensors.dtypes import Dtypes, rule_for
-from ..tensors.finite import naming
+from ..tensors.finite import name_overflow_errors
 from ..tensors.lazy import Tensorlike, fill
 from ..tensors.scratch import BLOCK, scratch
 from ..tensors.tree import TENSORS, from_numpy
@@ -45,7 +45,7 @@ class Packer:
                 counts = [math.prod(grid) for grid in grids]
                 if not place and self.packing.fields:
                     self._check_lengths(rows, name, values, counts)
-                with naming(name):
+                with name_overflow_errors(name):
                     tokens = self._joined(name, values, grids, patch, allocate, dtypes)
                 packed = {
                     name: tokens,
@@ -109,7 +109,7 @@ def _has_tokens(value: Any) -> bool:
 
 
 def _grid(name: str, value: Tensorlike, patch: Patch) -> list[int]:
-    if (grid := grid_of(value.shape, patch)) is None:
+    if (grid := patch_grid(value.shape, patch)) is None:
         need = "has no dimension of tokens" if patch is None else f"does not divide into patches of {list(patch)}"
         cause = f"{name} is {list(value.shape)}, which {need}. Correct the fields of pack."
         raise SampleError(cause, file=source_file(value), kind="shape")

@@ -28,7 +28,7 @@ from ..errors import RecipeError, WorkerError, warn
 from .executor import Executor, PostProcess, TaskOutcome, Work, post_processed
 from .prefetcher import Prefetcher
 from .serialized_batch import SerializedBatch
-from .shared_memory import Memory
+from .shared_memory import BatchMemory
 from .worker import BatchDataset
 
 _EXHAUSTED = {errno.EMFILE: "-n", errno.ENFILE: "-n", errno.EAGAIN: "-u", errno.ENOMEM: "-v"}
@@ -128,7 +128,7 @@ class ProcessExecutor(Executor):
             raise
 
     def _launch(self) -> "WorkerProcesses":
-        options, memory = self.options, Memory.if_possible(self.options.count)
+        options, memory = self.options, BatchMemory.if_possible(self.options.count)
         dataset = BatchDataset(self._work, memory, self._profile, options.init)
         loader = StatefulDataLoader.__new__(StatefulDataLoader)
         construct(
@@ -184,7 +184,7 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
     is never called for the children of a fork server.
     """
 
-    def __init__(self, memory: Memory | None) -> None:
+    def __init__(self, memory: BatchMemory | None) -> None:
         """This is separate from `launch`, so that the workers can be killed if that fails."""
         self.trainer, self.memory = os.getpid(), memory
         self._workers: list[Any] = []

@@ -13,7 +13,7 @@ from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
 from ..order.order import Order
-from ..order.schedule import Cursor, Step
+from ..order.schedule import Cursor, PositionRange
 from ..plan import Plan
 from ..plan.sources import PlannedSource, PlannedStage
 from ..tensors.dtypes import Dtypes
@@ -34,8 +34,8 @@ class Task(NamedTuple):
     """A task is one rank's share of a step."""
 
     epoch: int
-    step: Step
-    more: Sequence[Step] = ()  # the samples of other lengths, in a pack
+    step: PositionRange
+    more: Sequence[PositionRange] = ()  # the samples of other lengths, in a pack
     padding: bool = False
     after: Cursor | None = None  # the loader's position once this batch is delivered
     global_step: int = 0  # the steps of the run before this one, over all epochs
@@ -216,7 +216,7 @@ class Runner:
                 column = columns.setdefault(name, [ABSENT] * len(picks))
                 for place, value in zip(places.tolist(), values, strict=True):
                     column[place] = value
-        if any(mode != modes[0] for mode in modes) and not self.collation.settles(modes, columns):
+        if any(mode != modes[0] for mode in modes) and not self.collation.agrees_across_sources(modes, columns):
             raise RecipeError(f"the sources of the mix are collated differently ({modes}). Use batch(by='stream').")
         part.columns, part.picks = {**columns}, picks
         return part

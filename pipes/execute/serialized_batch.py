@@ -10,7 +10,7 @@ import torch
 from ..errors import PipeError
 from ..tensors.lazy import Shape
 from ..tensors.scratch import bytes_of
-from .shared_memory import Memory, Pool, Slot, allocate_unshared, tensor_over
+from .shared_memory import BatchMemory, Slot, SlotPool, allocate_unshared, tensor_over
 
 
 @dataclass
@@ -19,7 +19,7 @@ class SerializedBatch:
     tensors: list[tuple[Slot | bytes, Shape, torch.dtype]]
 
     @classmethod
-    def pack(cls, batch: Any, pool: Pool) -> "SerializedBatch":
+    def pack(cls, batch: Any, pool: SlotPool) -> "SerializedBatch":
         """Pickle `batch` now. The queue's thread would drop a pickling error and leave the trainer waiting."""
         pickled = io.BytesIO()
         pickler = _BatchPickler(pickled)
@@ -30,7 +30,7 @@ class SerializedBatch:
         tensors = [_pooled(tensor, pool) for _, tensor in pickler.tensors.values()]
         return cls(pickled.getvalue(), [(_hand_over(x, pool), tuple(x.shape), x.dtype) for x in tensors])
 
-    def open(self, memory: Memory) -> Any:
+    def open(self, memory: BatchMemory) -> Any:
         """Return the batch. Call this only once, because the slots are freed with its tensors."""
         tensors = []
         for place, shape, dtype in self.tensors:
@@ -65,13 +65,13 @@ class _BatchUnpickler(pickle.Unpickler):
         return self._tensors[number]
 
 
-def _pooled(tensor: torch.Tensor, pool: Pool) -> torch.Tensor:
+def _pooled(tensor: torch.Tensor, pool: SlotPool) -> torch.Tensor:
     if id(tensor) in pool.leases:
         return tensor
     return pool.allocate(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
 
 
-def _hand_over(tensor: torch.Tensor, pool: Pool) -> Slot | bytes:
+def _hand_over(tensor: torch.Tensor, pool: SlotPool) -> Slot | bytes:
     if id(tensor) not in pool.leases:
         return bytes_of(tensor).tobytes() if tensor.numel() else b""
     _, slot, finalizer = pool.leases[id(tensor)]

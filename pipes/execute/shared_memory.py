@@ -41,7 +41,7 @@ class Slot(NamedTuple):
     offset: int
 
 
-class Memory:
+class BatchMemory:
     """This memory is shared between the trainer and `workers` processes, or private to this process if that is 0."""
 
     def __init__(self, workers: int, descriptor: Any = None) -> None:
@@ -59,16 +59,16 @@ class Memory:
         self.flags = self._map(0, max(workers, 1) * _SLOTS)
 
     @classmethod
-    def if_possible(cls, workers: int) -> "Memory | None":
+    def if_possible(cls, workers: int) -> "BatchMemory | None":
         try:
             return cls(workers) if sys.platform == "linux" else None
         except (OSError, AttributeError):  # no memfd, or a limit on file sizes
             return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self.workers, DupFd(self._descriptor))
+        return BatchMemory, (self.workers, DupFd(self._descriptor))
 
-    def adopted(self) -> "Memory":
+    def adopted(self) -> "BatchMemory":
         """Make this process the owner, and forget the leases that a fork copied from its parent."""
         self._pid, self._leased = os.getpid(), {}
         return self
@@ -143,10 +143,10 @@ def tensor_over(buffer: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
-class Pool:
+class SlotPool:
     """Allocates the slots of one process. Their sizes are powers of two; only the pages in use cost memory."""
 
-    def __init__(self, memory: Memory, worker: int) -> None:
+    def __init__(self, memory: BatchMemory, worker: int) -> None:
         self.memory = memory.adopted()
         self._first_flag = worker * _SLOTS
         self._region = (worker + 1) * _REGION

@@ -20,7 +20,7 @@ from ..formats.registry import FORMATS
 from ..tensors.timing import timed
 from .executor import TaskOutcome, Work, run_task
 from .serialized_batch import SerializedBatch
-from .shared_memory import Allocate, Memory, Pool
+from .shared_memory import Allocate, BatchMemory, SlotPool
 
 _NOT_IMPORTABLE = pickle.PicklingError, AttributeError, ImportError
 
@@ -28,13 +28,15 @@ _NOT_IMPORTABLE = pickle.PicklingError, AttributeError, ImportError
 class BatchDataset:
     """The dataset that torchdata's workers see. Its indices are tasks."""
 
-    def __init__(self, work: Work, memory: Memory | None, profile: bool, init: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, work: Work, memory: BatchMemory | None, profile: bool, init: Callable[[int], None] | None
+    ) -> None:
         self._work, self._memory, self._profile, self._init = work, memory, profile, init
         self._formats: dict[str, bytes] = {}  # a spawned worker has not run the code that registered them
         for name, format in FORMATS.items():
             with suppress(*_NOT_IMPORTABLE):  # the pipe may not need it; if it does, reading raises later
                 self._formats[name] = pickle.dumps(format)
-        self._pool: Pool | None = None
+        self._pool: SlotPool | None = None
         self._warnings: list[str] = []
 
     def start(self, worker: int) -> None:
@@ -51,7 +53,7 @@ class BatchDataset:
         for name, format in self._formats.items():
             with suppress(*_NOT_IMPORTABLE):
                 FORMATS[name] = pickle.loads(format)
-        self._pool = Pool(self._memory, worker) if self._memory else None
+        self._pool = SlotPool(self._memory, worker) if self._memory else None
         if self._init is not None:
             self._init(worker)
 

@@ -12,8 +12,6 @@ from typing import IO, Any
 
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
-__all__ = ["Image", "load_pixels", "open_image"]
-
 _PNG_TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_METADATA = (*_PNG_TEXT, b"eXIf", b"iCCP", b"cICP", b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD", b"sBIT")
 _PNG_ORIENTATION_KEYS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")

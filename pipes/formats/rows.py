@@ -54,7 +54,7 @@ def take_rows(name: str, columns: Mapping[Any, Any], shard: Any, rows: list[int]
     if isinstance(column, RowValues):
         return column
     if isinstance(column, Ref):
-        return map(column.row_taker(), rows)
+        return map(column.row_getter(), rows)
     if column is ABSENT:
         return [ABSENT] * len(rows)
     has_rows = isinstance(column, list) or (isinstance(column, torch.Tensor) and column.dim())

@@ -31,13 +31,13 @@ def read_members(storage: Storage, file: File) -> list[Member]:
     """Return (name, data offset, size) for each file in the tar, in order. A link gets its target's data."""
     if (members := known_members(storage, file.identity)) is None:
         members = _scan(file)
-        storage.remember(f"tar-members-1:{file.identity}", json.dumps(members, separators=(",", ":")).encode())
+        storage.save_note(f"tar-members-1:{file.identity}", json.dumps(members, separators=(",", ":")).encode())
     return members
 
 
 def known_members(storage: Storage, identity: str) -> list[Member] | None:
     """Return the cached members of the tar with this `File.identity`, or None if this machine has not scanned it."""
-    cached = storage.remembered(f"tar-members-1:{identity}")
+    cached = storage.load_note(f"tar-members-1:{identity}")
     return None if cached is None else list(map(tuple, json.loads(cached)))
 
 

@@ -26,7 +26,7 @@ class Cursor:
     packs: tuple[int, ...] = ()  # packs taken of each layout; empty before the first
 
 
-class Step(NamedTuple):
+class PositionRange(NamedTuple):
     """A run of consecutive positions in one bucket."""
 
     bucket: int
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 class Share(NamedTuple):
     """One rank's part of a step."""
 
-    spans: Sequence[Step]  # a pack has several
+    spans: Sequence[PositionRange]  # a pack has several
     padding: bool  # the rank would get nothing, so it repeats one sample of another rank
     after: Cursor
 
@@ -127,7 +127,7 @@ class SameBucketSchedule(Schedule):
             length = min(self.sizes[bucket] * self.world_size, self.totals[bucket] - done[bucket])
             each, extra = divmod(length, self.world_size)
             slot = rank % length
-            span = Step(bucket, done[bucket] + slot * each + min(slot, extra), each + (slot < extra))
+            span = PositionRange(bucket, done[bucket] + slot * each + min(slot, extra), each + (slot < extra))
             done[bucket] += length
             yield Share([span], slot != rank, Cursor(cursor.epoch, step, tuple(done), cursor.segment))
 
@@ -203,9 +203,11 @@ class PerRankSchedule(Schedule):
         """Return the number of items taken from each queue of `_turns`."""
         return cursor.done
 
-    def _spans(self, cursor: Cursor, queue: int) -> list[Step]:
+    def _spans(self, cursor: Cursor, queue: int) -> list[PositionRange]:
         """Return the samples of the batch that `queue` gives at `cursor`."""
-        return [Step(queue, cursor.done[queue], min(self.sizes[queue], self.totals[queue] - cursor.done[queue]))]
+        return [
+            PositionRange(queue, cursor.done[queue], min(self.sizes[queue], self.totals[queue] - cursor.done[queue]))
+        ]
 
 
 @dataclass(eq=False)
@@ -232,5 +234,7 @@ class PackSchedule(PerRankSchedule):
                 done[bucket] += taken * count
         return replace(cursor, step=cursor.step + steps, done=tuple(done), packs=tuple(packs))
 
-    def _spans(self, cursor: Cursor, queue: int) -> list[Step]:
-        return [Step(bucket, cursor.done[bucket], count) for bucket, count in self.layouts[queue].contents.items()]
+    def _spans(self, cursor: Cursor, queue: int) -> list[PositionRange]:
+        return [
+            PositionRange(bucket, cursor.done[bucket], count) for bucket, count in self.layouts[queue].contents.items()
+        ]

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.arguments import as_list, conform
-from ..core.settings import OrderSettings, Packing, grid_of
+from ..core.stage import OrderSettings
 from ..core.table import Table
+from ..core.tokens import Packing, patch_grid
 from ..errors import RecipeError
 from ..messages import format_list
 from ..order.hashing import Ints
@@ -51,7 +52,7 @@ def make_buckets(
         sizes = [len(table) if rows is None else len(rows) for *_, rows in groups]
         if quota < len(groups):
             raise RecipeError(
-                f"an epoch draws {quota} samples from {table.where_from()}, which has {len(groups)} "
+                f"an epoch draws {quota} samples from {table.origin_name()}, which has {len(groups)} "
                 f"{'groups of one bucket, weight and class' if weighted else 'buckets'}, so some would never be seen. "
                 "Raise its weight or epoch_size."
             )
@@ -94,7 +95,7 @@ def _groups(table: Table, source: int, by: Sequence[str]) -> dict[Label, Ints | 
 
 def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | None]:
     if table.shards is None:
-        raise RecipeError(f"shuffle(window=...) needs shards, and {table.where_from()} has none. Leave window out.")
+        raise RecipeError(f"shuffle(window=...) needs shards, and {table.origin_name()} has none. Leave window out.")
     edges: list[Ints | None] = []
     seen: set[int] = set()
     for rows in groups:
@@ -102,7 +103,7 @@ def _shard_edges(table: Table, groups: Sequence[Ints | None]) -> list[Ints | Non
         if shared := seen.intersection(codes.tolist()):
             raise RecipeError(
                 f"shuffle(window=...) needs each shard in one bucket, and {names[min(shared)]} of "
-                f"{table.where_from()} is in several, so it would be fetched again for each. "
+                f"{table.origin_name()} is in several, so it would be fetched again for each. "
                 "Bucket by stream and give a shard's samples one weight, or leave window out."
             )
         seen.update(codes.tolist())
@@ -160,14 +161,14 @@ def token_counts(packing: Packing, buckets: Sequence[Bucket], sources: Sequence[
     patch, counts = next(iter((packing.fields or {}).values()), None), []
     for bucket in buckets:
         value, part = bucket.label[-1], bucket.parts[0]
-        count = math.prod(grid_of(value, patch) or [0]) if isinstance(value, tuple) else value
+        count = math.prod(patch_grid(value, patch) or [0]) if isinstance(value, tuple) else value
         if not isinstance(count, int | float) or not 0 < count <= packing.max_tokens or count % 1:
             table = sources[part.source].table
             fault = f"is neither a number of tokens nor a shape that divides into patches of {patch}. Correct it"
             if isinstance(count, int | float) and count > packing.max_tokens:
                 fault = f"makes {count:,} tokens, more than max_tokens={packing.max_tokens:,}. Raise that"
             raise RecipeError(
-                f"pack: {table.keys(part.at(np.zeros(1, np.int64)))[0]} of {table.where_from()} has the "
+                f"pack: {table.keys(part.at(np.zeros(1, np.int64)))[0]} of {table.origin_name()} has the "
                 f"{packing.length!r} {label_text((value,))}, which {fault}, or filter such samples out."
             )
         counts.append(int(count))

@@ -7,13 +7,13 @@ from typing import Any
 from ..core.arguments import as_list
 from ..core.casting import Batching, CastStage
 from ..core.collation import Collation
-from ..core.finite import FiniteStage
-from ..core.settings import OrderSettings
 from ..core.stage import (
     BatchStage,
     CollateStage,
     Combiner,
     DeviceStage,
+    FiniteStage,
+    OrderSettings,
     OrderStage,
     RowsStage,
     SampleStage,

@@ -112,7 +112,7 @@ class Plan:
     def sizes(self) -> list[int]:
         """The batch size of each bucket, on one rank."""
         if not self.samples:
-            sources = ", ".join(built.table.where_from() for built in self.tables)
+            sources = ", ".join(built.table.origin_name() for built in self.tables)
             raise RecipeError(f"the pipe has no samples. Check its filters, split and weights ({sources}).")
         return buckets.batch_sizes(self.chain.order, self.order.buckets)
 

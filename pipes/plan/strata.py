@@ -38,7 +38,7 @@ def strata_of(table: Table) -> Strata | None:
     pairs, codes, sizes = np.unique(classes.astype(np.int64) << 32 | weights, return_inverse=True, return_counts=True)
     if len(pairs) > MAX_STRATA:
         raise RecipeError(
-            f"the samples of {table.where_from()} have {len(pairs):,} different weights and classes, and "
+            f"the samples of {table.origin_name()} have {len(pairs):,} different weights and classes, and "
             f"the limit is {MAX_STRATA:,}. Round them with derive."
         )
     strata = [(pair >> 32, Fraction(texts[pair & 0xFFFFFFFF])) for pair in pairs.tolist()]

@@ -13,7 +13,7 @@ from .. import __version__
 from ..core.context import TableContext
 from ..core.stage import Stage
 from ..core.table import AppliedSplit, Table
-from ..errors import RecipeError, warn, warnings_said
+from ..errors import RecipeError, emitted_warnings, warn
 from ..storage.cache.mapped import MappedTable, first_on_machine, open_table, write_table
 from ..storage.secrets import holds_secret, table_holds_secret
 
@@ -52,7 +52,9 @@ def _load(name: str, context: TableContext) -> Table | None:
     if (file := open_table(context.storage.cache, name)) is None:
         return None
     about = json.loads(file.data.schema.metadata[b"latentpipes"])
-    if not all(context.storage.each(lambda entry: context.storage.look(*entry[:2]) == entry[2], about["freshness"])):
+    if not all(
+        context.storage.each(lambda entry: context.storage.freshness_token(*entry[:2]) == entry[2], about["freshness"])
+    ):
         return None
     context.dropped = about["dropped"]
     context.exclusions.bad_keys.update(about["excluded_bad_keys"])
@@ -69,18 +71,18 @@ def _mapped(file: MappedTable, facts: dict[str, Any]) -> Table:
 def _build_and_store(name: str, context: TableContext, build: Callable[[], Table]) -> Table:
     storage, warnings = context.storage, list[str]()
     tokens: dict[tuple[str, str], object] = {}
-    storage.looks = tokens
-    previous = warnings_said.set(warnings)
+    storage.freshness_tokens = tokens
+    previous = emitted_warnings.set(warnings)
     try:
         table = build()
     finally:
-        storage.looks = None
-        warnings_said.reset(previous)
+        storage.freshness_tokens = None
+        emitted_warnings.reset(previous)
     if len(table) < LARGE or context.bad_files.num_tolerated:
         return table
     try:
         for root in (table.origin, *table.roots.values()):
-            storage.check_outside(root)
+            storage.check_cache_outside(root)
     except RecipeError:
         return table
     facts = {fact: getattr(table, fact) for fact in _FACTS}

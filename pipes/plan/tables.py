@@ -77,7 +77,7 @@ def _build(
         _build(inner, stages, found, policy, pinned)
     if isinstance(source := chain.source, Source):
         storage = pinned.enter_context(source.storage.pinning())
-        exclusions = Exclusions([line for stage in stages for line in stage.excused(source.storage, first)])
+        exclusions = Exclusions([line for stage in stages for line in stage.excluded_reports(source.storage, first)])
         context = TableContext(storage, tables_of, first, source.stage_name(), replace(policy), exclusions)
         arguments = repeatable([source, *chain.table])
         num_done = max(len(arguments) - 1, 0)

@@ -49,7 +49,7 @@ class Storage:
         self._derived: LruCache[tuple[str, str], File] = LruCache()
         self._handles: LruCache[str, File] = LruCache()
         self._pins: tuple[FileVersions, ...] = ()
-        self.looks: dict[tuple[str, str], object] | None = None  # if set, records everything accessed
+        self.freshness_tokens: dict[tuple[str, str], object] | None = None  # if set, records everything accessed
 
     @classmethod
     def current(cls, *settings: Any) -> "Storage":
@@ -123,8 +123,8 @@ class Storage:
         return self._check_pins(path, file)
 
     def _check_pins(self, path: str, file: File) -> File:
-        if self.looks is not None:
-            self.looks["version", path] = file.version
+        if self.freshness_tokens is not None:
+            self.freshness_tokens["version", path] = file.version
         if file.checked_against != (path, self._pins):  # a handle is for one version, so one check is enough
             for pins in self._pins:
                 pins.check(path, file)
@@ -139,7 +139,7 @@ class Storage:
         file.fetch_whole()
         return file
 
-    def look(self, kind: str, path: str) -> object:
+    def freshness_token(self, kind: str, path: str) -> object:
         """Return a value that stays equal while a file's "version", a folder's "names" or what a path "is" does."""
         if kind == "is":
             if self.is_file(path):
@@ -157,10 +157,10 @@ class Storage:
         return hashlib.sha256(ascii((listing.files, listing.folders)).encode()).hexdigest()
 
     def _record_token(self, kind: str, path: str) -> None:
-        if self.looks is not None and (kind, path) not in self.looks:
-            self.looks[kind, path] = math.nan  # NaN equals nothing, so it counts as changed
+        if self.freshness_tokens is not None and (kind, path) not in self.freshness_tokens:
+            self.freshness_tokens[kind, path] = math.nan  # NaN equals nothing, so it counts as changed
             with suppress(StorageError):
-                self.looks[kind, path] = self.look(kind, path)
+                self.freshness_tokens[kind, path] = self.freshness_token(kind, path)
 
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
         """Return the names of the files and of the folders in `path`, unsorted. Both are empty if it is no folder."""
@@ -249,11 +249,11 @@ class Storage:
             file = self._derived[key] = DerivedFile(self.cache, source, tag, make, size)
         return file
 
-    def remembered(self, name: str) -> bytes | None:
+    def load_note(self, name: str) -> bytes | None:
         """Return the note last saved under `name` in the cache, or None if it was evicted or damaged."""
         return read_note(self.cache, name)
 
-    def remember(self, name: str, data: bytes) -> None:
+    def save_note(self, name: str, data: bytes) -> None:
         """Cache a small result that is costly to compute, unless it contains a secret or does not fit."""
         if not holds_secret(data):
             write_note(self.cache, name, data)
@@ -271,7 +271,7 @@ class Storage:
     def cache_dir(self) -> str:
         return self.cache.root
 
-    def room_for(self, file: File) -> int:
+    def cache_bytes_for(self, file: File) -> int:
         """Return the number of bytes that all of `file` would take in the cache."""
         return file.size if file.remote and self._settings[1] is not None else 0
 
@@ -279,7 +279,7 @@ class Storage:
         """Raise at start-up if `cache_limit` is below the `size` bytes that `what` needs at once."""
         self.cache.require_room(size, what)
 
-    def check_outside(self, root: str) -> None:
+    def check_cache_outside(self, root: str) -> None:
         """Raise if the cache is inside the dataset folder `root`. The default cache may be inside the home folder."""
         if paths.is_url(root):
             return

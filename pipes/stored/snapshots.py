@@ -20,7 +20,7 @@ _SINCE_FORMAT_2 = ("records", "names")
 def source_entry(name: str | None, table: Table, digests: Sequence[object], contents: object) -> dict[str, Any]:
     """Return what a snapshot records of a source. "keys" names the file with its key hashes."""
     digest = short_digest([*digests, len(table), *filter(None, [contents])])
-    return {"name": name, "origin": table.where_from(), "size": len(table), "keys": f"keys-{digest}"}
+    return {"name": name, "origin": table.origin_name(), "size": len(table), "keys": f"keys-{digest}"}
 
 
 @dataclass(frozen=True)

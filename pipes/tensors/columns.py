@@ -101,7 +101,7 @@ class ShardRowsColumn(Column):
     def _expand(self) -> list[Any]:
         items: list[Any] = [None] * self.length
         for ref, (positions, rows) in self.shards:
-            for position, row in zip(positions, map(ref.row_taker(), rows), strict=True):
+            for position, row in zip(positions, map(ref.row_getter(), rows), strict=True):
                 items[position], row.stage, row.checked = row, self.stage, self.checked
         return items
 

@@ -79,7 +79,7 @@ def to_checked(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 @contextmanager
-def naming(field: str) -> Iterator[None]:
+def name_overflow_errors(field: str) -> Iterator[None]:
     """Put the name of `field` in the message of an overflow inside the block."""
     try:
         yield

@@ -32,14 +32,14 @@ def plain_numeral(text: str, decimal: str | None = None) -> str:
     with_point, with_comma = _WITH_POINT.fullmatch(numeral), _WITH_COMMA.fullmatch(numeral)
     if with_point and with_comma:
         if decimal is None and "," in numeral:
-            raise ValueError(two_readings(numeral))
+            raise ValueError(describe_ambiguity(numeral))
         with_point = None if decimal == "," else with_point
     if not with_point and not with_comma:
         raise ValueError(f"{text!r:.60} is no number. Correct it")
     return numeral.translate(_FROM_POINT if with_point else _FROM_COMMA).removeprefix("+")
 
 
-def two_readings(numeral: str) -> str:
+def describe_ambiguity(numeral: str) -> str:
     """Describe a numeral whose one mark may be a decimal mark or a thousands separator."""
     whole, fraction = re.sub("[.,]", "", numeral), numeral.replace(",", ".")
     return f"{numeral!r} may be {whole} or {fraction}. Read the manifest with `decimal='.'` or `decimal=','`"

@@ -99,7 +99,7 @@ class Ref(Lazy):
         shape[dim], strides[dim] = length, strides[dim] * step
         return self.restrided(skip, tuple(shape), tuple(strides))
 
-    def row_taker(self) -> Callable[[Any], "Ref"]:
+    def row_getter(self) -> Callable[[Any], "Ref"]:
         """Return a function that maps a row number to that row. It runs once per sample, so it must be cheap."""
         file, offset, dtype, stage, checked = self.file, self.offset, self.dtype, self.stage, self.checked
         count, shape = self.shape[0] if self.shape else 0, self.shape[1:]
@@ -173,7 +173,7 @@ class Unreadable(Ref):
     def restrided(self, skip: int, shape: Shape, strides: Shape) -> Ref:
         return Unreadable(self.file, shape, self.cause, self.stage)
 
-    def row_taker(self) -> Callable[[Any], Ref]:
+    def row_getter(self) -> Callable[[Any], Ref]:
         return lambda row: self.restrided(0, self.shape[1:], ())
 
     @classmethod

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import latentpipes as lp
-from latentpipes.cli.source import split
+from latentpipes.cli.source import split_words
 from latentpipes.synth import synthesize
 from tests.checking import faults
 
@@ -49,7 +49,7 @@ def test_overrides_are_typed_and_paths_stay_as_typed():
         "i=~",
     ]
     expected = {"a": 1, "b": 0.5, "c": None, "d": ["x", 2], "e": "007", "f": "a #b: c", "g": "1"}
-    assert split(words) == ("./a=b.yaml", expected | {"h": "https://h/?x=1", "i": "~"})
+    assert split_words(words) == ("./a=b.yaml", expected | {"h": "https://h/?x=1", "i": "~"})
 
 
 def test_run_reports_the_batch_and_the_profile(cli, dataset):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import latentpipes as lp
-from latentpipes.execute.shared_memory import Memory, Pool
+from latentpipes.execute.shared_memory import BatchMemory, SlotPool
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems use torch's shared memory")
@@ -118,7 +118,7 @@ def test_the_pool_shrinks_after_kept_batches_are_let_go(pipe):
 
 
 def test_slots_never_overlap_or_cross_a_segment():
-    pool = Pool(Memory(2), 1)
+    pool = SlotPool(BatchMemory(2), 1)
     sizes = [40_000, 1 << 27, 50_000, 1 << 28, (1 << 30) + 1, 40_000, 3 << 27]  # untouched, so they cost nothing
     tensors = [pool.allocate((size,), torch.uint8) for size in sizes]
     for number, tensor in enumerate(tensors):

@@ -135,7 +135,7 @@ def test_a_slurm_array_shares_the_work(tasks, data, out, monkeypatch):
         ranks.append((report.rank, report.world_size))
     assert ranks == [(rank, 3 * tasks) for rank in range(3 * tasks)] and sorted(encoder.seen) == list(range(10))
     monkeypatch.setenv("SLURM_ARRAY_TASK_MAX", "9")
-    with pytest.raises(lp.RecipeError, match="Slurm array.*world_size"):
+    with pytest.raises(lp.RecipeError, match=r"Slurm array.*world_size"):
         run(clips(data), double, out)
     assert run(clips(data), double, out, world_size=1).world_size == 1
 

@@ -148,7 +148,7 @@ def test_a_disk_that_takes_no_more(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         with pytest.raises(StorageError, match="cache_dir"):
             shards.get("a", size=0)
-        Storage(cache_dir=shards.cache).remember("note", bytes(9000))
+        Storage(cache_dir=shards.cache).save_note("note", bytes(9000))
 
     assert run_all(full) == [0]
     assert not entries(shards.cache)
@@ -199,21 +199,21 @@ def test_a_limit_below_one_shard(tmp_path, size):
 
 def test_notes(tmp_path):
     storage = Storage(cache_dir=tmp_path, cache_limit="1MB")
-    assert storage.remembered("n") is None
+    assert storage.load_note("n") is None
     for data in (b"first", b"", content("n")):
-        storage.remember("n", data)
-        assert Storage(cache_dir=tmp_path).remembered("n") == data
+        storage.save_note("n", data)
+        assert Storage(cache_dir=tmp_path).load_note("n") == data
     flip(*entries(tmp_path))
-    assert storage.remembered("n") is None
-    storage.remember("large", bytes(2_000_000))
-    assert storage.remembered("large") is None
+    assert storage.load_note("n") is None
+    storage.save_note("large", bytes(2_000_000))
+    assert storage.load_note("large") is None
 
 
 def test_a_cache_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     storage = Storage(cache_dir=tmp_path / "file" / "cache")
-    storage.remember("n", b"x")
-    assert storage.remembered("n") is None
+    storage.save_note("n", b"x")
+    assert storage.load_note("n") is None
     with pytest.raises(StorageError, match="cache_dir"):
         storage.derived(MemoryFile("a", b"a"), "raw", lambda out: None)
 
@@ -223,6 +223,6 @@ def test_a_cache_inside_the_dataset_is_refused(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "data")
     for inside in ("data", "data/cache", "link/cache"):
         with pytest.raises(RecipeError, match="inside the dataset"):
-            Storage(cache_dir=tmp_path / inside).check_outside(str(tmp_path / "data"))
+            Storage(cache_dir=tmp_path / inside).check_cache_outside(str(tmp_path / "data"))
     for outside in (".", "data2"):
-        Storage(cache_dir=tmp_path / outside).check_outside(str(tmp_path / "data"))
+        Storage(cache_dir=tmp_path / outside).check_cache_outside(str(tmp_path / "data"))

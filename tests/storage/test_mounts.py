@@ -121,9 +121,9 @@ def test_the_home_folder_may_hold_the_usual_cache(tmp_path, monkeypatch):
     for name in ("LATENTPIPES_CACHE_DIR", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     for root in (tmp_path / "me", tmp_path):
-        Storage().check_outside(str(root))
+        Storage().check_cache_outside(str(root))
     with pytest.raises(RecipeError, match="inside the dataset"):
-        Storage(cache_dir=tmp_path / "me/cache").check_outside(str(tmp_path / "me"))
+        Storage(cache_dir=tmp_path / "me/cache").check_cache_outside(str(tmp_path / "me"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "me/data/cache"))
     with pytest.raises(RecipeError, match="inside the dataset"):
-        Storage().check_outside(str(tmp_path / "me/data"))
+        Storage().check_cache_outside(str(tmp_path / "me/data"))

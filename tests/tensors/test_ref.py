@@ -46,7 +46,7 @@ def test_any_view_slice_row_and_cast(seed):
         assert_same(out, torch.stack([tensor, tensor]).to(out.dtype))
         if tensor.dim() and len(tensor):
             row = rng.randrange(len(tensor))
-            assert_same(ref.row_taker()(row).tensor(), tensor[row])
+            assert_same(ref.row_getter()(row).tensor(), tensor[row])
 
 
 def test_ranges_are_exactly_what_is_read(tmp_path):

@@ -94,7 +94,7 @@ def _unpack(file: ColumnFile, part: int, names: Sequence[str], out: BinaryIO) ->
 
 def _cell(arrays: Sequence[Array], row: int) -> Reading[Any]:
     if arrays[0].whole is not None:
-        return arrays[0].whole.row_taker()(row)
+        return arrays[0].whole.row_getter()(row)
     value = yield from arrays[0].cell(row)
     if len(arrays) == 1:
         return value

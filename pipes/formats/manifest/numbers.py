@@ -17,7 +17,7 @@ from ...core.context import TableContext
 from ...core.table import LINE, MANIFEST, TEXT, Table
 from ...errors import RecipeError, SampleError
 from ...storage import paths
-from ...tensors.numerals import decimal_marks, plain_numeral, two_readings
+from ...tensors.numerals import decimal_marks, describe_ambiguity, plain_numeral
 from . import DECIMAL_COMMA
 
 # Metadata keys of a column that `join` added: the prefix of its MANIFEST and LINE columns, and the manifest's folder.
@@ -39,14 +39,14 @@ def numerals(table: Table, name: str, context: TableContext) -> tuple[Table, pa.
     if causes and plain.null_count == len(plain) and all("no number" in cause for cause in causes.values()):
         row, cause = next(iter(causes.items()))
         raise RecipeError(f"{context.stage}: {name} cannot be tested or used as numbers. {where(row)}: {cause}.")
-    gone = table.gone()
+    gone = table.drop_mask()
     rows = np.array([row for row in causes if not gone[row]], np.int64)
     errors = [
         SampleError(f"in {name!r}, {causes[row]}.", file=where(row), kind="dtype", key=key)
         for row, key in zip(rows.tolist(), table.keys(rows), strict=True)
     ]
-    context.refuse(errors, f"cells of {name!r} cannot be read as numbers")
-    return table.marked(np.isin(np.arange(len(table)), rows)), plain
+    context.reject(errors, f"cells of {name!r} cannot be read as numbers")
+    return table.mark_dropped(np.isin(np.arange(len(table)), rows)), plain
 
 
 def require_clear_numbers(table: Table, names: Iterable[str]) -> None:
@@ -86,7 +86,7 @@ def _normalised(column: pa.Array, decimal_comma: bool) -> tuple[pa.Array, dict[i
     causes: dict[int, str] = {}
     for code, text in enumerate(texts):
         if re.match(_AMBIGUOUS, text.strip()) and decimal not in text:
-            causes[code] = two_readings(text.strip())
+            causes[code] = describe_ambiguity(text.strip())
         elif text.strip():
             try:
                 plain[code] = plain_numeral(text, decimal)

@@ -28,7 +28,7 @@ def check_shard(storage: Storage, folder: str, shard: Shard) -> int:
         head = next(_unpacked(file, shard), b"") if packed else file.read(0, 4)
         if count := int.from_bytes(head[:4], "little"):
             raise _mismatch(file, f"holds {count:,} samples", "0")
-    return shard.raw_bytes if packed else storage.room_for(file)
+    return shard.raw_bytes if packed else storage.cache_bytes_for(file)
 
 
 def open_shard(storage: Storage, folder: str, shard: Shard, *, verify: str | None = None) -> File:

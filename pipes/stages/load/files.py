@@ -7,8 +7,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from ...core.arguments import as_list, call
-from ...core.content import Keys, select_keys
-from ...core.names import is_glob, matching
+from ...core.names import Keys, is_glob, matching, select_keys
 from ...core.optional import skips_absent_files
 from ...core.rows import ABSENT, Rows, per_sample
 from ...core.stage import Declaration, Fields, RowsStage

@@ -26,7 +26,7 @@ ReportFields = str | Mapping[str, str] | None
 FramingReport = dict[str, Any]
 
 
-def fit_for(size: Size | None, mode: ResizeMode) -> ResizeSpec | None:
+def resize_spec_for(size: Size | None, mode: ResizeMode) -> ResizeSpec | None:
     if size is None:
         return None
     size = (size, size) if isinstance(size, int) else size
@@ -80,7 +80,7 @@ class Framed(RowsStage):
         with suppress(RecipeError):  # "256" is a number, not a column
             object.__setattr__(self, "size", conform(self.size, Size | None, "size"))
         if not self.size_columns():
-            fit_for(self.size, self.mode)  # type: ignore[arg-type]
+            resize_spec_for(self.size, self.mode)  # type: ignore[arg-type]
         covers = self.size is not None and self.mode == "cover"
         self.require(self.crop == "center" or covers, "a crop needs a size, and mode='cover'")
         self.require(0 <= self.flip <= 1, "flip is a probability, between 0 and 1")
@@ -107,9 +107,9 @@ class Framed(RowsStage):
                 sizes = counts_in(rows, names[0], last=2)
             else:
                 sizes = list(zip(*(counts_in(rows, name) for name in names), strict=True))
-            fits = [fit_for(size, self.mode) for size in sizes]
+            fits = [resize_spec_for(size, self.mode) for size in sizes]
         else:
-            fits = [fit_for(self.size, self.mode)] * len(rows)  # type: ignore[arg-type]
+            fits = [resize_spec_for(self.size, self.mode)] * len(rows)  # type: ignore[arg-type]
         if self.crop == "random":
             offsets = [(rng.uniform(), rng.uniform()) for rng in rows.rngs("crop")]
             fits = [fit and replace(fit, place=offset) for fit, offset in zip(fits, offsets, strict=True)]

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...core.arguments import as_list
-from ...core.content import Keys
-from ...core.names import is_glob, matching
+from ...core.names import Keys, is_glob, matching
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, RowsStage
 from ...errors import SampleError

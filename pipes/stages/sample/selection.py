@@ -125,7 +125,7 @@ def _options(rows: Rows, group: Fields) -> list[Sequence[tuple[int | str, Any]]]
 def _items(name: str, value: Any) -> Sequence[Any]:
     value = from_numpy(value)
     if isinstance(value, Ref) and value.shape:
-        return list(map(value.row_taker(), range(value.shape[0])))
+        return list(map(value.row_getter(), range(value.shape[0])))
     if isinstance(value, TENSORS) and value.shape:
         return list(materialize(value))
     if isinstance(value, list | tuple):

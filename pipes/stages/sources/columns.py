@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from ...core.arguments import as_list
-from ...core.content import Keys
 from ...core.context import TableContext
 from ...core.identity import content_digest, with_keys
 from ...core.listing import expand
-from ...core.names import is_glob, matching
+from ...core.names import Keys, is_glob, matching
 from ...core.stage import Fields
 from ...core.table import Table
 from ...errors import RecipeError, SampleError
@@ -44,7 +43,7 @@ class _ColumnRows(ShardSource):
         table = self._shard_table(context, self.to)
         if self.key is None or not table.contents:
             return table
-        return with_keys(context.keyed(table, self.key), (), ())
+        return with_keys(context.with_key_column(table, self.key), (), ())
 
     def _list(self, context: TableContext, root: str) -> tuple[str, Sequence[str]]:
         storage = context.storage
@@ -67,7 +66,7 @@ class _ColumnRows(ShardSource):
         content = content_digest(storage, file) if self.key is None else 0
         large = [column for stored_as in parsed.large.values() for column in stored_as]
         unpacked = [parsed.unpacked_size(part, large) for part in range(len(parsed.counts))] if large else []
-        total, fetched = parsed.edges[-1], storage.room_for(file)
+        total, fetched = parsed.edges[-1], storage.cache_bytes_for(file)
         if not any(unpacked):
             return ShardIndex([total], [fetched], content, file.stamp, columns=columns)
         sizes = [size + fetched * count // max(total, 1) for size, count in zip(unpacked, parsed.counts, strict=True)]

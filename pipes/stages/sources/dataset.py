@@ -8,8 +8,7 @@ import pyarrow as pa
 from torch.utils.data import Dataset
 
 from ...core.context import TableContext
-from ...core.functions import call_each
-from ...core.importing import import_object
+from ...core.functions import call_each, import_object
 from ...core.rows import Rows
 from ...core.shards import shard_columns
 from ...core.stage import Declaration, RowsStage, Source

@@ -160,7 +160,7 @@ class ReadManifest(ManifestOptions, Source):
             manifests = table.stored(MANIFEST)
             folders = [path_text.parent(path_text.join(table.origin, name)) for name in table.codes(MANIFEST)[1]]
             table = table.with_column(self.folder_to, pa.DictionaryArray.from_arrays(manifests.indices, folders))
-        return with_keys(table if self.key is None else context.keyed(table, self.key), path_columns, content)
+        return with_keys(table if self.key is None else context.with_key_column(table, self.key), path_columns, content)
 
     def with_captions(self, names: Sequence[str]) -> Self | None:
         unread = self.columns is not None and not set(names) & set(self.columns)

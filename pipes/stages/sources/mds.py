@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from ...core.content import Keys
 from ...core.context import TableContext
 from ...core.identity import content_digest
+from ...core.names import Keys
 from ...core.table import Table
 from ...errors import SampleError
 from ...formats import mds

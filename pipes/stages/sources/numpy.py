@@ -12,8 +12,8 @@ import pyarrow as pa
 import torch
 
 from ...core.arguments import as_list
-from ...core.content import Keys, select_keys
 from ...core.context import TableContext
+from ...core.names import Keys, select_keys
 from ...core.shards import ShardRows, shard_columns
 from ...core.stage import Fields
 from ...core.table import Table
@@ -125,7 +125,7 @@ class NumpyRows(TensorRows):
             table = replace(table, row_columns={**table.row_columns, column: "row"})
         if len(found) == len(counts):
             return table
-        return table.marked(np.repeat([name not in found for name in counts], list(counts.values())))
+        return table.mark_dropped(np.repeat([name not in found for name in counts], list(counts.values())))
 
     def _sidecar_name(self, name: str, pattern: str) -> str:
         """Return the sidecar file of the shard `name`. It is in the same folder, unless the patterns name folders."""

@@ -158,24 +158,24 @@ class PrecomputedRows(Source):
         for output in outputs:
             left_out = [*table.keys(np.flatnonzero(output.bad)), *layout.about(output.samples)["refused"]]
             context.exclusions.bad_keys |= excluded.intersection(left_out)
-            if count := int((output.bad & ~table.gone()).sum()):
+            if count := int((output.bad & ~table.drop_mask()).sum()):
                 context.dropped += count
                 warn(f"Left out {format_count(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")
-            table = table.marked(output.bad)
+            table = table.mark_dropped(output.bad)
         for output in outputs:
             for mask, what in (
                 (output.listed < 0, f"entry in {output.folder}, which was made from other samples"),
                 (output.found < 0, f"result in {output.folder}, whose precompute is not finished"),
             ):
                 if self.missing == "drop":
-                    table = context.lacking(table, mask, what, "drop", str)
+                    table = context.handle_missing(table, mask, what, "drop", str)
                     continue
                 cause, file = "{} has no {}. Run it again, or pass missing='drop'.", str(output.folder)
-                lacking = table.keys(np.flatnonzero(mask & ~table.gone()))
+                lacking = table.keys(np.flatnonzero(mask & ~table.drop_mask()))
                 errors = [SampleError(cause.format(key, what), file=file, kind="missing", key=key) for key in lacking]
-                context.refuse(errors, f"of {len(table):,} samples have no {what}")
-                table = table.marked(mask)
-        return np.flatnonzero(~table.gone())
+                context.reject(errors, f"of {len(table):,} samples have no {what}")
+                table = table.mark_dropped(mask)
+        return np.flatnonzero(~table.drop_mask())
 
 
 def _columns(number: int) -> tuple[str, str]:

@@ -94,7 +94,7 @@ class ShardSource(Source):
             contents={name: index.content for name, index in indexes.items()},
         )
         if self.unpacks and any(table.cached_bytes):
-            context.storage.check_outside(root)
+            context.storage.check_cache_outside(root)
         columns = {name: index.columns for name, index in indexes.items() if index.columns is not None}
         table = with_small_columns(table, columns, counts)
         if len(table.cached_bytes) == len(indexes):
@@ -119,7 +119,7 @@ class _IndexCache(NamedTuple):
         index = ShardIndex(*fields)
         if columns_key is None:
             return index
-        if (data := self.storage.remembered(columns_key)) is None:
+        if (data := self.storage.load_note(columns_key)) is None:
             return None
         reader = pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False))
         return index._replace(columns=reader.read_all())
@@ -133,15 +133,15 @@ class _IndexCache(NamedTuple):
             with pa.ipc.new_stream(out := pa.BufferOutputStream(), index.columns.schema) as writer:
                 writer.write_table(index.columns)
             with suppress(RecipeError):
-                self.storage.check_outside(self.root)
-                self.storage.remember(columns_key, bytes(out.getvalue()))
+                self.storage.check_cache_outside(self.root)
+                self.storage.save_note(columns_key, bytes(out.getvalue()))
         self.notes[name] = list(index._replace(columns=columns_key))
 
 
 def with_small_columns(table: Table, columns: Mapping[str, pa.Table], counts: Mapping[str, int]) -> Table:
     """Add the `columns` of each shard, which has `counts` rows. A shard that lacks a column gets nulls there."""
     for name in dict.fromkeys(name for part in columns.values() for name in part.column_names):
-        where = table.where_from()
+        where = table.origin_name()
         if name in (*table.names, KEY, *HIDDEN):
             raise RecipeError(f"{where}: the table needs the name {name!r}. Rename that column with `columns`.")
         pieces = {x: part[name] if name in part.column_names else pa.nulls(counts[x]) for x, part in columns.items()}

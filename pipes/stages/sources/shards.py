@@ -69,7 +69,7 @@ class TensorRows(ShardSource):
                 errors.append(
                     SampleError(cause, file=paths.redact(paths.join(root, name)), kind="missing_key", key=name)
                 )
-        context.refuse(errors)
+        context.reject(errors)
         return indexes
 
     def _content(self, file: File) -> Any:
@@ -90,7 +90,7 @@ class TensorRows(ShardSource):
             raise SampleError(cause, file=file.path, kind="index")
         if count > file.size and all(0 in getattr(content[key], "shape", ()) for key in lengths):
             raise file.bad(f"it claims {count:,} rows without a value in any, so it is damaged. Write it again.")
-        return ShardIndex([count], [storage.room_for(file)], keys=sorted(lengths))
+        return ShardIndex([count], [storage.cache_bytes_for(file)], keys=sorted(lengths))
 
 
 def row_count(value: Any) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.columns import to_arrow
 from ...core.context import TableContext
-from ...core.importing import import_object
+from ...core.functions import import_object
 from ...core.stage import Fields, Source
 from ...core.table import Table
 from ...storage.paths import PathLike

@@ -57,7 +57,10 @@ class TarRows(Source):
 
             def read(name: str) -> tuple[pa.Table, int]:
                 file = storage.open(paths.join(root, name))
-                found = _samples(name, tar.read_members(storage, file), file.path, skipped), storage.room_for(file)
+                found = (
+                    _samples(name, tar.read_members(storage, file), file.path, skipped),
+                    storage.cache_bytes_for(file),
+                )
                 notes[name] = file.identity
                 return found
 
@@ -68,7 +71,7 @@ class TarRows(Source):
                 return _samples(name, [(member, 1 << 62, 1) for member, _, _ in known], name, []), 0
 
             found = context.readable(names, read, recall)
-        context.pass_over(sorted(skipped, key=str))
+        context.reject_skipped(sorted(skipped, key=str))
         self.require(found or context.bad_files.collected, f"no tar under {paths.redact(root)} can be read")
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]
         data = pa.concat_tables(tables, promote_options="default")
@@ -91,7 +94,7 @@ class TarRows(Source):
             def file(row: int, member: str = member, table: Table = table) -> str:
                 return f"{paths.redact(root)}/{table.keys(np.array([row]))[0]}.{member}"
 
-            table = context.lacking(table, absent, f"{member} member", self.missing, file)
+            table = context.handle_missing(table, absent, f"{member} member", self.missing, file)
         return table
 
     def _tars(self, context: TableContext) -> tuple[str, list[str]]:

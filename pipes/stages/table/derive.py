@@ -9,8 +9,7 @@ from typing import Any
 
 from ...core.columns import typed_column
 from ...core.context import TableContext
-from ...core.functions import seeded_for_table
-from ...core.importing import as_function
+from ...core.functions import as_function, seeded_for_table
 from ...core.stage import Declaration, TableStage
 from ...core.table import CHUNK, GROUP, HIDDEN, KEY, TEXT, Table
 from ...errors import RecipeError, SampleError, add_note
@@ -96,7 +95,7 @@ class Derive(TableStage):
         require_clear_numbers(
             table, [name for _, name, spec, _ in specs if name and _NUMBER_SPEC.fullmatch(spec or "")]
         )
-        derive, errors, gone = as_function(self.fn or self._derive), {}, table.gone()
+        derive, errors, gone = as_function(self.fn or self._derive), {}, table.drop_mask()
 
         def results() -> Iterator[Any]:
             for row, given in enumerate(self._arguments(table)):

@@ -46,11 +46,11 @@ class Exclude(TableStage):
                 line["paths"] = [name, paths.normalize(name), paths.normalize(paths.join(paths.parent(report), name))]
         return lines
 
-    def excused(self, storage: Storage, source: int) -> list[dict[str, Any]]:
+    def excluded_reports(self, storage: Storage, source: int) -> list[dict[str, Any]]:
         return [line for line in self._lines(storage) if line.get("source") in (None, source)]
 
     def apply(self, table: Table, context: TableContext) -> Table:
-        lines = self.excused(context.storage, context.source)
+        lines = self.excluded_reports(context.storage, context.source)
         excluded = rows_named(table, [line for line in lines if line.get("kind") != "duplicate"])
         repeated = np.flatnonzero(rows_named(table, [line for line in lines if line.get("kind") == "duplicate"]))
         _, firsts = np.unique(np.array(table.keys(repeated), str), return_index=True)
@@ -58,7 +58,7 @@ class Exclude(TableStage):
         bad_keys = context.exclusions.bad_keys
         if excluded.any() or bad_keys:
             earlier = f" Errors at start-up that it silences: {len(bad_keys):,}." if bad_keys else ""
-            warn(f"Left out {excluded.sum():,} samples of {table.where_from()} that {self.describe()} names.{earlier}")
+            warn(f"Left out {excluded.sum():,} samples of {table.origin_name()} that {self.describe()} names.{earlier}")
         return table.keep(~excluded)
 
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
@@ -74,7 +74,7 @@ class Exclude(TableStage):
             table = filled[0][0]
             self.require(
                 False,
-                f"it names no sample. It lists {lines[0]['key']!r}, and the samples of {table.where_from()} have keys "
+                f"it names no sample. It lists {lines[0]['key']!r}, and the samples of {table.origin_name()} have keys "
                 f"such as {table.key(0)!r}. List their keys or paths, or leave exclude out",
             )
 

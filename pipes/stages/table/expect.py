@@ -40,5 +40,5 @@ class Expect(TableStage):
         if table.complete:
             file = paths.redact(paths.normalize(self.index))
             cause += " Restore the data that is missing, or correct the index."
-            context.refuse([SampleError(cause, file=file, kind="index", key=paths.basename(file))])
+            context.reject([SampleError(cause, file=file, kind="index", key=paths.basename(file))])
         return table

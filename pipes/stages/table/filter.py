@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 
 from ...core.arguments import as_list, conform
 from ...core.context import TableContext
-from ...core.functions import seeded_for_table
-from ...core.importing import as_function
+from ...core.functions import as_function, seeded_for_table
 from ...core.stage import Declaration, RowsStage, TableStage
 from ...core.table import TEXT, Mask, Table
 from ...errors import RecipeError
@@ -68,7 +67,7 @@ class Filter(TableStage):
         else:
             for stage in earlier:
                 if callable(self.where) or (stage.declare().needs_values and stage.declare().writes_more):
-                    raise self.cannot_see(stage)
+                    raise self.ordering_error(stage)
         super().check_follows(earlier)
 
     def apply(self, table: Table, context: TableContext) -> Table:

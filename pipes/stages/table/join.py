@@ -64,7 +64,7 @@ class Join(ManifestOptions, TableStage):
         if isinstance(self.path, AnyPipe):
             other, *more = context.tables_of(self.path)
             self.require(not more, "a mix has a table for each source. Join each of them, and mix afterwards")
-            other_name = other.where_from()
+            other_name = other.origin_name()
             names = other.names if self.columns is None else list(self.columns)
             names = [*names, *(other.row_columns[name] for name in names if name in other.row_columns)]
         else:
@@ -83,7 +83,7 @@ class Join(ManifestOptions, TableStage):
             )
             if len(other) != len(table):
                 cause = (
-                    f"it has {len(other):,} records, and {table.where_from()} has {len(table):,}. "
+                    f"it has {len(other):,} records, and {table.origin_name()} has {len(table):,}. "
                     "They are paired by line, so make them match."
                 )
                 raise SampleError(cause, file=other_name, kind="index", stage=context.stage)
@@ -172,13 +172,15 @@ class Join(ManifestOptions, TableStage):
         key: str,
     ) -> tuple[Table, pa.Array]:
         """Return the table with the samples that lack a record marked, and each sample's row in `other`."""
-        context.refuse(self._repeats(other, theirs), "keys are duplicated")
+        context.reject(self._repeats(other, theirs), "keys are duplicated")
         if context.bad_files.is_collecting and table.complete:
-            context.refuse(self._orphans(other, theirs, ours))
+            context.reject(self._orphans(other, theirs, ours))
         indices = pc.index_in(ours, value_set=theirs, skip_nulls=True)
         absent = np.asarray(indices.is_null())
         fix = f"Add it, or `derive` a column whose values are spelled as {key!r} is there"
-        return context.lacking(table, absent, f"record in {other_name}", self.missing, table.where, if_all=fix), indices
+        return context.handle_missing(
+            table, absent, f"record in {other_name}", self.missing, table.where, if_all=fix
+        ), indices
 
     def _repeats(self, other: Table, keys: pa.Array) -> list[SampleError]:
         errors = []

@@ -95,7 +95,7 @@ class Pair(TableStage):
         if self.optional and 0 < len(table) == table.stored(columns[0]).null_count:
             self._require_some(table, context, columns)
         if context.bad_files.is_collecting and table.complete:
-            context.refuse(self._orphans(table, context, columns))
+            context.reject(self._orphans(table, context, columns))
         return table
 
     def _require_some(self, table: Table, context: TableContext, columns: Sequence[str]) -> None:
@@ -111,7 +111,7 @@ class Pair(TableStage):
 
     def _require_stripped(self, table: Table, suspect: Mask) -> None:
         """Raise if `strip` does not fit the name of one of the `suspect` samples."""
-        suspect = suspect & ~table.gone()
+        suspect = suspect & ~table.drop_mask()
         for field in as_list(self.field):
             fits = pc.ends_with(table.text(field), self.strip, ignore_case=True).fill_null(True)
             suspect &= ~np.asarray(fits)
@@ -168,7 +168,7 @@ class Pair(TableStage):
             return table.with_column(to, pc.if_else(pa.array(absent), pa.scalar(None, TEXT), names), root)
         what = self.to if self.to.endswith("file") else f"{self.to} file"
         fix = "Add it, or correct the root or the extensions (`strip` is the old one, `suffix` the new)"
-        paired = context.lacking(table, absent, what, self.missing, file, fails_later=True, if_all=fix)
+        paired = context.handle_missing(table, absent, what, self.missing, file, fails_later=True, if_all=fix)
         return paired.with_column(to, names, root)
 
     def _pair_lists(self, table: Table, context: TableContext, field: str) -> tuple[Table, list[str]]:
@@ -191,7 +191,7 @@ class Pair(TableStage):
             found = [old or new for old, new in zip(found, more, strict=True)]
         if not self.every:
             errors = {}
-            for row in rows_where(np.array([len(names) > 1 for names in found], bool) & ~table.gone()):
+            for row in rows_where(np.array([len(names) > 1 for names in found], bool) & ~table.drop_mask()):
                 cause = f"it has {len(found[row])} {self.to} files: {paths.redact(format_list(found[row], 3))}."
                 fix = "Remove the stale ones, narrow the pattern, or pass every=True."
                 errors[row] = SampleError(f"{cause} {fix}", kind="index")

@@ -11,9 +11,8 @@ import numpy as np
 
 from ...core.arguments import as_list
 from ...core.columns import typed_column
-from ...core.content import Keys, look_up, select_keys
 from ...core.context import TableContext
-from ...core.names import matching
+from ...core.names import Keys, find_key, matching, select_keys
 from ...core.optional import is_optional
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table, rows_where
@@ -25,7 +24,7 @@ from ...formats.video import video_timing
 from ...progress import progress
 from ...storage import File, Storage, paths
 from ...tensors.tree import TENSORS, from_numpy, materialize, tensors
-from ..load.framing import Size, fit_for
+from ..load.framing import Size, resize_spec_for
 
 MAX_VALUES = 4096  # the most elements of a tensor that one cell may hold
 _FILES_PER_UPDATE = 1024
@@ -84,7 +83,7 @@ class Probe(TableStage):
         self.require(
             not self.every or (self.key and not self.size and isinstance(self.to, str)), "every takes key and one `to`"
         )
-        fit_for(self.size, "cover")
+        resize_spec_for(self.size, "cover")
         if self.format is not None:
             format_named(self.format)
 
@@ -96,7 +95,7 @@ class Probe(TableStage):
 
     def apply(self, table: Table, context: TableContext) -> Table:
         codes, names = table.codes(self.field)
-        files = np.unique(codes[~table.gone()]).tolist()
+        files = np.unique(codes[~table.drop_mask()]).tolist()
         results = dict(zip(files, self._probe(table, context, [names[code] for code in files]), strict=True))
         file_cells = [cells or {} for cells, _ in results.values()]
         # A file has one slot in the lists of values, or one per row where the rows of a shard may differ.
@@ -112,13 +111,13 @@ class Probe(TableStage):
         shape_errors: dict[int, SampleError] = {}  # by slot
         if self.columns is None and columns and not self.every:
             columns = self._from_shapes(columns["shape"], shape_errors)
-        elif columns and (fit := fit_for(self.size, "cover")):
+        elif columns and (fit := resize_spec_for(self.size, "cover")):
             sizes = [h and w and fit.target(h, w) for h, w in zip(columns["height"], columns["width"], strict=True)]
             columns |= {name: [size and size[dim] for size in sizes] for dim, name in enumerate(["height", "width"])}
         file_errors = {code: error for code, (_, error) in results.items() if error}
         is_bad = np.isin(slots, list(shape_errors)) | np.isin(codes, list(file_errors))
         errors, keepable = {}, []
-        for row in rows_where(is_bad & ~table.gone()):
+        for row in rows_where(is_bad & ~table.drop_mask()):
             error = shape_errors.get(slots[row]) or file_errors[codes[row]]
             errors[row] = SampleError(error.cause, file=error.file, kind=error.kind)
             if slots[row] not in shape_errors and results[codes[row]][0] is not None:
@@ -131,7 +130,7 @@ class Probe(TableStage):
         return table
 
     def _from_shapes(self, shapes: list[Any], shape_errors: dict[int, SampleError]) -> Cells:
-        fit = fit_for(self.size, "cover")
+        fit = resize_spec_for(self.size, "cover")
         for slot, shape in enumerate(shapes):
             if shape is None:
                 continue
@@ -149,7 +148,7 @@ class Probe(TableStage):
         root, storage = table.roots.get(self.field) or paths.normalize("."), context.storage
         is_shard, format = self.field in table.row_columns, self.format or table.formats.get(self.field)
         if self.field in table.roots:
-            storage.check_outside(root)
+            storage.check_cache_outside(root)
         opener = (format_named(format) if format else Format)()
 
         def read(name: str) -> Cells:
@@ -206,9 +205,9 @@ class Probe(TableStage):
         self.require(self.key or type(content) is dict or not isinstance(content, Mapping), "give the column as `key`")
         if self.every:
             keys = matching(str(self.key), map(str, content if isinstance(content, Mapping) else ()))
-            shapes = [_shape(look_up(content, key, file.path), file)[first:] for key in keys]
+            shapes = [_shape(find_key(content, key, file.path), file)[first:] for key in keys]
             return {str(self.to): [",".join("x".join(map(str, shape)) for shape in shapes)]}
-        value = content if self.key is None else look_up(content, self.key, file.path)
+        value = content if self.key is None else find_key(content, self.key, file.path)
         if shard and isinstance(value, list):
             return {"shape": [_shape(row, file) for row in value]}
         return {"shape": [_shape(value, file)[first:]]}

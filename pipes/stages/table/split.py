@@ -78,7 +78,7 @@ class Split(TableStage):
             groups = len(np.unique(hashes))
             self.require(
                 groups == len(table) or len(table) * min(self.val_fraction, 1 - self.val_fraction) < 10,
-                f"the {len(table):,} samples of {table.where_from()} come from only {groups:,} files or groups, which "
+                f"the {len(table):,} samples of {table.origin_name()} come from only {groups:,} files or groups, which "
                 "all fall on one side. Change val_fraction, or split them `by` another column (for a recipe: split_by)",
             )
         return table.keep(~is_val if side == "train" else is_val)
@@ -87,7 +87,7 @@ class Split(TableStage):
         found = set(pc.unique(names).to_pylist())
         self.require(
             found & {"val", "test"},
-            f"{table.where_from()} has no predefined val or test split. Give val_fraction, and the same one for both "
+            f"{table.origin_name()} has no predefined val or test split. Give val_fraction, and the same one for both "
             "sides, or leave the split out to use all samples",
         )
         if side == "train":  # beside a test split, the samples without a name are the ones to train on
@@ -110,4 +110,4 @@ def _described(table: Table, names: pa.Array) -> str:
         rows = pc.indices_nonzero(names.is_null() if name is None else pc.equal(names, name))
         example = table.key(rows[0].as_py())
         parts.append(f"{len(rows):,} samples in {name or 'no split'} (such as {example})")
-    return f"{table.where_from()} has {' and '.join(parts)}"
+    return f"{table.origin_name()} has {' and '.join(parts)}"

@@ -51,7 +51,7 @@ class Weight(TableStage):
         table, column = numerals(table, name, context)  # parsed from text, so that a float32's 0.1 is exactly 0.1
         numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
         is_valid = np.isfinite(numbers) & (numbers >= 0)
-        if rows := rows_where(~is_valid & ~table.gone()):
+        if rows := rows_where(~is_valid & ~table.drop_mask()):
             row = rows[0]
             raise RecipeError(
                 f"weight: {table.key(row)} ({table.where(row)}) has the {name!r} "

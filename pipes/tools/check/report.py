@@ -61,7 +61,7 @@ class Report:
 
         A constant channel gets the std 1.
         """
-        extension = stats_ending(path)
+        extension = stats_extension(path)
         if not self.stats:
             raise RecipeError("there are no statistics: they need good samples with latents, and a full check.")
         if len(self.stats) > 1:
@@ -81,7 +81,7 @@ class Report:
         write_file(path, data.getvalue())
 
 
-def stats_ending(path: paths.PathLike) -> str:
+def stats_extension(path: paths.PathLike) -> str:
     if (extension := Path(path).suffix.lower()) not in STATS_EXTENSIONS:
         raise RecipeError(f"{path}: the name of a stats file must end in one of {', '.join(STATS_EXTENSIONS)}.")
     return extension

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ...config.load import Config, pipe_and_options
 from ...core.arguments import as_list
-from ...core.settings import OrderSettings
+from ...core.stage import OrderSettings
 from ...errors import RecipeError, StateError
 from ...execute.driver import BatchDriver, default_workers
 from ...execute.executor import Work

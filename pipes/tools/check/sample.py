@@ -10,7 +10,7 @@ import numpy as np
 from ...core.collation import Collation
 from ...core.rows import CheckRun, NoSuchField, Rows, SampleIndices, channel_dim, source_file
 from ...core.stage import RowsStage
-from ...core.tokens import grid_of
+from ...core.tokens import stored_token_grid
 from ...errors import RecipeError, SampleError
 from ...execute.runner import blaming, first_rows, run_stages
 from ...plan.sources import PlannedSource, PlannedStage
@@ -170,7 +170,7 @@ class _Examination:
         for path, value in results.items():
             origin = self.provenance.of(value)
             raw, dim = origin.raw or (_uncast(value), None)
-            dim = -1 if dim is None and grid_of(sample, path, raw.shape) else dim
+            dim = -1 if dim is None and stored_token_grid(sample, path, raw.shape) else dim
             name = origin.name if path.isdecimal() or not path else path
             if raw.dtype.is_floating_point and len(raw.shape) and 0 not in raw.shape:
                 spatial = len(raw.shape) - channel_dim(raw.shape, None) >= 3

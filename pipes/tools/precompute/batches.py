@@ -17,7 +17,7 @@ from ...execute.runner import BatchResult, Runner, Task
 from ...execute.shared_memory import Allocate
 from ...execute.trainer_stages import TrainerStages
 from ...order.hashing import Ints
-from ...order.schedule import Step
+from ...order.schedule import PositionRange
 from ...plan.buckets import batch_sizes, make_buckets
 from .inputs import Inputs
 
@@ -58,6 +58,6 @@ def _tasks(inputs: Inputs, todo: Ints) -> tuple[Ints, list[Task]]:
         parts = [(np.arange(x.size) if x.rows is None else x.rows) + offsets[x.source] for x in bucket.parts]
         ordered += [part_rows[wanted[part_rows]] for part_rows in parts]
         end = start + sum(map(len, ordered[-len(parts) :]))
-        tasks += [Task(0, Step(number, first, min(size, end - first))) for first in range(start, end, size)]
+        tasks += [Task(0, PositionRange(number, first, min(size, end - first))) for first in range(start, end, size)]
         start = end
     return np.concatenate(ordered), tasks

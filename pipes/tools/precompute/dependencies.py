@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.finite import is_automatic_check
 from ...core.names import is_glob, matching
 from ...core.rows import Rows, SampleIndices
-from ...core.stage import Declaration, RowsStage
+from ...core.stage import Declaration, RowsStage, is_automatic_check
 from ...core.table import KEY, SOURCE, Table
 from ...errors import PipeError, RecipeError
 from ...plan.sources import PlannedSource, PlannedStage

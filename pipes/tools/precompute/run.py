@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...core.importing import as_function
+from ...core.functions import as_function
 from ...core.stage import Device, DeviceStage, Source
 from ...core.table import KEY
 from ...errors import RecipeError, SampleError, warn

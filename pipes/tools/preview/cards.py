@@ -13,7 +13,7 @@ from ...core.bad_files import BadFilePolicy
 from ...core.context import TableContext
 from ...core.stage import Source
 from ...core.table import KEY, TEXT
-from ...core.tokens import grid_of
+from ...core.tokens import stored_token_grid
 from ...errors import RecipeError
 from ...execute.runner import Runner
 from ...loader.position import Position
@@ -65,7 +65,7 @@ def _frames_by_path(sample: Any) -> dict[str, Frames]:
 
 
 def _unpacked(sample: Any, path: str, tensor: Any) -> Any:
-    grid = grid_of(sample, path, tensor.shape)
+    grid = stored_token_grid(sample, path, tensor.shape)
     return tensor if grid is None else materialize(tensor).T.reshape(-1, *grid)
 
 
