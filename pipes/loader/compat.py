@@ -25,7 +25,7 @@ def reject_torch_options(constructor: Callable[P, None]) -> Callable[P, None]:
 
     @functools.wraps(constructor)
     def checked(*args: P.args, **kwargs: P.kwargs) -> None:
-        given = ["batch_size"] if len(args) > 2 else []
+        given = ["batch_size"] if len(args) > 2 else []  # Loader(pipe, 32), after self
         given += [name for name in kwargs if name in _STAGE_FOR]
         if given:
             raise _NoSuchOption(" ".join(f"A Loader has no {name}: use {_STAGE_FOR[name]}." for name in given))

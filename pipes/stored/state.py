@@ -1,7 +1,7 @@
 """Encodes, parses and compares a loader's saved state. docs/stored.md describes the format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,8 @@ _MEANINGS = {
     "packs": "the samples are packed differently",
     "names": "the sources have other names",
     "segment": "the rest of the epoch differs since the data changed",
+    "origins": "sources with the same keys have changed places in the mix",
+    "order": "the samples are in another order, as after adding weights or a schedule",
 }
 _ALWAYS = {"seed", "samples", "keys", "shuffle", "window", "fixed_epoch", "buckets", "weights"}
 
@@ -37,12 +39,14 @@ class SplitChanged(StateMismatch):
 
 @dataclass(frozen=True)
 class State:
-    """A loader's position in its run."""
+    """A loader's position in its run. Its steps are optimizer steps."""
 
     cursor: Cursor
     batch: str | None  # digest of the global batch sizes; None until a step is taken
     since: tuple[int, int] = (0, 0)  # the epoch and step since which those sizes and the data are unchanged
     before: int | None = 0  # the steps of earlier epochs; None after loading format 1, which lacks them
+    per_rank: bool | None = None  # what the run chose for a pipe that leaves it unset; None until a step is taken
+    micro_batch: int = 0  # batches delivered of the step at the cursor; not saved, because their gradients are not
 
 
 @dataclass(frozen=True)
@@ -59,14 +63,14 @@ class SavedState:
         """Return the state for resuming at `cursor` on changed data, at the same global step."""
         before = self.state.before
         before = None if before is None else before + self.state.cursor.step - cursor.step
-        return State(cursor, None, (cursor.epoch, cursor.step), before)
+        return State(cursor, None, (cursor.epoch, cursor.step), before, self.state.per_rank)
 
     def encode(self) -> dict[str, Any]:
         state, cursor = self.state, self.state.cursor
         content: dict[str, Any] = {"version": VERSION, "rules": self.rules, "epoch": cursor.epoch, "step": cursor.step}
         content |= {"before": state.before, "done": cursor.done, "packs": cursor.packs, "size": self.size}
         content |= {"changes": cursor.segment, "segment": self.segment}
-        content |= {"batch": state.batch, "since": state.since, "data": self.data}
+        content |= {"batch": state.batch, "since": state.since, "per_rank": state.per_rank, "data": self.data}
         return {KEY: json.dumps(content | {"check": _checksum(content)}, separators=(",", ":"))}
 
     @property
@@ -95,13 +99,15 @@ def parse_state(saved: Mapping[str, Any]) -> SavedState:
         if version == 1:
             content |= {"rules": 1, "before": None, "packs": [], "size": None, "changes": 0, "segment": None}
             content["data"]["packs"] = None
+        if version < 3:
+            content["per_rank"] = False
         done, packs = (tuple(map(_count, content[name])) for name in ("done", "packs"))
         cursor = Cursor(_count(content["epoch"]), _count(content["step"]), done, _count(content["changes"]), packs)
         epoch, step = map(_count, content["since"])
         if missing := _ALWAYS - content["data"].keys():
             raise KeyError(min(missing))
         _count(content["data"]["samples"])
-        state = State(cursor, content["batch"], (epoch, step), content["before"])
+        state = State(cursor, content["batch"], (epoch, step), content["before"], content["per_rank"])
         size = content["size"] and _count(content["size"])
         return SavedState(state, content["data"], content["rules"], content["segment"], size)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -112,10 +118,16 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Describe how two fingerprints differ, leaving out differences that follow from another one."""
     names = [name for name in new if name in old and old[name] != new[name]]
     names = [name for name in names if name != "contents" or None not in (old[name], new[name])]  # unknown ones match
+    names = [name for name in names if name != "origins" or _are_swapped(old[name], new[name])]
     digests = [name for name in names if name in _MEANINGS]
     plain = [f"{name} was {old[name]} and is now {new[name]}" for name in names if name not in _MEANINGS]
     plain = [text.replace("samples was", "the number of samples was") for text in plain]
     return plain + [_MEANINGS[name] for name in digests[:1] if not {"samples", "window"} & set(names)]
+
+
+def _are_swapped(old: Sequence[str | None], new: Sequence[str | None]) -> bool:
+    """Return whether a source is in another one's former place. An unknown origin means that the data has moved."""
+    return any(now and now != before and now in old for before, now in zip(old, new, strict=False))
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
