@@ -44,7 +44,7 @@ def import_object(name: str) -> Any:
         found: Any = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
-            raise
+            raise  # the module exists, and something that it imports is missing
         raise RecipeError(f"{name}: there is no module {module!r}. Add its folder to PYTHONPATH.") from None
     for part in attribute.split("."):
         if not hasattr(found, part):
@@ -82,13 +82,15 @@ def apply_function(
 def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, seeded: bool) -> list[Any]:
     """Call `function` on each value, with the global generators seeded for that sample.
 
-    A stage that is not `seeded` does not count as random, so it may share its noise key with other stages.
-    `rows.occurrence` keeps their seeds apart.
+    A sample's seed depends on the stage's noise key, which is numbered among the stages that are declared random: those
+    with `seeded=True` or a parameter `rng`. Other stages get no number, so that adding one changes no other stage's
+    noise. In `.map(f).map(f)` both then have the same key, and `rows.occurrence` (0 and 1) keeps their seeds apart.
+    `seeded` is the user's argument; it only says which of the two seeds to use.
     """
     extras = [{"rng": rng} for rng in rows.rngs()] if wants_rng(function) else [{}] * len(rows)
     rngs = rows.rngs("global") if seeded else rows.rngs("global", str(rows.occurrence))
     results = []
-    with _fork_generators() as seed:
+    with _temporary_seeds() as seed:
         for value, extra, rng in zip(values, extras, rngs, strict=True):
             seed(rng)
             results.append(function(value, **extra))
@@ -98,13 +100,13 @@ def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, s
 @contextmanager
 def seeded_for_table(*subject: object) -> Iterator[None]:
     """Seed the global generators for a table stage's function, so every rank and restart builds the same table."""
-    with _fork_generators() as seed:
+    with _temporary_seeds() as seed:
         seed(Rng(key_of("table", *subject)))
         yield
 
 
 @contextmanager
-def _fork_generators() -> Iterator[Callable[[Rng], None]]:
+def _temporary_seeds() -> Iterator[Callable[[Rng], None]]:
     """Yield a function that seeds the global generators of torch, NumPy and Python, and restore them afterwards."""
     generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 

@@ -1,4 +1,4 @@
-"""Defines the executor, which takes tasks and returns their results in order, and the one without workers."""
+"""Defines the `Executor` interface, which runs tasks and returns their results in order, and `InlineExecutor`."""
 
 import os
 import weakref
@@ -16,7 +16,11 @@ PostProcess = Callable[[Any, Any], Any]  # runs in this process on each task and
 
 @dataclass
 class TaskOutcome:
-    """Holds a task's value or error. A raised error would arrive out of order, and torchdata would rebuild it."""
+    """Holds a task's value or error.
+
+    Errors are returned and not raised, so that each one reaches the trainer at its step and with its attributes.
+    torchdata would make a new exception from a raised one's text.
+    """
 
     value: Any = None
     error: Exception | None = None
@@ -39,7 +43,7 @@ class Executor(ABC):
 
     @abstractmethod
     def next(self) -> tuple[Any, TaskOutcome]:
-        """Return the next task with its outcome. After this has raised, call `start`."""
+        """Return the next task with its outcome, or raise StopIteration. After any exception, call `start`."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -52,7 +56,7 @@ def run_task(work: Work, task: Any, pool: SlotPool | None, profile: bool) -> Tas
         outcome.call(work, task, pool.allocate if pool else allocate_unshared)
     finally:
         if pool is not None:
-            pool.leases.clear()
+            pool.end_batch()
     return outcome
 
 
@@ -73,9 +77,10 @@ class InlineExecutor(Executor):
 
     def start(self, tasks: Iterator[Any], post_process: PostProcess | None = None) -> None:
         self._tasks, self._post_process = tasks, post_process
-        if self._pool is None and (memory := BatchMemory.if_possible(0)):
-            self._pool = SlotPool(memory, 0)
-            weakref.finalize(self._pool, memory.retire).atexit = False
+        # The memory is private here. Recycling it still pays, because each batch avoids the page faults of new memory.
+        if self._pool is None and (memory := BatchMemory.if_possible(workers=0)):
+            self._pool = SlotPool(memory, worker=0)
+            weakref.finalize(self._pool, memory.retire).atexit = False  # at exit, the system frees it anyway
 
     def next(self) -> tuple[Any, TaskOutcome]:
         task = next(self._tasks)
@@ -89,6 +94,6 @@ class InlineExecutor(Executor):
 
 
 def cores() -> int:
-    """Return this rank's share of the cores that the process may use."""
+    """Return this rank's share of the cores that the process may use. It is 0 if there are more ranks than cores."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return count // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

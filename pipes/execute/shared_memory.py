@@ -134,7 +134,7 @@ class BatchMemory:
 
 
 def tensor_over(buffer: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """Return a tensor tensor_over `buffer`, and keep `buffer` alive as long as the tensor's storage.
+    """Return a tensor that views `buffer`, and keep `buffer` alive as long as the tensor's storage.
 
     torch would release it when `share_memory_` moves the storage, although NumPy views still point into it.
     """
@@ -166,6 +166,10 @@ class SlotPool:
         tensor, finalizer = self.memory.lease(slot, shape, dtype)
         self.leases[id(tensor)] = tensor, slot, finalizer
         return tensor
+
+    def end_batch(self) -> None:
+        """Forget which tensors belong to the current batch. Each slot stays busy for as long as its tensor lives."""
+        self.leases.clear()
 
     def _take(self, size: int) -> int | None:
         slots = self._by_size.get(size, np.empty(0, np.int64))

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import SampleError
 from ..storage import File, Storage
-from ..tensors.ref import MAX_EMPTY_ROWS, Ref, Unreadable, check_shape, row_major
+from ..tensors.ref import MAX_EMPTY_ROWS, Ref, Unreadable, check_empty_shape, row_major
 from .zip_file import ZIP_ERRORS, Archive, MultipleArchivesError
 
 npy: Any = np.lib.format  # typed only in some releases
@@ -135,7 +135,7 @@ def _checked_header(file: File, label: str, head: bytes, size: int) -> _Header:
     width = 2 if head[6:7] == b"\x01" else 4
     try:
         header = _parse_header(head[: 8 + width + int.from_bytes(head[8 : 8 + width], "little")])
-        check_shape(header.shape, file.size)
+        check_empty_shape(header.shape, file.size)
     except Exception as error:  # the header is Python source, and its parser raises many types
         raise file.bad(f"{label} has a damaged header ({error}). Copy or write the file again.") from None
     _, shape, _, dtype = header

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..storage import File
-from ..tensors.ref import Ref, Unreadable, check_shape
+from ..tensors.ref import Ref, Unreadable, check_empty_shape
 
 MAX_HEADER = 100_000_000  # bytes; the format's limit
 MAX_DIMS = 64
@@ -89,7 +89,7 @@ def _tensor(file: File, start: int, name: str, entry: dict[str, Any]) -> Ref:
     dtype, shape, (first, last) = _DTYPES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if len(shape) > MAX_DIMS or not all(type(n) is int and n >= 0 for n in (*shape, first, last)):
         raise ValueError(f"{name} has an impossible shape or offset")
-    check_shape(shape, file.size)
+    check_empty_shape(shape, file.size)
     count, size = math.prod(shape), last - first
     fits = count * dtype.itemsize == size if dtype else count <= 8 * size  # An unknown dtype has at least one bit.
     if not fits:

@@ -18,7 +18,7 @@ import torch
 from ..errors import SampleError
 from ..storage import File
 from ..tensors.lazy import Shape
-from ..tensors.ref import Ref, check_shape
+from ..tensors.ref import Ref, check_empty_shape
 from ..tensors.tree import materialize
 
 MAX_UNBACKED = 1 << 30  # bytes of an expanded or sparse tensor, whose values the file does not hold
@@ -87,7 +87,7 @@ def build(item: Any, locations: StorageLocations) -> Any:
     kind = type(item)
     if kind is _View:
         file, start = locations[item.key]
-        check_shape(item.shape, file.size)
+        check_empty_shape(item.shape, file.size)
         return Ref(file, start, item.dtype, ()).restrided(item.offset, item.shape, item.strides)
     if kind is dict or kind is OrderedDict:
         return {key: build(value, locations) for key, value in dict.items(item)}

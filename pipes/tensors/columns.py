@@ -81,7 +81,7 @@ class ShardRowsColumn(Column):
     shape: Shape
     dtype: torch.dtype
     stage: str | None
-    checked: str | None = None  # see `Ref.checked`
+    finite_field: str | None = None  # see `Ref.finite_field`
 
     @classmethod
     def of(cls, tensors: Mapping[Any, Any], picked: Mapping[Any, RowSelection]) -> "ShardRowsColumn | None":
@@ -102,7 +102,7 @@ class ShardRowsColumn(Column):
         items: list[Any] = [None] * self.length
         for ref, (positions, rows) in self.shards:
             for position, row in zip(positions, map(ref.row_getter(), rows), strict=True):
-                items[position], row.stage, row.checked = row, self.stage, self.checked
+                items[position], row.stage, row.finite_field = row, self.stage, self.finite_field
         return items
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
@@ -128,14 +128,14 @@ class ShardRowsColumn(Column):
             return
         target, stage = bytes_of(out), self.stage
         size = len(target) // self.length
-        per_block = self.length if self.checked is None else max(BLOCK * self.length // out.numel(), 1)
+        per_block = self.length if self.finite_field is None else max(BLOCK * self.length // out.numel(), 1)
         try:
             with timed(stage):
                 for start, shards in self._blocks(per_block).items():
                     for ref, (positions, rows) in shards:
                         offsets = [ref.offset + row * size for row in rows]
                         ref.file.scatter(offsets, size, target, [position * size for position in positions])
-                    if self.checked is not None and not surely_finite(block := out[start : start + per_block]):
+                    if self.finite_field is not None and not surely_finite(block := out[start : start + per_block]):
                         fill(self._items[start : start + per_block], block)  # raises, and names the bad row
         except SampleError as error:
             error.stage = error.stage or stage

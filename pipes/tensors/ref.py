@@ -1,9 +1,9 @@
 """A lazy tensor that refers to bytes in a file."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -19,12 +19,16 @@ MAX_GAP = 512  # reading a gap of this many bytes between two runs costs less th
 MAX_EMPTY_ROWS = 1 << 16  # rows of an empty tensor that are allowed however small its file is
 
 
-def check_shape(shape: Shape, size: int) -> None:
-    """Raise if the shape of an empty tensor is implausible. It needs no bytes, so no other check limits it."""
+def check_empty_shape(shape: Shape, file_size: int) -> None:
+    """Raise for an empty tensor whose other sizes are absurd, such as [10**12, 0] in a damaged header.
+
+    It needs no bytes, so the file's size does not limit it, yet a loop over its rows would never end.
+    """
     if 0 in shape:
-        rows = math.prod(takewhile(bool, shape))
-        if rows > max(size, MAX_EMPTY_ROWS) or math.prod(filter(None, shape)) >= 1 << 48:
-            raise ValueError(f"the impossible shape {list(shape)} in {size:,} bytes")
+        rows = math.prod(shape[: shape.index(0)])
+        may_overflow = math.prod(size for size in shape if size) >= 1 << 48  # torch computes strides in 64 bits
+        if rows > max(file_size, MAX_EMPTY_ROWS) or may_overflow:
+            raise ValueError(f"the impossible shape {list(shape)} in {file_size:,} bytes")
 
 
 @lru_cache(maxsize=1024)
@@ -38,27 +42,31 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _runs(shape: Shape, steps: Shape, size: int) -> tuple[list[int], int, Shape]:
-    """Return the start of each contiguous run of bytes, its length in elements, and the strides of the packed runs."""
-    strides, starts, extent = list(steps), [0], 1
-    for dim in sorted(range(len(steps)), key=steps.__getitem__):
-        count, stride = shape[dim], steps[dim]
-        if len(starts) == 1 and (stride - extent) * size <= MAX_GAP:
-            extent += (count - 1) * stride
+def _plan_reads(shape: Shape, file_strides: Shape, itemsize: int) -> tuple[list[int], int, Shape]:
+    """Divide a strided tensor into reads of one length, each of which may include small gaps.
+
+    Return each read's offset in bytes, their length in elements, and the tensor's strides once the reads lie end to
+    end. For example, 3 columns of a [2, 1000] float32 matrix are two reads of 3 elements, at the offsets 0 and 4,000.
+    """
+    packed_strides, offsets, length = list(file_strides), [0], 1
+    for dim in sorted(range(len(shape)), key=file_strides.__getitem__):  # the innermost first
+        count, stride = shape[dim], file_strides[dim]
+        if len(offsets) == 1 and (stride - length) * itemsize <= MAX_GAP:
+            length += (count - 1) * stride
         elif count > 1:
-            strides[dim] = len(starts) * extent
-            starts = [start + index * stride * size for index in range(count) for start in starts]
-    return starts, extent, tuple(strides)
+            packed_strides[dim] = len(offsets) * length
+            offsets = [offset + index * stride * itemsize for index in range(count) for offset in offsets]
+    return offsets, length, tuple(packed_strides)
 
 
 class Ref(Lazy):
     """A reference to little-endian elements that start at byte `offset`. `strides` count elements; None is row-major.
 
-    The caller must check that it is inside the file. If `checked` holds a field's name, reading the tensor or any part
-    of it raises for NaN and Inf.
+    The caller must check that it is inside the file. If `finite_field` holds a field's name, reading the tensor or any
+    part of it raises for NaN and Inf.
     """
 
-    __slots__ = ("checked", "file", "offset", "stage", "strides")
+    __slots__ = ("file", "finite_field", "offset", "stage", "strides")
 
     def __init__(
         self,
@@ -68,7 +76,7 @@ class Ref(Lazy):
         shape: Shape,
         strides: Shape | None = None,
         stage: str | None = None,
-        checked: str | None = None,
+        finite_field: str | None = None,
     ) -> None:
         self.file = file
         self.offset = offset
@@ -76,19 +84,20 @@ class Ref(Lazy):
         self.shape = shape
         self.strides = strides
         self.stage = stage
-        self.checked = checked
+        self.finite_field = finite_field
 
     def with_check(self, name: str | None) -> "Ref":
         return Ref(self.file, self.offset, self.dtype, self.shape, self.strides, self.stage, name)
 
     def family(self) -> Hashable:
-        return type(self), self.dtype, self.checked
+        """Return what values must agree in to share one call of `write`."""
+        return type(self), self.dtype, self.finite_field
 
     def restrided(self, skip: int, shape: Shape, strides: Shape) -> "Ref":
         """Return another view of the same data that starts `skip` elements later, like `torch.as_strided`."""
         offset = self.offset + skip * self.dtype.itemsize
         steps = None if _is_dense(shape, strides) else strides
-        return Ref(self.file, offset, self.dtype, shape, steps, self.stage, self.checked)
+        return Ref(self.file, offset, self.dtype, shape, steps, self.stage, self.finite_field)
 
     def steps(self) -> Shape:
         return self.strides or row_major(self.shape)
@@ -101,63 +110,65 @@ class Ref(Lazy):
 
     def row_getter(self) -> Callable[[Any], "Ref"]:
         """Return a function that maps a row number to that row. It runs once per sample, so it must be cheap."""
-        file, offset, dtype, stage, checked = self.file, self.offset, self.dtype, self.stage, self.checked
+        file, offset, dtype, stage, finite_field = self.file, self.offset, self.dtype, self.stage, self.finite_field
         count, shape = self.shape[0] if self.shape else 0, self.shape[1:]
         step = self.steps()[0] * dtype.itemsize if count else 0
-        strides = self.strides and self.strides[1:]
+        strides = None if self.strides is None else self.strides[1:]
 
         def take(row: Any) -> Ref:
-            if type(row) is not int and str(row).isdecimal():  # from a CSV
+            if type(row) is not int and str(row).isdecimal():  # a NumPy integer, or text from a CSV
                 row = int(row)
             if type(row) is not int or not 0 <= row < count:
                 cause = f"row {row!r} is out of range for a tensor of shape {list(self.shape)}. Correct the table."
                 raise SampleError(cause, file=file.path, kind="index")
-            return Ref(file, offset + row * step, dtype, shape, strides, stage, checked)
+            return Ref(file, offset + row * step, dtype, shape, strides, stage, finite_field)
 
         return take
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
         if math.prod(self.shape):
-            offsets, extent, _ = self._runs()
+            offsets, extent, _ = self._reads()
             for offset in offsets:
                 yield self.file, offset, extent * self.dtype.itemsize
 
     @classmethod
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
+        """Read `values`, which are not empty and have one shape and `family`, from their files into `out[i]`."""
         first = values[0]
         try:
             if any(value.strides for value in values):
                 for value, target in zip(values, out, strict=True):
                     value.write_strided(target)
-            elif first.dtype == out.dtype and first.checked is None:
+            elif first.dtype == out.dtype and first.finite_field is None:
                 _read_dense(values, out)
             else:
-                _read_in_blocks(values, out.view(len(values), -1))
+                read = _read_small if math.prod(first.shape) <= BLOCK else _read_large
+                read(values, out.view(len(values), -1))
         except SampleError as error:
             error.stage = error.stage or first.stage
-            if error.kind == "not_finite" and first.checked is not None and len(values) == 1:
+            if error.kind == "not_finite" and first.finite_field is not None and len(values) == 1:
                 try:  # the message should count all of the tensor, and not one block
-                    check_field(first.with_check(None).tensor(), first.checked)
+                    check_field(first.with_check(None).tensor(), first.finite_field)
                 except SampleError as whole:
                     error.cause = whole.cause
             raise
 
-    def _runs(self) -> tuple[list[int], int, Shape]:
-        starts, extent, strides = _runs(self.shape, self.steps(), self.dtype.itemsize)
+    def _reads(self) -> tuple[list[int], int, Shape]:
+        starts, extent, strides = _plan_reads(self.shape, self.steps(), self.dtype.itemsize)
         return [self.offset + start for start in starts], extent, strides
 
     def write_strided(self, out: torch.Tensor) -> None:
-        offsets, extent, strides = self._runs()
+        offsets, extent, strides = self._reads()
         length = extent * self.dtype.itemsize
         positions = range(0, len(offsets) * length, length)
         if self.dtype == out.dtype and _is_dense(self.shape, strides):
             self.file.scatter(offsets, length, bytes_of(out), positions)
-            if self.checked is not None:
-                check_field(out, self.checked)
+            if self.finite_field is not None:
+                check_field(out, self.finite_field)
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:
             self.file.scatter(offsets, length, bytes_of(packed), positions)
-            copy_checked(packed.as_strided(self.shape, strides), out, self.checked)
+            copy_checked(packed.as_strided(self.shape, strides), out, self.finite_field)
 
 
 class Unreadable(Ref):
@@ -184,32 +195,38 @@ class Unreadable(Ref):
 def _read_dense(values: Sequence[Ref], out: torch.Tensor) -> None:
     target = bytes_of(out)
     length = len(target) // len(values)
-    by_file: dict[File, tuple[list[int], list[int]]] = {}
+    by_file: dict[File, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for position, value in zip(range(0, len(target), length), values, strict=True):
-        offsets, positions = by_file.get(value.file) or by_file.setdefault(value.file, ([], []))
+        offsets, positions = by_file[value.file]
         offsets.append(value.offset)
         positions.append(position)
     for file, (offsets, positions) in by_file.items():
         file.scatter(offsets, length, target, positions)
 
 
-def _read_in_blocks(values: Sequence[Ref], out: torch.Tensor) -> None:
-    """Cast and check each block while it is in the cache: several small values at once, or a large one in pieces."""
-    dtype, checked, count = values[0].dtype, values[0].checked, out.shape[1]
-    per_block, piece = max(BLOCK // count, 1), min(BLOCK, count)
-    in_place = dtype == out.dtype  # copying a tensor to itself costs nothing
-    with scratch((per_block, piece), dtype) as buffer:
-        if piece == count:
-            for start in range(0, len(values), per_block):
-                group, part = values[start : start + per_block], out[start : start + per_block]
-                block = part if in_place else buffer[: len(group)]
-                _read_dense(group, block)
-                copy_checked(block, part, checked)
-            return
-        whole, memory = buffer[0], bytes_of(buffer)
+def _read_small(values: Sequence[Ref], out: torch.Tensor) -> None:
+    """Read as many values at a time as fit the CPU's cache, and cast and check them while they are there."""
+    dtype, per_block = values[0].dtype, BLOCK // out.shape[1]
+    with scratch((per_block, out.shape[1]), dtype) as buffer:
+        for start in range(0, len(values), per_block):
+            group, target = values[start : start + per_block], out[start : start + per_block]
+            block = target if dtype == out.dtype else buffer[: len(group)]  # without a cast, nothing is copied
+            _read_dense(group, block)
+            copy_checked(block, target, values[0].finite_field)
+
+
+def _read_large(values: Sequence[Ref], out: torch.Tensor) -> None:
+    """Read each value in blocks that fit the CPU's cache, and cast and check them while they are there."""
+    dtype, count = values[0].dtype, out.shape[1]
+    with scratch((BLOCK,), dtype) as buffer:
+        buffer_bytes = bytes_of(buffer)
         for value, row in zip(values, out, strict=True):
-            for start, part in zip(range(0, count, piece), row.split(piece), strict=True):
-                length = min(piece, count - start)
-                target = bytes_of(part) if in_place else memory[: length * dtype.itemsize]
-                value.file.read_into(value.offset + start * dtype.itemsize, target)
-                copy_checked(part if in_place else whole if length == piece else whole[:length], part, checked)
+            for start, target in zip(range(0, count, BLOCK), row.split(BLOCK), strict=True):
+                length = min(BLOCK, count - start)
+                if dtype == out.dtype:  # without a cast, nothing is copied
+                    block, block_bytes = target, bytes_of(target)
+                else:
+                    block = buffer if length == BLOCK else buffer[:length]
+                    block_bytes = buffer_bytes[: length * dtype.itemsize]
+                value.file.read_into(value.offset + start * dtype.itemsize, block_bytes)
+                copy_checked(block, target, value.finite_field)

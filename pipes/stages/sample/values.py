@@ -119,7 +119,7 @@ class CheckFinite(FiniteStage):
             if not isinstance(column, ShardRowsColumn):
                 rows[name] = [self._checked(value, name, from_glob) for value in column]
             elif column.dtype.is_floating_point and not (from_glob and _may_hold_inf(name, column.shape)):
-                rows[name] = replace(column, checked=name)
+                rows[name] = replace(column, finite_field=name)
 
     def _checked(self, value: Any, name: str, from_glob: bool) -> Any:
         """Return `value` with its unread tensors marked for the test. The others are tested now."""
