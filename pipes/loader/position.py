@@ -191,7 +191,7 @@ class Position:
         global_steps = count(self._global_step(state))
         while True:
             epoch = plan.epoch_of(cursor.epoch)
-            for spans, padding, after in schedule.shares(cursor, epoch, rank):
+            for spans, padding, after, *_ in schedule.shares(cursor, epoch, rank):
                 yield Task(epoch, spans[0], spans[1:], padding, after, next(global_steps))
             if not onwards:
                 return

@@ -40,6 +40,8 @@ class Share(NamedTuple):
     spans: Sequence[PositionRange]  # a pack has several
     padding: bool  # the rank would get nothing, so it repeats one sample of another rank
     after: Cursor
+    slot: int  # the place of its first sample in the step; padding has the place of the sample that it repeats
+    step_size: int  # the samples of all ranks in the step, without padding
 
 
 @dataclass(eq=False)
@@ -126,10 +128,11 @@ class SameBucketSchedule(Schedule):
         for step, bucket in enumerate(self._turns.walk(cursor.done, epoch), cursor.step + 1):
             length = min(self.sizes[bucket] * self.world_size, self.totals[bucket] - done[bucket])
             each, extra = divmod(length, self.world_size)
-            slot = rank % length
-            span = PositionRange(bucket, done[bucket] + slot * each + min(slot, extra), each + (slot < extra))
+            owner = rank % length
+            slot = owner * each + min(owner, extra)
+            span = PositionRange(bucket, done[bucket] + slot, each + (owner < extra))
             done[bucket] += length
-            yield Share([span], slot != rank, Cursor(cursor.epoch, step, tuple(done), cursor.segment))
+            yield Share([span], owner != rank, Cursor(cursor.epoch, step, tuple(done), cursor.segment), slot, length)
 
     def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
         return self._after(cursor, self._turns.counts(cursor.done, epoch, count), count)
@@ -171,11 +174,13 @@ class PerRankSchedule(Schedule):
             turns = self._turns.upcoming(self._taken(cursor), epoch, count)
             for start in range(0, len(turns), self.world_size):
                 step = turns[start : start + self.world_size]
-                slot = rank % len(step)
-                before = self._after(cursor, np.bincount(step[:slot], minlength=queues), 0)
-                spans = self._spans(before, int(step[slot]))
+                owner, first = rank % len(step), sum(cursor.done)
+                before = self._after(cursor, np.bincount(step[:owner], minlength=queues), 0)
+                spans, slot = self._spans(before, int(step[owner])), sum(before.done) - first
+                if owner != rank:
+                    spans, slot = [spans[-1]._replace(length=1)], slot + sum(span.length for span in spans[:-1])
                 cursor = self._after(cursor, np.bincount(step, minlength=queues), 1)
-                yield Share(spans if slot == rank else [spans[-1]._replace(length=1)], slot != rank, cursor)
+                yield Share(spans, owner != rank, cursor, slot, sum(cursor.done) - first)
 
     def skip(self, cursor: Cursor, epoch: int, count: int) -> Cursor:
         counts = self._turns.counts(self._taken(cursor), epoch, count * self.world_size)

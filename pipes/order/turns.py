@@ -28,11 +28,20 @@ class Turns:
 
     def upcoming(self, done: Sequence[int], epoch: int, count: int) -> Ints:
         """Return the queue of each of the next `count` turns."""
-        taken = np.minimum(self.left(done), count)
-        queues = np.repeat(self._queues, taken)
-        numbers = np.arange(len(queues)) - np.repeat(np.cumsum(taken) - taken, taken)
-        due = self._due(self._keys(epoch), queues, np.array(done)[queues] + numbers * self.sizes[queues])
-        return queues.take(np.argsort(due, kind="stable")[:count])
+        left, keys, start = self.left(done), self._keys(epoch), np.array(done)
+        limit = np.minimum(left, count)
+        # Only a few more turns than each queue's share are sorted. A queue that gets all of them may be due for more.
+        wanted = (left * (count / max(int(left.sum()), 1))).astype(np.int64) + 3
+        while True:
+            taken = np.minimum(wanted, limit)
+            queues = np.repeat(self._queues, taken)
+            numbers = np.arange(len(queues)) - np.repeat(np.cumsum(taken) - taken, taken)
+            due = self._due(keys, queues, start[queues] + numbers * self.sizes[queues])
+            turns = queues.take(np.argsort(due, kind="stable")[:count])
+            is_short = (np.bincount(turns, minlength=len(left)) == taken) & (taken < limit)
+            if not is_short.any():
+                return turns
+            wanted[is_short] *= 4
 
     def counts(self, done: Sequence[int], epoch: int, count: int) -> Ints:
         """Return how many of the next `count` turns each queue gets."""

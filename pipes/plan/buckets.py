@@ -1,20 +1,14 @@
-"""Divides the rows of tables into the buckets that `order/` works on, and finds their batch sizes."""
+"""Divides the rows of tables into the buckets that `order/` works on."""
 
-import hashlib
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..core.arguments import as_list, conform
-from ..core.stage import OrderSettings
 from ..core.table import Table
-from ..core.tokens import Packing, patch_grid
 from ..errors import RecipeError
-from ..messages import format_list
 from ..order.hashing import Ints
 from ..order.order import Bucket, Part
 from ..order.quotas import apportion
@@ -59,10 +53,12 @@ def make_buckets(
         edges = _shard_edges(table, [rows for *_, rows in groups]) if window else [None] * len(groups)
         weights = [size * (weighted.weights[x[1]] if weighted else 1) for x, size in zip(groups, sizes, strict=True)]
         counts = apportion(quota, weights)
+        columns = [None if _is_source(table, name) else table.column(name) for name in by]
         for (label, stratum, rows), size, count, shards in zip(groups, sizes, counts, edges, strict=True):
+            if label not in values:
+                row = 0 if rows is None else int(rows[0])
+                values[label] = tuple(number if column is None else _value(column, row) for column in columns)
             parts.setdefault(label, []).append(Part(number, size, count, rows, shards, stratum))
-            row = 0 if rows is None else int(rows[0])
-            values.setdefault(label, tuple(_value(table, number, name, row) for name in by))
     if window:
         _require_room(sources, [part for group in parts.values() for part in group], window)
     labels = sorted(parts, key=lambda label: [(text is None, text or "") for text in label])
@@ -73,8 +69,8 @@ def _is_source(table: Table, name: str) -> bool:
     return name == "stream" and name not in table.names
 
 
-def _value(table: Table, source: int, name: str, row: int) -> Any:
-    value = source if _is_source(table, name) else table.column(name)[row].as_py()
+def _value(column: pa.Array, row: int) -> Any:
+    value = column[row].as_py()
     return tuple(value) if isinstance(value, list) else value
 
 
@@ -125,62 +121,3 @@ def _require_room(sources: Sequence[PlannedSource], parts: Sequence[Part], windo
         storage.require_room(
             needed[storage.cache_dir], f"a shuffle window of {window} shards for each source and bucket"
         )
-
-
-def label_text(value: Any) -> str:
-    """Format a bucket's value as `batch(sizes=)` spells it, such as "16x60x90,video"."""
-    items = value if isinstance(value, tuple | list) else (value,)
-    return ",".join("x".join(map(str, item)) if isinstance(item, tuple | list) else str(item) for item in items)
-
-
-def batch_sizes(batch: OrderSettings, buckets: Sequence[Bucket]) -> list[int]:
-    """Return the batch size of each bucket, on one rank."""
-    default, single = batch.size or 1, len(as_list(batch.by)) == 1
-    if batch.sizes is None:
-        return [default] * len(buckets)
-    if not batch.by:
-        raise RecipeError("batch: sizes needs buckets; give `by`.")
-    if isinstance(batch.sizes, Mapping):
-        given = {label_text((key,) if single else key).replace(", ", ","): size for key, size in batch.sizes.items()}
-        labels = [label_text(bucket.label) for bucket in buckets]
-        if given and not set(given) & set(labels):  # a split or a limit may well lack some of them
-            raise RecipeError(
-                f"batch: sizes names {format_list(list(given))}, but the buckets are {format_list(labels)}. Name those."
-            )
-        sizes = [given.get(label, default) for label in labels]
-    else:
-        sizes = [batch.sizes(bucket.label[0] if single else bucket.label) for bucket in buckets]
-    checked: list[int] = conform(sizes, list[int], "batch: sizes")
-    if min(checked, default=1) < 1:
-        raise RecipeError("batch: every size must be at least 1.")
-    return checked
-
-
-def token_counts(packing: Packing, buckets: Sequence[Bucket], sources: Sequence[PlannedSource]) -> list[int]:
-    """Return the tokens of a sample in each bucket, from the length or shape that ends the bucket's label."""
-    patch, counts = next(iter((packing.fields or {}).values()), None), []
-    for bucket in buckets:
-        value, part = bucket.label[-1], bucket.parts[0]
-        count = math.prod(patch_grid(value, patch) or [0]) if isinstance(value, tuple) else value
-        if not isinstance(count, int | float) or not 0 < count <= packing.max_tokens or count % 1:
-            table = sources[part.source].table
-            fault = f"is neither a number of tokens nor a shape that divides into patches of {patch}. Correct it"
-            if isinstance(count, int | float) and count > packing.max_tokens:
-                fault = f"makes {count:,} tokens, more than max_tokens={packing.max_tokens:,}. Raise that"
-            raise RecipeError(
-                f"pack: {table.keys(part.at(np.zeros(1, np.int64)))[0]} of {table.origin_name()} has the "
-                f"{packing.length!r} {label_text((value,))}, which {fault}, or filter such samples out."
-            )
-        counts.append(int(count))
-    return counts
-
-
-def digest(buckets: Sequence[Bucket]) -> str:
-    """Return a digest of which rows are in which bucket and shard."""
-    state = hashlib.blake2b(digest_size=8)
-    for number, bucket in enumerate(buckets):
-        for part in bucket.parts:
-            state.update(np.array([number, part.source, part.size], "<i8").tobytes())
-            for array in (part.rows if len(buckets) > 1 or part.stratum else None, part.shards):
-                state.update(b"" if array is None else array.astype("<i8").tobytes())
-    return state.hexdigest()

@@ -18,11 +18,14 @@ from ..order.packing import pack
 from ..order.schedule import PackSchedule, PerRankSchedule, SameBucketSchedule, Schedule
 from ..stored import rules as stored_rules
 from ..tensors.dtypes import Dtypes
-from . import buckets
+from . import buckets, digests
 from .chain import Chain
+from .sizes import batch_sizes, token_counts
 from .sources import PlannedSource, with_noise_keys
 from .strata import Strata, strata_of
 from .tables import BuiltTable, built_tables, quotas_of
+
+_MAX_LOSS = 0.05  # the fraction of an epoch that buckets may repeat or drop before `per_rank` is the default
 
 
 def compile(
@@ -45,7 +48,7 @@ class Plan:
     given_epoch: int | Literal["auto"] | None
     rules: int = stored_rules.RULES
     _older: dict[int, "Plan"] = field(default_factory=dict, init=False)
-    _schedules: dict[int, Schedule] = field(default_factory=dict, init=False)
+    _schedules: dict[tuple[int, bool | None], Schedule] = field(default_factory=dict, init=False)
 
     @cached_property
     def sources(self) -> list[PlannedSource]:
@@ -114,7 +117,7 @@ class Plan:
         if not self.samples:
             sources = ", ".join(built.table.origin_name() for built in self.tables)
             raise RecipeError(f"the pipe has no samples. Check its filters, split and weights ({sources}).")
-        return buckets.batch_sizes(self.chain.order, self.order.buckets)
+        return batch_sizes(self.chain.order, self.order.buckets, self.sources)
 
     @property
     def drop_last(self) -> bool:
@@ -137,7 +140,7 @@ class Plan:
     def lengths(self) -> list[int]:
         """The tokens of a sample in each bucket, if samples are packed."""
         packing = self.chain.order.packing
-        return [] if packing is None else buckets.token_counts(packing, self.order.buckets, self.sources)
+        return [] if packing is None else token_counts(packing, self.order.buckets, self.sources)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -153,7 +156,7 @@ class Plan:
             "shuffle": self.order.shuffle,
             "window": self.order.window,
             "fixed_epoch": self.fixed_epoch,
-            "buckets": buckets.digest(self.order.buckets),
+            "buckets": digests.buckets_digest(self.order.buckets),
             "weights": short_digest([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
             "packs": packing and short_digest([packing.max_tokens, self.lengths, self._packed_together]),
             "contents": short_digest(contents) if any(contents) and None not in contents else None,
@@ -163,27 +166,44 @@ class Plan:
             found["records"] = short_digest(numbered)
         if any(names):
             found["names"] = short_digest(names)
-        return found
+        if any(origins := digests.origin_digests(self.tables, names)):
+            found["origins"] = origins
+        return found | {"order": digests.order_digest(self.order)}
 
-    def schedule(self, world_size: int) -> Schedule:
-        """Return the schedule of a whole epoch."""
-        if world_size not in self._schedules:
-            schedule = self.schedule_of(self.order, world_size)
+    def schedule(self, world_size: int, per_rank: bool | None = None) -> Schedule:
+        """Return the schedule of a whole epoch. `per_rank` is the choice that a resumed run has stored."""
+        if (world_size, per_rank) not in self._schedules:
+            schedule = self.schedule_of(self.order, world_size, per_rank)
             if not len(schedule):
                 raise RecipeError(
                     f"drop_last leaves no batch: {schedule.why_empty()}. Lower the batch size or unset drop_last."
                 )
-            self._schedules[world_size] = schedule
-        return self._schedules[world_size]
+            self._schedules[world_size, per_rank] = schedule
+        return self._schedules[world_size, per_rank]
 
-    def schedule_of(self, order: Order, world_size: int) -> Schedule:
+    def schedule_of(self, order: Order, world_size: int, per_rank: bool | None = None) -> Schedule:
         """Build the schedule for the plan's order or a segment's. No other code knows the kinds of schedule."""
-        settings, totals = self.chain.order, [bucket.total for bucket in order.buckets]
+        if per_rank is None or self.chain.order.per_rank is not None:
+            per_rank = self.per_rank_for(world_size)
+        return self._build_schedule(order, world_size, per_rank)
+
+    def per_rank_for(self, world_size: int) -> bool:
+        """Return the pipe's `per_rank`. If it is unset, return whether a new run on `world_size` ranks needs it."""
+        settings = self.chain.order
+        if settings.per_rank is not None or self.rules < stored_rules.AUTOMATIC_PER_RANK:
+            return bool(settings.per_rank)
+        if settings.packing is not None or len(self.order.buckets) == 1:
+            return False
+        schedules = (self._build_schedule(self.order, world_size, per_rank) for per_rank in (False, True))
+        loss, loss_per_rank = (schedule.dropped() + schedule.padded() for schedule in schedules)
+        return loss > max(_MAX_LOSS * self.samples, loss_per_rank)
+
+    def _build_schedule(self, order: Order, world_size: int, per_rank: bool) -> Schedule:
+        packing, totals = self.chain.order.packing, [bucket.total for bucket in order.buckets]
         arguments = totals, self.sizes, self.drop_last, order.seed if order.shuffle else None, world_size
-        if settings.packing is not None:
-            layouts = pack(self.lengths, totals, settings.packing.max_tokens, self._packed_together)
-            return PackSchedule(*arguments, layouts)
-        return PerRankSchedule(*arguments) if settings.per_rank else SameBucketSchedule(*arguments)
+        if packing is not None:
+            return PackSchedule(*arguments, pack(self.lengths, totals, packing.max_tokens, self._packed_together))
+        return PerRankSchedule(*arguments) if per_rank else SameBucketSchedule(*arguments)
 
     def epoch_of(self, epoch: int) -> int:
         """Return the epoch whose order and noise pass number `epoch` uses."""

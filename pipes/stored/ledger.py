@@ -20,6 +20,7 @@ from .state import StateMismatch
 
 _MAGIC = b"latentpipes ledger 1\n"
 _CHECKSUM = 16  # bytes
+_HEADER = len(_MAGIC) + _CHECKSUM
 
 
 class LedgerEntry(NamedTuple):
@@ -46,8 +47,8 @@ class Ledger:
         self._options = storage.options_for(self.root) if paths.is_url(self.root) else {}
 
     def has(self, name: str) -> bool:
-        with self._file_system(name) as (system, path):
-            return bool(system.exists(path))
+        """Return whether the file exists and is intact."""
+        return _is_intact(name, self._fetch(name))
 
     def add(self, entry: LedgerEntry, kind: str) -> str:
         """Write `entry` under a name that is a digest of its content, and return the name."""
@@ -61,20 +62,22 @@ class Ledger:
 
     def read(self, name: str, fix: str) -> LedgerEntry:
         """Read a file. If it is missing or damaged, the error includes `fix`, which says how to recreate it."""
-        with self._file_system(name) as (system, path):
-            data = memoryview(system.cat_file(path)) if system.exists(path) else None
-        start = len(_MAGIC) + _CHECKSUM
-        if data is None or data[:start] != _MAGIC + _checksum(name, data[start:]):
+        data = self._fetch(name)
+        if data is None or not _is_intact(name, data):
             raise StateMismatch(
                 f"the state needs {redact(self._path(name))}, which is {'missing' if data is None else 'damaged'}. "
                 f"Give the ledger that the run had, restore that file from a copy, or {fix}. "
                 "Or pass strict=False to start the next epoch on the current data."
             )
-        size = int.from_bytes(data[start : start + 8], "little")
-        payload = io.BytesIO(pa.decompress(data[start + 8 :], size, "zstd", asbytes=True))
+        size = int.from_bytes(data[_HEADER : _HEADER + 8], "little")
+        payload = io.BytesIO(pa.decompress(data[_HEADER + 8 :], size, "zstd", asbytes=True))
         facts, listed = json.loads(payload.readline())
         arrays = {x: np.frombuffer(payload.read(count * np.dtype(kind).itemsize), kind) for x, kind, count in listed}
         return LedgerEntry(facts, arrays)
+
+    def _fetch(self, name: str) -> memoryview | None:
+        with self._file_system(name) as (system, path):
+            return memoryview(system.cat_file(path)) if system.exists(path) else None
 
     def _write(self, name: str, payload: bytes) -> None:
         """Write a file atomically."""
@@ -99,7 +102,10 @@ class Ledger:
         import fsspec
 
         try:
-            system, path = fsspec.core.url_to_fs(self._path(name), **self._options)
+            if paths.is_url(path := self._path(name)):
+                system, path = fsspec.core.url_to_fs(path, **self._options)
+            else:  # fsspec would read "::" in a folder's name as a chain of file systems
+                system = fsspec.filesystem("file")
             system.invalidate_cache()
             yield system, path
         except PipeError:
@@ -112,6 +118,10 @@ class Ledger:
                     f"the ledger {self.root} cannot be used: {error!r}. Every rank must be able to read and write it."
                 )
             ) from error
+
+
+def _is_intact(name: str, data: memoryview | None) -> bool:
+    return data is not None and data[:_HEADER] == _MAGIC + _checksum(name, data[_HEADER:])
 
 
 def _checksum(name: str, body: bytes | memoryview) -> bytes:

@@ -14,6 +14,9 @@ APART_BUCKETS = 2
 LEDGERS = 2
 RECORD_KEYS = 3
 FIXED_VALIDATION = 3
+AUTOMATIC_PER_RANK = 3
+ACCUMULATION = 3
+CARRIED_LAGS = 3
 
 
 def order_under(rules: int, buckets: Sequence[Bucket], seed: int, shuffle: bool, window: int | None) -> Order:

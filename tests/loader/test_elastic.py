@@ -57,7 +57,7 @@ def test_ranks_are_disjoint_and_cover_the_epoch(case):
 @pytest.mark.parametrize("case", range(30))
 def test_the_same_global_batch_gives_the_same_steps(case):
     pick = random.Random(case)
-    pipe = random_pipe(pick)
+    pipe = random_pipe(pick).batch(per_rank=False)
     whole, _ = run(pipe, 1, 8)
     steps, state = [], None
     for world_size, count in ((4, len(whole) // 3), (2, len(whole) // 3), (1, None)):

@@ -41,9 +41,9 @@ def test_the_warnings_name_the_option_and_the_buckets_that_vanish():
     small = sum(size < 16 for size in Counter(clips().table["shape"].to_pylist()).values())
     options = {"rank": 0, "world_size": 16}
     with pytest.warns(lp.PipeWarning, match=rf" {small} of the \d+ buckets never fill a step.*per_rank=True"):
-        lp.Loader(clips().batch(by="shape", drop_last=True), **options)
+        lp.Loader(clips().batch(by="shape", drop_last=True, per_rank=False), **options)
     with pytest.warns(lp.PipeWarning, match="repeats.*per_rank=True"):
-        lp.Loader(clips().batch(by="shape"), **options)
+        lp.Loader(clips().batch(by="shape", per_rank=False), **options)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert len(lp.load_recipe(lambda: clips(320).batch(by="shape"), per_rank=True, **options)) == 20

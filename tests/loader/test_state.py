@@ -21,7 +21,7 @@ def test_the_state_is_small_text_and_starts_no_worker():
     state = lp.Loader(pipe, num_workers=2).state_dict()
     assert set(multiprocessing.active_children()) <= before
     assert list(state) == ["latentpipes"]
-    assert len(state["latentpipes"]) < 400 + 2 * 110
+    assert len(state["latentpipes"]) < 450 + 2 * 110
 
 
 @pytest.mark.parametrize(
