@@ -18,7 +18,8 @@ from ...execute.shared_memory import Allocate
 from ...execute.trainer_stages import TrainerStages
 from ...order.hashing import Ints
 from ...order.schedule import PositionRange
-from ...plan.buckets import batch_sizes, make_buckets
+from ...plan.buckets import make_buckets
+from ...plan.sizes import batch_sizes
 from .inputs import Inputs
 
 
@@ -54,7 +55,7 @@ def _tasks(inputs: Inputs, todo: Ints) -> tuple[Ints, list[Task]]:
     offsets = inputs.offsets
     buckets = make_buckets(plan.sources, np.diff(offsets).tolist(), as_list(order.by), apart=as_list(order.apart))
     ordered, tasks, start = [], [], 0
-    for number, (bucket, size) in enumerate(zip(buckets, batch_sizes(order, buckets), strict=True)):
+    for number, (bucket, size) in enumerate(zip(buckets, batch_sizes(order, buckets, plan.sources), strict=True)):
         parts = [(np.arange(x.size) if x.rows is None else x.rows) + offsets[x.source] for x in bucket.parts]
         ordered += [part_rows[wanted[part_rows]] for part_rows in parts]
         end = start + sum(map(len, ordered[-len(parts) :]))
