@@ -13,7 +13,7 @@ from ..stored.ledger import Ledger
 from ..stored.rules import LEDGERS, give_same_batches
 from ..stored.segments import SegmentFile
 from ..stored.state import SavedState, SplitChanged, State, StateMismatch, differences
-from .changes import DataChange
+from .changes import DataChange, write_snapshots
 from .position import Position, Segment
 from .stats import log
 
@@ -39,7 +39,7 @@ class Resumer:
 
     def resume(self, saved: SavedState, segment: Segment | None) -> ResumePoint:
         """Resume at the saved step, or raise `StateMismatch`. `segment` is reused if the state is in it."""
-        plan = self.plan.under(saved.rules)
+        plan = self._plan_under(saved.rules)
         if changes := differences(saved.data, plan.fingerprint):
             return self._resume_changed(saved, "; ".join(changes))
         if saved.segment is None:
@@ -79,6 +79,13 @@ class Resumer:
             )
         return Resumer(plan).resume(saved, segment).state
 
+    def _plan_under(self, rules: int) -> Plan:
+        """Return the plan under a run's rules. Older rules can give another order, which needs its own snapshot."""
+        plan = self.plan.under(rules)
+        if plan is not self.plan and self.ledger is not None:
+            write_snapshots(self.ledger, plan)
+        return plan
+
     def _read_segment(self, name: str, plan: Plan) -> Segment:
         if self.ledger is None:
             raise StateMismatch(
@@ -95,7 +102,7 @@ class Resumer:
         return bool(old - new and new - old)  # adding or removing a source changes the counts in only one direction
 
     def _resume_changed(self, saved: SavedState, changes: str) -> ResumePoint:
-        plan, cursor, change = self.plan.under(max(saved.rules, LEDGERS)), saved.state.cursor, None
+        plan, cursor, change = self._plan_under(max(saved.rules, LEDGERS)), saved.state.cursor, None
         upgrade = "" if saved.records_splits else _UPGRADE
         if self._split_has_changed(saved):
             raise SplitChanged(

@@ -196,7 +196,8 @@ class Plan:
             return False
         schedules = (self._build_schedule(self.order, world_size, per_rank) for per_rank in (False, True))
         loss, loss_per_rank = (schedule.dropped() + schedule.padded() for schedule in schedules)
-        return loss > max(_MAX_LOSS * self.samples, loss_per_rank)
+        # An epoch's last step can cost about one sample for each rank even without buckets.
+        return loss > max(_MAX_LOSS * self.samples, loss_per_rank, world_size)
 
     def _build_schedule(self, order: Order, world_size: int, per_rank: bool) -> Schedule:
         packing, totals = self.chain.order.packing, [bucket.total for bucket in order.buckets]
