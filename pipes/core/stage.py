@@ -191,6 +191,8 @@ class OrderSettings:
     drop_last: bool | None = None
     apart: str | Sequence[str] | None = None
     per_rank: bool | None = None
+    budget: float | None = None
+    cost: str | None = None
     packing: Packing | None = None
 
 

@@ -15,6 +15,7 @@ from .ledger import Ledger, LedgerEntry
 
 _FIX = "remove what is left of it and build a loader with ledger= on the data as it was"
 _SINCE_FORMAT_2 = ("records", "names")
+_SINCE_FORMAT_3 = ("contents", "order", "origins")
 
 
 def source_entry(name: str | None, table: Table, digests: Sequence[object], contents: object) -> dict[str, Any]:
@@ -35,7 +36,7 @@ class Snapshot:
             if not ledger.has(source["keys"]):  # versions that differ only in weights or buckets share this file
                 arrays = {name: array for name, array in vars(KeyHashes.of(table)).items() if array is not None}
                 ledger.write(source["keys"], LedgerEntry(None, arrays))
-        for unknown in ((), ("contents",), ("contents", *_SINCE_FORMAT_2)):
+        for unknown in ((), ("contents",), _SINCE_FORMAT_3, (*_SINCE_FORMAT_3, *_SINCE_FORMAT_2)):
             if not ledger.has(name := _file_name({**fingerprint, **dict.fromkeys(unknown)})):
                 ledger.write(name, self._entry())
 
@@ -82,4 +83,4 @@ class Snapshot:
 
 def _file_name(fingerprint: Mapping[str, Any]) -> str:
     parts = [fingerprint.get(name) for name in ("samples", "keys", "buckets", "weights", *_SINCE_FORMAT_2)]
-    return f"data-{short_digest([*parts, *filter(None, [fingerprint.get('contents')])])}"
+    return f"data-{short_digest([*parts, *filter(None, map(fingerprint.get, _SINCE_FORMAT_3))])}"
