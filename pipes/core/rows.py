@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -22,11 +22,20 @@ T = TypeVar("T")
 
 WHOLE = "__whole__"  # the only field of a sample that is not a dict
 PADDING = "__padding__"
+STEP, SLOT, STEP_SIZE = STEP_FIELDS = "__step__", "__slot__", "__step_size__"
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # the value of a field that a sample lacks
 
 
 class NoSuchField(RecipeError):
     """A stage needs a field that does not exist. The pipe is at fault, unless other samples have the field."""
+
+
+class OptimizerStep(NamedTuple):
+    """The optimizer step that a batch belongs to. Without a loader, each sample is a step by itself."""
+
+    number: int = 0  # over all epochs
+    in_epoch: int = 0
+    size: int = 1  # the samples of all ranks and micro-batches, without padding
 
 
 @dataclass
@@ -43,12 +52,14 @@ class SampleIndices:
     by_key: bool = False  # a sample's key decides its noise, instead of its bucket and position
     segment: int = 0  # the part of the epoch; a change of the data starts a new one
     buckets: Ints | None = None  # each sample's bucket, in a pack
+    step: OptimizerStep = field(default_factory=OptimizerStep)
+    slots: Ints | None = None  # each sample's place in its optimizer step; None without a loader
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def only(self, places: Ints | list[int]) -> "SampleIndices":
-        arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets")}
+        arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets", "slots")}
         return replace(self, **{name: array[places] for name, array in arrays.items() if array is not None})
 
     def bucket_at(self, place: int) -> int:
@@ -83,7 +94,7 @@ class Rows:
 
     def __getitem__(self, name: str) -> Sequence[Any]:
         if name not in self.columns:
-            if name in (KEY, SOURCE, PADDING):
+            if name in (KEY, SOURCE, PADDING, *STEP_FIELDS):
                 return self._builtin_field(name)
             if WHOLE in self.columns:
                 raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
@@ -95,9 +106,14 @@ class Rows:
     def _builtin_field(self, name: str) -> list[Any]:
         if self.collated:
             raise RecipeError(f"{name} is not available after the samples are collated. Select it before collate.")
+        picks = self.picks
         if name == KEY:
-            return self.table.keys(self.picks.rows)
-        return self.picks.sources.tolist() if name == SOURCE else [self.picks.padding] * len(self)
+            return self.table.keys(picks.rows)
+        if name == SOURCE:
+            return list(picks.sources.tolist())
+        if name == SLOT:
+            return [0] * len(self) if picks.slots is None else picks.slots.tolist()
+        return [{PADDING: picks.padding, STEP: picks.step.number, STEP_SIZE: picks.step.size}[name]] * len(self)
 
     def __setitem__(self, name: str, values: Sequence[Any]) -> None:
         self.columns[name] = values

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..core.collation import Collation
-from ..core.rows import ABSENT, Rows, SampleIndices, source_file
+from ..core.rows import ABSENT, OptimizerStep, Rows, SampleIndices, source_file
 from ..core.stage import RowsStage
 from ..errors import PipeError, RecipeError, SampleError, add_note
 from ..messages import redact
@@ -31,14 +31,15 @@ MAX_SUBSTITUTES = 32  # the number of replacements tried for one bad sample
 
 
 class Task(NamedTuple):
-    """A task is one rank's share of a step."""
+    """A task is one batch: a rank's share of a step, or a part of that share with `accumulate`."""
 
     epoch: int
     step: PositionRange
     more: Sequence[PositionRange] = ()  # the samples of other lengths, in a pack
     padding: bool = False
-    after: Cursor | None = None  # the loader's position once this batch is delivered
-    global_step: int = 0  # the steps of the run before this one, over all epochs
+    after: Cursor | None = None  # the loader's position once the whole optimizer step is delivered
+    optimizer_step: OptimizerStep | None = None
+    slot: int = 0  # the place of the first sample in the optimizer step
 
     @property
     def positions(self) -> range:
@@ -182,6 +183,8 @@ class Runner:
             order.seed, task.epoch, task.step.bucket, positions, sources, rows, task.padding, self.by_key
         )
         picks.segment = task.segment
+        if task.optimizer_step is not None:
+            picks.step, picks.slots = task.optimizer_step, np.arange(task.slot, task.slot + len(positions))
         if self.packer is not None:
             picks.buckets = np.repeat([piece.bucket for piece in pieces], [piece.length for piece in pieces])
         return picks

@@ -8,7 +8,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import send_to_device
 
 from ..errors import RecipeError
-from .base import BaseLoader
+from .base import BaseLoader, check_accumulation
 
 
 def prepare_loader(accelerator: Accelerator, loader: BaseLoader) -> "PreparedLoader":
@@ -22,6 +22,7 @@ def prepare_loader(accelerator: Accelerator, loader: BaseLoader) -> "PreparedLoa
             f"prepare_loader takes a latentpipes Loader, not {type(loader).__name__}. For loader.forever(), call "
             "accelerator.register_for_checkpointing(loader) instead."
         )
+    check_accumulation(loader.accumulate, accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
     accelerator.register_for_checkpointing(loader)
     return PreparedLoader(accelerator, loader)
 

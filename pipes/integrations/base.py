@@ -7,9 +7,9 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ..errors import RecipeError, StateError
-from ..order.schedule import Cursor, Schedule
+from ..order.schedule import Cursor
 from ..plan import Plan
-from .lightning import check_epoch_fits, check_last_epoch, resumed_epoch
+from .lightning import check_epoch_fits, check_epoch_length, check_last_epoch, resumed_epoch
 
 _ACCELERATE = (
     "With Accelerate, leave it out of accelerator.prepare() and skip_first_batches(), and loop over "
@@ -49,6 +49,14 @@ def _caller(module: str, depth: int) -> Any:
     return None
 
 
+def check_accumulation(accumulate: int, trainers: int, argument: str) -> None:
+    """Raise if a loader plans other optimizer steps than the trainer takes. With `accumulate=1` it plans none."""
+    if accumulate not in (1, trainers):
+        raise RecipeError(
+            f"the loader has accumulate={accumulate}, but the trainer has {argument}={trainers}. Give both the same."
+        )
+
+
 class RunPosition(Protocol):
     """The part of a loader's position that its sampler uses."""
 
@@ -58,7 +66,10 @@ class RunPosition(Protocol):
     def cursor(self) -> Cursor: ...
     @property
     def restored_cursor(self) -> Cursor | None: ...
-    def schedule(self, cursor: Cursor | None = None) -> Schedule: ...
+    @property
+    def accumulate(self) -> int: ...
+    def epoch_length(self) -> int: ...
+    def batches_left(self) -> int: ...
     def set_epoch(self, epoch: int) -> None: ...
 
 
@@ -92,12 +103,17 @@ class EpochSampler(DistributedSampler[int]):
                 "loader out of setup_dataloaders(). To go back on purpose, call loader.set_epoch."
             )
         position.set_epoch(epoch)
-        if loop is not None and loop.restarting and loop.max_batches == len(self) and position.cursor.epoch == epoch:
-            steps_left = position.schedule(position.cursor).steps_left(position.cursor)
-            check_epoch_fits(loop, steps_left, restored=position.restored_cursor is not None)
+        if loop is None:
+            return
+        if loop.trainer.lightning_module.automatic_optimization:
+            check_accumulation(position.accumulate, loop.trainer.accumulate_grad_batches, "accumulate_grad_batches")
+        if restored and getattr(loop.trainer.train_dataloader, "sampler", None) is self:
+            check_epoch_length(loop, len(self))
+        if loop.restarting and loop.max_batches == len(self) and position.cursor.epoch == epoch:
+            check_epoch_fits(loop, position.batches_left(), restored=position.restored_cursor is not None)
 
     def __len__(self) -> int:
-        return len(self._position.schedule())
+        return self._position.epoch_length()
 
     def __iter__(self) -> NoReturn:
         raise RecipeError(_REBUILT)

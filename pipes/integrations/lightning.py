@@ -45,6 +45,18 @@ def check_last_epoch(loop: Any) -> None:
         _report_skipped_batches(loop)
 
 
+def check_epoch_length(loop: Any, length: int) -> None:
+    """Raise if the restored run has longer epochs than Lightning measured before it loaded the state."""
+    limit = loop.trainer.limit_train_batches
+    if isinstance(limit, float) and limit == 1 and loop.max_batches < length:
+        _report_loss(
+            loop,
+            f"Lightning would end each epoch after {loop.max_batches:,} batches, but the resumed run has {length:,}.",
+            "Give the pipe the per_rank that the run began with; for a run of release 0.2, that is False unless you "
+            "set it, and the loader needs accumulate=1",
+        )
+
+
 def check_epoch_fits(loop: Any, steps_left: int, restored: bool) -> None:
     """Raise if Lightning, which ends an epoch by counting batches, would end it before the loader does."""
     batches = loop.epoch_loop.batch_progress

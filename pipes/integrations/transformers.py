@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback
 
 from ..errors import RecipeError, StateError, warn
-from .base import BaseLoader
+from .base import BaseLoader, check_accumulation
 
 _KEY = "latentpipes"  # among the callbacks' states in trainer_state.json
 
@@ -41,6 +41,8 @@ class TrainerMixin(Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
                 "ignore_data_skip=True makes the Trainer miscount the batches of an optimizer step after a resume. "
                 "Remove it: a latentpipes Loader reads nothing that is skipped."
             )
+        accumulation = self.args.gradient_accumulation_steps
+        check_accumulation(self.train_dataset.accumulate, accumulation, "gradient_accumulation_steps")
         self._batches = _BatchDataset(self.train_dataset)
         self.add_callback(callback := _LoaderCallback(self._batches, strict))
         try:
@@ -120,8 +122,17 @@ class _LoaderCallback(TrainerCallback):  # type: ignore[misc]
         loader = self.loader
         if saved is None:
             raise StateError("the checkpoint has no loader state, as it was saved without TrainerMixin")
+        length = len(loader)  # the Trainer has computed its place from this
         loader.load_state_dict(saved["state"])
-        if (saved["samples"], saved["steps"]) != (self._global_batch(), len(loader)):
+        if len(loader) != length:
+            raise StateError("the run began with another per_rank or without accumulate, so give it those explicitly")
+        # Optimizer steps are the same if the ranks shrink by the factor by which `accumulate` grows.
+        before, now = saved.get("accumulate", 1), loader.accumulate
+        is_same_batch = (saved["samples"], saved["steps"]) == (self._global_batch(), length)
+        if not is_same_batch and (
+            (saved["samples"] or 0) * before != (self._global_batch() or 0) * now
+            or saved["steps"] * now != length * before
+        ):
             raise StateError("the global batch (the pipe's batch size times the ranks) has changed")
         if (loader.epoch, loader.step) != (self.epoch, step):
             raise StateError(
@@ -138,5 +149,5 @@ class _LoaderCallback(TrainerCallback):  # type: ignore[misc]
         self.epoch, self.batches.iterator = self.epoch + 1, None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        sizes = {"samples": self._global_batch(), "steps": len(self.loader)}
+        sizes = {"samples": self._global_batch(), "steps": len(self.loader), "accumulate": self.loader.accumulate}
         state.stateful_callbacks[_KEY] = {"state": self.loader.state_dict(), **sizes}

@@ -22,7 +22,7 @@ class EpochIterator(Iterator[Any]):
         self._generator: Iterator[Any] | None = None
 
     def __len__(self) -> int:
-        return len(self._position.schedule())
+        return self._position.epoch_length()
 
     def __next__(self) -> Any:
         if self._token is not self._position.token and (self._left or not self._token.begun):

@@ -4,10 +4,13 @@ import math
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, Literal, cast
 
 from ..core.bad_files import BadFilePolicy
-from ..errors import RecipeError
+from ..core.rows import STEP_FIELDS
+from ..errors import RecipeError, StateError
 from ..execute.driver import BatchDriver
 from ..execute.processes import WorkerOptions, construct
 from ..execute.runner import Runner, Task
@@ -20,7 +23,8 @@ from ..pipe import Pipe
 from ..plan import Plan, compile
 from ..storage import paths
 from ..stored.ledger import Ledger
-from ..stored.state import SavedState, SplitChanged, StateMismatch, parse_state
+from ..stored.rules import ACCUMULATION
+from ..stored.state import SavedState, SplitChanged, State, StateMismatch, parse_state
 from .changes import write_snapshots
 from .compat import EpochSize, reject_torch_options
 from .iterator import EpochIterator
@@ -29,6 +33,8 @@ from .ranks import Ranks
 from .replay import SampleKey, keys_of
 from .resuming import Resumer
 from .stats import Stats, add_costs, count_bad_samples, warn_of_losses
+
+Place = tuple[int, int]  # the epoch whose order is used, and the batch in it
 
 _CHOICES = {
     "on_error": ("raise", "replace"),
@@ -46,6 +52,9 @@ class Loader(BaseLoader):
     it is 0 for the val or test side of a `split`, and otherwise None. With `noise_by="key"` a sample keeps its noise
     when others are added or removed. `profile` records each stage's time and bytes in `stats`.
 
+    `accumulate` is the number of batches in one of the trainer's optimizer steps. Those steps are then the same on
+    every cluster with the same `world_size * accumulate`.
+
     `on_change` says what to do with a state whose data has changed: "raise", start the "next_epoch", or "continue" at
     its step with the samples that were not seen yet. Continuing needs a `ledger`, a folder or URL in which the loader
     keeps a small snapshot of each version of the data. The other options are torch's.
@@ -61,6 +70,7 @@ class Loader(BaseLoader):
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
+        accumulate: int = 1,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = 100,
         fixed_epoch: int | Literal["auto"] | None = "auto",
@@ -84,12 +94,15 @@ class Loader(BaseLoader):
         counts = num_workers, timeout, max_errors, None if fixed_epoch == "auto" else fixed_epoch
         if any(count is not None and count < 0 for count in counts) or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
+        if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or accumulate < 1:
+            raise RecipeError(f"accumulate is the number of batches in an optimizer step, from 1, not {accumulate!r}.")
+        self.accumulate = int(accumulate)
         self.pipe, self.seed, self.noise_by = pipe, operator.index(seed), noise_by
         self.on_error, self.max_errors, self.on_change = on_error, max_errors, on_change
         budget = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
         plan = compile(pipe, self.seed, fixed_epoch, BadFilePolicy(budget=budget, drop=ledger is not None))
         self._ranks = Ranks(rank, world_size, process_group)
-        self._position = Position(plan, self._ranks)
+        self._position = Position(plan, self._ranks, self.accumulate)
         self._stages = TrainerStages(plan)
         opened = None if ledger is None else Ledger(ledger, plan.sources[0].storage)
         if opened is not None:
@@ -100,6 +113,7 @@ class Loader(BaseLoader):
         self._use(plan)
         self._reported_world_sizes: set[int] = set()
         self._has_compared_ranks = False
+        self._compared_place: Place | None = None  # how far the loader has come in a pass whose start was compared
         self._bad_samples: set[tuple[int, str | None]] = set()
         self.stats = Stats(missing=sum(built.context.dropped for built in plan.tables))
         construct(
@@ -124,7 +138,7 @@ class Loader(BaseLoader):
     @property
     def step(self) -> int:
         """The number of batches delivered in this epoch. A pass that restarts, as in validation, resets it."""
-        return self._position.cursor.step
+        return self._position.step
 
     @property
     def global_step(self) -> int:
@@ -140,9 +154,9 @@ class Loader(BaseLoader):
         return self._ranks().size
 
     def __len__(self) -> int:
-        """Return the number of steps in one epoch."""
+        """Return the number of batches that this rank gets in one epoch."""
         self._check_caller()
-        return len(self._position.schedule())
+        return self._position.epoch_length()
 
     def __iter__(self) -> Iterator[Any]:
         return EpochIterator(self._position, self._check_ranks, self._batches)
@@ -161,7 +175,7 @@ class Loader(BaseLoader):
         self._position.seek(operator.index(step))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch received. It is the same on every rank."""
+        """Return the position after the last whole optimizer step received. It is the same on every rank."""
         position = self._position
         size = position.size(position.cursor)
         return SavedState(position.state, self._fingerprint, self._plan.rules, position.segment_name, size).encode()
@@ -177,6 +191,8 @@ class Loader(BaseLoader):
             if strict and (self.on_change != "next_epoch" or isinstance(mismatch, SplitChanged)):
                 raise
             state, plan, segment, skipped = self._resumer.next_epoch(saved, mismatch)
+        if saved.rules < ACCUMULATION:
+            state = self._without_accumulation(state, plan)
         if plan is not self._plan or segment is not self._position.segment:
             self.close()
             self._use(plan, segment)
@@ -222,18 +238,43 @@ class Loader(BaseLoader):
         )
         self._driver = BatchDriver(self._runner, self._stages, self._profile)
 
+    def _without_accumulation(self, state: State, plan: Plan) -> State:
+        """Adapt the state of an older release, whose steps are single batches, to resuming under `plan`."""
+        if plan.rules >= ACCUMULATION:  # the data has changed, and a new epoch starts under the current rules
+            return replace(state, before=state.before and math.ceil(state.before / self.accumulate))
+        reads = {name for source in plan.sources for x in source.stages for name in x.stage.declare().reads or ()}
+        if self.accumulate > 1 and reads.intersection(STEP_FIELDS):
+            raise StateError(
+                "the state is from release 0.2 or earlier, whose runs are planned without accumulate, so stratified "
+                f"and {', '.join(STEP_FIELDS)} cannot span an optimizer step. Pass accumulate=1 to have them describe "
+                "one batch of all ranks, or start a new run and call loader.seek(step)."
+            )
+        return state
+
     def _task_at(self, epoch: int, step: int, rank: int | None, saved: Mapping[str, Any] | None) -> Task:
-        state = None if saved is None else self._resumer.for_replay(parse_state(saved), self._position)
-        state = self._position.at(operator.index(epoch), operator.index(step), state)
-        return next(self._position.tasks(state, None if rank is None else Ranks(rank, self.world_size, None)()))
+        position = self._position
+        if saved is not None:
+            parsed = parse_state(saved)
+            position = position.restored_to(self._resumer.for_replay(parsed, position), parsed.rules)
+        state = position.at(operator.index(epoch), operator.index(step))
+        return next(position.tasks(state, None if rank is None else Ranks(rank, self.world_size, None)()))
 
     def _batches(self, count: int) -> Iterator[Any]:
         context = self._stages.resolve(), self._ranks(), os.getpid()
-        if self._prefetching != (self._position.cursor, context):
+        if self._prefetching != (self._position.state, context):
             self._start_workers()
+        start = self._place()
+        # One rank may iterate again by itself after an error, so a pass that only continues is not compared.
+        is_compared = self.step > 0 and start == self._compared_place
         for left in range(count, 0, -1):
+            if not is_compared and (left < count or left == 1):  # one rank may also inspect a first batch by itself
+                self._ranks.compare_positions([self._kind(), self._fingerprint], *start)
+                self._compared_place, is_compared = self._place(), True
             self._prefetching = None
-            yield self._next_batch(context, is_last=left == 1)
+            yield self._next_batch(context, is_last=left == 1, is_compared=is_compared)
+
+    def _place(self) -> Place:
+        return self._plan.epoch_of(self.epoch), self.step
 
     def _start_workers(self) -> None:
         # The seed of the workers' global generators must not repeat on another rank or after a resume.
@@ -245,7 +286,7 @@ class Loader(BaseLoader):
         tasks = self._position.tasks(self._position.state, onwards=self.persistent_workers)
         self._driver.start(tasks, WorkerOptions(self._workers, *options, seed))
 
-    def _next_batch(self, context: object, is_last: bool) -> Any:
+    def _next_batch(self, context: object, is_last: bool, is_compared: bool) -> Any:
         result, stats = self._driver.next(), self.stats
         stats.wait_seconds += result.wait_seconds
         count_bad_samples(stats, self._bad_samples, result.bad, self.max_errors)
@@ -257,24 +298,29 @@ class Loader(BaseLoader):
         stats.padded += result.task.padding
         stats.replaced += result.replaced
         stats.dropped += self._position.advance(cast(Cursor, result.task.after), is_last)
+        if is_compared:
+            self._compared_place = self._place()
         if self.persistent_workers:
-            self._prefetching = self._position.cursor, context
+            self._prefetching = self._position.state, context
         return result.batch
 
     def _check_ranks(self) -> None:
         """Report losses and compare the ranks. It runs at the start of a pass, when the world size is certain."""
         self._report_losses()
         if not self._has_compared_ranks:
-            kind = " ".join(stage.stage_name() + getattr(stage, "side", "") for stage in self.pipe.stages)
             settings = {
                 "the batch size": sorted(set(self._plan.sizes)),
+                "accumulate": self.accumulate,
                 "drop_last": self._plan.drop_last,
                 "the schedule": self._position.schedule().name,
                 "segment": self._position.segment_name,
             }
-            self._has_compared_ranks = self._ranks.compare(kind, self._fingerprint | settings)
+            self._has_compared_ranks = self._ranks.compare(self._kind(), self._fingerprint | settings)
+
+    def _kind(self) -> str:
+        return " ".join(stage.stage_name() + getattr(stage, "side", "") for stage in self.pipe.stages)
 
     def _report_losses(self) -> None:
-        if (size := self.world_size) not in self._reported_world_sizes:
+        if (size := self._position.planned_ranks) not in self._reported_world_sizes:
             self._reported_world_sizes.add(size)
-            warn_of_losses(self._plan.schedule(size))
+            warn_of_losses(self._position.schedule())

@@ -1,15 +1,17 @@
 """Tracks where a loader is in its run. Every change of that position is made here."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import Literal
 
+from ..core.rows import OptimizerStep
 from ..errors import RecipeError, StateError
 from ..execute.runner import Task
 from ..order.order import Order
 from ..order.schedule import Cursor, Schedule
 from ..plan import Plan
+from ..stored.rules import ACCUMULATION
 from ..stored.state import State
 from .ranks import World
 
@@ -17,8 +19,8 @@ from .ranks import World
 # - "continue": it starts at the cursor.
 # - "restored_at_edge": the same, but it becomes "empty" if `set_epoch` names the epoch that had just ended.
 # - "empty": it yields nothing, so that the trainer's count of epochs catches up.
-# - a cursor: it restarts there, because a pass with a fixed order was interrupted.
-NextPass = Literal["continue", "restored_at_edge", "empty"] | Cursor
+# - a state: it restarts there, because a pass with a fixed order was interrupted.
+NextPass = Literal["continue", "restored_at_edge", "empty"] | State
 
 
 @dataclass
@@ -37,23 +39,26 @@ class Segment:
     step: int
     plan: Plan
     order: Order
-    _schedules: dict[int, Schedule] = field(default_factory=dict, init=False)
+    _schedules: dict[tuple[int, bool | None], Schedule] = field(default_factory=dict, init=False)
 
     @property
     def start(self) -> Cursor:
         return Cursor(self.epoch, self.step, (0,) * len(self.order.buckets), self.order.segment)
 
-    def schedule(self, world_size: int) -> Schedule:
-        if world_size not in self._schedules:
-            self._schedules[world_size] = self.plan.schedule_of(self.order, world_size)
-        return self._schedules[world_size]
+    def schedule(self, world_size: int, per_rank: bool | None) -> Schedule:
+        if (world_size, per_rank) not in self._schedules:
+            self._schedules[world_size, per_rank] = self.plan.schedule_of(self.order, world_size, per_rank)
+        return self._schedules[world_size, per_rank]
 
 
 class Position:
-    """A loader's state, and the rules for how passes, `set_epoch`, `seek` and restores move it."""
+    """A loader's state, and the rules for how passes, `set_epoch`, `seek` and restores move it.
 
-    def __init__(self, plan: Plan, world: Callable[[], World]) -> None:
-        self.plan, self.world = plan, world
+    Schedules, cursors and states count optimizer steps. The public methods count batches, as the trainer does.
+    """
+
+    def __init__(self, plan: Plan, world: Callable[[], World], accumulate: int) -> None:
+        self.plan, self.world, self._accumulate = plan, world, accumulate
         self.segment: Segment | None = None  # applies to the cursors whose `segment` is not 0
         self.state = State(Cursor(0, 0, (0,) * len(plan.sizes)), None)
         self.token: IteratorToken | None = None
@@ -65,8 +70,27 @@ class Position:
         return self.state.cursor
 
     @property
+    def accumulate(self) -> int:
+        """The number of batches that a rank takes in each step of the schedule."""
+        return self._accumulate if self.plan.rules >= ACCUMULATION else 1
+
+    @property
+    def planned_ranks(self) -> int:
+        return self.world().size * self.accumulate
+
+    @property
+    def step(self) -> int:
+        return self.cursor.step * self.accumulate + self.state.micro_batch
+
+    @property
     def global_step(self) -> int:
-        return self._global_step(self.state)
+        return self._global_step(self.state) * self.accumulate + self.state.micro_batch
+
+    def epoch_length(self) -> int:
+        return len(self.schedule()) * self.accumulate
+
+    def batches_left(self) -> int:
+        return self.schedule(self.cursor).steps_left(self.cursor) * self.accumulate - self.state.micro_batch
 
     @property
     def restored_cursor(self) -> Cursor | None:
@@ -79,7 +103,7 @@ class Position:
 
     def schedule(self, cursor: Cursor | None = None) -> Schedule:
         """Return the schedule that `cursor` belongs to, or by default that of a whole epoch."""
-        return (self._segment_of(cursor) or self.plan).schedule(self.world().size)
+        return (self._segment_of(cursor) or self.plan).schedule(self.planned_ranks, self.state.per_rank)
 
     def _segment_of(self, cursor: Cursor | None) -> Segment | None:
         return self.segment if cursor is not None and cursor.segment else None
@@ -93,32 +117,36 @@ class Position:
         return before + state.cursor.step
 
     def _next_epoch(self, state: State, steps_left: int = 0) -> State:
-        start = self.schedule().start(state.cursor.epoch + 1)
-        return replace(state, cursor=start, before=self._global_step(state) + steps_left)
+        return replace(self._rewound(state, state.cursor.epoch + 1), before=self._global_step(state) + steps_left)
 
     def _start_of(self, epoch: int, state: State) -> State:
         """Move `state` to the start of `epoch`, counting the epochs between as whole ones."""
         before = self._global_step(state) - state.cursor.step + (epoch - state.cursor.epoch) * len(self.schedule())
-        return replace(state, cursor=self.schedule().start(epoch), before=max(before, 0) if epoch else 0)
+        return replace(self._rewound(state, epoch), before=max(before, 0) if epoch else 0)
+
+    def _rewound(self, state: State, epoch: int) -> State:
+        return replace(state, cursor=self.schedule().start(epoch), micro_batch=0)
 
     # Jumps
 
     def restore(self, state: State) -> int:
         """Jump to `state`. Return the number of samples dropped, if a larger batch finds no whole step left."""
-        dropped, cursor = 0, state.cursor
+        dropped, cursor, self.state = 0, state.cursor, state  # the state's `per_rank` selects the schedule
         if cursor.step and not self.schedule(cursor).steps_left(cursor):
             dropped, state = self.size(cursor) - sum(cursor.done), self._next_epoch(state)
         self.state, self._restored, self.token = state, state, None
-        self._next = "continue" if state.cursor.step else "restored_at_edge"
+        self._next = "continue" if self.step else "restored_at_edge"
         return dropped
 
     def seek(self, step: int) -> None:
         if step < 0:
             raise RecipeError(f"seek needs the number of steps taken so far, not {step}.")
         schedule = self.schedule()
+        step, micro_batch = divmod(step, self.accumulate)
         epoch, step = divmod(step, len(schedule))
         cursor = schedule.skip(schedule.start(epoch), self.plan.epoch_of(epoch), step)
-        self.restore(State(cursor, schedule.digest(), before=epoch * len(schedule)))
+        state = State(cursor, None, before=epoch * len(schedule), per_rank=self.state.per_rank, micro_batch=micro_batch)
+        self.restore(self._with_global_batch(state))
 
     def set_epoch(self, epoch: int) -> None:
         if epoch < 0:
@@ -143,23 +171,24 @@ class Position:
         return self.token
 
     def begin_pass(self, token: IteratorToken) -> int:
-        """Start a pass when its first batch is requested, and return its number of steps."""
+        """Start a pass when its first batch is requested, and return its number of batches."""
         is_empty = self._next == "empty"
         token.begun, self._next = True, "continue"
         if is_empty:
             return 0
         self.state = self._with_global_batch(self.state)
         if not self.plan.order.shuffle or self.plan.fixed_epoch is not None:
-            self._next = self.cursor if self.plan.fixed_epoch is None else self.schedule().start(self.cursor.epoch)
-        return self.schedule(self.cursor).steps_left(self.cursor)
+            self._next = self.state if self.plan.fixed_epoch is None else self._rewound(self.state, self.cursor.epoch)
+        return self.batches_left()
 
     def advance(self, after: Cursor, last: bool) -> int:
         """Move past a delivered batch. At an epoch's end, return the number of samples that drop_last left out."""
-        if isinstance(self._next, Cursor) and self._next != self.cursor:
+        if isinstance(self._next, State) and self._next != self.state:
             # An interrupted pass restarts at the epoch's start. If it took only one batch, as a trainer does to
             # inspect the data, it restarts at the restored position instead.
-            self._next = self.schedule().start(after.epoch)
-        self.state = replace(self.state, cursor=after)
+            self._next = self._rewound(self.state, after.epoch)
+        micro_batch = (self.state.micro_batch + 1) % self.accumulate
+        self.state = replace(self.state, cursor=self.cursor if micro_batch else after, micro_batch=micro_batch)
         if not last:
             return 0
         self.state = self._next_epoch(self.state)
@@ -168,17 +197,19 @@ class Position:
 
     def cancel_restart(self) -> None:
         """Make the next pass continue from here instead of restarting, as it should after an error."""
-        if isinstance(self._next, Cursor):
+        if isinstance(self._next, State):
             self._next = "continue"
 
     # Queries that do not move the position
 
     def upcoming(self) -> State:
         """Return the state at which the next pass starts."""
-        return replace(self.state, cursor=self._next) if isinstance(self._next, Cursor) else self.state
+        return self._next if isinstance(self._next, State) else self.state
 
     def _with_global_batch(self, state: State) -> State:
-        """Record this loader's global batch in `state`, and the step at which it changed."""
+        """Record this loader's schedule and global batch in `state`, and the step at which the batch changed."""
+        if state.per_rank is None:
+            state = replace(state, per_rank=self.plan.per_rank_for(self.planned_ranks))
         batch = self.schedule().digest()
         if state.batch in (batch, None):
             return replace(state, batch=batch)
@@ -186,29 +217,41 @@ class Position:
 
     def tasks(self, state: State, world: World | None = None, onwards: bool = False) -> Iterator[Task]:
         """Yield a rank's tasks for the rest of the epoch, and if `onwards` for all later epochs too."""
-        plan, cursor, rank = self.plan, state.cursor, (world or self.world()).rank
+        plan, cursor, (rank, world_size) = self.plan, state.cursor, world or self.world()
         schedule, whole = self.schedule(cursor), self.schedule()
-        global_steps = count(self._global_step(state))
+        played_ranks = range(rank, self.planned_ranks, world_size)  # one for each micro-batch
+        number, delivered = self._global_step(state), state.micro_batch
         while True:
             epoch = plan.epoch_of(cursor.epoch)
-            for spans, padding, after, *_ in schedule.shares(cursor, epoch, rank):
-                yield Task(epoch, spans[0], spans[1:], padding, after, next(global_steps))
+            for shares in zip(*(schedule.shares(cursor, epoch, played) for played in played_ranks), strict=True):
+                for spans, padding, after, slot, step_size in shares[delivered:]:
+                    step = OptimizerStep(number, after.step - 1, step_size)
+                    yield Task(epoch, spans[0], spans[1:], padding, after, step, slot)
+                number, delivered = number + 1, 0
             if not onwards:
                 return
             schedule, cursor = whole, whole.start(cursor.epoch + 1)
 
-    def at(self, epoch: int, step: int, state: State | None = None) -> State:
-        """Return the state before a step, as if this loader had been restored to `state`."""
-        start = self._known_state(epoch, step, state)
-        cursor, schedule = start.cursor, self.schedule(start.cursor)
-        steps = cursor.step + schedule.steps_left(cursor)
-        if epoch < 0 or not 0 <= step < steps:
-            raise RecipeError(f"there is no step {step} of epoch {epoch}: the steps are 0 to {steps - 1}.")
-        return replace(start, cursor=schedule.skip(cursor, self.plan.epoch_of(epoch), step - cursor.step))
+    def restored_to(self, state: State, rules: int) -> "Position":
+        """Return a copy that is at a saved state, for replaying that run."""
+        other = copy.copy(self)
+        vars(other).update(plan=self.plan.under(rules), state=state, _restored=state)
+        return other
 
-    def _known_state(self, epoch: int, step: int, given: State | None) -> State:
-        """Return a state in `epoch` from which `step` can be reached by skipping."""
-        state, restored, segment = given or self.state, given or self._restored, self.segment
+    def at(self, epoch: int, batch: int) -> State:
+        """Return the state before a batch of an epoch."""
+        step, micro_batch = divmod(batch, self.accumulate)
+        start = self._known_state(epoch, step)
+        cursor, schedule = start.cursor, self.schedule(start.cursor)
+        batches = (cursor.step + schedule.steps_left(cursor)) * self.accumulate
+        if epoch < 0 or not 0 <= batch < batches:
+            raise RecipeError(f"there is no step {batch} of epoch {epoch}: the steps are 0 to {batches - 1}.")
+        cursor = schedule.skip(cursor, self.plan.epoch_of(epoch), step - cursor.step)
+        return replace(start, cursor=cursor, micro_batch=micro_batch)
+
+    def _known_state(self, epoch: int, step: int) -> State:
+        """Return a state in `epoch` from which the optimizer step `step` can be reached by skipping."""
+        state, restored, segment = self.state, self._restored, self.segment
         since = self._with_global_batch(state).since
         if restored is not None and restored.cursor.epoch == epoch:
             state = restored
@@ -218,9 +261,10 @@ class Position:
             return replace(state, cursor=segment.start)
         if epoch >= 0 and (epoch, 0) < since:
             raise StateError(
-                f"the global batch or the data changed at epoch {since[0]}, step {since[1]}, so epoch {epoch}, "
-                f"step {step} cannot be counted from the epoch's start. Pass state=, with a state saved at or "
-                "before that step, to a loader with the batch size and world size of that time."
+                f"the global batch or the data changed at epoch {since[0]}, step {since[1] * self.accumulate}, so "
+                f"epoch {epoch}, step {step * self.accumulate} cannot be counted from the epoch's start. Pass state=, "
+                "with a state saved at or before that step, to a loader with the batch size and world size of that "
+                "time."
             )
         if epoch > state.cursor.epoch:  # the current epoch may have another length than later ones
             state = self._next_epoch(state, self.schedule(state.cursor).steps_left(state.cursor))

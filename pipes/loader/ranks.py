@@ -19,6 +19,7 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_PRIVATE_LOADER = "For a loader that only some ranks use, pass world_size=1 or its process_group."
 
 
 class World(NamedTuple):
@@ -86,15 +87,37 @@ class Ranks:
     def compare(self, kind: str, settings: dict[str, Any]) -> bool:
         """Raise if a rank that started earlier has other `settings` for the same loader.
 
-        Loaders are matched by their `kind`, by the line that built them, and by the order in which distinct ones
-        of that kind and line start. So one that only some ranks have is compared with nothing.
         Return False if there is no process group yet, so that the caller tries again later.
         """
-        if not _initialized():
-            return False
-        world = self()
-        if world != self._detect() or world.size == 1:
-            return True
+        rank, first = self._first_report(kind, settings)
+        if changes := differences(first, settings):
+            found = "; ".join(changes).replace(" and is now ", f" on rank {rank} and is ")
+            raise StateError(
+                f"rank {self().rank} and rank {rank} see different data: {found}. Every rank needs the same files, "
+                f"pipe, batch size and seed; the loader splits the samples. {_PRIVATE_LOADER}"
+            )
+        return _initialized()
+
+    def compare_positions(self, kind: object, epoch: int, step: int) -> None:
+        """Raise if another rank has started the same pass of the same loader at another position."""
+        position = {"epoch": epoch, "step": step}
+        rank, first = self._first_report(kind, position)
+        if first != position:
+            raise StateError(
+                f"the ranks are at different positions: rank {self().rank} started a pass at epoch {epoch}, step "
+                f"{step}, and rank {rank} at epoch {first['epoch']}, step {first['step']}, so one would wait for the "
+                "other forever. Call load_state_dict, seek and set_epoch on every rank. To inspect a batch on one "
+                f"rank, call loader.peek(). {_PRIVATE_LOADER}"
+            )
+
+    def _first_report(self, kind: object, report: dict[str, Any]) -> tuple[int | None, dict[str, Any]]:
+        """Leave `report` in the group's store, and return the first matching one and its rank, or else `report`.
+
+        Reports are matched by their `kind`, by the line that built the loader, and by the order in which a rank makes
+        distinct ones of that kind and line. So a loader that only some ranks have is compared with nothing.
+        """
+        if not _initialized() or (world := self()) != self._detect() or world.size == 1:
+            return None, report
         group: Any = self.group or dist.group.WORLD
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart
         family = f"latentpipes/{key_of(kind, self.site, world.size, attempt):x}"
@@ -102,19 +125,12 @@ class Ranks:
             store: Any = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001  # torch 2.4 has no other way
             prefix = f"{family}/rank{world.rank}"
             count = store.add(prefix, 0)
-            place = int(store.compare_set(f"{prefix}/{key_of(settings):x}", "", str(count)))
+            place = int(store.compare_set(f"{prefix}/{key_of(report):x}", "", str(count)))
             store.add(prefix, int(place == count))
-            rank, first = json.loads(store.compare_set(f"{family}/{place}", "", json.dumps([world.rank, settings])))
+            rank, first = json.loads(store.compare_set(f"{family}/{place}", "", json.dumps([world.rank, report])))
         except dist.DistError:  # the rank that kept the store has finished
-            return True
-        if changes := differences(first, settings):
-            found = "; ".join(changes).replace(" and is now ", f" on rank {rank} and is ")
-            raise StateError(
-                f"rank {world.rank} and rank {rank} see different data: {found}. Every rank needs the same files, "
-                "pipe, batch size and seed; the loader splits the samples. For a loader that only some ranks "
-                "use, pass world_size=1 or its process_group."
-            )
-        return True
+            return None, report
+        return rank, first
 
 
 def _initialized() -> bool:

@@ -32,19 +32,18 @@ def test_keys_name_files_and_rows_without_opening_them(files, tmp_path, dataset)
     assert key == lp.SampleKey(f"{name}#1", {"shard": f"{dataset('latent_shards')}/{name}"}, 1, 0)
 
 
-def test_a_task_carries_its_global_step_across_a_change_of_the_global_batch():
-    old, new = lp.Loader(MIXED.batch(4)), lp.Loader(MIXED.batch(1))
+def test_a_batch_carries_its_global_step_across_a_change_of_the_global_batch():
+    pipe = MIXED.select("__key__", "__step__")
+    old, new = lp.Loader(pipe.batch(4)), lp.Loader(pipe.batch(1))
     old.seek(len(old) + 2)
     new.load_state_dict(old.state_dict())
-    position = new._position  # no public name shows a task
-    tasks = list(islice(position.tasks(position.state, onwards=True), 60))
-    places = []
-    for task in tasks:
-        assert task.global_step == new.global_step
+    places, batches = [], []
+    for step in range(len(old) + 2, len(old) + 62):
         places.append((new.epoch, new.step))
-        next(iter(new))
+        batches.append(next(iter(new)))
+        assert batches[-1]["__step__"].item() == step
     for state in (None, old.state_dict()):
-        assert [new._task_at(*place, None, state) for place in places] == tasks
+        assert_same([new.batch_at(*place, state=state) for place in places], batches)
 
 
 def test_a_step_outside_the_epoch():

@@ -43,6 +43,7 @@ def examples():
         "dropout": rows.dropout("y", 0.5).dropout("y", 0.25, value=0),
         "fill_missing": rows.fill_missing("y"),
         "choose": rows.choose(["y", "z"], to="w"),
+        "stratified": rows.stratified("t"),
         "cast": rows.cast("float16"),
         "check_finite": rows.check_finite("y"),
         "shape_of": rows.shape_of("y", "w", {"height": 0}),

@@ -26,9 +26,10 @@ class Select(RowsStage):
         named: new names, each for a field, or for fields nested in dicts, lists and tuples. In a list or tuple a glob
             expands to its matches, in numeric order.
 
-    YAML writes a tuple as `{tuple: [...]}`, and both kinds together as `[latents, {images: image}]`. Three fields are
-    always available: `__key__`, the sample's key; `__source__`, its source in a mix; and `__padding__`, true for a
-    repeat that only keeps ranks in step.
+    YAML writes a tuple as `{tuple: [...]}`, and both kinds together as `[latents, {images: image}]`. Six fields are
+    always available: `__key__`, the sample's key; `__source__`, its source in a mix; `__padding__`, true for a repeat
+    that only keeps ranks in step; `__step__`, the optimizer step, counted over all epochs; `__slot__`, the sample's
+    place in that step; and `__step_size__`, the step's samples on all ranks together, without padding.
     """
 
     fields: tuple[Any, ...]
