@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..errors import RecipeError, SampleError
+from ..errors import RecipeError, SampleError, StateError
 from ..messages import suggest
 from ..order.hashing import Ints, key_of, words
 from ..storage import File, MemoryFile, Storage
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 WHOLE = "__whole__"  # the only field of a sample that is not a dict
 PADDING = "__padding__"
-STEP, SLOT, STEP_SIZE = STEP_FIELDS = "__step__", "__slot__", "__step_size__"
+STEP, SLOT, STEP_SIZE = "__step__", "__slot__", "__step_size__"
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()  # the value of a field that a sample lacks
 
 
@@ -36,6 +36,7 @@ class OptimizerStep(NamedTuple):
     number: int = 0  # over all epochs
     in_epoch: int = 0
     size: int = 1  # the samples of all ranks and micro-batches, without padding
+    is_planned: bool = True  # False if the trainer accumulates in a run whose older rules plan single batches
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Rows:
 
     def __getitem__(self, name: str) -> Sequence[Any]:
         if name not in self.columns:
-            if name in (KEY, SOURCE, PADDING, *STEP_FIELDS):
+            if name in (KEY, SOURCE, PADDING, STEP, SLOT, STEP_SIZE):
                 return self._builtin_field(name)
             if WHOLE in self.columns:
                 raise NoSuchField(f"there is no field {name!r}: the sample is no longer a dict here.")
@@ -111,9 +112,21 @@ class Rows:
             return self.table.keys(picks.rows)
         if name == SOURCE:
             return list(picks.sources.tolist())
+        if name == PADDING:
+            return [picks.padding] * len(self)
+        step = self.optimizer_step()
         if name == SLOT:
             return [0] * len(self) if picks.slots is None else picks.slots.tolist()
-        return [{PADDING: picks.padding, STEP: picks.step.number, STEP_SIZE: picks.step.size}[name]] * len(self)
+        return [step.number if name == STEP else step.size] * len(self)
+
+    def optimizer_step(self) -> OptimizerStep:
+        if not self.picks.step.is_planned:
+            raise StateError(
+                "the run began with release 0.2 or earlier and is planned without accumulate, so stratified, "
+                f"{STEP}, {SLOT} and {STEP_SIZE} cannot span an optimizer step. Pass accumulate=1 to have them "
+                "describe one batch of all ranks, or load no state and call loader.seek(step)."
+            )
+        return self.picks.step
 
     def __setitem__(self, name: str, values: Sequence[Any]) -> None:
         self.columns[name] = values

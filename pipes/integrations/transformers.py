@@ -6,6 +6,7 @@ their indices. So it gets a stock `DataLoader` over the indices of the batches, 
 
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -126,13 +127,9 @@ class _LoaderCallback(TrainerCallback):  # type: ignore[misc]
         loader.load_state_dict(saved["state"])
         if len(loader) != length:
             raise StateError("the run began with another per_rank or without accumulate, so give it those explicitly")
-        # Optimizer steps are the same if the ranks shrink by the factor by which `accumulate` grows.
-        before, now = saved.get("accumulate", 1), loader.accumulate
-        is_same_batch = (saved["samples"], saved["steps"]) == (self._global_batch(), length)
-        if not is_same_batch and (
-            (saved["samples"] or 0) * before != (self._global_batch() or 0) * now
-            or saved["steps"] * now != length * before
-        ):
+        ratio = Fraction(loader.accumulate, saved.get("accumulate", 1))  # ranks can be traded for accumulation
+        traded = saved["samples"] and saved["samples"] / ratio, saved["steps"] * ratio
+        if (self._global_batch(), length) not in [(saved["samples"], saved["steps"]), traded]:
             raise StateError("the global batch (the pipe's batch size times the ranks) has changed")
         if (loader.epoch, loader.step) != (self.epoch, step):
             raise StateError(

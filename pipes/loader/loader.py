@@ -5,12 +5,10 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Literal, cast
 
 from ..core.bad_files import BadFilePolicy
-from ..core.rows import STEP_FIELDS
-from ..errors import RecipeError, StateError
+from ..errors import RecipeError
 from ..execute.driver import BatchDriver
 from ..execute.processes import WorkerOptions, construct
 from ..execute.runner import Runner, Task
@@ -24,7 +22,7 @@ from ..plan import Plan, compile
 from ..storage import paths
 from ..stored.ledger import Ledger
 from ..stored.rules import ACCUMULATION
-from ..stored.state import SavedState, SplitChanged, State, StateMismatch, parse_state
+from ..stored.state import SavedState, SplitChanged, StateMismatch, parse_state
 from .changes import write_snapshots
 from .compat import EpochSize, reject_torch_options
 from .iterator import EpochIterator
@@ -94,15 +92,13 @@ class Loader(BaseLoader):
         counts = num_workers, timeout, max_errors, None if fixed_epoch == "auto" else fixed_epoch
         if any(count is not None and count < 0 for count in counts) or prefetch_factor == 0:
             raise RecipeError("num_workers, timeout, max_errors and fixed_epoch start at 0, prefetch_factor at 1.")
-        if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or accumulate < 1:
-            raise RecipeError(f"accumulate is the number of batches in an optimizer step, from 1, not {accumulate!r}.")
-        self.accumulate = int(accumulate)
         self.pipe, self.seed, self.noise_by = pipe, operator.index(seed), noise_by
         self.on_error, self.max_errors, self.on_change = on_error, max_errors, on_change
         budget = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
         plan = compile(pipe, self.seed, fixed_epoch, BadFilePolicy(budget=budget, drop=ledger is not None))
         self._ranks = Ranks(rank, world_size, process_group)
-        self._position = Position(plan, self._ranks, self.accumulate)
+        self._position = Position(plan, self._ranks, accumulate)
+        self.accumulate = self._position.accumulate
         self._stages = TrainerStages(plan)
         opened = None if ledger is None else Ledger(ledger, plan.sources[0].storage)
         if opened is not None:
@@ -191,8 +187,8 @@ class Loader(BaseLoader):
             if strict and (self.on_change != "next_epoch" or isinstance(mismatch, SplitChanged)):
                 raise
             state, plan, segment, skipped = self._resumer.next_epoch(saved, mismatch)
-        if saved.rules < ACCUMULATION:
-            state = self._without_accumulation(state, plan)
+        if saved.rules < ACCUMULATION <= plan.rules and state.before:  # its earlier steps were single batches
+            state = replace(state, before=math.ceil(state.before / self.accumulate))
         if plan is not self._plan or segment is not self._position.segment:
             self.close()
             self._use(plan, segment)
@@ -237,19 +233,6 @@ class Loader(BaseLoader):
             plan, self.on_error == "replace", self.noise_by == "key", segment.order if segment else None
         )
         self._driver = BatchDriver(self._runner, self._stages, self._profile)
-
-    def _without_accumulation(self, state: State, plan: Plan) -> State:
-        """Adapt the state of an older release, whose steps are single batches, to resuming under `plan`."""
-        if plan.rules >= ACCUMULATION:  # the data has changed, and a new epoch starts under the current rules
-            return replace(state, before=state.before and math.ceil(state.before / self.accumulate))
-        reads = {name for source in plan.sources for x in source.stages for name in x.stage.declare().reads or ()}
-        if self.accumulate > 1 and reads.intersection(STEP_FIELDS):
-            raise StateError(
-                "the state is from release 0.2 or earlier, whose runs are planned without accumulate, so stratified "
-                f"and {', '.join(STEP_FIELDS)} cannot span an optimizer step. Pass accumulate=1 to have them describe "
-                "one batch of all ranks, or start a new run and call loader.seek(step)."
-            )
-        return state
 
     def _task_at(self, epoch: int, step: int, rank: int | None, saved: Mapping[str, Any] | None) -> Task:
         position = self._position
@@ -323,4 +306,4 @@ class Loader(BaseLoader):
     def _report_losses(self) -> None:
         if (size := self._position.planned_ranks) not in self._reported_world_sizes:
             self._reported_world_sizes.add(size)
-            warn_of_losses(self._position.schedule())
+            warn_of_losses(self._position.schedule(), self._position.accumulate)

@@ -1,6 +1,7 @@
 """Tracks where a loader is in its run. Every change of that position is made here."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -58,7 +59,9 @@ class Position:
     """
 
     def __init__(self, plan: Plan, world: Callable[[], World], accumulate: int) -> None:
-        self.plan, self.world, self._accumulate = plan, world, accumulate
+        if isinstance(accumulate, bool) or not hasattr(accumulate, "__index__") or accumulate < 1:
+            raise RecipeError(f"accumulate is the number of batches in an optimizer step, from 1, not {accumulate!r}.")
+        self.plan, self.world, self._accumulate = plan, world, operator.index(accumulate)
         self.segment: Segment | None = None  # applies to the cursors whose `segment` is not 0
         self.state = State(Cursor(0, 0, (0,) * len(plan.sizes)), None)
         self.token: IteratorToken | None = None
@@ -221,11 +224,12 @@ class Position:
         schedule, whole = self.schedule(cursor), self.schedule()
         played_ranks = range(rank, self.planned_ranks, world_size)  # one for each micro-batch
         number, delivered = self._global_step(state), state.micro_batch
+        is_planned = self.accumulate == self._accumulate
         while True:
             epoch = plan.epoch_of(cursor.epoch)
             for shares in zip(*(schedule.shares(cursor, epoch, played) for played in played_ranks), strict=True):
                 for spans, padding, after, slot, step_size in shares[delivered:]:
-                    step = OptimizerStep(number, after.step - 1, step_size)
+                    step = OptimizerStep(number, after.step - 1, step_size, is_planned)
                     yield Task(epoch, spans[0], spans[1:], padding, after, step, slot)
                 number, delivered = number + 1, 0
             if not onwards:

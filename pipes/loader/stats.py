@@ -48,7 +48,7 @@ def count_bad_samples(
         raise SampleError(cause, file=last.file, kind=last.kind, key=last.key, stage=last.stage)
 
 
-def warn_of_losses(schedule: Schedule) -> None:
+def warn_of_losses(schedule: Schedule, accumulate: int) -> None:
     """Warn if an epoch drops or repeats many samples."""
     samples, dropped, unseen = sum(schedule.totals), schedule.dropped(), schedule.unseen()
     if unseen or dropped > _WARN_ABOVE * samples:
@@ -57,8 +57,10 @@ def warn_of_losses(schedule: Schedule) -> None:
             message += f" {unseen:,} of the {len(schedule.totals):,} buckets never fill a step, and so are never seen."
         warn(message + schedule.advice())
     if (padded := schedule.padded()) > _WARN_ABOVE * samples:
+        ranks = schedule.world_size
+        goal = f"keep {ranks} ranks in step" if accumulate == 1 else f"give every optimizer step {ranks} batches"
         warn(
-            f"To keep {schedule.world_size} ranks in step, each epoch repeats {padded:,} samples on top of its "
+            f"To {goal}, each epoch repeats {padded:,} samples on top of its "
             f"{samples:,} ({padded / samples:.1%}).{schedule.advice()}"
         )
 

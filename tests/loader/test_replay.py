@@ -1,5 +1,3 @@
-from itertools import islice
-
 import pytest
 
 import latentpipes as lp

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 import latentpipes as lp
+from latentpipes.order.hashing import key_of
 from tests.helpers import assert_same
-from tests.loader.tools import as_format_1
+
+pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
 FIELDS = "id", "t", "__step__", "__slot__", "__step_size__", "__padding__"
 
@@ -177,19 +179,30 @@ def test_a_run_keeps_its_choice_of_per_rank():
         assert samples_of(replayed)[0] == Cluster(pipe(), 1, after, first.state()).steps(1)[0][0]
 
 
+def as_format_2(state):
+    content = json.loads(state["latentpipes"]) | {"version": 2, "rules": 2}
+    del content["check"], content["per_rank"]
+    for name in ("order", "origins", "splits", "contents"):
+        content["data"].pop(name, None)
+    return {"latentpipes": json.dumps(content | {"check": f"{key_of(content) >> 32:08x}"})}
+
+
 def test_an_older_run_keeps_its_schedule():
     pipe = table().batch(2)
     old = lp.Loader(pipe)
     old.seek(3)
-    state = as_format_1(old.state_dict())
+    state = as_format_2(old.state_dict())
     resumed = lp.Loader(pipe, accumulate=4)
     resumed.load_state_dict(state)
     assert (len(resumed), resumed.step, resumed.global_step) == (23, 3, 3)
     assert_same(list(islice(resumed.forever(), 30)), list(islice(old.forever(), 30)))
-    with pytest.raises(lp.StateError, match="accumulate=1"):
-        lp.Loader(pipe.stratified("t"), accumulate=4).load_state_dict(state)
+    for needs_steps in (pipe.stratified("t"), pipe.select(("id", "__step_size__"))):
+        loader = lp.Loader(needs_steps, accumulate=4)
+        loader.load_state_dict(state)
+        with pytest.raises(lp.StateError, match="accumulate=1"):
+            next(iter(loader))
     changed = lp.Loader(table(range(50)).batch(2), accumulate=4)
-    with pytest.warns(UserWarning, match="Epoch 1 starts"):
+    with pytest.warns(lp.PipeWarning, match="Epoch 1 starts"):
         changed.load_state_dict(state, strict=False)
     assert (changed.epoch, changed.global_step) == (1, 4)
 

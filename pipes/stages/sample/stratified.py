@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.rows import SLOT, STEP_SIZE, WHOLE, Rows
+from ...core.rows import WHOLE, Rows
 from ...core.stage import Declaration, RowsStage
 from ...order.hashing import key_of
 from ...order.permutation import permute
@@ -34,7 +34,7 @@ class Stratified(RowsStage):
         self.require(isinstance(self.to, str) and self.to, "give the name of the new field, such as 't'")
 
     def declare(self) -> Declaration:
-        return Declaration([SLOT, STEP_SIZE], [self.to])
+        return Declaration([], [self.to])
 
     def is_random(self) -> bool:
         return True
@@ -44,7 +44,7 @@ class Stratified(RowsStage):
 
     def run(self, rows: Rows) -> None:
         self.require(WHOLE not in rows.columns, "the sample is no longer a dict here, so move this stage earlier")
-        picks, step = rows.picks, rows.picks.step
+        picks, step = rows.picks, rows.optimizer_step()
         key = key_of(picks.seed, picks.epoch, step.in_epoch, rows.noise_key)
         strata = [0] * len(rows) if picks.slots is None else permute(picks.slots, step.size, key)
         offsets = np.array([rng.uniform() for rng in rows.rngs()])

@@ -36,7 +36,8 @@ def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most
     if most < 0:
         raise RecipeError("max_samples starts at 0, which is all.")
     plan = compile(pipe, options.get("seed", 0), options.get("fixed_epoch"))
-    position = Position(plan, Ranks(options.get("rank"), options.get("world_size"), options.get("process_group")))
+    ranks = Ranks(options.get("rank"), options.get("world_size"), options.get("process_group"))
+    position = Position(plan, ranks, options.get("accumulate", 1))
     runner = Runner.of(plan, replaces=options.get("on_error") == "replace")
     picks = runner.pick(next(position.tasks(position.at(epoch, step))))
     runner.batch(picks)  # raises, or replaces bad samples, as in training
