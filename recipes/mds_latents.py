@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, mds_rows, mix, register_recipe
 from ._common import Dtypes, Path
@@ -7,7 +7,7 @@ from ._common import Dtypes, Path
 
 def mds_latents(
     data_dir: Path | Sequence[Path],
-    proportion: float | Sequence[float] | None = None,
+    proportion: float | Sequence[float] | Mapping[float, Sequence[float]] | None = None,
     repeat: float | Sequence[float | None] | None = None,
     choose: int | Sequence[int | None] | None = None,
     epoch_size: int | None = None,
@@ -32,7 +32,7 @@ def mds_latents(
 
     Params:
         data_dir: one folder, or a list
-        proportion: each folder's share of an epoch: a list, or one number for all
+        proportion: each folder's share of an epoch: a list, one number for all, or a schedule as for `mix`
         repeat: or its passes an epoch
         choose: or its samples an epoch
         epoch_size: the samples of an epoch, with proportion or no weights

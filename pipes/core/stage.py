@@ -132,10 +132,15 @@ class Combiner(Stage):
 
     sources: Sequence[AnyPipe]
     names: Sequence[str] | None = None  # the sources' names in a ledger
+    unit: str | None = None  # the column whose total the weights of `schedule` divide, instead of the samples
 
     def quotas(self, sizes: Sequence[int]) -> list[int]:
         """Return the number of samples that an epoch draws from each source."""
         raise NotImplementedError
+
+    def schedule(self) -> Mapping[float, Sequence[float]]:
+        """Return the sources' weights at fractions of the epoch. With several, or a `unit`, they redivide `quotas`."""
+        return {}
 
     def wants(self, source: int) -> bool:
         """Return False if the source is meant to contribute no samples."""

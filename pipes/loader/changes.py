@@ -1,18 +1,19 @@
 """Carries what an epoch has delivered over to changed data, by the samples' keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..messages import format_count
-from ..order.hashing import short_digest
+from ..order.hashing import Ints, short_digest
+from ..order.lags import part_lags, row_lags
 from ..order.segment import Counts, SourceProgress, parts_by_stratum, remaining_samples, rows_of
 from ..plan import Plan
-from ..plan.tables import budgets_of, weights_text
+from ..plan.mixing import weights_text
 from ..stored.key_hashes import HashIndex
 from ..stored.ledger import Ledger
-from ..stored.rules import order_under
+from ..stored.rules import CARRIED_LAGS, order_under
 from ..stored.segments import SegmentFile
 from ..stored.snapshots import Snapshot, source_entry
 from ..stored.state import SavedState
@@ -28,7 +29,8 @@ def write_snapshots(ledger: Ledger, plan: Plan) -> None:
 def _snapshot_of(plan: Plan) -> Snapshot:
     named = zip(plan.chain.names(), plan.tables, strict=True)
     sources = [source_entry(name, built.table, built.digests, built.contents) for name, built in named]
-    return Snapshot(sources, plan.order.buckets, short_digest([weights_text(plan.chain), plan.chain.order.by]))
+    settings = short_digest([weights_text(plan.chain), plan.chain.order.by])
+    return Snapshot(sources, plan.order.buckets, settings, plan.order.curve)
 
 
 @dataclass
@@ -38,6 +40,7 @@ class _OldSource(SourceIdentity):
     live: int
     count: Counts
     missed: Counts
+    lags: Ints
 
 
 class DataChange:
@@ -96,35 +99,54 @@ class DataChange:
                 removed[source] = old.index.hashes[places], old.count[old.index.rows[places]]
                 if number not in successors:
                     sources.append({"name": old.name, "origin": old.origin})
-        cursor, progress, budgets = self._saved.state.cursor, self._progress(), list(budgets_of(self._plan.chain))
+        cursor, progress, budgets = (
+            self._saved.state.cursor,
+            self._progress(),
+            [share.budget for share in self._plan.shares],
+        )
         counts_passes = [budget is None for budget in budgets]
         remaining = remaining_samples(self._plan.order, progress, budgets, self.delivered)
         place = cursor.epoch, cursor.step, cursor.segment + 1
-        return SegmentFile(*place, progress, counts_passes, remaining, sources, removed).write(self._ledger)
+        lags = self._lags() if self._plan.rules >= CARRIED_LAGS or self._plan.order.curve else None
+        file = SegmentFile(*place, progress, counts_passes, remaining, sources, removed, lags, self.delivered)
+        return file.write(self._ledger)
+
+    def _lags(self) -> list[int]:
+        """Return how far each new part is behind its share. The lag of removed rows stays with their source."""
+        lags = [np.zeros(len(source.index), np.int64) for source in self._new]
+        for match in self._matches:
+            old, new = self._old[match.old].lags, lags[match.new]
+            new[match.new_rows] += old[match.old_rows]
+            if match.is_same and len(new):
+                new += old[self._gone[match.old]].sum() // len(new)
+        return part_lags(self._plan.order, lags)
 
     def _old_sources(self) -> list[_OldSource]:
         """Return the old sources, with how often the epoch has delivered each of their rows."""
         saved, sources = self._saved, self._before.sources
         data, cursor = saved.data, saved.state.cursor
-        order = order_under(saved.rules, self._before.buckets, data["seed"], data["shuffle"], data["window"])
+        whole = order_under(saved.rules, self._before.buckets, data["seed"], data["shuffle"], data["window"])
+        whole = replace(whole, curve=self._before.curve)
         epoch = cursor.epoch if data["fixed_epoch"] is None else data["fixed_epoch"]
         earlier = None if saved.segment is None else SegmentFile.read(self._ledger, saved.segment)
-        if earlier:
-            order = earlier.order(order, epoch)
+        order = earlier.order(whole, epoch) if earlier else whole
         drawn = order.drawn(epoch, cursor.done, [source["size"] for source in sources])
+        live_lags = row_lags(whole, order, earlier.lags if earlier else None, drawn)
         removed, removed_sources = (earlier.removed, earlier.sources[len(sources) :]) if earlier else ({}, [])
         found = []
         for number, source in enumerate([*sources, *removed_sources]):
             hashes, count = removed.get(number, (np.zeros(0, np.uint64), np.zeros(0, np.int32)))
             live = source.get("size", 0)
+            lags = np.zeros(live + len(count), np.int64)
             if number < len(sources):
+                lags[:live] = live_lags[number]
                 hashes = np.append(self._old_keys[number].hashes(), hashes)
                 count = np.append(drawn[number].astype(np.int32), count)
             missed = np.zeros_like(count)
             if earlier and number < len(sources):
                 count[:live] += earlier.progress[number].count
                 missed[:live] = earlier.progress[number].missed
-            found.append(_OldSource(source["name"], source["origin"], HashIndex(hashes), live, count, missed))
+            found.append(_OldSource(source["name"], source["origin"], HashIndex(hashes), live, count, missed, lags))
         return found
 
     def _progress(self) -> list[SourceProgress]:

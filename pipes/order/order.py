@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import groupby
 
 import numpy as np
 
-from .hashing import Ints, key_of, word, words
+from .curve import ONE, Curve
+from .hashing import Ints, Words, key_of, word, words
+from .interleave import Interleaving
 from .permutation import permute
 
 _BLOCK = 16  # a shuffled mix is rotated within blocks this long, so that no rank is tied to one source
@@ -24,6 +27,7 @@ class Part:
     shards: Ints | None = None  # where each shard starts among the rows, then `size`; for a windowed shuffle
     stratum: int = 0  # from 1 up where samples have weights: a source has a part for each weight and class
     rounds: Sequence["Part"] = ()  # in a segment: the subsets that are drawn in its place, one after another
+    lag: int = 0  # in a segment: how far it was behind its share at the change, in units of 1 / `ONE` samples
 
     @property
     def number(self) -> int:
@@ -46,9 +50,46 @@ class Bucket:
         return sum(part.quota for part in self.parts)
 
     @cached_property
+    def lag(self) -> int:
+        return sum(part.lag for part in self.parts)
+
+    @cached_property
+    def interleaving(self) -> Interleaving:
+        return Interleaving([part.quota for part in self.parts], [part.lag for part in self.parts])
+
+    @cached_property
     def has_rare_part(self) -> bool:
         """Whether a part is so rare that some blocks lack it. Rotating the blocks would not bring it to every rank."""
         return any(part.quota * _BLOCK < 2 * self.total for part in self.parts)
+
+
+class Phases:
+    """Divides a bucket's positions into the phases of a curve, and those of each phase between the sources."""
+
+    def __init__(self, bucket: Bucket, number: int, curve: Curve) -> None:
+        groups = [list(parts) for _, parts in groupby(bucket.parts, lambda part: part.source)]
+        lags = [sum(part.lag for part in parts) for parts in groups]
+        counts = [
+            curve.counts(parts[0].source, sum(part.quota for part in parts), number, lag)
+            for parts, lag in zip(groups, lags, strict=True)
+        ]
+        self._counts = np.array(counts, np.int64).reshape(len(groups), len(curve.times)).T  # [phases + 1, sources]
+        self._firsts = np.cumsum([0, *map(len, groups)])  # each source's first part
+        self._lags = lags
+        self.starts: Ints = self._counts.sum(axis=1)  # each phase's first position, then the bucket's total
+
+    @cached_property
+    def _interleaving(self) -> Interleaving:
+        quotas = np.diff(self._counts, axis=0)
+        return Interleaving(quotas.ravel().tolist(), self._lags * len(quotas))
+
+    def deal(self, positions: Ints, jitter: Words | None) -> tuple[Ints, Ints, Ints]:
+        """Return each position's draw number in its source, and the range of parts that the source has."""
+        phase, width = np.searchsorted(self.starts, positions, "right") - 1, len(self._lags)
+        keys = None if jitter is None else words(~jitter, phase)
+        slot, draws = self._interleaving.deal(positions - self.starts[phase], phase * width, (phase + 1) * width, keys)
+        source = slot % width
+        return self._counts[phase, source] + draws, self._firsts[source], self._firsts[source + 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,26 +102,37 @@ class Order:
     window: int | None = None
     is_fair: bool = True  # rare sources reach every rank, and windowed short passes are reshuffled in each epoch
     segment: int = 0  # how often the data has changed in the epoch
+    curve: Curve | None = None  # None if every source has a constant rate
 
     @cached_property
     def total(self) -> int:
         return sum(bucket.total for bucket in self.buckets)
 
+    def time_at(self, delivered: int) -> int:
+        """Return the fraction of the order that `delivered` samples are, in units of 1 / `ONE`."""
+        return delivered * ONE // max(self.total, 1)
+
+    def given_at(self, source: int, time: int) -> int:
+        """Return the fraction of its quota that `source` should have given at `time`."""
+        return self.curve.at(source, time) if self.curve else time
+
+    def phases(self, bucket: int) -> Phases:
+        assert self.curve is not None
+        if bucket not in self._phases:
+            self._phases[bucket] = Phases(self.buckets[bucket], bucket, self.curve)
+        return self._phases[bucket]
+
     def locate(self, epoch: int, bucket: int, positions: Ints) -> tuple[Ints, Ints]:
         """Return the source and the row at each of `positions`."""
-        parts, total = self.buckets[bucket].parts, self.buckets[bucket].total
-        key, jitter = key_of("order", self.seed, epoch, bucket, *([self.segment] if self.segment else [])), None
-        if self.shuffle and len(parts) > 1:
-            if self.segment or (self.is_fair and self.buckets[bucket].has_rare_part):
-                jitter = key_of("jitter", key)
-            else:
-                block, inside = np.divmod(positions, _BLOCK)
-                turn = (words(key, block) % np.uint64(1 << 32)).view(np.int64)
-                positions = block * _BLOCK + (inside + turn) % np.minimum(_BLOCK, total - block * _BLOCK)
+        parts = self.buckets[bucket].parts
+        key = key_of("order", self.seed, epoch, bucket, *([self.segment] if self.segment else []))
+        if len(parts) == 1:
+            rows = self._draw(parts[0], epoch, bucket, positions, word(key, parts[0].number))
+            return np.full_like(positions, parts[0].source), rows
         sources, rows = np.empty_like(positions), np.empty_like(positions)
-        for part, places, draws in _interleave(parts, np.arange(len(positions)), positions, jitter):
-            sources[places] = part.source
-            rows[places] = self._draw(part, epoch, bucket, draws, word(key, part.number))
+        for index, places, draws in _groups(*self._deal(bucket, positions, key)):
+            sources[places] = parts[index].source
+            rows[places] = self._draw(parts[index], epoch, bucket, draws, word(key, parts[index].number))
         return sources, rows
 
     def drawn(self, epoch: int, done: Sequence[int], sizes: Sequence[int]) -> list[Ints]:
@@ -98,6 +150,25 @@ class Order:
         total = self.buckets[bucket].total
         key = key_of("substitute", self.seed, epoch, bucket, position)
         return permute(np.arange(min(count, total)), total, key)
+
+    @cached_property
+    def _phases(self) -> dict[int, Phases]:
+        return {}
+
+    def _deal(self, number: int, positions: Ints, key: int) -> tuple[Ints, Ints]:
+        """Return the index of each position's part in its bucket, and its draw number in that part."""
+        bucket, jitter = self.buckets[number], None
+        if self.shuffle and (self.segment or self.curve or (self.is_fair and bucket.has_rare_part)):
+            jitter = np.full(len(positions), key_of("jitter", key), np.uint64)
+        elif self.shuffle:
+            block, inside = np.divmod(positions, _BLOCK)
+            turn = (words(key, block) % np.uint64(1 << 32)).view(np.int64)
+            positions = block * _BLOCK + (inside + turn) % np.minimum(_BLOCK, bucket.total - block * _BLOCK)
+        if self.curve:
+            positions, low, high = self.phases(number).deal(positions, jitter)
+        else:
+            low, high = np.zeros_like(positions), np.full_like(positions, len(bucket.parts))
+        return bucket.interleaving.deal(positions, low, high, jitter)
 
     def _draw(self, part: Part, epoch: int, bucket: int, draws: Ints, key: int) -> Ints:
         """Return the row for each of `draws`. An epoch makes whole passes over the part, and then a short one."""
@@ -170,34 +241,3 @@ def _groups(labels: Ints, values: Ints) -> Iterator[tuple[int, Ints, Ints]]:
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
     for places in groups:
         yield int(labels[places[0]]), places, values[places]
-
-
-def _interleave(
-    parts: Sequence[Part], places: Ints, positions: Ints, jitter: int | None
-) -> Iterator[tuple[Part, Ints, Ints]]:
-    """Deal positions evenly to parts, as Bresenham's algorithm does. Yield each part, its places and its draw numbers.
-
-    With `jitter`, the positions form one run for each draw of the smaller half, which falls at a random place in it.
-    """
-    if not len(places):
-        return
-    if len(parts) == 1:
-        yield parts[0], places, positions
-        return
-    half = len(parts) // 2
-    left, total = sum(part.quota for part in parts[:half]), sum(part.quota for part in parts)
-    wide = positions.astype(object) if total >= 1 << 31 else positions  # the product must not overflow
-    if jitter is None:
-        before = ((wide * left + total // 2) // total).astype(np.int64)
-        goes_left = ((wide + 1) * left + total // 2) // total > before
-    else:
-        few = min(left, total - left)
-        run = ((wide + 1) * few - 1) // total
-        run, start, end = (x.astype(np.int64) for x in (run, run * total // few, (run + 1) * total // few))
-        chosen = start + (words(word(jitter, 0), run) >> np.uint64(1)).view(np.int64) % (end - start)
-        before, goes_left = run + (positions > chosen), positions == chosen
-        if few < left:
-            before, goes_left = positions - before, ~goes_left
-    keys = [None if jitter is None else word(jitter, side) for side in (1, 2)]
-    yield from _interleave(parts[:half], places[goes_left], before[goes_left], keys[0])
-    yield from _interleave(parts[half:], places[~goes_left], (positions - before)[~goes_left], keys[1])

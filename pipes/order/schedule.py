@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from .hashing import Ints, short_digest
+from .pace import Pace
 from .packing import PackLayout
 from .turns import Turns
 
@@ -56,6 +57,7 @@ class Schedule(ABC):
     drop_last: bool
     seed: int | None  # None if the pipe is not shuffled
     world_size: int
+    pace: Pace | None = field(default=None, kw_only=True)  # None if every queue runs evenly through the epoch
 
     name: ClassVar[str]  # for messages
 
@@ -103,7 +105,7 @@ class Schedule(ABC):
 
     @cached_property
     def _turns(self) -> Turns:
-        return Turns(self.totals, self.sizes, self.drop_last, self.seed)
+        return Turns(self.totals, self.sizes, self.drop_last, self.seed, self.pace)
 
     def _after(self, cursor: Cursor, counts: Ints, steps: int) -> Cursor:
         """Return the cursor `steps` later, given how many turns each queue has had in them."""
@@ -118,7 +120,8 @@ class SameBucketSchedule(Schedule):
 
     @cached_property
     def _turns(self) -> Turns:
-        return Turns(self.totals, [size * self.world_size for size in self.sizes], self.drop_last, self.seed)
+        sizes = [size * self.world_size for size in self.sizes]
+        return Turns(self.totals, sizes, self.drop_last, self.seed, self.pace)
 
     def steps_left(self, cursor: Cursor) -> int:
         return int(self._turns.left(cursor.done).sum())
@@ -225,7 +228,8 @@ class PackSchedule(PerRankSchedule):
 
     @cached_property
     def _turns(self) -> Turns:
-        return Turns([layout.packs for layout in self.layouts], [1] * len(self.layouts), self.drop_last, self.seed)
+        packs = [layout.packs for layout in self.layouts]
+        return Turns(packs, [1] * len(packs), self.drop_last, self.seed, self.pace)
 
     def _taken(self, cursor: Cursor) -> Sequence[int]:
         return cursor.packs or (0,) * len(self.layouts)

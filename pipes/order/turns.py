@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .hashing import Ints, Words, fractions, key_of, words
+from .pace import Pace
 
 
 class Turns:
@@ -13,12 +14,15 @@ class Turns:
 
     A queue's next turn is due at the fraction of the queue that it reaches, and the earliest is next. With a `seed`
     the due times are jittered, so the turns vary by epoch. `done` is the number of items taken from each queue.
+    With a `pace`, that decides when a queue reaches each fraction.
     """
 
-    def __init__(self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None) -> None:
+    def __init__(
+        self, totals: Sequence[int], sizes: Sequence[int], drop_last: bool, seed: int | None, pace: Pace | None = None
+    ) -> None:
         self.totals = np.array(totals, np.int64)
         self.sizes = np.array(sizes, np.int64)
-        self._drop_last, self._seed = drop_last, seed
+        self._drop_last, self._seed, self._pace = drop_last, seed, pace
         self._queues = np.arange(len(totals))
 
     def left(self, done: Sequence[int]) -> Ints:
@@ -69,5 +73,6 @@ class Turns:
     def _due(self, keys: Words, queues: Ints, done: Ints) -> NDArray[np.float64]:
         totals = np.maximum(self.totals[queues], 1)  # a bucket can be empty in a segment
         jitter = 0.5 if self._seed is None else fractions(words(keys[queues], done))
-        due: NDArray[np.float64] = (done + jitter * np.minimum(self.sizes[queues], totals - done)) / totals
+        inside = jitter * np.minimum(self.sizes[queues], totals - done)
+        due: NDArray[np.float64] = self._pace.due(queues, done, inside) if self._pace else (done + inside) / totals
         return due

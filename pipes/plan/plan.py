@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,16 +14,18 @@ from ..errors import RecipeError
 from ..formats.manifest.numbers import require_clear_numbers
 from ..order.hashing import short_digest
 from ..order.order import Order
+from ..order.pace import bucket_pace, paced_packs
 from ..order.packing import pack
 from ..order.schedule import PackSchedule, PerRankSchedule, SameBucketSchedule, Schedule
 from ..stored import rules as stored_rules
 from ..tensors.dtypes import Dtypes
 from . import buckets, digests
 from .chain import Chain
+from .mixing import SourceShare, curve_of, shares_of
 from .sizes import batch_sizes, token_counts
 from .sources import PlannedSource, with_noise_keys
 from .strata import Strata, strata_of
-from .tables import BuiltTable, built_tables, quotas_of
+from .tables import BuiltTable, built_tables
 
 _MAX_LOSS = 0.05  # the fraction of an epoch that buckets may repeat or drop before `per_rank` is the default
 
@@ -62,10 +64,13 @@ class Plan:
         return found
 
     @cached_property
+    def shares(self) -> list[SourceShare]:
+        return shares_of(self.chain, self.tables, self.strata, capped=self.rules >= stored_rules.CAPPED_MIXES)
+
+    @cached_property
     def quotas(self) -> list[int]:
         """The number of samples that an epoch draws from each source."""
-        sizes = [x.total if x else len(built.table) for built, x in zip(self.tables, self.strata, strict=True)]
-        return quotas_of(self.chain, sizes, capped=self.rules >= stored_rules.CAPPED_MIXES)
+        return [share.quota for share in self.shares]
 
     @cached_property
     def strata(self) -> list[Strata | None]:
@@ -109,7 +114,8 @@ class Plan:
         settings = self.chain.order
         by, apart = as_list(settings.by), as_list(settings.apart if self.rules >= stored_rules.APART_BUCKETS else None)
         groups = buckets.make_buckets(self.sources, self.quotas, by, settings.window, apart, self.strata)
-        return stored_rules.order_under(self.rules, groups, self.seed, settings.shuffle, settings.window)
+        order = stored_rules.order_under(self.rules, groups, self.seed, settings.shuffle, settings.window)
+        return replace(order, curve=curve_of(self.shares))
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -149,6 +155,7 @@ class Plan:
         numbered = [built.digests[1] for built in self.tables if built.digests[1]]
         contents = [built.contents for built in self.tables]
         splits = [short_digest([split.arguments for split in built.table.splits])[:8] for built in self.tables]
+        quotas, curve = [[part.quota for part in bucket.parts] for bucket in self.order.buckets], self.order.curve
         found: dict[str, Any] = {
             "seed": self.seed,
             "samples": sum(len(built.table) for built in self.tables),
@@ -157,7 +164,7 @@ class Plan:
             "window": self.order.window,
             "fixed_epoch": self.fixed_epoch,
             "buckets": digests.buckets_digest(self.order.buckets),
-            "weights": short_digest([[part.quota for part in bucket.parts] for bucket in self.order.buckets]),
+            "weights": short_digest([*quotas, asdict(curve)] if curve else quotas),
             "packs": packing and short_digest([packing.max_tokens, self.lengths, self._packed_together]),
             "contents": short_digest(contents) if any(contents) and None not in contents else None,
             "splits": dict(sorted(Counter(splits).items())),
@@ -203,8 +210,11 @@ class Plan:
         packing, totals = self.chain.order.packing, [bucket.total for bucket in order.buckets]
         arguments = totals, self.sizes, self.drop_last, order.seed if order.shuffle else None, world_size
         if packing is not None:
-            return PackSchedule(*arguments, pack(self.lengths, totals, packing.max_tokens, self._packed_together))
-        return PerRankSchedule(*arguments) if per_rank else SameBucketSchedule(*arguments)
+            layouts, pace = paced_packs(
+                order, lambda counts: pack(self.lengths, counts, packing.max_tokens, self._packed_together)
+            )
+            return PackSchedule(*arguments, layouts, pace=pace)
+        return (PerRankSchedule if per_rank else SameBucketSchedule)(*arguments, pace=bucket_pace(order))
 
     def epoch_of(self, epoch: int) -> int:
         """Return the epoch whose order and noise pass number `epoch` uses."""

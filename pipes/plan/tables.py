@@ -1,7 +1,6 @@
-"""Runs a pipe's sources and table stages, which gives each source a table and a share of the epoch."""
+"""Runs a pipe's sources and table stages, which gives each source a table."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,11 +9,10 @@ import pyarrow as pa
 
 from ..core.bad_files import BadFilePolicy, Exclusions
 from ..core.context import TableContext
-from ..core.stage import AnyPipe, Combiner, Source, TableStage
+from ..core.stage import AnyPipe, Source, TableStage
 from ..core.table import Table
 from ..core.trust import expect_servers
 from ..errors import RecipeError
-from ..order.quotas import apportion
 from ..stored.report_rows import bad_file_suffixes, with_matches
 from .chain import Chain
 from .table_cache import repeatable, shared_table
@@ -108,49 +106,3 @@ def _apply(stage: TableStage, sources: Sequence[BuiltTable]) -> None:
         built.context.stage = stage.stage_name()
         expect_servers(built.context.storage, table)
         built.table = source_stage.apply(table, built.context)
-
-
-def quotas_of(chain: Chain, sizes: Sequence[int], capped: bool) -> list[int]:
-    """Return how many samples an epoch draws from each source, given the `sizes` of one pass over each."""
-    remaining = iter(sizes)
-
-    def quotas(chain: Chain) -> list[int]:
-        if not isinstance(chain.source, Combiner):
-            return [next(remaining)]
-        inner = [quotas(source) for source in chain.inner]
-        totals = chain.source.quotas([sum(counts) for counts in inner])
-        caps = _caps(chain) if capped else []
-        is_cut = min(caps, default=math.inf) < sum(totals)
-        if is_cut:  # `take` may have left a source without samples
-            totals = apportion(min(caps), [total * any(counts) for total, counts in zip(totals, inner, strict=True)])
-        for index, (total, counts) in enumerate(zip(totals, inner, strict=True)):
-            if total and not sum(counts):
-                raise RecipeError(f"source {index} of the mix has a weight but no samples. Set its weight to 0.")
-            if not is_cut and chain.source.wants(index) and total < sum(map(bool, counts)):
-                raise RecipeError(
-                    f"{'part of ' * bool(total)}source {index} of the mix would never be seen: an epoch draws "
-                    f"{total} samples from it. Raise its weight or epoch_size, or set its weight to 0."
-                )
-        return [quota for total, counts in zip(totals, inner, strict=True) for quota in apportion(total, counts)]
-
-    return quotas(chain)
-
-
-def _caps(chain: Chain) -> list[int]:
-    return [most for stage in chain.table if (most := stage.declare().at_most) is not None]
-
-
-def budgets_of(chain: Chain, path: tuple[int, ...] = ()) -> Iterator[tuple[int, ...] | None]:
-    """Yield for each source the path of the mix whose sample count it shares, or None if its weight counts passes."""
-    if not isinstance(chain.source, Combiner):
-        yield None
-        return
-    for number, inner in enumerate(chain.inner):
-        kind = "share" if _caps(chain) else chain.source.weight_kind(number)
-        for budget in budgets_of(inner, (*path, number)):
-            yield {"share": path, "count": (*path, number), "passes": budget}[kind]
-
-
-def weights_text(chain: Chain) -> str:
-    """Return the arguments of the chain's mixes as text."""
-    return f"{chain.source!r}{[weights_text(inner) for inner in chain.inner]}" if chain.inner else ""

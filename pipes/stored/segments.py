@@ -22,10 +22,13 @@ class SegmentFile:
     remaining: Sequence[int]  # the samples still to come from each stratum of each source
     sources: Sequence[Mapping[str, Any]]  # {} for each source, then the "name" and "origin" of each removed one
     removed: Mapping[int, tuple[Words, Counts]]  # by source: hashes and counts of the samples seen and then removed
+    lags: Sequence[int] | None  # for each part of each bucket; None under rules that do not carry them over
+    delivered: int  # the samples of the epoch so far
 
     def order(self, whole: Order, epoch: int) -> Order:
         """Return the order of the rest of the epoch, given that of a whole epoch of the new data."""
-        return segment_of(whole, self.number, epoch, self.progress, self.remaining, self.counts_passes)
+        rest = self.progress, self.remaining, self.counts_passes, self.lags, self.delivered
+        return segment_of(whole, self.number, epoch, *rest)
 
     def write(self, ledger: Ledger) -> str:
         """Add the file to the ledger, and return its name."""
@@ -36,6 +39,8 @@ class SegmentFile:
             arrays |= {f"gone {source}": hashes, f"gone count {source}": count}
         facts = {"epoch": self.epoch, "step": self.step, "number": self.number, "sources": self.sources}
         facts |= {"owes": self.counts_passes, "rests": self.remaining}
+        if self.lags is not None:
+            facts |= {"lags": self.lags, "delivered": self.delivered}
         return ledger.add(LedgerEntry(facts, arrays), "segment")
 
     @classmethod
@@ -51,4 +56,5 @@ class SegmentFile:
             if f"gone {source}" in arrays
         }
         place = facts["epoch"], facts["step"], facts["number"]
-        return cls(*place, progress, facts["owes"], facts["rests"], facts["sources"], removed)
+        carried = facts.get("lags"), facts.get("delivered", 0)
+        return cls(*place, progress, facts["owes"], facts["rests"], facts["sources"], removed, *carried)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from ..core.table import Table
+from ..order.curve import Curve
 from ..order.hashing import short_digest
 from ..order.order import Bucket, Part
 from .key_hashes import KeyHashes
@@ -29,20 +30,25 @@ class Snapshot:
     sources: Sequence[Mapping[str, Any]]  # from `source_entry`
     buckets: Sequence[Bucket]
     settings: str  # a digest of the arguments that decide weights and buckets
+    curve: Curve | None
 
     def write(self, ledger: Ledger, fingerprint: Mapping[str, Any], tables: Sequence[Table]) -> None:
-        """Write the files that are missing, also under the names that states of older formats ask for."""
+        """Write the files that are missing or damaged, and links under the names that older states ask for."""
         for table, source in zip(tables, self.sources, strict=True):
             if not ledger.has(source["keys"]):  # versions that differ only in weights or buckets share this file
                 arrays = {name: array for name, array in vars(KeyHashes.of(table)).items() if array is not None}
                 ledger.write(source["keys"], LedgerEntry(None, arrays))
-        for unknown in ((), ("contents",), _SINCE_FORMAT_3, (*_SINCE_FORMAT_3, *_SINCE_FORMAT_2)):
-            if not ledger.has(name := _file_name({**fingerprint, **dict.fromkeys(unknown)})):
-                ledger.write(name, self._entry())
+        if not ledger.has(name := _file_name(fingerprint)):
+            ledger.write(name, self._entry())
+        for unknown in (("contents",), _SINCE_FORMAT_3, (*_SINCE_FORMAT_3, *_SINCE_FORMAT_2)):
+            if (alias := _file_name({**fingerprint, **dict.fromkeys(unknown)})) != name:
+                ledger.write(alias, LedgerEntry({"same_as": name}, {}))
 
     @classmethod
     def read(cls, ledger: Ledger, fingerprint: Mapping[str, Any]) -> "Snapshot":
         facts, arrays = ledger.read(_file_name(fingerprint), _FIX)
+        if "same_as" in facts:
+            facts, arrays = ledger.read(facts["same_as"], _FIX)
         rows = {}  # for each source, an iterator over the rows of its parts
         for source in range(len(facts["sources"])):
             if (codes := arrays.get(f"parts {source}")) is not None:
@@ -55,7 +61,7 @@ class Snapshot:
                 shards = None if sizes is None else np.append(0, np.cumsum(sizes, dtype=np.int64))
                 parts.append(Part(source, size, quota, next(rows[source]) if source in rows else None, shards, stratum))
             buckets.append(Bucket((), parts))
-        return cls(facts["sources"], buckets, facts["settings"])
+        return cls(facts["sources"], buckets, facts["settings"], Curve(**facts["curve"]) if "curve" in facts else None)
 
     def read_keys(self, ledger: Ledger) -> list[KeyHashes]:
         dtypes: dict[str, Any] = {"names": np.uint64, "firsts": np.int64, "lengths": np.int64, "contents": np.uint64}
@@ -78,7 +84,8 @@ class Snapshot:
                         arrays[name] = np.zeros(size, np.int32)
                     arrays[name][part.rows] = counts[part.source]
         listed = [[[x.source, x.size, x.quota, x.stratum] for x in bucket.parts] for bucket in self.buckets]
-        return LedgerEntry({"sources": self.sources, "buckets": listed, "settings": self.settings}, arrays)
+        facts = {"sources": self.sources, "buckets": listed, "settings": self.settings}
+        return LedgerEntry(facts | ({"curve": asdict(self.curve)} if self.curve else {}), arrays)
 
 
 def _file_name(fingerprint: Mapping[str, Any]) -> str:
