@@ -251,7 +251,8 @@ class Loader(BaseLoader):
         is_compared = self.step > 0 and start == self._compared_place
         for left in range(count, 0, -1):
             if not is_compared and (left < count or left == 1):  # one rank may also inspect a first batch by itself
-                self._ranks.compare_positions([self._kind(), self._fingerprint], *start)
+                identity = self._kind(), self.seed, self._fingerprint["keys"], self._position.state.batch
+                self._ranks.compare_positions(identity, *start)
                 self._compared_place, is_compared = self._place(), True
             self._prefetching = None
             yield self._next_batch(context, is_last=left == 1, is_compared=is_compared)
