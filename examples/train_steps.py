@@ -33,7 +33,7 @@ def add_noise(sample, rng):
 def make_loader(accumulate, workers, device):
     sources = [made_up_latents(40, side=8), made_up_latents(20, side=16)]
     pipe = (
-        lp.mix(sources, proportion=[11, 9], epoch_size=60, names=["small", "large"])
+        lp.mix(sources, proportion={0: [8, 2], 1: [3, 7]}, epoch_size=60, names=["small", "large"])
         .map(add_noise)
         .stratified("t")
         .select("latents", "noise", "t", step="__step__", step_size="__step_size__", padding="__padding__")

@@ -32,6 +32,7 @@ def packed(pipe):
     return pipe.map(with_tokens).stratified("t").select("tokens", *FIELDS).shuffle().pack(9, length="length")
 
 
+SOURCES = [drawn(table(range(25))), drawn(table(range(25, 45)))]
 PIPES = {
     "plain": drawn(table()).batch(2),
     "drop_last": drawn(table()).batch(2, drop_last=True),
@@ -39,7 +40,8 @@ PIPES = {
     "per_rank": drawn(table()).batch(by="length", sizes=lambda length: 7 // length, per_rank=True),
     "automatic": drawn(table()).batch(1, by="length"),
     "pack": packed(table()),
-    "mix": lp.mix([drawn(table(range(25))), drawn(table(range(25, 45)))]).batch(2),
+    "mix": lp.mix(SOURCES).batch(2),
+    "scheduled": lp.mix(SOURCES, proportion={0: [4, 1], 1: [1, 4]}, epoch_size=40).batch(2, by="stream"),
 }
 
 
