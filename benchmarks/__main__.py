@@ -20,6 +20,7 @@ PARTS = (
     "columns",
     "inspecting",
     "ledger",
+    "planning",
     "precompute",
 )
 

@@ -11,6 +11,8 @@ import torch
 
 from ..execute.executor import cores
 from ..loader import Loader
+from ..plan import compile
+from ..plan.shares import SourceShare, source_shares
 from ..progress import progress
 from ..tensors.dtypes import name_of
 from ..tensors.tree import leaves, tensors
@@ -28,6 +30,7 @@ class RunResult:
     status: int = 0
     error: str | None = None
     batch: list[dict[str, Any]] = field(default_factory=list)
+    sources: list[SourceShare] = field(default_factory=list)  # of a mix, over a whole epoch
     steps: int = 0
     samples: int = 0
     failures: int = 0
@@ -75,6 +78,8 @@ def _run(spec: PipeSpec, args: Namespace) -> RunResult:
         except Exception as error:
             result.status, result.error = 1, report_error(error)
         result.seconds = time.perf_counter() - start
+    if (plan := compile(pipe)).chain.inner:
+        result.sources = source_shares(plan)
     stats = loader.stats
     result.steps, result.samples, result.failures = stats.steps, stats.samples, stats.errors or result.status
     result.samples_per_second = result.samples / result.seconds
@@ -131,6 +136,10 @@ def _show(result: RunResult) -> None:
     if result.batch:
         rows = [(x["key"] or "(the batch)", x["shape"], x["dtype"], x["device"] or "") for x in result.batch]
         print_table(["key", "shape", "dtype", "device"], rows)
+        print_lines("")
+    if result.sources:
+        shares = [(x.source, f"{x.samples:,}", f"{x.sample_share:.1%}", f"{x.step_share:.1%}") for x in result.sources]
+        print_table(["source", "samples an epoch", "of samples", "of steps"], shares, numbers=3)
         print_lines("")
     print_lines(
         f"steps {result.steps:,}, samples {result.samples:,}, failures {result.failures:,}",

@@ -47,7 +47,9 @@ class Options:
     split_by: str | None = _option(None, "split by this column of the table, not by group")
     split_of: Literal["train", "all"] | None = _option(None, "what val_fraction divides, if there are splits")
     check_finite: bool | None = _option(None, "treat NaN, Inf and overflow in a cast as a bad sample; true if unset")
-    per_rank: bool | None = _option(None, "let ranks take different buckets in one step; false if unset")
+    per_rank: bool | None = _option(None, "let ranks take different buckets in one step; automatic if unset")
+    budget: float | None = _option(None, "instead of batch_size: a bucket's batch size is budget // cost")
+    cost: str | None = _option(None, "the table column with each sample's cost, such as its tokens or its shape")
 
     def in_split_folder(self, data_dir: Any) -> tuple["Options", Any]:
         """Return the options and `data_dir` to use where `data_dir` may have folders such as train/ and val/."""
@@ -100,10 +102,16 @@ class Options:
         order = Chain(pipe.stages).order
         pipe = Pipe(map_stages(pipe.stages, self._without_order))
         drop_last = order.drop_last if self.drop_last is None else self.drop_last
+        if self.budget is not None:  # either way of sizing batches replaces the other
+            order = replace(order, size=None, sizes=None, budget=self.budget)
+        elif self.batch_size is not None:
+            order = replace(order, budget=None)
         pipe = pipe.batch(
             order.size if self.batch_size is None else self.batch_size,
             by=order.by,
             sizes=order.sizes,
+            budget=order.budget,
+            cost=self.cost or (order.cost if order.budget else None),
             apart=order.apart,
             drop_last=drop_last,
             per_rank=order.per_rank if self.per_rank is None else self.per_rank,

@@ -39,12 +39,12 @@ class Packer:
         other_dtypes = {x: dtypes[x] for x in dtypes if x not in fields} if isinstance(dtypes, Mapping) else dtypes
         with rows.storage.prefetch(span for column in rows.columns.values() for span in ranges_in(column)):
             batch: dict[str, Any] = collate(replace(rows, columns=others), collation, allocate, other_dtypes)
-            for place, (name, patch) in enumerate(fields.items()):
-                values = rows.tensors(name)
-                grids = [_grid(name, value, patch) for value in values]
-                counts = [math.prod(grid) for grid in grids]
-                if not place and self.packing.fields:
-                    self._check_lengths(rows, name, values, counts)
+            tensors = {name: rows.tensors(name) for name in fields}
+            all_grids = {name: [_grid(name, value, fields[name]) for value in tensors[name]] for name in fields}
+            all_counts = {name: [math.prod(grid) for grid in all_grids[name]] for name in fields}
+            self._check_lengths(rows, tensors, all_counts)
+            for name, patch in fields.items():
+                values, grids, counts = tensors[name], all_grids[name], all_counts[name]
                 with name_overflow_errors(name):
                     tokens = self._joined(name, values, grids, patch, allocate, dtypes)
                 packed = {
@@ -59,12 +59,26 @@ class Packer:
                 batch |= packed
         return batch
 
-    def _check_lengths(self, rows: Rows, name: str, values: Sequence[Tensorlike], counts: Sequence[int]) -> None:
-        for place, (value, count) in enumerate(zip(values, counts, strict=True)):
-            if count > (limit := self.lengths[rows.picks.bucket_at(place)]):
+    def _check_lengths(
+        self, rows: Rows, tensors: Mapping[str, Sequence[Tensorlike]], counts: Mapping[str, Sequence[int]]
+    ) -> None:
+        """Raise if a sample has more tokens than the table says.
+
+        The table describes the first of `fields`. If they are unset, it describes a field of exactly that length, or
+        else all of them.
+        """
+        names = list(counts)[:1] if self.packing.fields else list(counts)
+        for place, found in enumerate(zip(*(counts[name] for name in names), strict=True)):
+            limit, count = self.lengths[rows.picks.bucket_at(place)], max(found)
+            if count > limit and limit not in found:
+                name = names[found.index(count)]
+                value = tensors[name][place]
+                fix = (
+                    " or the patch size" if self.packing.fields else ", or list the field it describes first in fields"
+                )
                 cause = (
                     f"{name} is {list(value.shape)}, which makes {count:,} tokens, and the column "
-                    f"{self.packing.length!r} allows it {limit:,}. Correct the column or the patch size."
+                    f"{self.packing.length!r} allows it {limit:,}. Correct the column{fix}."
                 )
                 raise SampleError(cause, file=source_file(value), kind="shape")
 

@@ -1,5 +1,6 @@
 """Matches the sources of changed data with those of the old data."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -32,17 +33,16 @@ class SourceMatch(NamedTuple):
 
 def matches(old: Sequence[SourceIdentity], new: Sequence[SourceIdentity]) -> Iterator[SourceMatch]:
     """Yield the pairs of old and new sources that share samples. No row is in two matches."""
-    ranked = [
-        (score, a, b)
-        for a, x in enumerate(old)
-        for b, y in enumerate(new)
-        if (score := _similarity(x, y, len(old) == len(new) == 1))
-    ]
+    alone = len(old) == len(new) == 1
+    pairs = [(0, 0)] if alone else sorted(_candidates(old, new))
+    ranked = [(score, a, b) for a, b in pairs if (score := _similarity(old[a], new[b], alone))]
     ranked.sort(key=lambda item: (item[0], item[1] == item[2]), reverse=True)
     same: dict[int, int] = {}
+    matched: set[int] = set()
     for _, a, b in ranked:
-        if a not in same and b not in same.values():
+        if a not in same and b not in matched:
             same[a] = b
+            matched.add(b)
     _require_unambiguous(old, new, {(a, b): score for score, a, b in ranked}, same)
     taken = [[np.zeros(len(source.index), bool) for source in side] for side in (old, new)]
     for score, a, b in sorted(ranked, key=lambda item: same.get(item[1]) != item[2]):
@@ -53,6 +53,49 @@ def matches(old: Sequence[SourceIdentity], new: Sequence[SourceIdentity]) -> Ite
                 continue  # several sources in one place have these keys
             taken[0][a][old_rows] = taken[1][b][new_rows] = True
             yield SourceMatch(a, b, old_rows, new_rows, is_same)
+
+
+def _candidates(old: Sequence[SourceIdentity], new: Sequence[SourceIdentity]) -> set[tuple[int, int]]:
+    """Return the pairs that can match, without comparing every source with every other."""
+    olds, news = dict(enumerate(old)), dict(enumerate(new))
+    old_names, new_names = _numbers_by(old, "name"), _numbers_by(new, "name")
+    pairs = {(a, b) for name in old_names if name for a in old_names[name] for b in new_names[name]}
+    new_origins = _numbers_by(new, "origin")
+    for origin, (a, *others) in _numbers_by(old, "origin").items():
+        if not others and len(new_origins[origin]) == 1:  # unnamed sources that are alone in their place fit best
+            b = new_origins[origin][0]
+            if not (old[a].name or new[b].name) and old[a].index.overlap(new[b].index):
+                pairs.add((a, b))
+                del olds[a], news[b]
+    if not all(source.name for source in (*olds.values(), *news.values())):
+        pairs.update(_sharing_keys(olds, news))
+        pairs.update((a, b) for b, a in _sharing_keys(news, olds))
+    return pairs
+
+
+def _numbers_by(sources: Sequence[SourceIdentity], attribute: str) -> defaultdict[str | None, list[int]]:
+    numbers = defaultdict(list)
+    for number, source in enumerate(sources):
+        numbers[getattr(source, attribute)].append(number)
+    return numbers
+
+
+def _sharing_keys(
+    sampled: Mapping[int, SourceIdentity], others: Mapping[int, SourceIdentity]
+) -> Iterator[tuple[int, int]]:
+    """Yield the pairs in which the second source has one of the keys that `overlap` samples from the first."""
+    samples = [source.index.sample for source in sampled.values()]
+    if not sum(map(len, samples)):
+        return
+    hashes, owners = np.concatenate(samples), np.repeat(list(sampled), list(map(len, samples)))
+    order = np.argsort(hashes)
+    hashes, owners = hashes[order], owners[order]
+    for number, source in others.items():
+        keys = source.index.hashes[: np.searchsorted(source.index.hashes, hashes[-1], "right")]
+        starts = np.searchsorted(hashes, keys)
+        counts = np.searchsorted(hashes, keys, "right") - starts
+        places = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        yield from ((owner, number) for owner in np.unique(owners[places]).tolist())
 
 
 class _Similarity(NamedTuple):
@@ -76,10 +119,14 @@ def _require_unambiguous(
     """Raise if a source fits several others equally well, unless they have all kept their positions in the mix."""
     evidence = {pair: score.evidence for pair, score in scores.items()}
     of_old, of_new = {a: evidence[a, b] for a, b in same.items()}, {b: evidence[a, b] for a, b in same.items()}
+    olds_of, news_of = defaultdict(list), defaultdict(list)
+    for a, b in sorted(evidence):
+        olds_of[b].append(a)
+        news_of[a].append(b)
     for a, b in same.items():
         best = evidence[a, b]
-        olds = [x for x in range(len(old)) if evidence.get((x, b)) == best and of_old.get(x, best) <= best]
-        news = [x for x in range(len(new)) if evidence.get((a, x)) == best and of_new.get(x, best) <= best]
+        olds = [x for x in olds_of[b] if evidence[x, b] == best and of_old.get(x, best) <= best]
+        news = [x for x in news_of[a] if evidence[a, x] == best and of_new.get(x, best) <= best]
         if a == b and olds == news:
             continue
         # Sources without a key in common are the parts of one that was split or joined.

@@ -1,6 +1,6 @@
 """Decides which lengths share a pack. It uses their histogram, so its time does not grow with the samples."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ def _layouts(
         for bucket, count in contents.items():
             left[bucket] -= packs * count
             if not left[bucket]:
-                order.remove(bucket)
+                del order[order.index(bucket, bisect_left(order, lengths[bucket], key=lengths.__getitem__))]
         yield PackLayout(packs, contents)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 from ..core.arguments import as_list
@@ -48,11 +49,12 @@ class Chain:
             self._include(Chain(source.stages))
         for stage in stages[1:]:
             self._add(stage)
-        for name in ("size", "sizes") if "packing" in self.given else ():
-            if name in self.given:
+        for first, second in combinations(("packing", "budget", "size", "sizes"), 2):
+            if first != "size" and first in self.given and second in self.given:
+                extra = "budget" if second == "budget" else "batch size"
                 raise RecipeError(
-                    f"{self.given['packing'][1].describe()} decides how many samples a batch has, and so does "
-                    f"{self.given[name][1].describe()}. Leave the batch size out."
+                    f"{self.given[first][1].describe()} decides how many samples a batch has, and so does "
+                    f"{self.given[second][1].describe()}. Leave the {extra} out."
                 )
 
     @property

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from numbers import Number
+from typing import Any
 
 import numpy as np
 
@@ -18,34 +19,39 @@ _NOT_DIGESTED = ("seed", "shuffle", "label")  # a state holds the first two as t
 def order_digest(order: Order) -> str:
     """Return a digest of every field of the order, of its buckets and of their parts."""
     state = hashlib.blake2b(digest_size=8)
-    for piece in _encoded(order):
-        state.update(piece)
+    _write(order, state.update)
     return state.hexdigest()
 
 
-def _encoded(value: object) -> Iterator[bytes | memoryview]:
-    """Yield the bytes of `value`. Fields count by position and not at their default, so a class may gain new ones."""
-    if isinstance(value, Number | str | None):
-        yield f"{value},".encode()
+def _write(value: Any, write: Callable[[bytes | memoryview], None]) -> None:
+    """Write the bytes of `value`. A field counts by position, and not at its default, so a class may gain new ones."""
+    if isinstance(value, int):
+        write(b"%d," % value)
     elif isinstance(value, np.ndarray):
-        yield f"{value.shape}".encode()
-        yield np.ascontiguousarray(value, "<f8" if value.dtype.kind == "f" else "<i8").data
+        write(f"{value.shape}".encode())
+        write(np.ascontiguousarray(value, "<f8" if value.dtype.kind == "f" else "<i8").data)
     elif is_dataclass(value):
-        if isinstance(value, Part) and value.rows is not None and np.array_equal(value.rows, np.arange(value.size)):
-            value = replace(value, rows=None)  # the same rows, as when `by` names a column with one value
-        given = {}
+        write(b"{")
         for number, field in enumerate(fields(value)):
-            item = getattr(value, field.name)
+            item = None if field.name == "rows" and _has_first_rows(value) else getattr(value, field.name)
             if field.name not in _NOT_DIGESTED and (isinstance(item, np.ndarray) or item != field.default):
-                given[number] = item
-        yield from _encoded(given)
+                write(b"%d:" % number)
+                _write(item, write)
+        write(b"}")
+    elif isinstance(value, Number | str | None):
+        write(f"{value},".encode())
     elif isinstance(value, Mapping | Sequence):
-        yield b"["
+        write(b"[")
         for item in value.items() if isinstance(value, Mapping) else value:
-            yield from _encoded(item)
-        yield b"]"
+            _write(item, write)
+        write(b"]")
     else:
         raise TypeError(f"an order cannot hold a {type(value).__name__}, which has no digest")
+
+
+def _has_first_rows(part: Any) -> bool:
+    """Return whether a part has the rows 0, 1, 2 and so on, which None means too. A part's rows are sorted."""
+    return isinstance(part, Part) and part.rows is not None and part.rows[-1] == part.size - 1
 
 
 def buckets_digest(buckets: Sequence[Bucket]) -> str:
@@ -65,8 +71,9 @@ def origin_digests(tables: Sequence[BuiltTable], names: Sequence[str | None]) ->
     Only as much of a path's end counts as tells such sources apart, so that they can move together.
     """
     alike = defaultdict(list)
+    has_contents = all(built.contents is not None for built in tables)  # otherwise a state compares none of them
     for number, (built, name) in enumerate(zip(tables, names, strict=True)):
-        alike[name, built.digests, built.contents].append(number)
+        alike[name, built.digests, has_contents and built.contents].append(number)
     found: list[str | None] = [None] * len(tables)
     for numbers in alike.values():
         paths = [tuple(tables[number].table.origin_name().split("/")) for number in numbers]

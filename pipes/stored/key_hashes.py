@@ -96,6 +96,11 @@ class HashIndex:
     def __len__(self) -> int:
         return len(self.hashes)
 
+    @property
+    def sample(self) -> Words:
+        """The smallest hashes, which are a random sample of the keys."""
+        return self.hashes[:_SAMPLE]
+
     def common(self, other: "HashIndex") -> tuple[Ints, Ints]:
         """Return the rows of this index and of `other` whose hashes are in both."""
         found, places = other.find(self.hashes)
@@ -104,7 +109,7 @@ class HashIndex:
     def overlap(self, other: "HashIndex") -> float:
         """Estimate the number of hashes that are in both indexes."""
         small, large = sorted((self, other), key=len)
-        return float(large.find(small.hashes[:_SAMPLE])[0].mean()) * len(small) if len(small) else 0
+        return float(large.find(small.sample)[0].mean()) * len(small) if len(small) else 0
 
     def find(self, hashes: Words) -> tuple[Mask, Ints]:
         """Return whether each of `hashes` is in the index, and its place in `self.hashes`."""

@@ -145,3 +145,15 @@ def test_any_histogram_is_packed_exactly():
 def test_a_check_lets_only_the_packed_fields_vary(pipe):
     assert not lp.check(pipe.pack(32, "shape", fields=FIELDS), num_workers=0).problems
     assert lp.check(pipe.pack(32, "shape", fields={"z": (1, 2, 2)}), num_workers=0).problems
+
+
+def test_without_fields_the_length_column_must_describe_some_tensor_or_bound_them_all():
+    def first_pack(**lengths):
+        table = lp.from_table({"tokens": [4] * 6})
+        pipe = table.map(lambda _: {name: torch.ones(length, 2) for name, length in lengths.items()})
+        return lp.Loader(pipe.pack(12)).peek()
+
+    assert len(first_pack(text=7, z=4)["z"]) == 12
+    assert len(first_pack(text=2, z=3)["z"]) == 9
+    with pytest.raises(lp.SampleError, match=r"z is \[10, 2\].*allows it 4.*fields"):
+        first_pack(text=2, z=10)

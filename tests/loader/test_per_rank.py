@@ -52,3 +52,13 @@ def test_the_warnings_name_the_option_and_the_buckets_that_vanish():
 def test_too_few_batches_for_drop_last_are_refused():
     with pytest.raises(lp.RecipeError, match="a batch for each of 8 ranks"):
         lp.Loader(clips(10).batch(2, per_rank=True, drop_last=True), rank=0, world_size=8)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("count", "expected"), [(300, True), (9000, False)])
+def test_it_is_the_default_where_buckets_would_lose_over_a_twentieth(count, expected, drop_last):
+    pipe = clips(count).select("id").batch(by="shape", drop_last=drop_last)
+    sizes = Counter(clips(count).table["shape"].to_pylist()).values()
+    assert (sum(size % 16 if drop_last else -size % 16 for size in sizes) > count / 20) == expected
+    unset, given = (lp.Loader(pipe.batch(per_rank=x), rank=5, world_size=16) for x in (None, expected))
+    assert ids(unset) == ids(given)

@@ -1,5 +1,6 @@
 """The stages that order and group samples. They only hold settings, which `order/` applies."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -35,6 +36,7 @@ class Batch(OrderStage):
 
         pipe.batch(8)
         pipe.batch(8, by="shape", sizes={"16x21x60x104": 1}, per_rank=True)
+        pipe.batch(by="shape", budget=32768, cost="tokens")
 
     Args:
         size: the batch size on each rank; 1 if unset
@@ -44,8 +46,13 @@ class Batch(OrderStage):
             tuple or as "16x60x90", and several columns as a tuple or as texts joined by commas.
         drop_last: leave out each bucket's short last step
         apart: columns that divide buckets further, without being part of their value
-        per_rank: let each rank take a whole batch of any bucket, which suits many ranks and small buckets. Otherwise
-            all ranks take a step's samples from one bucket.
+        per_rank: let each rank take a whole batch of any bucket, which suits many ranks and small buckets. With false,
+            all ranks take a step's samples from one bucket. If unset, a new run uses it where buckets would otherwise
+            repeat or drop over 5% of an epoch, and a resumed run keeps its choice.
+        budget: instead of `size` and `sizes`, what a batch may cost on each rank. A bucket's batch size is
+            `budget // cost`, and at least 1.
+        cost: the table column with each sample's cost, such as its tokens. A shape costs the product of its sizes.
+            The samples of a bucket must have the same cost.
 
     You can call `batch` twice: `.batch(by="shape").batch(8)` keeps the buckets and sets the size.
     """
@@ -57,12 +64,16 @@ class Batch(OrderStage):
     drop_last: bool | None = None
     apart: Fields | None = None
     per_rank: bool | None = None
+    budget: float | None = None
+    cost: str | None = None
 
     def __post_init__(self) -> None:
         self.require(self.size is None or self.size > 0, "the size must be at least 1")
+        self.require(self.budget is None or 0 < self.budget < math.inf, "the budget must be a positive number")
 
     def order_settings(self) -> Mapping[str, Any]:
-        return {name: getattr(self, name) for name in ("size", "by", "sizes", "drop_last", "apart", "per_rank")}
+        names = "size", "by", "sizes", "drop_last", "apart", "per_rank", "budget", "cost"
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -78,7 +89,8 @@ class Pack(OrderStage):
         max_tokens: the most tokens that a pack may hold
         length: the table column with each sample's tokens, or with the shape of the first of `fields`
         fields: the fields to join, each with its patch size, or with null if its first dimension counts tokens already.
-            By default that is every tensor. The other fields are collated as usual.
+            By default that is every tensor. The other fields are collated as usual. A sample is bad if its first field
+            has more tokens than `length` says; by default, if some tensor has more and none has exactly that many.
         pad_to: append zeros up to a multiple of this many tokens
         by: the columns in which a pack's samples must agree
         drop_last: leave out a last step that lacks a pack for some rank
