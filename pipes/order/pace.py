@@ -59,13 +59,13 @@ def paced_packs(order: Order, pack: Callable[[list[int]], list[PackLayout]]) -> 
 
 
 def _layout_lag(layout: PackLayout, order: Order, totals: Sequence[int]) -> float:
-    """Return by how many packs a layout is behind. The buckets that depend on it most count most."""
+    """Return the number of packs that best makes up the lags of its buckets, by least squares. Rare ones count most."""
     behind = weights = 0.0
     for bucket, count in layout.contents.items():
         weight = count / totals[bucket]
-        behind += weight * order.buckets[bucket].lag / ONE / totals[bucket]
-        weights += weight
-    return layout.packs * behind / weights
+        behind += weight * order.buckets[bucket].lag / ONE
+        weights += weight * count
+    return behind / weights
 
 
 def _is_even(order: Order) -> bool:
