@@ -1,6 +1,6 @@
 """Seeded runs whose data, weights, batching and ranks change within an epoch, against an oracle that only counts.
 
-`python -m tests.loader.test_long_runs 10000` runs more of them.
+`python -m tests.loader.test_long_runs 10000` runs more of them. One case in eight changes something at every step.
 """
 
 import json
@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import latentpipes as lp
@@ -72,13 +73,17 @@ class World:
         self.sources = dict(self.pick.sample(list(self.sources.items()), len(self.sources)))
 
     def reweigh(self):
-        self.kind = self.pick.choice([None, None, "repeat", "choose", "proportion"])
+        self.kind = self.pick.choice([None, None, "repeat", "choose", "proportion", "proportion"])
         options = {"choose": [3, 7, 20], "proportion": [1, 2]}.get(self.kind, [1, 1, 2, 3])
         self.weights = {name: self.pick.choice(options) for name in "abcdefghijklmnopqrstuvwxyz"}
         self.epoch_size = self.pick.choice([None, 50]) if self.kind == "proportion" else None
+        self.unit = self.pick.choice([None, "tokens"]) if self.kind == "proportion" else None
+        self.later = None  # the weights from the middle of the epoch on, if the proportions are scheduled
+        if self.kind == "proportion" and self.pick.random() < 0.5:
+            self.later = {name: self.pick.choice([1, 4]) for name in self.weights}
 
     def rebatch(self):
-        self.mode = self.pick.choice(["plain", "buckets", "per_rank", "pack"])
+        self.mode = self.pick.choice(["plain", "buckets", "per_rank", "automatic", "budget", "pack"])
 
     def change(self):
         ways = [self.add_source, self.add_samples, self.remove_samples, self.remove_source, self.bring_back]
@@ -97,19 +102,34 @@ class World:
             for name, keys in self.sources.items()
         ]
         options = {self.kind: [self.weights[name] for name in self.sources]} if self.kind else {}
+        if self.later:
+            options = {"proportion": {0: options["proportion"], 0.5: [self.later[name] for name in self.sources]}}
         names = list(self.sources) if self.named else None
-        pipe = lp.mix(sources, **options, epoch_size=self.epoch_size, names=names).map(draw)
+        pipe = lp.mix(sources, **options, epoch_size=self.epoch_size, names=names, unit=self.unit).map(draw)
+        pipe = pipe.stratified("t").select("id", "draw", "t", "__step__", "__slot__", "__step_size__", "__padding__")
         pipe = pipe.shuffle() if self.shuffle else pipe
         if self.mode == "pack":
             return pipe.pack(BUDGET)
-        return pipe.batch(size, by=None if self.mode == "plain" else "tokens", per_rank=self.mode == "per_rank")
+        if self.mode == "budget":
+            return pipe.batch(by="tokens", budget=BUDGET, cost="tokens")
+        per_rank = None if self.mode == "automatic" else self.mode == "per_rank"
+        return pipe.batch(size, by=None if self.mode == "plain" else "tokens", per_rank=per_rank)
+
+    def proportions(self, fraction):
+        """Return each source's share of the samples that follow `fraction` of the epoch."""
+        times, rates = np.linspace(min(fraction, 1), 1, 1000), {}
+        for name, keys in self.sources.items():
+            cost = np.mean([self.lengths[name, key] for key in keys]) if self.unit else 1
+            rates[name] = np.interp(times, [0, 0.5], [self.weights[name], (self.later or self.weights)[name]]) / cost
+        return {name: float(np.mean(rate / sum(rates.values()))) for name, rate in rates.items()}
 
     def owed(self, seen):
         """By source, given what has come; and by how much rounding may miss that."""
         names = list(self.sources)
         if self.kind == "proportion":
-            rest = max((self.epoch_size or len(self.samples())) - seen.total(), 0)
-            return {name: rest * self.weights[name] / sum(map(self.weights.get, names)) for name in names}, 2.5
+            size = self.epoch_size or len(self.samples())
+            rest = max(size - seen.total(), 0)
+            return {name: rest * share for name, share in self.proportions(seen.total() / size).items()}, 2.5
         if self.kind == "choose":
             gave = Counter(self.heirs.get(name, name) for name, _ in seen.elements())
             return {name: max(self.weights[name] - gave[name], 0) for name in names}, 0
@@ -119,60 +139,74 @@ class World:
         return self.weights[name] if self.kind else 1
 
 
+def take_step(world, loaders, passes, step, size):
+    """Check one optimizer step of all ranks. Return its samples, their draws, and the number of padded batches."""
+    names, accumulate = list(world.sources), loaders[0].accumulate
+    samples, batches, in_step = [], [], set()
+    for loader, remaining in zip(loaders, passes, strict=True):
+        for _ in range(accumulate):
+            keys, batch = loader.keys_at(0, loader.step), next(remaining)
+            assert batch["id"] == [key.key for key in keys]
+            assert set(batch["__step__"].tolist()) == {step}
+            given = [(names[key.source], key.key) for key in keys]
+            lengths = [world.lengths[sample] for sample in given]
+            assert sum(lengths) <= BUDGET if world.mode in ("pack", "budget") else len(given) <= size
+            assert world.mode in ("plain", "pack") or len(set(lengths)) == 1
+            in_step.update(lengths)
+            if not batch["__padding__"].any():
+                samples += given
+                batches.append(batch)
+    assert world.mode != "buckets" or len(in_step) == 1
+    padded = len(loaders) * accumulate - len(batches)
+    assert not padded or world.mode not in ("per_rank", "pack") or loaders[0].epoch
+    found = {name: [x for batch in batches for x in batch[name].tolist()] for name in batches[0] if name != "id"}
+    assert set(found["__step_size__"]) == {len(samples)}
+    assert sorted(found["__slot__"]) == sorted(int(t * len(samples)) for t in found["t"]) == list(range(len(samples)))
+    return samples, found["draw"], padded
+
+
 def run_case(case, folder):
     """Returns the number of changes within the epoch."""
     pick = random.Random(case)
     world, seen, draws, state, steps, changes = World(pick), Counter(), set(), {}, 0, 0
     before, (owed, slack), present = Counter(), world.owed(Counter()), world.samples()
     always = set(present)
-    for phase in reversed(range(pick.randint(2, 5))):
-        ranks, size = pick.randint(1, 4), pick.randint(1, 3)
-        options = {"world_size": ranks, "seed": case, "ledger": folder, "on_change": "continue"}
+    is_frequent = case % 8 == 0
+    for phase in reversed(range(20 if is_frequent else pick.randint(2, 5))):
+        ranks, size, accumulate = pick.randint(1, 2 if is_frequent else 4), pick.randint(1, 3), pick.choice([1, 1, 2])
+        options = {"world_size": ranks, "accumulate": accumulate, "seed": case}
+        options |= {"ledger": folder, "on_change": "continue"}
         try:
             loaders = [lp.Loader(world.pipe(size), rank=rank, **options) for rank in range(ranks)]
         except lp.RecipeError as error:  # a source with a share too small for its buckets
             assert "never be seen" in str(error)
-            world.kind, world.epoch_size = None, None
+            world.kind = world.epoch_size = world.unit = world.later = None
             if not state:
                 owed, slack = world.owed(seen)
             loaders = [lp.Loader(world.pipe(size), rank=rank, **options) for rank in range(ranks)]
         for loader in loaders:
             loader.load_state_dict(state)
-        first, names = loaders[0], list(world.sources)
+        first = loaders[0]
         if first.epoch or json.loads(first.state_dict()["latentpipes"])["changes"] > changes:
             before, (owed, slack), changes, present = Counter(seen), world.owed(seen), changes + 1, world.samples()
             always &= present
         assert present == world.samples()
-        assert first.global_step == steps
+        assert first.global_step == steps * accumulate
         passes, padded = [] if first.epoch else [iter(loader) for loader in loaders], 0
-        for _ in range(pick.randint(1, 4) if phase else sys.maxsize):
+        for _ in range(pick.randint(1, 1 if is_frequent else 4) if phase else sys.maxsize):
             if first.epoch:
                 break
-            in_step = set()
-            for loader, batches in zip(loaders, passes, strict=True):
-                keys, repeats = first.keys_at(0, steps, rank=loader.rank), loader.stats.padded
-                batch = next(batches)
-                assert batch["id"] == [key.key for key in keys]
-                samples = [(names[key.source], key.key) for key in keys]
-                lengths = [world.lengths[sample] for sample in samples]
-                assert sum(lengths) <= BUDGET if world.mode == "pack" else len(samples) <= size
-                assert world.mode in ("plain", "pack") or len(set(lengths)) == 1
-                in_step.update(lengths)
-                if loader.stats.padded > repeats:
-                    padded += 1
-                    assert world.mode in ("plain", "buckets") or loader.epoch
-                    continue
-                seen.update(samples)
-                draws.update(batch["draw"].tolist())
-            assert world.mode != "buckets" or len(in_step) == 1
-            steps += 1
-        assert world.mode == "buckets" or padded < ranks
+            samples, noise, repeats = take_step(world, loaders, passes, steps, size)
+            seen.update(samples)
+            draws.update(noise)
+            steps, padded = steps + 1, padded + repeats
+        assert world.mode in ("buckets", "automatic", "budget") or padded < ranks * accumulate
         assert len({loader.state_dict()["latentpipes"] for loader in loaders}) == 1
         state = first.state_dict()
-        assert len(state["latentpipes"]) < 1000
+        assert len(state["latentpipes"]) < (2000 if world.later and world.mode == "pack" else 1000)
         if first.epoch:
             break
-        if pick.random() < 0.8:
+        if is_frequent or pick.random() < 0.8:
             world.change()
 
     came = seen - before
