@@ -39,7 +39,7 @@ def make_loader(accumulate, workers, device):
         .select("latents", "noise", "t", step="__step__", step_size="__step_size__", padding="__padding__")
         .cast({"t": "float32"})
         .shuffle()
-        .batch(by="stream", sizes=lambda stream: 4 if stream == 0 else 1)
+        .batch(by="stream", sizes=lambda stream: 4 if stream == 0 else 1, per_rank=True)
         .to_device(device)
     )
     return lp.Loader(pipe, accumulate=accumulate, num_workers=workers, seed=0)

@@ -38,6 +38,7 @@ PIPES = {
     "drop_last": drawn(table()).batch(2, drop_last=True),
     "buckets": drawn(table()).batch(by="length", sizes=lambda length: 7 // length, per_rank=False),
     "per_rank": drawn(table()).batch(by="length", sizes=lambda length: 7 // length, per_rank=True),
+    "budget": drawn(table()).batch(by="length", budget=8, cost="length"),
     "automatic": drawn(table()).batch(1, by="length"),
     "pack": packed(table()),
     "mix": lp.mix(SOURCES).batch(2),
