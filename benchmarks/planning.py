@@ -29,11 +29,15 @@ def step_pipes():
     tokens = np.repeat(np.arange(BUCKETS), 1 + np.arange(BUCKETS) % 17) * 8 + 256
     sources = [lp.from_table(pa.table({"tokens": tokens[tokens % 16 == rest]})) for rest in (0, 8)]
     plain = lp.mix(sources, proportion=[3, 7], epoch_size=50_000_000).shuffle()
+    scheduled = lp.mix(sources, proportion={0: [3, 7], 0.5: [8, 2]}, epoch_size=50_000_000).shuffle()
     return {
         "one bucket a step": plain.batch(2, by="tokens", per_rank=False),
         "per_rank": plain.batch(2, by="tokens", per_rank=True),
         "per_rank with a budget": plain.batch(by="tokens", budget=32768, cost="tokens", per_rank=True),
         "pack": plain.pack(32768),
+        "one bucket a step, scheduled mix": scheduled.batch(2, by="tokens", per_rank=False),
+        "per_rank, scheduled mix": scheduled.batch(2, by="tokens", per_rank=True),
+        "pack, scheduled mix": scheduled.pack(32768),
     }
 
 

@@ -172,8 +172,9 @@ class PerRankSchedule(Schedule):
 
     def shares(self, cursor: Cursor, epoch: int, rank: int) -> Iterator[Share]:
         queues = len(self._turns.totals)
+        lookahead = max(_LOOKAHEAD, queues)  # finding turns looks at every queue, so several steps share that cost
         while left := self.steps_left(cursor):
-            count = min(left, -(-_LOOKAHEAD // self.world_size)) * self.world_size
+            count = min(left, -(-lookahead // self.world_size)) * self.world_size
             turns = self._turns.upcoming(self._taken(cursor), epoch, count)
             for start in range(0, len(turns), self.world_size):
                 step = turns[start : start + self.world_size]
