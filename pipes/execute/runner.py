@@ -289,8 +289,8 @@ class Runner:
         errors, tried = [error], {(picks.sources[place], picks.rows[place])}
         # Candidates come from the whole epoch, because a segment may hold only bad samples of this bucket.
         bucket = picks.bucket_at(place)
-        positions = self.order.substitutes(picks.epoch, bucket, int(picks.positions[place]), MAX_SUBSTITUTES)
-        for sample in zip(*self.order.locate(picks.epoch, bucket, positions), strict=True):
+        position, source = int(picks.positions[place]), int(picks.sources[place])
+        for sample in self.order.substitutes(picks.epoch, bucket, position, source, MAX_SUBSTITUTES):
             if sample not in tried:
                 tried.add(sample)
                 picks.sources[place], picks.rows[place] = sample

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 ONE = 1 << 40
-
-_GOLDEN = 679_535_556_991  # the golden ratio's part of `ONE`, whose multiples are spread most evenly
+GOLDEN = 679_535_556_991  # the golden ratio's part of `ONE`, whose multiples are spread most evenly
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Curve:
         Each bucket rounds at another point, so that small ones do not all fall into the same phase. A source that is
         behind by `lag` gets its next sample earlier.
         """
-        rounding = (ONE // 2 + (bucket + source) * _GOLDEN) % ONE + min(max(lag, 0), ONE)
+        rounding = (ONE // 2 + (bucket + source) * GOLDEN) % ONE + min(max(lag, 0), ONE)
         return [min((quota * given + rounding) // ONE, quota) if given else 0 for given in self.given[source]]
 
 

@@ -145,11 +145,20 @@ class Order:
                     found[source].append(rows)
         return [np.bincount(np.concatenate(rows), minlength=size) for rows, size in zip(found, sizes, strict=True)]
 
-    def substitutes(self, epoch: int, bucket: int, position: int, count: int) -> Ints:
-        """Return up to `count` distinct positions to try in place of the one that failed."""
-        total = self.buckets[bucket].total
+    def substitutes(self, epoch: int, bucket: int, position: int, source: int, count: int) -> Iterator[tuple[int, int]]:
+        """Yield (source, row) pairs to try in place of a sample of `source` that failed.
+
+        In a scheduled mix those of the same source come first, because another may have no weight at this point.
+        """
         key = key_of("substitute", self.seed, epoch, bucket, position)
-        return permute(np.arange(min(count, total)), total, key)
+        if self.curve:
+            parts = [part for part in self.buckets[bucket].parts if part.source == source]
+            edges = np.cumsum([0, *(part.size for part in parts)])
+            for place in permute(np.arange(min(count, edges[-1])), int(edges[-1]), key):
+                index = int(np.searchsorted(edges, place, "right")) - 1
+                yield source, parts[index].at(place - edges[index : index + 1])[0]
+        total = self.buckets[bucket].total
+        yield from zip(*self.locate(epoch, bucket, permute(np.arange(min(count, total)), total, key)), strict=True)
 
     @cached_property
     def _phases(self) -> dict[int, Phases]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .curve import ONE
 from .hashing import Ints
+from .interleave import Floats
 from .order import Order
 from .packing import PackLayout
 
@@ -24,7 +24,7 @@ class Pace:
         self._starts = np.cumsum(counts[:, -1]) - counts[:, -1]
         self._counts = (counts + self._starts[:, None]).ravel()  # the queues end to end, so that one search serves all
 
-    def due(self, queues: Ints, done: Ints, inside: NDArray[np.float64]) -> NDArray[np.float64]:
+    def due(self, queues: Ints, done: Ints, inside: Floats) -> Floats:
         """Return when each of `queues` should be `inside` items past `done`."""
         reached, starts = done + inside - self._lags[queues], self._starts[queues]
         item = starts + np.clip(reached, 0, self._last[queues]).astype(np.int64)
@@ -32,7 +32,30 @@ class Pace:
         phase = np.minimum(np.searchsorted(self._counts, item, "right") - 1 - first, len(self._times) - 2)
         low, high = self._counts[first + phase], self._counts[first + phase + 1]
         fraction = (reached - (low - starts)) / np.maximum(high - low, 1)
-        due: NDArray[np.float64] = self._times[phase] + fraction * (self._times[phase + 1] - self._times[phase])
+        due: Floats = self._times[phase] + fraction * (self._times[phase + 1] - self._times[phase])
+        return due
+
+    def due_together(self, taken: Ints, queues: Ints, done: Ints, inside: Floats, lengths: Ints) -> Floats:
+        """Return when all queues' next turns are due. They take `lengths` items, after `taken` from each queue."""
+        return self.due(queues, done, inside)
+
+
+class GroupedPace(Pace):
+    """Also keeps each of `groups` of queues at its own pace, so that the rounding of many queues does not add up."""
+
+    def __init__(self, times: Sequence[int], counts: Ints, lags: Sequence[float], groups: Ints) -> None:
+        super().__init__(times, counts, lags)
+        sums = np.zeros((groups.max() + 1, len(times)), np.int64)
+        np.add.at(sums, groups, counts)
+        self._groups, self._whole = groups, Pace(times, sums, np.bincount(groups, lags).tolist())
+
+    def due_together(self, taken: Ints, queues: Ints, done: Ints, inside: Floats, lengths: Ints) -> Floats:
+        """The queues' own times only order the turns within a group, and the group's count of items times them."""
+        order = np.lexsort((self.due(queues, done, inside), self._groups[queues]))
+        groups, before = self._groups[queues[order]], np.cumsum(lengths[order]) - lengths[order]
+        before += np.bincount(self._groups, taken).astype(np.int64)[groups] - before[np.searchsorted(groups, groups)]
+        due = np.empty(len(order))
+        due[order] = self._whole.due(groups, before, inside[order])
         return due
 
 
@@ -40,7 +63,12 @@ def bucket_pace(order: Order) -> Pace | None:
     """Return the pace of the buckets, or None if each simply runs evenly through the epoch."""
     if _is_even(order):
         return None
-    return Pace(_times(order), _bucket_counts(order), [bucket.lag / ONE for bucket in order.buckets])
+    arguments = _times(order), _bucket_counts(order), [bucket.lag / ONE for bucket in order.buckets]
+    if order.curve is None:
+        return Pace(*arguments)
+    groups: dict[frozenset[int], int] = {}  # the buckets that have the same sources
+    sources = [frozenset(part.source for part in bucket.parts) for bucket in order.buckets]
+    return GroupedPace(*arguments, np.array([groups.setdefault(key, len(groups)) for key in sources]))
 
 
 def paced_packs(order: Order, pack: Callable[[list[int]], list[PackLayout]]) -> tuple[list[PackLayout], Pace | None]:

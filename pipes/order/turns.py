@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from .curve import GOLDEN, ONE
 from .hashing import Ints, Words, fractions, key_of, words
+from .interleave import Floats
 from .pace import Pace
+
+_CHUNK = 256  # turns that are computed together
 
 
 class Turns:
@@ -24,6 +27,8 @@ class Turns:
         self.sizes = np.array(sizes, np.int64)
         self._drop_last, self._seed, self._pace = drop_last, seed, pace
         self._queues = np.arange(len(totals))
+        # Where in its turn a queue is due without a seed. At one point, all short queues would come in a row.
+        self._fixed = (0.5 + self._queues * (GOLDEN / ONE if pace else 0)) % 1
 
     def left(self, done: Sequence[int]) -> Ints:
         """Return the number of turns that each queue has left."""
@@ -40,7 +45,11 @@ class Turns:
             taken = np.minimum(wanted, limit)
             queues = np.repeat(self._queues, taken)
             numbers = np.arange(len(queues)) - np.repeat(np.cumsum(taken) - taken, taken)
-            due = self._due(keys, queues, start[queues] + numbers * self.sizes[queues])
+            reached = start[queues] + numbers * self.sizes[queues]
+            if self._pace:
+                due = self._pace.due_together(start, queues, reached, *self._inside(keys, queues, reached))
+            else:
+                due = self._due(keys, queues, reached)
             turns = queues.take(np.argsort(due, kind="stable")[:count])
             is_short = (np.bincount(turns, minlength=len(left)) == taken) & (taken < limit)
             if not is_short.any():
@@ -54,7 +63,10 @@ class Turns:
         return np.bincount(self.upcoming(done, epoch, count), minlength=len(done))
 
     def walk(self, done: Sequence[int], epoch: int) -> Iterator[int]:
-        """Yield the queue of each remaining turn, computing one at a time."""
+        """Yield the queue of each remaining turn, computing one or a few at a time."""
+        if self._pace:
+            yield from self._walk_in_chunks(done, epoch)
+            return
         keys, left, taken = self._keys(epoch), self.left(done).tolist(), np.array(done)
         due = np.where(left, self._due(keys, self._queues, taken), np.inf)
         for _ in range(sum(left)):
@@ -67,12 +79,21 @@ class Turns:
                 due[queue] = self._due(keys, np.array([queue]), taken[queue : queue + 1])[0]
             yield queue
 
+    def _walk_in_chunks(self, done: Sequence[int], epoch: int) -> Iterator[int]:
+        while len(turns := self.upcoming(done, epoch, _CHUNK)):
+            yield from turns.tolist()
+            done = np.minimum(done + np.bincount(turns, minlength=len(done)) * self.sizes, self.totals).tolist()
+
     def _keys(self, epoch: int) -> Words:
         return words(key_of("schedule", self._seed, epoch), self._queues)
 
-    def _due(self, keys: Words, queues: Ints, done: Ints) -> NDArray[np.float64]:
-        totals = np.maximum(self.totals[queues], 1)  # a bucket can be empty in a segment
-        jitter = 0.5 if self._seed is None else fractions(words(keys[queues], done))
-        inside = jitter * np.minimum(self.sizes[queues], totals - done)
-        due: NDArray[np.float64] = self._pace.due(queues, done, inside) if self._pace else (done + inside) / totals
+    def _due(self, keys: Words, queues: Ints, done: Ints) -> Floats:
+        inside, _ = self._inside(keys, queues, done)
+        due: Floats = (done + inside) / np.maximum(self.totals[queues], 1)  # a bucket can be empty in a segment
         return due
+
+    def _inside(self, keys: Words, queues: Ints, done: Ints) -> tuple[Floats, Ints]:
+        """Return how many items into each turn it is due, and the turn's length."""
+        lengths = np.minimum(self.sizes[queues], self.totals[queues] - done)
+        jitter = self._fixed[queues] if self._seed is None else fractions(words(keys[queues], done))
+        return jitter * lengths, lengths

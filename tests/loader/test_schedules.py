@@ -62,6 +62,23 @@ def test_any_tenth_follows_the_curve(name, shuffle, batching):
         assert len(counts) == 3000 and np.ptp(counts) <= 1
 
 
+def test_so_it_does_with_many_buckets_of_few_steps_each():
+    lengths = [length for length in range(10, 110) for _ in range(1 + length % 7)]
+    pipe = lp.mix([source(0, lengths), sources()[1]], proportion=RAMP, epoch_size=24000).shuffle()
+    assert_follows(ids(lp.Loader(pipe.batch(20, by="tokens"))), first_share(RAMP, 24000))
+
+
+def test_a_bad_sample_is_not_replaced_from_a_source_without_weight():
+    def check(sample):
+        if sample["id"] % 5 == 0:
+            raise lp.SampleError("it is bad.")
+        return sample
+
+    pipe = lp.mix(sources(), proportion={0.5: [1, 0], 0.6: [0, 1]}, epoch_size=200).map(check).shuffle().batch(10)
+    found = ids(lp.Loader(pipe, on_error="replace", max_errors=200))
+    assert (found % 5).all() and (found[:100] < 10**6).all() and (found[120:] >= 10**6).all()
+
+
 @pytest.mark.parametrize("batching", BATCHINGS)
 def test_a_state_resumes_without_a_ledger(batching):
     pipe = BATCHINGS[batching](lp.mix(sources(), proportion=RAMP, epoch_size=1500).shuffle())
