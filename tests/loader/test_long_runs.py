@@ -226,7 +226,7 @@ def run_case(case, folder):
     return changes
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", [0, 20, pytest.param(40, marks=pytest.mark.release)])
 def test_each_sample_comes_as_often_as_promised(first, tmp_path):
     assert sum(run_case(case, tmp_path / str(case)) for case in range(first, first + 20)) > 10
 

@@ -51,7 +51,14 @@ def assert_follows(found, expected):
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
-@pytest.mark.parametrize(("name", "shuffle"), [("ramp", True), ("handover", False), ("pause", True)])
+@pytest.mark.parametrize(
+    ("name", "shuffle"),
+    [
+        pytest.param("ramp", True, marks=pytest.mark.release),
+        pytest.param("handover", False, marks=pytest.mark.release),
+        ("pause", True),
+    ],
+)
 def test_any_tenth_follows_the_curve(name, shuffle, batching):
     pipe = lp.mix(sources(), proportion=SCHEDULES[name], epoch_size=24000)
     found = ids(lp.Loader(BATCHINGS[batching](pipe.shuffle() if shuffle else pipe)))
@@ -94,7 +101,7 @@ def test_another_curve_with_the_same_quotas_does_not_fit_the_state():
         second.load_state_dict(first.state_dict())
 
 
-@pytest.mark.parametrize("batching", ["plain", "buckets", "pack"])
+@pytest.mark.parametrize("batching", ["plain", "buckets", pytest.param("pack", marks=pytest.mark.release)])
 def test_the_curve_continues_from_the_delivered_fraction(batching, tmp_path):
     state, found = {}, []
     for size, samples in ((3000, 5000), (4000, 9000), (3500, 24000)):

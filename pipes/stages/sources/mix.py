@@ -16,7 +16,7 @@ class Mix(Combiner):
     """Draw from several pipes, each through its own sample stages, evenly through the epoch.
 
         lp.mix([lp.list_files("clips"), lp.list_files("images")], proportion=[3, 1], names=["clips", "images"])
-        lp.mix([videos, images], proportion={0: [3, 7], 0.5: [8, 2]}, epoch_size=10_000_000, unit="tokens")
+        lp.mix([lp.list_files("clips"), lp.list_files("images")], proportion={0: [3, 7], 0.5: [8, 2]})
 
     Args:
         sources: the pipes. Give one weight for each, of one kind; without weights, every sample is drawn once.
