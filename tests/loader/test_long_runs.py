@@ -68,6 +68,7 @@ class World:
         if self.away:
             name = self.pick.choice(list(self.away))
             self.sources.setdefault(name, []).extend(self.away.pop(name))
+            self.heirs.pop(name, None)  # its keys show that what it gave is its own again
 
     def reorder(self):
         self.sources = dict(self.pick.sample(list(self.sources.items()), len(self.sources)))
