@@ -37,6 +37,7 @@ class OptimizerStep(NamedTuple):
     in_epoch: int = 0
     size: int = 1  # the samples of all ranks and micro-batches, without padding
     is_planned: bool = True  # False if the trainer accumulates in a run whose older rules plan single batches
+    is_fixed: bool = False  # every pass repeats one epoch, as in validation
 
 
 @dataclass

@@ -224,12 +224,12 @@ class Position:
         schedule, whole = self.schedule(cursor), self.schedule()
         played_ranks = range(rank, self.planned_ranks, world_size)  # one for each micro-batch
         number, delivered = self._global_step(state), state.micro_batch
-        is_planned = self.accumulate == self._accumulate
+        is_planned, is_fixed = self.accumulate == self._accumulate, plan.fixed_epoch is not None
         while True:
             epoch = plan.epoch_of(cursor.epoch)
             for shares in zip(*(schedule.shares(cursor, epoch, played) for played in played_ranks), strict=True):
                 for spans, padding, after, slot, step_size in shares[delivered:]:
-                    step = OptimizerStep(number, after.step - 1, step_size, is_planned)
+                    step = OptimizerStep(number, after.step - 1, step_size, is_planned, is_fixed)
                     yield Task(epoch, spans[0], spans[1:], padding, after, step, slot)
                 number, delivered = number + 1, 0
             if not onwards:

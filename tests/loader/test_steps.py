@@ -103,6 +103,16 @@ def test_a_fixed_epoch_has_the_same_draws_in_each_pass():
     assert_same([batch["t"] for batch in loader], [batch["t"] for batch in loader])
 
 
+def test_validation_by_key_keeps_its_draws_but_training_by_key_keeps_its_strata():
+    def draws(ids, accumulate):
+        loader = lp.Loader(drawn(table(ids)).batch(2), accumulate=accumulate, fixed_epoch=0, noise_by="key")
+        return {sample["id"]: sample["t"] for batch in loader for sample in samples_of(batch)}
+
+    assert draws(range(5, 20), 1).items() <= draws(range(30), 4).items()
+    for step in Cluster(PIPES["plain"], 2, 2, noise_by="key").steps(5):
+        assert sorted(int(sample["t"] * 8) for sample in step) == list(range(8))
+
+
 def test_without_a_loader_each_sample_is_a_step():
     samples = list(PIPES["plain"].samples())
     assert {(x["__step__"], x["__slot__"], x["__step_size__"]) for x in samples} == {(0, 0, 1)}

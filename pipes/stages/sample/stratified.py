@@ -21,8 +21,8 @@ class Stratified(RowsStage):
 
     Each draw is uniform, but a step's draws cover the range evenly, which lowers the variance of a diffusion loss. A
     step includes all ranks, and all batches of `Loader(accumulate=...)`. The intervals are shuffled in each step, so
-    no rank or bucket keeps the low values. Padding repeats its original's draw. Without a loader, draws are
-    independent.
+    no rank or bucket keeps the low values. Padding repeats its original's draw. Draws are independent without
+    a loader, and in validation with `noise_by="key"`, where a sample must keep its draw when others come or go.
 
     Args:
         to: the field for the number
@@ -45,7 +45,8 @@ class Stratified(RowsStage):
     def run(self, rows: Rows) -> None:
         self.require(WHOLE not in rows.columns, "the sample is no longer a dict here, so move this stage earlier")
         picks, step = rows.picks, rows.optimizer_step()
-        key = key_of(picks.seed, picks.epoch, step.in_epoch, rows.noise_key)
-        strata = [0] * len(rows) if picks.slots is None else permute(picks.slots, step.size, key)
-        offsets = np.array([rng.uniform() for rng in rows.rngs()])
-        rows[self.to] = np.minimum((strata + offsets) / step.size, _BELOW_ONE).tolist()
+        draws = np.array([rng.uniform() for rng in rows.rngs()])
+        if picks.slots is not None and not (picks.by_key and step.is_fixed):
+            key = key_of(picks.seed, picks.epoch, step.in_epoch, rows.noise_key)
+            draws = (permute(picks.slots, step.size, key) + draws) / step.size
+        rows[self.to] = np.minimum(draws, _BELOW_ONE).tolist()
