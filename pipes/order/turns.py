@@ -17,7 +17,8 @@ class Turns:
 
     A queue's next turn is due at the fraction of the queue that it reaches, and the earliest is next. With a `seed`
     the due times are jittered, so the turns vary by epoch. `done` is the number of items taken from each queue.
-    With a `pace`, that decides when a queue reaches each fraction.
+    With a `pace`, that decides when a queue reaches each fraction. The queues then share their jitter, and each adds
+    its own offset, so that many queues of one turn each are spread evenly instead of at random.
     """
 
     def __init__(
@@ -85,7 +86,8 @@ class Turns:
             done = np.minimum(done + np.bincount(turns, minlength=len(done)) * self.sizes, self.totals).tolist()
 
     def _keys(self, epoch: int) -> Words:
-        return words(key_of("schedule", self._seed, epoch), self._queues)
+        owners = np.zeros_like(self._queues) if self._pace else self._queues
+        return words(key_of("schedule", self._seed, epoch), owners)
 
     def _due(self, keys: Words, queues: Ints, done: Ints) -> Floats:
         inside, _ = self._inside(keys, queues, done)
@@ -95,5 +97,9 @@ class Turns:
     def _inside(self, keys: Words, queues: Ints, done: Ints) -> tuple[Floats, Ints]:
         """Return how many items into each turn it is due, and the turn's length."""
         lengths = np.minimum(self.sizes[queues], self.totals[queues] - done)
-        jitter = self._fixed[queues] if self._seed is None else fractions(words(keys[queues], done))
+        if self._seed is None:
+            return self._fixed[queues] * lengths, lengths
+        jitter = fractions(words(keys[queues], done))
+        if self._pace:
+            jitter = np.modf(jitter + self._fixed[queues])[0]
         return jitter * lengths, lengths

@@ -69,6 +69,14 @@ def test_any_tenth_follows_the_curve(name, shuffle, batching):
         assert len(counts) == 3000 and np.ptp(counts) <= 1
 
 
+@pytest.mark.release
+def test_so_it_does_with_packs_that_all_differ():
+    rng = np.random.default_rng(0)
+    both = [source(0, rng.integers(200, 400, 3000).tolist()), source(1, rng.integers(400, 800, 3000).tolist())]
+    pipe = lp.mix(both, proportion=RAMP, epoch_size=12000).shuffle()
+    assert_follows(ids(lp.Loader(pipe.pack(1600))), first_share(RAMP, 12000))
+
+
 def test_so_it_does_with_many_buckets_of_few_steps_each():
     lengths = [length for length in range(10, 110) for _ in range(1 + length % 7)]
     pipe = lp.mix([source(0, lengths), sources()[1]], proportion=RAMP, epoch_size=24000).shuffle()
