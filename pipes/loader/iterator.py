@@ -30,7 +30,8 @@ class EpochIterator(Iterator[Any]):
                 "this iterator is no longer valid: the loader was restored, moved or iterated again after it was made. "
                 "Iterate over the loader again."
             )
-        if not self._token.begun:
+        is_first, self._token.gave_one_batch = not self._token.begun, False
+        if is_first:
             self._on_start()
             self._left = self._position.begin_pass(self._token)
         if not self._left:
@@ -43,6 +44,7 @@ class EpochIterator(Iterator[Any]):
             self._position.cancel_restart()
             raise
         self._left -= 1
+        self._token.gave_one_batch = is_first
         if not self._left:
             self._generator = None  # it would keep the last batch alive
         return batch

@@ -29,6 +29,7 @@ class IteratorToken:
     """Identifies the one iterator that may move the position."""
 
     begun: bool = False
+    gave_one_batch: bool = False  # and was not asked for a second
 
 
 @dataclass
@@ -168,6 +169,12 @@ class Position:
 
     def open_pass(self) -> IteratorToken:
         """Return the token for a new iterator, which invalidates older ones. Interrupted validation restarts."""
+        if self.token is not None and self.token.gave_one_batch and self.upcoming().micro_batch == 1:
+            raise StateError(
+                "the last iterator took a single batch, as next(iter(loader)) does, so with "
+                f"accumulate={self.accumulate} this loop would start within an optimizer step. To look at a batch, use "
+                "loader.peek(). To take batches one by one, keep one iterator, such as loader.forever()."
+            )
         self.state = self.upcoming()
         self.cancel_restart()
         self.token = IteratorToken()

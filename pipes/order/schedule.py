@@ -173,9 +173,10 @@ class PerRankSchedule(Schedule):
     def shares(self, cursor: Cursor, epoch: int, rank: int) -> Iterator[Share]:
         queues = len(self._turns.totals)
         lookahead = max(_LOOKAHEAD, queues)  # finding turns looks at every queue, so several steps share that cost
+        turns = None
         while left := self.steps_left(cursor):
             count = min(left, -(-lookahead // self.world_size)) * self.world_size
-            turns = self._turns.upcoming(self._taken(cursor), epoch, count)
+            turns = self._turns.upcoming(self._taken(cursor), epoch, count, turns)
             for start in range(0, len(turns), self.world_size):
                 step = turns[start : start + self.world_size]
                 owner, first = rank % len(step), sum(cursor.done)

@@ -36,12 +36,14 @@ class Turns:
         rest = self.totals - done
         return rest // self.sizes if self._drop_last else -(-rest // self.sizes)
 
-    def upcoming(self, done: Sequence[int], epoch: int, count: int) -> Ints:
-        """Return the queue of each of the next `count` turns."""
+    def upcoming(self, done: Sequence[int], epoch: int, count: int, previous: Ints | None = None) -> Ints:
+        """Return the queue of each of the next `count` turns. The `previous` turns only serve to find them faster."""
         left, keys, start = self.left(done), self._keys(epoch), np.array(done)
         limit = np.minimum(left, count)
         # Only a few more turns than each queue's share are sorted. A queue that gets all of them may be due for more.
         wanted = (left * (count / max(int(left.sum()), 1))).astype(np.int64) + 3
+        if self._pace and previous is not None:  # under a schedule, they are a better guess at the current shares
+            wanted = np.bincount(previous, minlength=len(left)) + 3
         while True:
             taken = np.minimum(wanted, limit)
             queues = np.repeat(self._queues, taken)

@@ -127,6 +127,7 @@ def test_seek_peek_replay_and_states_at_every_batch(name):
 
     loader, other = new(), new()
     batches = list(islice(new().forever(), len(loader) + 5))
+    stream = loader.forever()
     for number, batch in enumerate(batches):
         place = divmod(number, len(loader))
         assert (loader.global_step, loader.epoch, loader.step) == (number, *place)
@@ -137,7 +138,7 @@ def test_seek_peek_replay_and_states_at_every_batch(name):
         other.load_state_dict(loader.state_dict())
         assert other.global_step == number - number % 3
         assert_same(next(iter(other)), batches[number - number % 3])
-        assert_same(next(iter(loader)), batch)
+        assert_same(next(stream), batch)
     loader.set_epoch(0)
     assert_same(list(loader), batches[: len(loader)])
     with pytest.raises(lp.RecipeError, match=f"0 to {len(loader) - 1}"):
@@ -234,3 +235,15 @@ def test_from_yaml(tmp_path, monkeypatch):
 def test_accumulate_must_be_a_count(value):
     with pytest.raises(lp.RecipeError, match="accumulate"):
         lp.Loader(PIPES["plain"], accumulate=value)
+
+
+def test_a_loop_after_taking_one_batch_raises_because_it_would_start_within_a_step():
+    pipe = lp.from_dataset(range(16))
+    shuffled, ordered = lp.Loader(pipe.shuffle(), accumulate=4), lp.Loader(pipe, accumulate=4)
+    for loader in (shuffled, ordered):
+        next(iter(loader))
+    assert len(list(ordered)) == 16  # it starts again
+    with pytest.raises(lp.StateError, match="peek"):
+        iter(shuffled)
+    shuffled.seek(0)
+    assert len(list(shuffled)) == 16
