@@ -80,7 +80,8 @@ def at_different_positions():
         lambda loader: next(iter(loader)),
     ]
     for number, move in enumerate(moves * 2):
-        loader, first = lp.Loader(pipe(), seed=number, accumulate=2), number // len(moves)
+        accumulate = 1 if move is moves[-1] else 2  # with 2, that move makes its own rank raise
+        loader, first = lp.Loader(pipe(), seed=number, accumulate=accumulate), number // len(moves)
         if rank == 0:
             move(loader)
         if rank == first:
