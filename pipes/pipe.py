@@ -22,7 +22,7 @@ from .order.schedule import PositionRange
 from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
-from .stages.load import columns, files, mds, pixels
+from .stages.load import columns, files, frames, mds, pixels
 from .stages.sample import fields, latents, replacement, selection, stratified, values
 from .stages.sample.map import Map
 from .stages.sources.columns import ArrowRows, ParquetRows
@@ -144,7 +144,7 @@ class Pipe(_Base, AnyPipe):
     load_mds = _method(mds.LoadMds)
     load_columns = _method(columns.LoadColumns)
     load_image = _method(pixels.LoadImage)
-    decode_frames = _method(pixels.DecodeFrames)
+    decode_frames = _method(frames.DecodeFrames)
     resize = _method(pixels.Resize)
     flip = _method(pixels.Flip)
     narrow = _method(selection.Narrow)
