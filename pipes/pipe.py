@@ -23,7 +23,7 @@ from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
 from .stages.load import columns, files, frames, mds, pixels
-from .stages.sample import fields, latents, replacement, selection, stratified, values
+from .stages.sample import fields, latents, replacement, selection, stratified, values, variants
 from .stages.sample.map import Map
 from .stages.sources.columns import ArrowRows, ParquetRows
 from .stages.sources.dataset import FromDataset
@@ -153,6 +153,7 @@ class Pipe(_Base, AnyPipe):
     dropout = _method(replacement.Dropout)
     fill_missing = _method(replacement.FillMissing)
     choose = _method(selection.Choose)
+    variants = _method(variants.Variants)
     stratified = _method(stratified.Stratified)
     cast = _method(values.Cast)
     check_finite = _method(values.CheckFinite)

@@ -56,13 +56,15 @@ class SampleIndices:
     buckets: Ints | None = None  # each sample's bucket, in a pack
     step: OptimizerStep = field(default_factory=OptimizerStep)
     slots: Ints | None = None  # each sample's place in its optimizer step; None without a loader
+    variants: Mapping[str, Ints] | None = None  # forces each sample's index on each axis, and 0 on an axis left out
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def only(self, places: Ints | list[int]) -> "SampleIndices":
         arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets", "slots")}
-        return replace(self, **{name: array[places] for name, array in arrays.items() if array is not None})
+        variants = self.variants and {axis: indices[places] for axis, indices in self.variants.items()}
+        return replace(self, variants=variants, **{name: x[places] for name, x in arrays.items() if x is not None})
 
     def bucket_at(self, place: int) -> int:
         return self.bucket if self.buckets is None else int(self.buckets[place])
@@ -90,6 +92,8 @@ class Rows:
     collated: bool = False  # the one "sample" is a whole batch
     occurrence: int = 0  # how many stages before the running one have its key, whether they are random or not
     check: CheckRun | None = None  # set only while `check` runs the stages
+    variants: Sequence[tuple[str, Sequence[int]]] = ()  # each axis so far, with the index that each sample has on it
+    repeats_draws: bool = False  # after `variants(n)`, a sample's key and variant decide its noise in every epoch
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -167,9 +171,13 @@ class Rows:
     def rngs(self, *purpose: str) -> list[Rng]:
         """Return each sample's generator for the running stage. Each `purpose` gives an independent one."""
         picks = self.picks
-        if picks.by_key:
-            key = key_of("by key", picks.seed, picks.epoch, self.noise_key, *purpose)
-            return [Rng(key_of(key, sample_key)) for sample_key in self.table.keys(picks.rows)]
+        if picks.by_key or self.repeats_draws:
+            key = key_of("by key", picks.seed, 0 if self.repeats_draws else picks.epoch, self.noise_key, *purpose)
+            # The first variant adds nothing to the key, so it has the draws of a pipe without variants.
+            return [
+                Rng(key_of(key, sample_key, *([axis, found[place]] for axis, found in self.variants if found[place])))
+                for place, sample_key in enumerate(self.table.keys(picks.rows))
+            ]
         epoch = [picks.epoch, picks.segment] if picks.segment else picks.epoch
         bucket = picks.bucket if picks.buckets is None else "pack"
         key = key_of(picks.seed, epoch, bucket, self.noise_key, *purpose)

@@ -14,6 +14,7 @@ import torch
 from typing_extensions import Self
 
 from ..errors import RecipeError
+from ..order.hashing import Ints
 from ..storage import Storage, paths
 from ..tensors.dtypes import Dtypes
 from .collation import Collation
@@ -24,6 +25,7 @@ from .rows import Rows
 from .table import Table
 from .tokens import Packing
 from .trust import grant_credentials
+from .variants import Axis
 
 Sample = dict[str, Any]
 Fields = str | Sequence[str]
@@ -177,6 +179,8 @@ class TableStage(Stage):
                 raise self.ordering_error(stage)
 
     def ordering_error(self, earlier: Stage) -> RecipeError:
+        if isinstance(earlier, VariantsStage):
+            return earlier.table_error(self)
         return RecipeError(
             f"{self.stage_name()} runs on the table, at start, and cannot see what {earlier.stage_name()} loads or "
             "changes. Move it before that stage; for shapes and small stored values use probe, and to drop samples "
@@ -234,6 +238,25 @@ class RowsStage(Stage):
         Each step runs before the next one is requested.
         """
         yield self
+
+
+class VariantsStage(RowsStage):
+    """A variants stage gives each sample alternatives, on one or more axes. See `core/variants.py`."""
+
+    def axes(self, occurrence: int) -> list[Axis]:
+        """Return its axes. `occurrence` is the number of earlier stages with the same noise key."""
+        raise NotImplementedError
+
+    def counts(self, axis: str, table: Table, rows: Ints) -> Ints:
+        """Return the number of alternatives that each of the table's `rows` has on `axis`, which is at least 1."""
+        raise NotImplementedError
+
+    def table_error(self, reader: Stage) -> RecipeError:
+        return RecipeError(
+            f"{reader.describe()} works on the table and cannot read what {self.describe()} picks, because a sample's "
+            "variants share one row and one bucket. Move it before variants and give it other columns, or make a "
+            "sample of each alternative with explode."
+        )
 
 
 class FiniteStage(RowsStage):

@@ -213,6 +213,10 @@ class Table:
         """Return Python values of the columns that samples get, with full paths."""
         return {name: self._getters[name](rows) for name in self.names if name not in self.unfetched}
 
+    def values(self, name: str, rows: Ints) -> list[Any]:
+        """Return Python values of one column, with full paths."""
+        return self._getters[name](rows)
+
     def records(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), CHUNK):
             rows = np.arange(start, min(start + CHUNK, len(self)))

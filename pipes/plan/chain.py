@@ -21,6 +21,7 @@ from ..core.stage import (
     Source,
     Stage,
     TableStage,
+    VariantsStage,
 )
 from ..errors import RecipeError
 from ..tensors.dtypes import rule_for
@@ -56,6 +57,7 @@ class Chain:
                     f"{self.given[first][1].describe()} decides how many samples a batch has, and so does "
                     f"{self.given[second][1].describe()}. Leave the {extra} out."
                 )
+        self._check_variants()
 
     @property
     def order(self) -> OrderSettings:
@@ -122,6 +124,19 @@ class Chain:
         elif old != value:
             raise RecipeError(f"{stage.describe()} contradicts the earlier {earlier.describe()}. Give {name} once.")
         self.given[name] = value, stage
+
+    def _check_variants(self) -> None:
+        """Raise if a variants column is filled twice, or if buckets or batch sizes depend on it."""
+        for stages in self.sample_stages():
+            owners: dict[str, VariantsStage] = {}
+            for stage in (stage for stage, _ in stages if isinstance(stage, VariantsStage)):
+                for name in stage.declare().writes:
+                    stage.require(name not in owners, f"{name!r} has variants already. Give this column another name")
+                    owners[name] = stage
+            for setting, (value, reader) in self.given.items():
+                names = [*value.by, value.length] if setting == "packing" else as_list(value)
+                for name in (name for name in names if isinstance(name, str) and name in owners):
+                    raise owners[name].table_error(reader)
 
     def _check_keep(self, stage: Stage) -> None:
         """Raise if `stage` casts nothing and only keeps fields, which cannot undo the cast that comes before it."""

@@ -85,6 +85,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "Select": _stage("select", "fields named"),
     "ShapeOf": _stage("shape_of", "field to dims"),
     "Stratified": _stage("stratified", "to"),
+    "Variants": _stage("variants", "options", "to"),
 }
 
 

@@ -44,6 +44,7 @@ def examples():
         "fill_missing": rows.fill_missing("y"),
         "choose": rows.choose(["y", "z"], to="w"),
         "stratified": rows.stratified("t"),
+        "variants": rows.variants({"w": [False, True]}),
         "cast": rows.cast("float16"),
         "check_finite": rows.check_finite("y"),
         "shape_of": rows.shape_of("y", "w", {"height": 0}),

@@ -1,7 +1,7 @@
 """The stage that spreads a random value, such as the timestep, evenly over the samples of an optimizer step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Stratified(RowsStage):
     def run(self, rows: Rows) -> None:
         self.require(WHOLE not in rows.columns, "the sample is no longer a dict here, so move this stage earlier")
         picks, step = rows.picks, rows.optimizer_step()
-        draws = np.array([rng.uniform() for rng in rows.rngs()])
+        draws = np.array([rng.uniform() for rng in replace(rows, repeats_draws=False).rngs()])
         if picks.slots is not None and not (picks.by_key and step.is_fixed):
             key = key_of(picks.seed, picks.epoch, step.in_epoch, rows.noise_key)
             draws = (permute(picks.slots, step.size, key) + draws) / step.size

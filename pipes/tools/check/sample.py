@@ -11,6 +11,7 @@ from ...core.collation import Collation
 from ...core.rows import CheckRun, NoSuchField, Rows, SampleIndices, channel_dim, source_file
 from ...core.stage import RowsStage
 from ...core.tokens import stored_token_grid
+from ...core.variants import all_variants
 from ...errors import RecipeError, SampleError
 from ...execute.runner import blaming, first_rows, run_stages
 from ...plan.sources import PlannedSource, PlannedStage
@@ -39,7 +40,7 @@ class CheckSettings:
 @dataclass
 class SampleFindings:
     errors: list[SampleError] = field(default_factory=list)
-    schemas: list[Schema] = field(default_factory=list)  # one for each branch of `choose`
+    schemas: list[Schema] = field(default_factory=list)  # one for each variant and branch of `choose`
     moments: dict[tuple[str, int], Moments] = field(default_factory=dict)  # by field and number of channels
     unknown_field: RecipeError | None = None  # an error of the pipe if every sample has it, else of the sample
 
@@ -49,7 +50,7 @@ def examine(source: PlannedSource, number: int, row: int, settings: CheckSetting
     sample = SampleIndices(settings.seed, 0, number, rows, np.array([number]), rows)
     # The examination finds non-finite values itself, together with their causes.
     with ExitStack() as memory, finite_checks(False), blaming(source, sample):
-        return _Examination(first_rows(source, sample), settings, memory).run(source.stages)
+        return _Examination(first_rows(source, sample), settings, memory).run(source)
 
 
 class _Examination:
@@ -61,21 +62,28 @@ class _Examination:
         self.check = rows.check = CheckRun(headers_only=settings.quick)
         self.intact = True  # after a stage has failed or was skipped, only the sample's other files are loaded
 
-    def run(self, stages: Sequence[PlannedStage]) -> SampleFindings:
+    def run(self, source: PlannedSource) -> SampleFindings:
+        stages = source.stages
         fork = next((place for place, planned in enumerate(stages) if planned.stage.declare().branches), len(stages))
         trunk = run_stages(stages[:fork], self.rows, self._stage)
-        trunk_intact = self.intact
+        samples, variants = all_variants(source.variant_counts(trunk.picks.rows), 1)
+        trunk_intact, every = self.intact, replace(trunk.picks.only(samples), variants=variants)
+        for number in range(len(every)):
+            self._run_branches(stages[fork:], replace(trunk, picks=every.only([number])), trunk_intact, number == 0)
+        return self.found
+
+    def _run_branches(self, stages: Sequence[PlannedStage], trunk: Rows, trunk_intact: bool, is_first: bool) -> None:
+        self.check.branch, self.check.num_branches = 0, 1
         while self.check.branch < self.check.num_branches:  # `choose` raises num_branches when it runs
             self.rows = replace(trunk, columns=dict(trunk.columns), modes=dict(trunk.modes))
             self.intact = trunk_intact
-            run_stages(stages[fork:], self.rows, self._stage)
+            run_stages(stages, self.rows, self._stage)
             if self.intact:
                 self.found.schemas.append(schema_of(self.rows, self.settings.collation, self.provenance))
                 self._check_lengths(self.found.schemas[-1])
                 if not self.settings.quick:
-                    self._check_results(self.rows, measure=self.check.branch == 0)
+                    self._check_results(self.rows, measure=is_first and self.check.branch == 0)
             self.check.branch += 1
-        return self.found
 
     def _check_lengths(self, schema: Schema) -> None:
         """Report the fields that are too long for `pad_to`."""
