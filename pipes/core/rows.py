@@ -57,6 +57,7 @@ class SampleIndices:
     step: OptimizerStep = field(default_factory=OptimizerStep)
     slots: Ints | None = None  # each sample's place in its optimizer step; None without a loader
     variants: Mapping[str, Ints] | None = None  # forces each sample's index on each axis, and 0 on an axis left out
+    picked: Mapping[str, Ints] = field(default_factory=dict)  # each sample's index on the axes of the stages so far
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -64,7 +65,9 @@ class SampleIndices:
     def only(self, places: Ints | list[int]) -> "SampleIndices":
         arrays = {name: getattr(self, name) for name in ("positions", "sources", "rows", "buckets", "slots")}
         variants = self.variants and {axis: indices[places] for axis, indices in self.variants.items()}
-        return replace(self, variants=variants, **{name: x[places] for name, x in arrays.items() if x is not None})
+        picked = {axis: indices[places] for axis, indices in self.picked.items()}
+        kept = {name: array[places] for name, array in arrays.items() if array is not None}
+        return replace(self, variants=variants, picked=picked, **kept)
 
     def bucket_at(self, place: int) -> int:
         return self.bucket if self.buckets is None else int(self.buckets[place])
@@ -92,7 +95,6 @@ class Rows:
     collated: bool = False  # the one "sample" is a whole batch
     occurrence: int = 0  # how many stages before the running one have its key, whether they are random or not
     check: CheckRun | None = None  # set only while `check` runs the stages
-    variants: Sequence[tuple[str, Sequence[int]]] = ()  # each axis so far, with the index that each sample has on it
     repeats_draws: bool = False  # after `variants(n)`, a sample's key and variant decide its noise in every epoch
 
     def __len__(self) -> int:
@@ -174,8 +176,9 @@ class Rows:
         if picks.by_key or self.repeats_draws:
             key = key_of("by key", picks.seed, 0 if self.repeats_draws else picks.epoch, self.noise_key, *purpose)
             # The first variant adds nothing to the key, so it has the draws of a pipe without variants.
+            picked = [(axis, indices.tolist()) for axis, indices in picks.picked.items()]
             return [
-                Rng(key_of(key, sample_key, *([axis, found[place]] for axis, found in self.variants if found[place])))
+                Rng(key_of(key, sample_key, *([axis, indices[place]] for axis, indices in picked if indices[place])))
                 for place, sample_key in enumerate(self.table.keys(picks.rows))
             ]
         epoch = [picks.epoch, picks.segment] if picks.segment else picks.epoch

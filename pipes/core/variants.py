@@ -26,7 +26,7 @@ def pick_variants(rows: Rows, axis: str, counts: Sequence[int]) -> list[int]:
     if rows.picks.variants is not None:
         forced: list[int] = rows.picks.variants[axis].tolist() if axis in rows.picks.variants else [0] * len(rows)
         return forced
-    visit = replace(rows, noise_key=["variants", axis], variants=(), repeats_draws=False)
+    visit = replace(rows, noise_key=["variants", axis], picks=replace(rows.picks, picked={}), repeats_draws=False)
     return [rng.integers(count) for rng, count in zip(visit.rngs(), counts, strict=True)]
 
 

@@ -40,10 +40,10 @@ def on_background(image: Image.Image, alpha: Image.Image, background: Rgb) -> Im
 def check_size(height: int, width: int, what: str) -> None:
     """Raise if an image is empty or too large. `what` names it in the message."""
     if min(height, width) < 1:
-        raise SampleError(f"{what} has no pixels ({height} high, {width} promoted). Write it again.")
+        raise SampleError(f"{what} has no pixels ({height} high, {width} wide). Write it again.")
     if height * width > MAX_PIXELS:
         raise SampleError(
-            f"{what} is {height:,} high and {width:,} promoted, above the limit of {MAX_PIXELS:,} pixels. "
+            f"{what} is {height:,} high and {width:,} wide, above the limit of {MAX_PIXELS:,} pixels. "
             "Store a smaller one, or leave the sample out."
         )
 

@@ -39,7 +39,7 @@ def test_renaming_a_stage_and_an_argument_changes_nothing(monkeypatch):
         def is_random(self):
             return True
 
-        declare, noise_key, report = Flip.declare, Flip.noise_key, None
+        declare, noise_key, report, p = Flip.declare, Flip.noise_key, None, 0.5
 
     Mirror.__module__ = Flip.__module__
     monkeypatch.setitem(frozen.STAGES, "Mirror", frozen.STAGES["Flip"]._replace(renamed={"chance": "p"}))

@@ -111,3 +111,26 @@ def test_sizes_from_a_column_and_reports_as_fields_pass_a_check(files, quick):
 def test_arguments_that_cannot_work(files, options, message):
     with pytest.raises(lp.RecipeError, match=message):
         files.load_image("path", **options)
+
+
+@pytest.mark.parametrize("values", [[False, True], [0, 1], ["False", "true"], ["0", "1"]])
+@pytest.mark.parametrize("crop", ["center", "random"])
+def test_a_column_decides_the_flip_and_the_offset_follows(files, values, crop):
+    """SDXL's training scripts mirror the scaled picture, and then report where they crop it."""
+    pipe = lp.mix([files], repeat=[10]).variants({"mirror": values}).load_image("path", to="whole")
+    pipe = pipe.load_image("path", to="a", size=8, crop=crop, flip="mirror", report="did").flip("whole", "mirror")
+    samples = list(pipe)
+    assert {sample["mirror"] for sample in samples} == set(values)
+    for sample in samples:
+        flipped, (top, left) = sample["mirror"] == values[1], sample["did"]["offset"].tolist()
+        assert sample["did"]["flipped"] is flipped
+        assert torch.equal(sample["a"], scaled(sample["path"], flipped)[:, top : top + 8, left : left + 8])
+        upright = np.array(ImageOps.exif_transpose(Image.open(sample["path"])))
+        assert np.array_equal(sample["whole"].permute(1, 2, 0), upright[:, ::-1] if flipped else upright)
+        assert sample["did"]["original_size"].tolist() == list(upright.shape[:2])
+
+
+@pytest.mark.parametrize("value", [None, 0.5, "left"])
+def test_a_flip_column_holds_true_or_false(files, value):
+    with pytest.raises(lp.SampleError, match=f"'mirror' is {value!r}"):
+        files.variants({"mirror": [value]}).load_image("path", flip="mirror")[0]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
+from PIL import Image
 
 import latentpipes as lp
 
@@ -115,3 +116,13 @@ def test_check_examines_every_variant(tmp_path):
         ("bad", "not_finite"),
         ("empty", "missing_key"),
     }
+
+
+def test_a_variant_keeps_its_draws_beside_samples_without_an_optional_file(tmp_path):
+    for name in ("0.txt", "1.txt", "1.png", "2.txt", "2.png"):
+        Image.new("RGB", (400, 4)).save(tmp_path / name, "png")
+    pipe = lp.list_files(tmp_path, "*.txt").pair("path", suffix=".png", to="image", optional=True).variants(2, to="n")
+    pipe = pipe.load_image("image", size=4, crop="random", report={"at": "offset"}).select("__key__", "n", "at")
+    loader = lp.Loader(pipe.shuffle().batch(3).collate("list"))
+    seen = {repr(sample) for _ in range(30) for batch in loader for sample in zip(*batch.values(), strict=True)}
+    assert len(seen) == 3 * 2

@@ -49,6 +49,28 @@ def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
     return [checked(value) for value in rows[name]]
 
 
+def as_flip(stage: RowsStage, name: str, value: float | str) -> float | str:
+    """Return the argument `name` as a probability or a column's name."""
+    with suppress(RecipeError):  # "0.5" is a number, not a column
+        value = conform(value, float, name)
+    stage.require(isinstance(value, str) or 0 <= value <= 1, f"{name} is a probability between 0 and 1, or a column")
+    return value
+
+
+def flips_in(rows: Rows, flip: float | str, *purpose: str) -> list[bool]:
+    """Return whether each sample is mirrored, by the probability or the column `flip`."""
+
+    def checked(value: Any) -> bool:
+        value = materialize(value).tolist() if isinstance(value, TENSORS) else value
+        with suppress(RecipeError):
+            return bool(conform(value, bool | Literal[0, 1, "0", "1"], "flip") in (True, "1"))
+        raise SampleError(f"{flip!r} is {value!r:.60}, where true or false is needed. Correct it, or filter it out.")
+
+    if isinstance(flip, str):
+        return [checked(value) for value in rows[flip]]
+    return [rng.uniform() < flip for rng in rows.rngs(*purpose)] if flip else [False] * len(rows)
+
+
 class Framing(NamedTuple):
     """The resize and the flip that were chosen for one sample."""
 
@@ -70,7 +92,7 @@ class Framed(RowsStage):
     size: SizeOrColumns | None
     mode: ResizeMode
     crop: Crop
-    flip: float
+    flip: float | str
     to_range: tuple[float, float] | None
     report: ReportFields
 
@@ -83,7 +105,7 @@ class Framed(RowsStage):
             resize_spec_for(self.size, self.mode)  # type: ignore[arg-type]
         covers = self.size is not None and self.mode == "cover"
         self.require(self.crop == "center" or covers, "a crop needs a size, and mode='cover'")
-        self.require(0 <= self.flip <= 1, "flip is a probability, between 0 and 1")
+        object.__setattr__(self, "flip", as_flip(self, "flip", self.flip))
         low, high = self.to_range or (0, 1)
         self.require(-math.inf < low < high < math.inf, "to_range is (black, white), such as (-1, 1)")
         for item in self.report.values() if isinstance(self.report, Mapping) else ():
@@ -92,7 +114,11 @@ class Framed(RowsStage):
             )
 
     def is_random(self) -> bool:
-        return self.crop == "random" or 0 < self.flip < 1
+        return self.crop == "random" or (not isinstance(self.flip, str) and 0 < self.flip < 1)
+
+    def framing_columns(self) -> list[str]:
+        """Return the columns that `size` and `flip` name."""
+        return [name for name in (*as_list(self.size), self.flip) if isinstance(name, str)]
 
     def size_columns(self) -> list[str]:
         return [name for name in as_list(self.size) if isinstance(name, str)]
@@ -113,8 +139,7 @@ class Framed(RowsStage):
         if self.crop == "random":
             offsets = [(rng.uniform(), rng.uniform()) for rng in rows.rngs("crop")]
             fits = [fit and replace(fit, place=offset) for fit, offset in zip(fits, offsets, strict=True)]
-        flips = [rng.uniform() < self.flip for rng in rows.rngs("flip")] if self.flip else [False] * len(rows)
-        return list(map(Framing, fits, flips))
+        return list(map(Framing, fits, flips_in(rows, self.flip, "flip")))
 
     def scale_to_range(self, name: str, values: Sequence[Tensorlike]) -> Sequence[Tensorlike]:
         if self.to_range is None:

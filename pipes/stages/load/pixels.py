@@ -15,7 +15,7 @@ from ...formats.pixels import ResizeSpec, resize, to_rgb
 from ...storage import File
 from ...tensors.computed import Constant
 from ...tensors.lazy import Tensorlike
-from .framing import Crop, Framed, Framing, FramingReport, ReportFields, ResizeMode, SizeOrColumns
+from .framing import Crop, Framed, Framing, FramingReport, ReportFields, ResizeMode, SizeOrColumns, as_flip, flips_in
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Resize(Framed):
             also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
         mode: "cover" keeps the aspect ratio and crops the excess; "stretch" scales each side separately
         crop: the position of the crop, "center" or "random"
-        flip: the probability of swapping left and right
+        flip: the probability of swapping left and right, or a column of true and false, as `variants` makes
         to_range: the values of black and white, such as (-1, 1), to turn uint8 into float32
         report: a field for a dict of what was done to the first field: `original_size` and `size` as (height, width),
             the crop's `offset` as (top, left) in the scaled and mirrored picture, and `flipped`. A mapping such as
@@ -42,13 +42,13 @@ class Resize(Framed):
     mode: ResizeMode = "cover"
     _: KW_ONLY
     crop: Crop = "center"
-    flip: float = 0.0
+    flip: float | str = 0.0
     to_range: tuple[float, float] | None = None
     report: ReportFields = None
 
     def declare(self) -> Declaration:
         fields = as_list(self.fields)
-        return Declaration([*fields, *self.size_columns()], [*fields, *self.report_fields()], needs_values=True)
+        return Declaration([*fields, *self.framing_columns()], [*fields, *self.report_fields()], needs_values=True)
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]
@@ -74,7 +74,7 @@ class Flip(RowsStage):
 
     Args:
         fields: the fields to mirror
-        p: the probability
+        p: the probability, or a column of true and false
         dim: the dimension to mirror
         report: a field that says whether they were mirrored
 
@@ -82,28 +82,29 @@ class Flip(RowsStage):
     """
 
     fields: Fields
-    p: float = 0.5
+    p: float | str = 0.5
     _: KW_ONLY
     dim: int = -1
     report: str | None = None
 
     def __post_init__(self) -> None:
-        self.require(0 <= self.p <= 1, "p must be between 0 and 1")
+        object.__setattr__(self, "p", as_flip(self, "p", self.p))
 
     def is_random(self) -> bool:
-        return 0 < self.p < 1
+        return not isinstance(self.p, str) and 0 < self.p < 1
 
     def declare(self) -> Declaration:
-        return Declaration(as_list(self.fields), [*as_list(self.fields), *as_list(self.report)])
+        fields, columns = as_list(self.fields), [self.p] if isinstance(self.p, str) else []
+        return Declaration([*fields, *columns], [*fields, *as_list(self.report)])
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]
 
     def check_steps(self, rows: Rows) -> Iterator[RowsStage]:
-        yield replace(self, p=0)
+        yield self if isinstance(self.p, str) else replace(self, p=0)
 
     def run(self, rows: Rows) -> None:
-        hits, names = [rng.uniform() < self.p for rng in rows.rngs()], rows.require_names(as_list(self.fields))
+        hits, names = flips_in(rows, self.p), rows.require_names(as_list(self.fields))
         for name in names:
             values = rows.tensors(name)
             dims = [channel_dim(value.shape, self.dim) for value in values]
@@ -125,7 +126,7 @@ class DecodeStage(Framed):
     size: SizeOrColumns | None = None
     mode: ResizeMode = "cover"
     crop: Crop = "center"
-    flip: float = 0.0
+    flip: float | str = 0.0
     to_range: tuple[float, float] | None = None
     report: ReportFields = None
     background: str | Sequence[int] | None = "white"
@@ -138,7 +139,7 @@ class DecodeStage(Framed):
 
     def declare(self) -> Declaration:
         return Declaration(
-            [self.field, *self.size_columns()], [self.to or self.field, *self.report_fields()], loads=True
+            [self.field, *self.framing_columns()], [self.to or self.field, *self.report_fields()], loads=True
         )
 
     def noise_key(self) -> Sequence[str]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ class Variants(VariantsStage):
                 rows[name] = [items[index] for items, index in zip(lists, indices, strict=True)]
             elif self.to:
                 rows[name] = indices
-            rows.variants = (*rows.variants, (name, indices))
+            rows.picks = replace(rows.picks, picked={**rows.picks.picked, name: np.array(indices)})
             rows.repeats_draws |= is_draws
 
     def _take_lists(self, rows: Rows, name: str, counts: list[int]) -> list[Sequence[Any]]:
