@@ -36,7 +36,7 @@ def diffsynth_cache(
         if keys is not None:
             raise RecipeError("trainer_keys gives whole files, so it cannot be combined with keys.")
         pipe = pipe.load_torch("cache_file", to="inputs", allow_pickle=allow_pickle)
-        return pipe.check_finite("input*", automatic=True).collate("list").map(_only_sample)
+        return pipe.check_finite("input*", automatic=True).collate("list").map(_only_sample, in_workers=True)
     if bucket_key is not None:
         pipe = pipe.probe("cache_file", f"0.{bucket_key}", allow_pickle=allow_pickle).batch(by="shape")
     pipe = pipe.select("cache_file").load_torch("cache_file", ["0.*", "1.*"], allow_pickle=allow_pickle)

@@ -40,7 +40,7 @@ def fastvideo_parquet(
         pipe = pipe.collate_as({"text_embedding": "pad"}, pad_to=text_padding_length, truncate=True)
     if bucket_by is not None:
         pipe = pipe.batch(by=bucket_by)
-    return pipe.collate().map(_for_trainer) if trainer_keys else pipe
+    return pipe.collate().map(_for_trainer, in_workers=True) if trainer_keys else pipe
 
 
 def _for_trainer(batch: Sample) -> Sample:

@@ -130,7 +130,7 @@ def image_caption(
         .map(partial(_or_prompt, prompt or ""), field="captions")
         .collate_as({"*captions": "list"})
     )
-    return pipe.collate().map(_for_trainer) if trainer_batch else pipe
+    return pipe.collate().map(_for_trainer, in_workers=True) if trainer_batch else pipe
 
 
 def _has_caption_files(root: Location, extension: str) -> bool:

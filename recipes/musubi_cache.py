@@ -46,7 +46,7 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
         .collate_as({"varlen_*": "list"})
         .rename("^varlen_")
     )
-    return pipe.collate().map(_with_timesteps) if trainer_keys else pipe
+    return pipe.collate().map(_with_timesteps, in_workers=True) if trainer_keys else pipe
 
 
 def _with_timesteps(batch: Sample) -> Sample:

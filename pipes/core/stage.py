@@ -45,6 +45,7 @@ class Declaration:
     arranges: bool = False  # it names, nests or pins tensors, and never reads their values
     casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
     closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
+    in_workers: bool = False  # after `collate` too, it runs in the workers
     at_most: int | None = None  # the most samples that an epoch can have after it
 
 

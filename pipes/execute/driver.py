@@ -32,6 +32,7 @@ class BatchDriver:
 
     def __init__(self, work: Work, stages: TrainerStages | None = None, profile: bool = False) -> None:
         self._work, self._stages, self._profile = work, stages, profile
+        self._whole_work = work if stages is None else stages.in_workers(work)
         self._executor: Executor | None = None
         self._devices = Devices(None, None)
 
@@ -43,9 +44,9 @@ class BatchDriver:
         if isinstance(self._executor, ProcessExecutor):
             self._executor.options = options
         elif options.count:
-            self._executor = ProcessExecutor(self._work, options, self._profile)
+            self._executor = ProcessExecutor(self._whole_work, options, self._profile)
         elif self._executor is None:
-            self._executor = InlineExecutor(self._work, self._profile)
+            self._executor = InlineExecutor(self._whole_work, self._profile)
         post_process = None
         if self._stages is not None:
             self._devices = self._stages.resolve()
@@ -87,7 +88,7 @@ class BatchDriver:
         """Return the batch of one task, made in this process. Pending tasks are not affected."""
         assert self._stages is not None
         devices = self._stages.resolve()
-        result, copied = self._stages.begin(devices, task, self._work(task, allocate_unshared))
+        result, copied = self._stages.begin(devices, task, self._whole_work(task, allocate_unshared))
         return self._stages.finish(devices, task, result.batch, copied)
 
 

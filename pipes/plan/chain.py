@@ -179,6 +179,11 @@ class Chain:
         elif self.collation is None:
             self.sample.append((stage, len(self.table)))
         elif stage.works_on_batches:
+            if stage.declare().in_workers and (earlier := next(filter(_needs_trainer, self.after), None)):
+                raise RecipeError(
+                    f"{stage.stage_label()} has in_workers, but {earlier.describe()} before it runs in the trainer's "
+                    "process. Swap the two, or remove in_workers."
+                )
             self.after.append(stage)
         else:
             raise RecipeError(
@@ -189,6 +194,10 @@ class Chain:
 
 def _casts(stage: Stage, path: str) -> bool:
     return rule_for(stage.declare().casts_to, path.partition(".")[0], path).dtype is not None
+
+
+def _needs_trainer(stage: Stage) -> bool:
+    return isinstance(stage, DeviceStage) or (stage.declare().needs_values and not stage.declare().in_workers)
 
 
 def moves_to_device(stage: Stage) -> bool:

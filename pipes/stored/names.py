@@ -66,7 +66,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "LoadResults": _stage("load_results", "number"),
     "LoadSafetensors": _stage("load_safetensors", "field", "keys to slice row"),
     "LoadTorch": _stage("load_torch", "field", "keys to slice", allow_pickle=False),
-    "Map": _stage("map", "fn", "field name", seeded=False),
+    "Map": _stage("map", "fn", "field name", seeded=False)._replace(ignored=["in_workers"]),
     "Narrow": _stage("narrow", "fields dim length", "report", start=0, step=1),
     "Normalize": _stage("normalize", "fields", "mean std stats_file dim", scale=1.0, dtype="float32"),
     "Rename": _stage("rename", "pattern", replacement=""),

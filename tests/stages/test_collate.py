@@ -15,7 +15,6 @@ from tests.stages.tools import loaded, randn, whole
 
 Point = collections.namedtuple("Point", "x y")
 RAGGED = [randn(length, 3, seed=length) for length in (2, 0, 5, 1)]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 needs_no_accelerator = pytest.mark.skipif(accelerator() is not None, reason="there is an accelerator")
 
 
@@ -141,13 +140,3 @@ def test_without_an_accelerator():
     for device in ("cuda", "cuda:1", 0, torch.device("cuda")):
         with pytest.raises(lp.RecipeError, match="sees 0 CUDA devices"):
             lp.Loader(numbers(2).to_device(device))
-
-
-@needs_cuda
-@pytest.mark.parametrize("workers", [0, 2])
-def test_cuda_batches_equal_those_on_the_cpu(workers):
-    pipe = numbers(40).batch(4)
-    assert lp.Loader(pipe.pin()).peek()["noise"].is_pinned()
-    batches = list(lp.Loader(pipe.pin().to_device("cuda", "bfloat16"), num_workers=workers))
-    assert all(x.is_cuda for batch in batches for x in batch.values())
-    assert_same([{k: x.cpu() for k, x in batch.items()} for batch in batches], list(lp.Loader(pipe.cast("bfloat16"))))

@@ -25,6 +25,8 @@ class Map(RowsStage):
         seeded: declare the function random, so that `precompute` encodes samples with equal inputs separately, each
             with different draws
         name: the draws depend on the function's name. This replaces that name, so that you can rename the function.
+        in_workers: after `collate`, run it in the workers, like torch's `collate_fn`. Otherwise it runs on the
+            trainer's thread when the batch is requested, and so do a `pin` and a `to_device` that follow it.
 
     The global generators of torch, NumPy and Python are seeded for each sample and restored afterwards. A function that
     draws from them, as torchvision's random transforms do, resumes exactly.
@@ -35,6 +37,7 @@ class Map(RowsStage):
     _: KW_ONLY
     seeded: bool = False
     name: str | None = None
+    in_workers: bool = False
 
     works_on_batches = True
 
@@ -43,8 +46,8 @@ class Map(RowsStage):
 
     def declare(self) -> Declaration:
         if self.field is None:
-            return Declaration(writes_more=True, needs_values=True)
-        return Declaration([self.field], [self.field], needs_values=True, loads=True)
+            return Declaration(writes_more=True, needs_values=True, in_workers=self.in_workers)
+        return Declaration([self.field], [self.field], needs_values=True, loads=True, in_workers=self.in_workers)
 
     def stage_label(self) -> str:
         function = getattr(self.fn, "func", self.fn)  # of a partial
