@@ -13,6 +13,9 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     HF_HUB_OFFLINE="1",
 )
+# Tests fork, which a process cannot do safely once it has used a GPU. Only .ci/gpu lets them see one.
+if os.environ.get("LATENTPIPES_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_make_parametrize_id(val, argname):
