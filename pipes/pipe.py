@@ -36,7 +36,7 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import derive, exclude, expect, filter, join, pair, probe, split, take, weight
+from .stages.table import derive, exclude, expect, explode, filter, join, pair, probe, split, take, weight
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -125,6 +125,7 @@ class Pipe(_Base, AnyPipe):
     pair = _method(pair.Pair)
     join = _method(join.Join)
     derive = _method(derive.Derive)
+    explode = _method(explode.Explode)
     probe = _method(probe.Probe)
     filter = _method(filter.Filter)
     take = _method(take.Take)

@@ -1,7 +1,10 @@
 """Converts the user's tables and values to Arrow columns."""
 
+import ast
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -9,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import RecipeError
-from .table import CHUNK, HIDDEN, KEY, TEXT
+from .table import CHUNK, HIDDEN, KEY, TEXT, Table
 
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
@@ -23,6 +26,23 @@ def typed_column(name: str, values: Iterable[Any]) -> pa.ChunkedArray:
         return pa.chunked_array([], pa.null())
     column = _converted(name, lambda: pa.concat_tables(parts, promote_options="permissive"))[name]
     return column.cast(TEXT) if column.type == pa.string() else column
+
+
+def list_column(table: Table, name: str) -> pa.Array:
+    """Return a column as lists, whether it is stored as lists, as JSON or as text."""
+    column = table.column(name)
+    if not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        column = typed_column(name, map(items_in, table.values(name, np.arange(len(table))))).combine_chunks()
+    return column.cast(pa.large_list(getattr(column.type, "value_type", pa.null())))
+
+
+def items_in(cell: Any) -> Sequence[Any]:
+    """Return the items of a cell. A CSV spells a list as JSON or as Python does, and one item may stand alone."""
+    if isinstance(cell, str) and cell.strip()[:1] == "[":
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return list(parse(cell.strip()))
+    return cell if isinstance(cell, list | tuple) else [] if cell is None else [cell]
 
 
 def _converted(name: str, convert: Any) -> Any:

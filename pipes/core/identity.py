@@ -4,7 +4,8 @@ All three end up in stored data, so the hashes here may never change.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from ..storage import File, Storage
 from ..storage.paths import join, parent
 from ..storage.signatures import unsigned_column
 from .spelling import looks_like_file
-from .table import CHUNK, GROUP, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Table, forward_slashes
+from .table import CHUNK, GROUP, ITEM, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Table, forward_slashes
 
 _SAMPLE_BYTES = 256  # read at each of three places of a shard
 
@@ -60,10 +61,28 @@ def with_keys(table: Table, paths: Sequence[str], content: Sequence[str]) -> Tab
             hashed = _joined(keys.filter(is_ambiguous), _content_hashes(table.keep(is_ambiguous), content))
             keys = pc.replace_with_mask(keys, pa.array(is_ambiguous), hashed)
         groups = pc.coalesce(table.text(GROUP), keys) if table.has(GROUP) else keys
-        numbers = _occurrences(keys)
-        numbered = _joined(keys, pa.array(numbers, mask=numbers == 1).cast(TEXT)) if numbers.max() > 1 else keys
+        numbered = _numbered(keys, keys, "#") if is_ambiguous.any() else keys
         table = table.with_column(GROUP, groups).with_column(RECORD, numbered)
     return without_plain_groups(table)
+
+
+def with_items(table: Table, parents: Ints, items: Mapping[str, pa.Array], labels: pa.Array | None = None) -> Table:
+    """Return the rows `parents` with the new columns `items`. Each new row keeps its parent's group.
+
+    Its key is its parent's, then "@" and its label. The default label is a whole number itself, or else a hash.
+    """
+    if labels is None:
+        values = Table(pa.table(list(items.values()), [str(number) for number in range(len(items))]), table.origin)
+        is_number = len(items) == 1 and pa.types.is_integer(values.stored("0").type)
+        labels = values.text("0") if is_number else _content_hashes(values, values.names)
+    labels = _numbered(labels, _joined(pa.array(parents).cast(TEXT), labels), "~")
+    identifying = [RECORD] if table.identifying else []  # the former ones may be gone or replaced
+    is_complete = table.complete and len(np.unique(parents)) == len(table)
+    table = replace(table, data=table.data.take(parents), identifying=identifying, complete=is_complete)
+    for name, column in items.items():
+        table = table.with_column(name, column)
+    earlier = table.stored(ITEM) if table.has(ITEM) else pa.scalar("", TEXT)
+    return table.with_column(ITEM, _joined(earlier, labels, "@"))
 
 
 def without_plain_groups(table: Table) -> Table:
@@ -74,6 +93,7 @@ def without_plain_groups(table: Table) -> Table:
 
 def group_hashes(table: Table, by: str | None = None) -> Words:
     """Hash each sample's group, or its value in the column `by`, for a split."""
+    table = table if by == KEY else table.without(ITEM)
     if by is None and table.has(GROUP) and table.stored(GROUP).type == pa.uint64():
         return np.asarray(table.stored(GROUP))  # `precompute` stores the hashes
     name = by or next(filter(table.has, (GROUP, RECORD)), POSITION)
@@ -149,18 +169,18 @@ def _content_hashes(table: Table, names: Sequence[str]) -> pa.Array:
     return pa.array(np.frombuffer(total.astype(">u8").tobytes().hex().encode(), "S16")).cast(TEXT)
 
 
-def _joined(first: pa.Array, second: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(first, second, pa.scalar("#", TEXT), null_handling="skip")
+def _joined(first: pa.Array, second: pa.Array, separator: str = "#") -> pa.Array:
+    return pc.binary_join_element_wise(first, second, pa.scalar(separator, TEXT), null_handling="skip")
 
 
 def _codes(texts: pa.Array) -> Ints:
     return np.asarray(texts.dictionary_encode(null_encoding="encode").indices, np.int64)
 
 
-def _occurrences(texts: pa.Array) -> Ints:
-    """Count, from 1, how often each text has been seen up to its row."""
-    codes = _codes(texts)
+def _numbered(texts: pa.Array, identities: pa.Array, separator: str) -> pa.Array:
+    """Append 2, 3 and so on to the texts whose identity has been seen in an earlier row."""
+    codes = _codes(identities)
     order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
     numbers = np.empty_like(codes)
     numbers[order] = np.arange(1, len(codes) + 1) - np.repeat(np.cumsum(counts) - counts, counts)
-    return numbers
+    return _joined(texts, pa.array(numbers, mask=numbers == 1).cast(TEXT), separator)

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .identity import below
-from .table import KEY, MANIFEST, NAME, RECORD, ROW, SPLIT, TEXT, Table
+from .table import ITEM, KEY, MANIFEST, NAME, RECORD, ROW, SPLIT, TEXT, Table
 
 _NAMES = {
     "train": ("train", "training"),
@@ -30,7 +30,7 @@ def named_splits(table: Table) -> pa.Array:
         if name in columns:
             codes, files = table.codes(name)
             found.append(_in_paths([pa.array([f"{file}#" for file in files], TEXT)]).take(codes))
-    paths = [table.column(KEY)] if RECORD in columns or ROW not in columns else []
+    paths = [table.without(ITEM).column(KEY)] if RECORD in columns or ROW not in columns else []
     paths += [below(table.text(x), table.roots[x]) for x in list(table.roots)[:1] if x not in table.row_columns]
     return pc.coalesce(*found, _in_paths(paths)) if paths else pc.coalesce(*found)
 

@@ -26,7 +26,8 @@ from .shards import ShardRows
 NAME, ROW = "__name__", "__row__"
 POSITION = "__position__"  # NAME and ROW as one string, which was the sample's key up to release 0.2
 RECORD = "__record__"  # the key, where the position would be a line number or a signed URL
-KEY = "__key__"  # the RECORD if there is one, or else the POSITION
+ITEM = "__item__"  # what tells apart the samples that `explode` made of one row, such as "@7"
+KEY = "__key__"  # the RECORD if there is one, or else the POSITION, and then the ITEM
 GROUP = "__group__"  # what a split keeps on one side, where that is not the key
 SPLIT = "__split__"  # the split that the dataset names, where no visible column says so
 SOURCE = "__source__"  # the index of its source in a mix
@@ -35,7 +36,7 @@ GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
 JOINED = "__joined__"  # the prefix of the MANIFEST and LINE columns of a joined manifest
 WEIGHT, CLASS = "__weight__", "__class__"  # how often an epoch draws the row, and what it is balanced by
-HIDDEN = (NAME, ROW, POSITION, RECORD, GROUP, SPLIT, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
+HIDDEN = (NAME, ROW, POSITION, RECORD, ITEM, GROUP, SPLIT, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
 
 _LOCATION = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, capturing its base name
 _QUERY = r"^\w+://.*[?@]"  # a URL with a query or a login
@@ -108,6 +109,9 @@ class Table:
 
     def column(self, name: str) -> pa.Array:
         """Return a column's decoded values. Paths are relative to their root, so the data can move."""
+        if name == KEY and self.has(ITEM):
+            parents = self.without(ITEM).text(KEY)
+            return pc.binary_join_element_wise(parents, self.stored(ITEM), pa.scalar("", TEXT))
         if name == KEY and self.has(RECORD):
             return self.stored(RECORD)
         if name in (KEY, POSITION):
@@ -224,6 +228,10 @@ class Table:
             yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     def keys(self, rows: Ints) -> list[str]:
+        keys = self._parent_keys(rows)
+        return list(map(str.__add__, keys, self._getters[ITEM](rows))) if ITEM in self._getters else keys
+
+    def _parent_keys(self, rows: Ints) -> list[str]:
         if RECORD in self._getters:
             return self._getters[RECORD](rows)
         names = self._getters[NAME](rows)
@@ -258,7 +266,7 @@ class Table:
             digest.update(np.stack([starts, 0 * starts]).astype("<i8").tobytes())
             digest.update("".join(f"{shards[code]}\0" for code in codes.tolist()).encode())
             return digest.hexdigest()
-        if (rows := self.row_numbers()) is not None and len(rows):
+        if (rows := self.row_numbers()) is not None and len(rows) and not self.has(ITEM):
             starts = _run_starts(self.codes(NAME)[0], rows)
             names, firsts = self.stored(NAME).take(starts), rows[starts].astype(np.int64)
         else:

@@ -7,10 +7,9 @@ import pyarrow as pa
 
 from ..core.identity import hash_texts, portable_text
 from ..core.shards import ShardRows
-from ..core.table import NAME, RECORD, TEXT, Mask, Table
+from ..core.table import ITEM, NAME, RECORD, TEXT, Mask, Table
 from ..order.hashing import Ints, Words, words
 from ..storage.signatures import unsigned_column
-from .rules import has_record_keys
 
 _SAMPLE = 2048  # hashes from which an overlap is estimated
 
@@ -27,6 +26,10 @@ class KeyHashes:
     @classmethod
     def of(cls, table: Table) -> "KeyHashes":
         keys = cls._of_keys(table)
+        if table.has(ITEM):
+            items = words(keys.hashes(), hash_texts(table.stored(ITEM)))
+            as_rows = (items >> np.uint64(2)).view(np.int64)  # so that a rewritten shard is still noticed
+            keys = cls(items) if keys.lengths is None else cls(keys.files(), as_rows, np.ones_like(as_rows))
         if not table.contents:
             return keys
         shards = hash_texts(pa.array(list(table.contents), TEXT)).tolist()
@@ -39,7 +42,7 @@ class KeyHashes:
         return set() if self.lengths is None else set(zip(self.names.tolist(), contents.tolist(), strict=True))
 
     def rehash_rewritten(self, shards: set[tuple[int, int]]) -> "KeyHashes":
-        """Give other hashes to the shards that have been written duplicates, so that they count as removed."""
+        """Give other hashes to the shards that have been written again, so that they count as removed."""
         if self.contents is None:
             return self
         names = {name for name, _ in shards}
@@ -51,7 +54,7 @@ class KeyHashes:
 
     @classmethod
     def _of_keys(cls, table: Table) -> "KeyHashes":
-        has_keys = has_record_keys(table)
+        has_keys = table.has(RECORD)
         if table.identifying:  # its positions only number the records, and shift when one is removed
             hashes = np.zeros(len(table), np.uint64)
             for name in table.identifying:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.bad_files import ReportLine
-from ..core.table import KEY, NAME, POSITION, RECORD, SHARD, TEXT, Mask, Table
+from ..core.table import ITEM, KEY, NAME, POSITION, RECORD, SHARD, TEXT, Mask, Table
 from ..storage import paths
 from ..storage.signatures import unsigned_column
 
@@ -26,7 +26,7 @@ def rows_named(table: Table, lines: Sequence[ReportLine]) -> Mask:
         return np.zeros(len(table), bool)
     mask = _with_keys(table, [line["key"] for line in lines])
     if listed := [line for line in lines if line.get("paths")]:
-        names = table.stored(RECORD if table.has(RECORD) else NAME)
+        names = table.column(KEY) if table.has(RECORD) or table.has(ITEM) else table.stored(NAME)
         known = set(pc.unique(names.filter(mask)).to_pylist())
         mask |= _with_paths(table, [path for line in listed if line["key"] not in known for path in line["paths"]])
     return mask | _by_old_keys(table, lines)
@@ -67,6 +67,12 @@ def _is_in(table: Table, name: str, values: Sequence[str]) -> Mask:
 
 def _with_keys(table: Table, keys: Sequence[str]) -> Mask:
     """Return the rows with these keys. A shard's or manifest's key, or a shared path, selects all of its rows."""
+    if table.has(ITEM):  # a sample is also named by the key of its parent, or of any ancestor
+        wanted, names, mask = pa.array(keys, TEXT), table.column(KEY), _with_keys(table.without(ITEM), keys)
+        for _ in range(pc.max(pc.count_substring(table.stored(ITEM), "@")).as_py() or 0):
+            mask = mask | np.asarray(pc.is_in(names, wanted))
+            names = pc.replace_substring_regex(names, "@[^@]*$", "")
+        return mask
     mask, rows = _is_in(table, NAME, keys), table.row_numbers()
     if table.has(RECORD):
         files = pc.replace_substring_regex(table.stored(RECORD), _HASH, "")

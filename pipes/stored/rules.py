@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..core.table import RECORD, Table
+from ..core.table import ITEM, RECORD, Table
 from ..order.order import Bucket, Order
 
 RULES = 3  # for new runs
@@ -24,7 +24,8 @@ def order_under(rules: int, buckets: Sequence[Bucket], seed: int, shuffle: bool,
 
 
 def has_record_keys(table: Table) -> bool:
-    return RECORD in table.data.column_names
+    """Return whether release 0.2 had other keys for these samples. It could not make those of `explode`."""
+    return table.has(RECORD) and not table.has(ITEM)
 
 
 def table_under(rules: int, table: Table) -> Table:

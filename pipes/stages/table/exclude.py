@@ -10,7 +10,7 @@ import numpy as np
 from ...core.bad_files import ReportLine
 from ...core.context import TableContext
 from ...core.stage import TableStage
-from ...core.table import NAME, Table
+from ...core.table import ITEM, NAME, Table
 from ...errors import warn
 from ...storage import Storage, paths
 from ...storage.file import split_member
@@ -64,6 +64,13 @@ class Exclude(TableStage):
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
         lines = [line for line in self._lines(sources[0][1].storage) if line["key"]]
         self._check_sources(lines, sources)
+        for table, context in sources:
+            if table.has(ITEM):
+                named = [x for x in lines if x.get("source") in (None, context.source) and x.get("kind") != "duplicate"]
+                self.require(
+                    not rows_named(table, named).any(),
+                    "it names samples that a later explode or windows makes. Move it after that stage",
+                )
         found_bad = any(context.exclusions.bad_keys for _, context in sources)
         if not lines or found_bad or any(lines[0]["report"] in table.matched_reports for table, _ in sources):
             return
