@@ -3,11 +3,13 @@
 import fnmatch
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..errors import RecipeError, SampleError
 from ..tensors.dtypes import is_small
 from .rows import Rows
+
+Side = Literal["left", "right"]
 
 
 class Padding(NamedTuple):
@@ -16,6 +18,7 @@ class Padding(NamedTuple):
     to: int | None = None
     multiple: int | None = None
     truncate: bool = False
+    side: Side = "right"
 
     def length(self, longest: int, path: str, file: str | None = None) -> int:
         """Return the padded length of a batch whose longest sample has the length `longest`."""
@@ -76,6 +79,13 @@ class Collation:
         }
         known = hint if isinstance(hint, Padding) else Padding()
         return known._replace(**{name: value for name, value in given.items() if value is not None})
+
+    def mask_padding(self, path: str, siblings: Collection[Any], hints: Hints) -> Padding | None:
+        """Return how to pad `path` if it is the sample's own mask of a padded field among its `siblings`."""
+        masked = path.removesuffix("_mask")
+        if masked != path and masked.rpartition(".")[2] in siblings and self.effective_mode(masked, hints) == "pad":
+            return self.padding(masked, hints)._replace(dim=-1, value=0)
+        return None
 
     def padded_paths(self) -> list[str]:
         """Return the paths that the `pad_` arguments name."""

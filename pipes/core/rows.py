@@ -138,6 +138,10 @@ class Rows:
     def __setitem__(self, name: str, values: Sequence[Any]) -> None:
         self.columns[name] = values
 
+    def moved_modes(self, old: str, new: str) -> dict[str, Any]:
+        """Return the `collate_as` hints of the field `old` and of the paths inside it, renamed to `new`."""
+        return {new + path[len(old) :]: mode for path, mode in self.modes.items() if f"{path}.".startswith(f"{old}.")}
+
     def names(self, patterns: Iterable[str]) -> list[str]:
         """Expand the globs in `patterns`. A glob may match nothing, and a plain name is returned unchecked."""
         found = [matching(name, self.columns) if is_glob(name) else (name,) for name in patterns]

@@ -74,6 +74,7 @@ class Collator:
     dtypes: Dtypes
     cache: dict[object, tuple[Sequence[Any], Any]] = field(default_factory=dict)  # collated columns, by identity
     padded_paths: list[str] = field(default_factory=list)
+    own_masks: dict[str, Padding] = field(default_factory=dict)  # the masks that samples bring for padded fields
 
     def mode(self, path: str, inherited: str) -> str:
         return self.collation.mode(path, self.hints, inherited)
@@ -83,17 +84,27 @@ class Collator:
 
     def fields(self, columns: Mapping[Any, Sequence[Any]], path: str, top: str, mode: str) -> dict[Any, Any]:
         batch: dict[Any, Any] = {}
+        masks: dict[Any, torch.Tensor] = {}
         for name, values in columns.items():
             inner = f"{path}.{name}" if path else str(name)
             if rule_for(self.dtypes, top or inner, inner).takes_numbers:
                 values = [as_tensors(value, inner) for value in values]
-            collated = batch[name] = self.column(values, inner, top or inner, self.mode(inner, mode), masks=True)
+            if padding := self.collation.mask_padding(inner, columns, self.hints):
+                self.own_masks[inner] = padding
+            inner_mode = "pad" if padding else self.mode(inner, mode)
+            collated = batch[name] = self.column(values, inner, top or inner, inner_mode, masks=True)
             if isinstance(collated, _Padded):
-                if f"{name}_mask" in columns:
-                    raise RecipeError(f"padding {name!r} would replace {name}_mask. Rename one of them with select.")
                 self.padded_paths.append(inner)
-                rule = rule_for(self.dtypes, top or f"{inner}_mask", f"{inner}_mask")
-                batch[name], batch[f"{name}_mask"] = collated.values, collated.mask.to(rule.result(torch.bool))
+                batch[name], masks[name] = collated.values, collated.mask
+                if not padding and f"{name}_mask" not in columns:
+                    rule = rule_for(self.dtypes, top or f"{inner}_mask", f"{inner}_mask")
+                    batch[f"{name}_mask"] = collated.mask.to(rule.result(torch.bool))
+        for name, mask in masks.items():
+            if (own := f"{name}_mask") in columns and not (own in masks and torch.equal(masks[own], mask)):
+                raise RecipeError(
+                    f"padding {name!r} would replace {own}, whose last dimension does not have the padded one's "
+                    "length. Correct pad_dim, or rename one of them with select."
+                )
         return batch
 
     def column(self, values: Sequence[Any], path: str, top: str, mode: str, masks: bool = False) -> Any:
@@ -169,7 +180,7 @@ class Collator:
             other = next(place for place, value in enumerate(values) if result(value.dtype) != dtype)
             fix = f"Cast them to one dtype by name: {{{path!r}: 'float32'}}."
             raise Mismatch(path, (0, other), values, fix, "dtype")
-        padding = self.collation.padding(path, self.hints) if mode == "pad" else None
+        padding = self.own_masks.get(path) or (self.collation.padding(path, self.hints) if mode == "pad" else None)
         if mode == "cat" and not self.collation.named_mode(path, self.hints):
             other = next((place for place, x in enumerate(values) if x.shape[:1] != values[0].shape[:1]), 0)
             if other and not _is_replacement(values[0]) and not _is_replacement(values[other]):
@@ -192,34 +203,39 @@ class Collator:
             out = self.allocate(whole, dtype)
             fill(values, out.view(len(values), *shape))
             return out
-        lengths = _lengths(values, path, 0 if cat else len(shape))
+        fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
+        lengths = _lengths(values, path, 0 if cat else len(shape), fix)
         out = self.allocate((sum(lengths), *shape[1:]), dtype)
         for value, part in zip(values, out.split(lengths), strict=True):
             fill([value], part[None])
         return out
 
     def padded(self, values: Sequence[Tensorlike], path: str, dtype: torch.dtype, how: Padding) -> _Padded:
-        shape, dim, filler = tuple(values[0].shape), how.dim, how.value
+        shape, dim, filler, left = tuple(values[0].shape), how.dim, how.value, how.side == "left"
         if shape and not -len(shape) <= dim < len(shape):
             raise RecipeError(f"{path} is {list(shape)}, with no dimension {dim}. Correct pad_dim.")
         if not Constant(filler, (), values[0].dtype).fits():
             raise RecipeError(f"{path} is {name_of(values[0].dtype)} and cannot hold {filler}. Correct pad_value.")
         dim %= max(len(shape), 1)
-        lengths = _lengths(values, path, dim)
+        fix = f"Only its dimension {dim} is padded. Give pad_dim, or group equal shapes with batch(by=...)."
+        lengths = _lengths(values, path, dim, fix)
         size = how.length(max(lengths), path, source_file(values[lengths.index(max(lengths))]))
         out = self.allocate((len(values), *shape[:dim], size, *shape[dim + 1 :]), dtype)
         for whole, length, row in zip(values, lengths, out, strict=True):
             value = whole if length <= size else narrow(whole, dim, 0, size)
-            part, padding = row.split([value.shape[dim], size - value.shape[dim]], dim)
+            kept = value.shape[dim]
+            part = row.narrow(dim, size - kept if left else 0, kept)
+            padding = row.narrow(dim, 0 if left else kept, size - kept)
             padding.copy_(Constant(filler, (), value.dtype).scalar())
             if part.is_contiguous():
                 fill([value], part[None])
             else:
                 part.copy_(Converted(value, dtype).tensor())
-        return _Padded(out, torch.arange(size, device="cpu") < torch.tensor(lengths, device="cpu")[:, None])
+        mask = torch.arange(size, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+        return _Padded(out, mask.flip(1) if left else mask)
 
 
-def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
+def _lengths(values: Sequence[Tensorlike], path: str, dim: int, fix: str) -> list[int]:
     """Return the sizes of `values` along `dim`. All their other sizes must agree."""
     others = [(len(value.shape), *value.shape[:dim], *value.shape[dim + 1 :]) for value in values]
     for place, other in enumerate(others):
@@ -230,7 +246,6 @@ def _lengths(values: Sequence[Tensorlike], path: str, dim: int) -> list[int]:
                     f"{path} is {list(actual.shape)}, but the value that replaces it is {list(given.shape)}. "
                     "Give one of that shape, give dropout a `mask`, or collate it with 'pad' or 'list'."
                 )
-            fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
             raise Mismatch(path, (0, place), values, fix, "shape")
     return [value.shape[dim] for value in values]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from ...core.collation import Collation
+from ...core.collation import Collation, Side
 from ...core.names import is_glob
 from ...core.rows import Rows
 from ...core.stage import CollateStage, Declaration, RowsStage, Stage
@@ -20,6 +20,7 @@ class _PaddingArguments(Stage):
     pad_value: float | Mapping[str, float] | None = 0
     pad_to: int | Mapping[str, int] | None = None
     pad_multiple: int | Mapping[str, int] | None = None
+    pad_side: Side | Mapping[str, Side] | None = None
     truncate: bool | None = False
 
     def __post_init__(self) -> None:
@@ -33,7 +34,8 @@ class _PaddingArguments(Stage):
         sized = [path for given in (self.pad_to, self.pad_multiple) if isinstance(given, Mapping) for path in given]
         modes = {**modes, **{path: "pad" for path in sized if path not in modes}}
         pads = {"dim": self.pad_dim, "value": self.pad_value, "to": self.pad_to, "multiple": self.pad_multiple}
-        return Collation(modes, {name: x for name, x in (pads | {"truncate": self.truncate}).items() if x is not None})
+        given_pads = pads | {"side": self.pad_side, "truncate": self.truncate}
+        return Collation(modes, {name: value for name, value in given_pads.items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class CollateAs(_PaddingArguments, RowsStage):
         pipe.collate_as({"text": "pad"}, pad_to=512)
 
     Args:
-        mode, pad_dim, pad_value, pad_to, pad_multiple, truncate: as for `collate`
+        mode, pad_dim, pad_value, pad_to, pad_multiple, pad_side, truncate: as for `collate`
     """
 
     mode: CollateModes
@@ -81,12 +83,14 @@ class Collate(_PaddingArguments, CollateStage):
     Args:
         mode: "stack" (the default), "cat" on the first dimension, "list", or "pad"; or a mapping from names, dotted
             paths and globs to those. "cat" joins samples of uneven length only for a field that is named. "pad" fills
-            up to the batch's longest sample, and adds `<field>_mask`, true where there is data.
+            up to the batch's longest sample, and adds `<field>_mask`, true where there is data. A sample's own
+            `<field>_mask` is kept instead, and padded with zeros along its last dimension.
         pad_dim: the dimension to pad; by default the first. Each `pad_` argument may be a mapping by field, overrides
             `collate_as`, and is an error where nothing is padded.
         pad_value: what to fill with; by default 0
         pad_to: always pad to this length; with `pad_multiple`, at most
         pad_multiple: round the length up to a multiple of this
+        pad_side: where the padding goes, "right" (the default) or "left", as decoder-only text encoders have it
         truncate: keep the start of a sample that is longer than `pad_to`. Otherwise it is an error.
     """
 

@@ -64,7 +64,7 @@ class Select(RowsStage):
             layout = {name: name for name in names} | dict(self.named)
         else:
             layout = {WHOLE: self.fields[0]}
-        modes = _moved_modes(rows, "*", "*")
+        modes = rows.moved_modes("*", "*")
         rows.columns = {
             name: self._column(rows, modes, item, "" if name == WHOLE else name, top=True)
             for name, item in layout.items()
@@ -76,7 +76,7 @@ class Select(RowsStage):
         if isinstance(item, str):
             names = rows.names([item]) if is_glob(item) else [item]
             self.require(len(names) == 1, f"{item!r} must match one field, not {names}")
-            modes.update(_moved_modes(rows, names[0], path))
+            modes.update(rows.moved_modes(names[0], path))
             column = rows[names[0]]
             if not top and not isinstance(column, Column) and any(value is ABSENT for value in column):
                 raise SampleError(f"some samples have {names[0]!r} and others do not.", kind="missing_key")
@@ -91,11 +91,6 @@ class Select(RowsStage):
         items = [name for entry in item for name in (rows.names([entry]) if isinstance(entry, str) else [entry])]
         parts = [self._column(rows, modes, child, child_path) for _, child_path, child in children(items, path)]
         return Nested(parts, len(rows), tuple if isinstance(item, tuple) else Group, list(range(len(items))))
-
-
-def _moved_modes(rows: Rows, old: str, new: str) -> dict[str, Any]:
-    """Return the `collate_as` hints of the field `old` and of the paths inside it, renamed to `new`."""
-    return {new + path[len(old) :]: mode for path, mode in rows.modes.items() if f"{path}.".startswith(f"{old}.")}
 
 
 @dataclass(frozen=True)
@@ -149,7 +144,7 @@ class Rename(RowsStage):
     def run(self, rows: Rows) -> None:
         self.require(WHOLE not in rows.columns, "the sample is no longer a dict here")
         columns: dict[str, Sequence[Any]] = {}
-        modes = _moved_modes(rows, "*", "*")
+        modes = rows.moved_modes("*", "*")
         for old, values in rows.columns.items():
             new = re.sub(self.pattern, self.replacement, old)
             if new in columns:  # fine if no sample has both, as with a shape in the name
@@ -157,7 +152,7 @@ class Rename(RowsStage):
                 self.require(all(a is ABSENT or b is ABSENT for a, b in pairs), f"two fields would be {new!r}")
                 values = [b if a is ABSENT else a for a, b in pairs]
             columns[new] = values
-            modes |= _moved_modes(rows, old, new)
+            modes |= rows.moved_modes(old, new)
         rows.columns, rows.modes = columns, modes
 
 

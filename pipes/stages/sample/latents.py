@@ -96,6 +96,7 @@ class SampleLatent(RowsStage):
             if tuple(mean.shape) != tuple(other.shape):
                 cause = f"{self.mean} is {list(mean.shape)} and {spread} is {list(other.shape)}; they must match."
                 raise SampleError(cause, file=source_file(mean), kind="shape")
+        rows.modes = rows.moved_modes(self.moments or self.mean, self.to) | rows.modes
         for name in (self.mean, spread) if self.moments is None else (self.moments,):
             rows.columns.pop(name, None)
         latents: list[Lazy]

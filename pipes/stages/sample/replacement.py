@@ -11,6 +11,7 @@ import torch
 from typing_extensions import Self
 
 from ...core.arguments import as_list, conform
+from ...core.collation import Side
 from ...core.names import is_glob, matching, select_keys
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, Fields, RowsStage
@@ -118,6 +119,7 @@ class Dropout(_ReplacementStage):
         keys: a mapping from field to entry, where the file has other names
         mask: for a value that has no padding and no mask. It is padded with zeros to the sample's length,
             and this field marks its tokens.
+        pad_side: where those zeros go, "right" or "left", as in the stored samples
         report: a field that is true where the value was replaced
     """
 
@@ -128,6 +130,7 @@ class Dropout(_ReplacementStage):
     file: paths.PathLike | None = None
     keys: Mapping[str, str] | None = None
     mask: str | None = None
+    pad_side: Side = "right"
     report: str | None = None
 
     def __post_init__(self) -> None:
@@ -135,6 +138,7 @@ class Dropout(_ReplacementStage):
         self.require(0 <= self.p <= 1, "p must be between 0 and 1")
         names = as_list(self.fields)
         self.require(self.mask is None or (len(names) == 1 and self.mask not in names), "mask is for one other field")
+        self.require(self.mask or self.pad_side == "right", "pad_side needs a mask")
 
     def is_random(self) -> bool:
         return 0 < self.p < 1
@@ -227,8 +231,9 @@ class Dropout(_ReplacementStage):
         )
         length = max(mask.shape[dim], count := new.shape[dim])
         padded = new.source.new_zeros(*new.shape[:dim], length, *new.shape[dim + 1 :])
-        padded.narrow(dim, 0, count).copy_(new.source)
-        marks = (torch.arange(length, device="cpu") < count).expand(*mask.shape[:dim], length)
+        start = length - count if self.pad_side == "left" else 0
+        padded.narrow(dim, start, count).copy_(new.source)
+        marks = (torch.arange(length, device="cpu") < count).roll(start).expand(*mask.shape[:dim], length)
         return [Replacement(padded, new.dtype), Replacement(marks, mask.dtype)]
 
 

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from ...core.arguments import as_list
+from ...core.collation import Padding
 from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows, channel_dim, source_file
 from ...core.stage import Declaration, Fields, RowsStage
@@ -89,6 +90,8 @@ class Choose(RowsStage):
                 rows.check.num_branches = max(rows.check.num_branches, len(possible))
                 index = possible[rows.check.branch % len(possible)]
             taken.append([found[index] for found in options])
+        for group, name in zip(self._groups(), as_list(self.to), strict=True):
+            rows.modes |= _chosen_modes(rows, group, name)
         for name in rows.names(self.declare().reads or ()):
             rows.columns.pop(name, None)
         for number, name in enumerate(as_list(self.to)):
@@ -120,6 +123,17 @@ def _options(rows: Rows, group: Fields) -> list[Sequence[tuple[int | str, Any]]]
     if not isinstance(group, str):
         return [list(enumerate(values)) for values in zip(*(rows[name] for name in names), strict=True)]
     return [[item for item in enumerate(_items(group, value)) if item[1] is not None] for value in rows[group]]
+
+
+def _chosen_modes(rows: Rows, group: Fields, to: str) -> dict[str, Any]:
+    """Return the `collate_as` hints for the option that is taken. If any option is padded, it is."""
+    found = [item for name in rows.names(as_list(group)) for item in rows.moved_modes(name, to).items()]
+    modes = dict(sorted(found, key=lambda item: item[1] == "pad" or isinstance(item[1], Padding)))
+    if isinstance(group, str) and group in rows.columns and isinstance(from_numpy(rows[group][0]), TENSORS):
+        hint = modes.pop(to, None)  # it describes the whole tensor, whose first dimension is gone
+        if isinstance(hint, Padding) and hint.dim:
+            modes[to] = hint._replace(dim=hint.dim - (hint.dim > 0))
+    return modes
 
 
 def _items(name: str, value: Any) -> Sequence[Any]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.rows import ABSENT, WHOLE, Rows
+from ...core.columns import items_in
+from ...core.rows import WHOLE, Rows
 from ...core.stage import Declaration, VariantsStage
 from ...core.table import CHUNK, Table
 from ...core.variants import Axis, pick_variants
@@ -99,7 +100,5 @@ class Variants(VariantsStage):
         return lists
 
 
-def _items(value: Any) -> Sequence[Any]:
-    """Return the items of a list. Manifests often write a list of one item as the item itself."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if item is not None and item is not ABSENT]
+def _items(cell: Any) -> Sequence[Any]:
+    return [item for item in items_in(cell) if item is not None]

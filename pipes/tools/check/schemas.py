@@ -1,7 +1,7 @@
 """Describes the keys, shapes and dtypes that a sample brings to `collate`, and compares them with the majority."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...core.collation import Collation, Padding
@@ -37,26 +37,34 @@ def schema_of(rows: Rows, collation: Collation, provenance: Provenance) -> Schem
     return tuple(
         entry
         for name, (value,) in rows.columns.items()
-        for entry in _entries(rows, collation, provenance, value, path_of(name), None)
+        for entry in _entries(rows, collation, provenance, value, path_of(name), None, rows.columns)
     )
 
 
 def _entries(
-    rows: Rows, collation: Collation, provenance: Provenance, value: Any, path: str, inherited: str | None
+    rows: Rows,
+    collation: Collation,
+    provenance: Provenance,
+    value: Any,
+    path: str,
+    inherited: str | None,
+    siblings: Collection[Any],
 ) -> Iterator[FieldSpec]:
     """Describe each leaf. As a recursive closure, this would keep the sample alive until a garbage collection."""
     value, mode = from_numpy(value), collation.mode(path, rows.modes, inherited)
     if isinstance(value, TENSORS):
         shape, origin = tuple(value.shape), provenance.of(value)
-        padding = collation.padding(path, rows.modes) if mode == "pad" else None
+        own_mask = collation.mask_padding(path, siblings, rows.modes)
+        padding = own_mask or (collation.padding(path, rows.modes) if mode == "pad" else None)
         joins = collation.named_mode(path, rows.modes) == "cat"  # a bare "cat" needs equal lengths
         joined_dim = 0 if joins else None
         free = padding.dim % max(len(shape), 1) if padding else joined_dim
         fixed = None if mode == "list" else tuple(None if dim == free else n for dim, n in enumerate(shape))
         yield FieldSpec(path, name_of(value.dtype), shape, fixed, origin.stored, origin.column, padding)
     elif mode != "list" and (isinstance(value, Mapping) or is_structure(value)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _entries(rows, collation, provenance, item, f"{path}.{key}" if path else str(key), mode)
+        items = value if isinstance(value, Mapping) else dict(enumerate(value))
+        for key, item in items.items():
+            yield from _entries(rows, collation, provenance, item, f"{path}.{key}" if path else str(key), mode, items)
     elif value is None and mode == "list":
         yield FieldSpec(path, _ANY)
     elif value is not ABSENT:
