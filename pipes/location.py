@@ -2,10 +2,13 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from typing import Any
 
-from .core.listing import find, find_some
+from .core.arguments import as_list
+from .core.listing import find, require_found
 from .core.names import matching
+from .core.path_patterns import PathPatterns
 from .core.trust import grant_credentials
 from .formats.safetensors import read_header
 from .formats.text import decode_text, read_json
@@ -13,10 +16,14 @@ from .storage import Storage, paths
 
 
 class Location(os.PathLike[str]):
-    """A local path or a URL. Every stage takes one wherever it takes a path."""
+    """A local path or a URL. Every stage takes one wherever it takes a path.
 
-    def __init__(self, path: paths.PathLike) -> None:
+    Neither it nor the paths made from it find what `ignore` matches, which is as for `account_for`.
+    """
+
+    def __init__(self, path: paths.PathLike, ignore: str | Sequence[str] = ()) -> None:
         self._path = paths.normalize(path)
+        self._ignored = PathPatterns(self._path, as_list(ignore))
         self.storage: Storage = path.storage if isinstance(path, Location) else Storage.current()
         if not isinstance(path, Location):
             grant_credentials(self.storage, self._path)
@@ -45,15 +52,19 @@ class Location(os.PathLike[str]):
         above = paths.parent(self._path)
         return self if above.endswith(":/") else self / above
 
+    def is_ignored(self) -> bool:
+        return not self._ignored.others("/", [self._path])
+
     def is_file(self) -> bool:
-        return self.storage.is_file(self._path)
+        return not self.is_ignored() and self.storage.is_file(self._path)
 
     def is_dir(self) -> bool:
-        return self.storage.is_folder(self._path)
+        return not self.is_ignored() and self.storage.is_folder(self._path)
 
     def find(self, *patterns: str, recursive: bool = False, required: bool = False) -> list[str]:
         """Return the sorted relative paths that match, as in `list_files`. If `required`, raise if there are none."""
-        return (find_some if required else find)(self.storage, self._path, patterns, recursive)
+        found = find(self.storage, self._path, patterns, recursive, ignored=[self._ignored])
+        return require_found(found, self.storage, self._path, patterns) if required else found
 
     def read_bytes(self) -> bytes:
         return self.storage.open(self._path).read()

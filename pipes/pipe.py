@@ -36,7 +36,7 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import derive, exclude, expect, explode, filter, join, pair, probe, split, take, weight
+from .stages.table import account, derive, exclude, expect, explode, filter, join, pair, probe, split, take, weight
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -132,6 +132,7 @@ class Pipe(_Base, AnyPipe):
     split = _method(split.Split)
     exclude = _method(exclude.Exclude)
     expect = _method(expect.Expect)
+    account_for = _method(account.AccountFor)
     weight = _method(weight.Weight)
 
     shuffle = _method(order.Shuffle)

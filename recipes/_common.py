@@ -9,7 +9,11 @@ import torch
 from .. import Location, RecipeError
 
 Path = str | os.PathLike[str]
+Patterns = str | Sequence[str]
 Dtypes = torch.dtype | str | Mapping[str, torch.dtype | str | None] | None
+
+# The folders of the splits that a recipe leaves out when it reads train/.
+HELD_OUT = ["[Vv]al", "[Vv]alid", "[Vv]alidation", "[Ee]val", "[Tt]est", "[Tt]esting"]
 
 # The name of a clip without the suffix that PySceneDetect or OpenVid gives each scene of a video.
 SOURCE_VIDEO = r"^(.+?)(?:(?:-Scene-\d+|_\d+_\d+to\d+)(?:\.\w+)*)?$"

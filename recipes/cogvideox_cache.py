@@ -3,7 +3,7 @@ import hashlib
 from typing import Any
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
-from ._common import SOURCE_VIDEO, Path, first_file
+from ._common import SOURCE_VIDEO, Path, Patterns, first_file
 
 # The scripts read an image with cv2.imread and cv2.resize, and stretch the videos behind the latents in the same way.
 AS_OPENCV: dict[str, Any] = {"mode": "stretch", "background": None, "icc": False, "tone_map": False}
@@ -18,6 +18,7 @@ def cogvideox_cache(
     video_column: Path = "videos.txt",
     image_column: Path | None = None,
     encoding: str | None = None,
+    ignore: Patterns = (),
 ) -> Pipe:
     """The latent cache of CogVideoX's fine-tuning scripts.
 
@@ -40,8 +41,9 @@ def cogvideox_cache(
         video_column: the list of videos
         image_column: a list of images, such as images.txt, to use instead of the first frames
         encoding: of the lists, if they are not UTF-8
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
-    root = Location(data_dir)
+    root = Location(data_dir, ignore)
     cache = root / "cache/video_latent"
     if model is None or resolution is None:
         files = cache.find(f"{model or '*'}/{resolution or '*'}/*.safetensors", required=True)
@@ -74,7 +76,8 @@ def cogvideox_cache(
         pipe = pipe.load_image("frame", to="images", size=(int(sizes[1]), int(sizes[2])), **AS_OPENCV)
         pipe = pipe.normalize("images", mean=127.5, std=127.5)
     return (
-        pipe.load_safetensors("latent", keys={"encoded_videos": "encoded_video"})
+        pipe.account_for(root, ignore, unneeded=["cache/video_latent", "cache/prompt_embeddings"], raw=False)
+        .load_safetensors("latent", keys={"encoded_videos": "encoded_video"})
         .load_safetensors("embedding", keys=["prompt_embedding"])
         .check_finite("encoded_videos", automatic=True)
         .select("encoded_videos", "prompt_embedding", *["images"] * images)

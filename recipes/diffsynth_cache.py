@@ -4,7 +4,7 @@ from typing import Any
 import torch
 
 from .. import LayoutPattern, Pipe, RecipeError, Sample, SampleWriter, list_files, register_recipe
-from ._common import Path
+from ._common import Path, Patterns
 
 
 def diffsynth_cache(
@@ -13,6 +13,7 @@ def diffsynth_cache(
     keys: Sequence[str] | None = None,
     bucket_key: str | None = "input_latents",
     trainer_keys: bool = False,
+    ignore: Patterns = (),
 ) -> Pipe:
     """The output of DiffSynth-Studio's task `sft:data_process`, in buckets by the latent's shape.
 
@@ -30,8 +31,9 @@ def diffsynth_cache(
         keys: the inputs to keep, as names or globs, such as [input_latents, context]; by default all
         bucket_key: the shared tensor whose shape makes the buckets; null for none, which opens no file at start
         trainer_keys: give each file's tuple as it is, for `model({}, inputs=batch)`; the batch size must be 1
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
-    pipe = list_files(data_dir, "*.pth", to="cache_file")
+    pipe = list_files(data_dir, "*.pth", to="cache_file").account_for(data_dir, ignore, raw=False)
     if trainer_keys:
         if keys is not None:
             raise RecipeError("trainer_keys gives whole files, so it cannot be combined with keys.")

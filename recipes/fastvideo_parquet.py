@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from .. import LayoutPattern, Pipe, Sample, SampleWriter, parquet_rows, register_recipe
-from ._common import Path
+from ._common import Path, Patterns
 
 
 def fastvideo_parquet(
@@ -13,6 +13,7 @@ def fastvideo_parquet(
     cfg_rate: float = 0.0,
     bucket_by: str | Sequence[str] | None = "vae_latent_shape",
     trainer_keys: bool = False,
+    ignore: Patterns = (),
 ) -> Pipe:
     """The Parquet files that FastVideo's preprocessing writes, in buckets by the latent's shape.
 
@@ -31,8 +32,10 @@ def fastvideo_parquet(
         bucket_by: the columns that are equal within a batch; null for no buckets
         trainer_keys: add text_attention_mask, info_list and caption_text, which FastVideo's trainers read; the pipe
             then ends with batches
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
-    pipe = parquet_rows(data_dir).load_columns(columns=tensors).drop(["shard", "row", "*_shape", "*_dtype"])
+    pipe = parquet_rows(data_dir).account_for(data_dir, ignore, raw=False)
+    pipe = pipe.load_columns(columns=tensors).drop(["shard", "row", "*_shape", "*_dtype"])
     pipe = pipe.check_finite("*latent*", automatic=True)
     if cfg_rate:
         pipe = pipe.dropout("text_embedding", cfg_rate)

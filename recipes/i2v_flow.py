@@ -1,8 +1,10 @@
 import hashlib
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
-from ._common import Path, first_file
+from ._common import Path, Patterns, first_file
 from .cogvideox_cache import AS_OPENCV
+
+_FOLDERS = "video_latent", "flow_direct_?_latent", "prompt_embeddings*"  # the metadata chooses among their files
 
 
 def i2v_flow(
@@ -13,6 +15,7 @@ def i2v_flow(
     prompt_dir: Path | None = None,
     trainer_keys: bool = False,
     encoding: str | None = None,
+    ignore: Patterns = (),
 ) -> Pipe:
     """First frames with video, flow and prompt latents, as FloVD keeps them for CogVideoX.
 
@@ -35,8 +38,9 @@ def i2v_flow(
         prompt_dir: a folder in data_dir, or an absolute path; by default the one that exists
         trainer_keys: name two fields images and encoded_videos, as FloVD's trainers do
         encoding: of the metadata, if it is not UTF-8
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
-    root = Location(data_dir)
+    root = Location(data_dir, ignore)
     manifest = first_file(root, "metadata_revised.jsonl", "metadata.jsonl")
     if prompt_dir is None:
         found = [name for name in ("prompt_embeddings_revised", "prompt_embeddings") if (root / name).is_dir()]
@@ -51,6 +55,7 @@ def i2v_flow(
         .pair("hash_code", root=latents, suffix=".safetensors", to="video")
         .pair("hash_code", root=root / "flow_direct_f_latent", suffix=".safetensors", to="flow")
         .pair("hash_code", root=root / "first_frames", suffix=".png", to="frame")
+        .account_for(root, ignore, unneeded=[*_FOLDERS, str(prompt_dir)], raw=False)
         .load_safetensors("prompt", keys=["prompt_embedding"])
         .load_safetensors("video", keys={video: "encoded_video"})
         .load_safetensors("flow", keys={"encoded_flow": "encoded_flow_f"})

@@ -1,8 +1,7 @@
 import re
-from collections.abc import Sequence
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, register_recipe, safetensors_rows
-from ._common import Dtypes, Path, not_ignored, working_dtype
+from ._common import Dtypes, Path, Patterns, working_dtype
 
 _FEATURES = "encoder_*_features"
 _NUMBERED = re.compile(r"(.*_shard)(\d+)(_of_(\d+).*)")
@@ -20,7 +19,7 @@ def latent_shards(
     latent_multiplier: float = 1.0,
     as_pair: bool = False,
     dtype: Dtypes = None,
-    ignore: str | Sequence[str] = (),
+    ignore: Patterns = (),
 ) -> Pipe:
     """Class-labelled image latents in safetensors shards, as ERW and LightningDiT write them.
 
@@ -45,15 +44,17 @@ def latent_shards(
         latent_multiplier: scales the latents, after latent_norm
         as_pair: give (latents, labels), with no list of features
         dtype: of latents and embeddings; null keeps the stored ones
-        ignore: names or globs of shards to leave out, such as leftovers or those that were not downloaded
+        ignore: names or globs of the files and folders to leave out, such as shards that were not downloaded
     """
-    root = Location(data_dir)
+    root = Location(data_dir, ignore)
     index = root / "dataset_index.json"
     stated = index.read_json() if use_all_shards and index.is_file() else None
-    files = _shards(root, use_all_shards, stated is not None, ignore)
+    files = _shards(root, use_all_shards, stated is not None)
     features = [_FEATURES] if use_encoder_features and not as_pair else []
     keys = ["latents", "labels", *(["latents_flip"] if flip else []), *features]
     pipe = safetensors_rows(root, files=files, keys=keys, length_key="total_size")
+    unneeded = ["*stats*.pt", str(stats_file), *["*latents*.safetensors"] * (not use_all_shards)]
+    pipe = pipe.account_for(root, ignore, unneeded=unneeded, raw=False)
     if stated is not None:
         if not isinstance(stated, dict):
             raise RecipeError(f"{index}: it must be an object with num_shards and total_samples.")
@@ -83,19 +84,14 @@ def latent_shards(
     return pipe.cast(dtype).select(("latents", "labels") if as_pair else ("latents", "labels", features))
 
 
-def _shards(root: Location, use_all: bool, indexed: bool, ignore: str | Sequence[str]) -> list[str]:
+def _shards(root: Location, use_all: bool, indexed: bool) -> list[str]:
     """Return the names of the shards to read, and raise if they are ambiguous or incomplete."""
-    every = not_ignored(root.find("*.safetensors", required=True), ignore)
+    every = root.find("*.safetensors", required=True)
     names = [name for name in every if "latents" in name and "latents_flip" not in name]
     if not names:
         raise RecipeError(f"{root}: no shard has `latents` in its name, among {', '.join(every[:8])}.")
     by_rank = [name for name in names if "_rank" in name]  # these have _shard in their names too
     names = [name for name in names if "_shard" in name and "_rank" not in name] or by_rank or names
-    if others := [name for name in sorted(set(every) - set(names)) if (root / name).tensor_names("latents")]:
-        raise RecipeError(
-            f"{root}: {', '.join(others)} also hold latents, but are not named like {names[0]}. "
-            "Rename them, or list the files to leave out in ignore=[...]."
-        )
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
     if len(runs := {int(match[4]): match for match in numbered}) > 1:
         sets = " and ".join(f"_of_{match[4]} (such as {match[0]})" for match in runs.values())
@@ -106,7 +102,7 @@ def _shards(root: Location, use_all: bool, indexed: bool, ignore: str | Sequence
     for start, width, end, count in {(m[1], len(m[2]), m[3], int(m[4])) for m in numbered}:
         first = int(f"{start}{count:0{width}}{end}" in names)  # some writers count from 1
         absent |= {f"{start}{number + first:0{width}}{end}" for number in range(count)} - set(names)
-    missing = not_ignored(sorted(absent), ignore)
+    missing = [name for name in sorted(absent) if not (root / name).is_ignored()]
     if missing and not indexed:
         raise RecipeError(
             f"{root}: the shards {', '.join(missing)} are missing. Add them, or list them in ignore=[...]."

@@ -1,11 +1,13 @@
 from .. import LayoutPattern, Location, Pipe, SampleWriter, list_files, register_recipe
-from ._common import SOURCE_VIDEO, Path
+from ._common import SOURCE_VIDEO, Path, Patterns
 
 _SIZES = ["num_frames", "height", "width"]
 _TEXT = ["prompt_embeds", "prompt_attention_mask"]
 
 
-def ltx_precomputed(data_dir: Path, references: Path | None = None, trainer_keys: bool = False) -> Pipe:
+def ltx_precomputed(
+    data_dir: Path, references: Path | None = None, trainer_keys: bool = False, ignore: Patterns = ()
+) -> Pipe:
     """The latents and prompt embeddings of LTX-Video-Trainer, in buckets by their frames, height and width.
 
     Layout:
@@ -20,6 +22,7 @@ def ltx_precomputed(data_dir: Path, references: Path | None = None, trainer_keys
         data_dir: the folder .precomputed, or the one that holds it
         references: the folder beside latents/ that has the reference videos of an IC-LoRA, such as reference_latents
         trainer_keys: nest them in the dicts latents, conditions and ref_latents, as the trainer reads them
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
     root = Location(data_dir)
     root = root / ".precomputed" if (root / ".precomputed").is_dir() else root
@@ -29,14 +32,15 @@ def ltx_precomputed(data_dir: Path, references: Path | None = None, trainer_keys
         .derive("number", field="latent_file", pattern=r"(?:^|/)latent_([^/]*)$|$")
         .derive("old_name", template="condition_{number}")
         .pair(["latent_file", "old_name"], root=root / "conditions", to="text_file")
-        .probe("latent_file", columns=_SIZES)  # portrait and landscape have equally many tokens
     )
     extra = [] if references is None else ["ref_latents"]
     if references is not None:
         pipe = pipe.pair("latent_file", root=root / references, to="ref_file")
         pipe = pipe.probe("ref_file", "latents", to="ref_shape").load_torch("ref_file", {"ref_latents": "latents"})
     pipe = (
-        pipe.batch(by=_SIZES + ["ref_shape"] * len(extra))
+        pipe.account_for(root, ignore, unneeded=["conditions", "reference_latents", str(references)], raw=False)
+        .probe("latent_file", columns=_SIZES)  # portrait and landscape have equally many tokens
+        .batch(by=_SIZES + ["ref_shape"] * len(extra))
         .load_torch("latent_file", ["latents", "fps*"])
         .load_torch("text_file", _TEXT)
         .check_finite(["latents", *extra], automatic=True)

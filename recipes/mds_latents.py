@@ -2,7 +2,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, mds_rows, mix, register_recipe
-from ._common import Dtypes, Path
+from ._common import Dtypes, Path, Patterns
 
 
 def mds_latents(
@@ -20,6 +20,7 @@ def mds_latents(
     caption_key: str | None = None,
     video_key: str | None = None,
     dtype: Dtypes = "bfloat16",
+    ignore: Patterns = (),
 ) -> Pipe:
     """Video latents and prompt embeddings in MDS folders, as for HunyuanVideo keyframe control.
 
@@ -45,13 +46,14 @@ def mds_latents(
         caption_key: another column to read
         video_key: another column to read
         dtype: of latents and embeddings; null keeps the stored ones
+        ignore: names or globs of the files and folders in each folder to leave out
     """
     folders = [data_dir] if isinstance(data_dir, str | os.PathLike) else data_dir
     keys = [latents_key, latents_cond_key, prompt_embeds_key, pooled_prompt_embeds_key, prompt_attention_mask_key]
     keys += [key for key in (caption_key, video_key) if key is not None]
     pipe = (
         mix(
-            [mds_rows(_indexed(Location(folder))) for folder in folders],
+            [mds_rows(_indexed(Location(folder))).account_for(folder, ignore, raw=False) for folder in folders],
             proportion=[proportion] * len(folders) if isinstance(proportion, int | float) else proportion,
             repeat=[repeat] * len(folders) if isinstance(repeat, int | float) else repeat,
             choose=[choose] * len(folders) if isinstance(choose, int) else choose,

@@ -4,7 +4,7 @@ import pathlib
 import torch
 
 from .. import LayoutPattern, Location, Pipe, SampleWriter, list_files, register_recipe
-from ._common import SOURCE_VIDEO, Dtypes, Path, working_dtype
+from ._common import SOURCE_VIDEO, Dtypes, Path, Patterns, working_dtype
 
 
 def mochi_latents(
@@ -15,6 +15,7 @@ def mochi_latents(
     caption_dropout: float = 0.0,
     conditioning: bool = False,
     dtype: Dtypes = "bfloat16",
+    ignore: Patterns = (),
 ) -> Pipe:
     """VAE moments and T5 features of Mochi and Pusa.
 
@@ -33,6 +34,7 @@ def mochi_latents(
         caption_dropout: the chance that a sample's features and mask are zeroed
         conditioning: also give {"cond": {"y_feat": [t], "y_mask": [t]}}, without a copy
         dtype: of latents and embeddings; null keeps the stored ones
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
     videos = Location(data_dir)
     if caption_dir is None:
@@ -42,6 +44,7 @@ def mochi_latents(
         list_files(videos, f"*{glob.escape(file_extension)}", to="latent")
         .derive("__group__", field="latent", pattern=SOURCE_VIDEO)
         .pair("latent", root=caption_dir, strip=file_extension, suffix=caption_extension, to="caption")
+        .account_for(videos, ignore, unneeded=f"*{glob.escape(caption_extension)}", raw=False)
         .load_torch("latent", keys=["mean", "logvar"])
         .load_torch("caption", keys={"y_feat": "y_feat.0", "y_mask": "y_mask.0"})
         .sample_latent(to="z_0", dtype=working_dtype(dtype, "z_0"))

@@ -1,12 +1,20 @@
-from .. import LayoutPattern, Pipe, Sample, SampleWriter, list_files, register_recipe
-from ._common import Path
+import re
+
+from .. import LayoutPattern, Location, Pipe, Sample, SampleWriter, list_files, register_recipe
+from ._common import Path, Patterns
 
 _FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
 _SUFFIX = r"_\d{4,}x\d{4,}_([^_/]+)\.(?i:safetensors)$"
 _DTYPE = r"_(?:b?float\d+(?:_e\dm\d[a-z]*)?|u?int\d+|bool)$"
 
 
-def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: bool = False) -> Pipe:
+def musubi_cache(
+    data_dir: Path,
+    architecture: str | None = None,
+    trainer_keys: bool = False,
+    ignore: Patterns = (),
+    recursive: bool = False,
+) -> Pipe:
     """The latent and text-encoder caches of Musubi Tuner, in buckets by the shapes of the latent and its controls.
 
     Layout:
@@ -20,12 +28,18 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
         data_dir: the cache's folder
         architecture: such as wan or hv; by default all, in separate batches
         trainer_keys: add timesteps, as None, which Musubi's trainer reads; the pipe then ends with batches
+        ignore: names or globs of the files and folders in data_dir to leave out
+        recursive: also read the caches in subfolders, which Musubi does not
     """
     size = "[0-9][0-9][0-9][0-9]*"
     text_suffix = f"_{architecture}_te.safetensors" if architecture else "_te.safetensors"
     arch = "" if architecture else "_{arch}"
+    cached = Location(data_dir).find("*.safetensors", recursive=recursive) if architecture else []
+    others = {f"*_{x[1]}.safetensors" for name in cached if (x := re.search(_SUFFIX, name)) and x[1] != architecture}
     pipe = (
-        list_files(data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file")
+        list_files(
+            data_dir, f"*_{size}x{size}_{architecture or '*'}.safetensors", to="latent_file", recursive=recursive
+        )
         .filter({"latent_file": {"matches": _SUFFIX}})
         .derive("clip", field="latent_file", pattern=f"^(.+?){_FRAMES}{_SUFFIX}")
         .derive("__group__", field="clip")  # all chunks and resolutions of one video stay on one side of a split
@@ -34,6 +48,7 @@ def musubi_cache(data_dir: Path, architecture: str | None = None, trainer_keys: 
         .derive("clip_text", template="{clip}" + arch)
         .derive("picture_text", template="{picture}" + arch)
         .pair(["clip_text", "picture_text"], root=data_dir, suffix=text_suffix, to="text_file")
+        .account_for(data_dir, ignore, unneeded=["*_te.safetensors", *sorted(others)], raw=False)
         .probe("latent_file", "latents_[0-9]*")
         .probe("latent_file", "latents_control_*", to="controls", every=True)
         .batch(by=["arch", "shape"], apart="controls")

@@ -1,12 +1,14 @@
 import torch
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, list_files, register_recipe
-from ._common import Dtypes, Path, working_dtype
+from ._common import Dtypes, Path, Patterns, working_dtype
 
 _IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.npy"]
 
 
-def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None, trainer_batch: bool = False) -> Pipe:
+def repa_moments(
+    data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None, trainer_batch: bool = False, ignore: Patterns = ()
+) -> Pipe:
     """Stable Diffusion VAE moments, as REPA and EDM2 write them.
 
     Layout:
@@ -23,6 +25,7 @@ def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None
         latent_scale: multiplies the sampled latents; REPA trains with 0.18215
         dtype: of latents and embeddings; null keeps the stored ones
         trainer_batch: give what REPA's trainer unpacks, which samples and scales by itself
+        ignore: names or globs of the files and folders in vae-sd to leave out
     """
     root = Location(data_dir)
     root = root / "vae-sd" if (root / "vae-sd").is_dir() else root
@@ -31,7 +34,7 @@ def repa_moments(data_dir: Path, latent_scale: float = 1.0, dtype: Dtypes = None
     if not isinstance(stated, dict):
         raise RecipeError(f'{labels}: it must be an object, such as {{"labels": null}}.')
     labelled = stated.get("labels") is not None
-    pipe = list_files(root, "*.npy", to="moments")
+    pipe = list_files(root, "*.npy", to="moments").account_for(root, ignore, raw=False)
     if trainer_batch:
         if latent_scale != 1 or not labelled:
             raise RecipeError(f"trainer_batch needs the labels in {labels}, and takes no latent_scale.")

@@ -1,8 +1,10 @@
 from .. import LayoutPattern, Location, Pipe, SampleWriter, read_manifest, register_recipe
-from ._common import SOURCE_VIDEO, Path, first_file
+from ._common import HELD_OUT, SOURCE_VIDEO, Path, Patterns, first_file
 
 
-def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv", encoding: str | None = None) -> Pipe:
+def wan_tensors(
+    data_dir: Path, manifest: Path = "metadata.csv", encoding: str | None = None, ignore: Patterns = ()
+) -> Pipe:
     """The tensors that DiffSynth-Studio precomputes for Wan.
 
     Layout:
@@ -16,12 +18,14 @@ def wan_tensors(data_dir: Path, manifest: Path = "metadata.csv", encoding: str |
         data_dir: the folder with train/
         manifest: in data_dir, or absolute
         encoding: of the manifest, if it is not UTF-8
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
     root = Location(data_dir)
     return (
         read_manifest(first_file(root, manifest), columns=["file_name"], key="file_name", encoding=encoding)
         .derive("__group__", field="file_name", pattern=SOURCE_VIDEO)
         .pair("file_name", root=root / "train", suffix=".tensors.pth", to="tensors")
+        .account_for(root, ignore, unneeded=["train/*.tensors.pth", *HELD_OUT], raw=False)
         .select("tensors")
         .load_torch("tensors", keys=["latents", "prompt_emb", "*"])  # early files have no image_emb
         .check_finite(["latents", "image_emb*"], automatic=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .. import LayoutPattern, Pipe, SampleWriter, register_recipe, tar_rows
-from ._common import Path
+from ._common import Path, Patterns
 
 
 def webdataset_latents(
@@ -18,6 +18,7 @@ def webdataset_latents(
     raw: Sequence[str] = (),
     optional: Sequence[str] = (),
     encoding: str | None = None,
+    ignore: Patterns = (),
 ) -> Pipe:
     """Samples in uncompressed WebDataset tars, read by range in any order.
 
@@ -36,8 +37,11 @@ def webdataset_latents(
         raw: more extensions to give as bytes
         optional: extensions that only some samples have; they come as lists, with None for the others
         encoding: of the text members, if they are not UTF-8
+        ignore: names or globs of the files and folders in data_dir to leave out
     """
     pipe = tar_rows(data_dir, pattern, members, optional=optional)
+    indexes = ["*.json", "*[0-9].parquet"]  # what img2dataset and wids keep beside the tars
+    pipe = pipe.account_for(data_dir, ignore, unneeded=[*indexes, *["*.tar"] * (pattern != "*.tar")])
     pipe = pipe.load_file("*", allow_pickle, raw=raw, encoding=encoding)
     pipe = pipe.check_finite(automatic=True)  # any member may be the latent
     return pipe.collate_as(dict.fromkeys(["*json", "*json.gz", *optional], "list"))

@@ -9,16 +9,17 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..core.arguments import call, conform, hints, with_arguments
+from ..core.arguments import as_list, call, conform, hints, with_arguments
 from ..core.stage import AnyPipe, Stage
 from ..core.trust import distrusting
 from ..errors import RecipeError
 from ..loader import Loader
+from ..location import Location
 from ..messages import suggest
 from ..pipe import STAGES, Pipe
 from ..storage import Storage, paths
 from . import remote, yaml_file
-from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options
+from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options, split_folders
 from .registry import Recipe, RecipeSpec, find_recipe, find_stage
 
 Config = paths.PathLike | Recipe | Mapping[str, Any]
@@ -118,9 +119,11 @@ def build(
     }
     options = call(Options, "options", (), config)
     with Storage.current(options.storage_options, options.cache_dir, options.cache_limit):
-        if recipe and recipe.splits_are_folders and "data_dir" in params and not params.get("manifest"):
-            options, params["data_dir"] = options.in_split_folder(params["data_dir"])
-        pipe = _call_recipe(recipe, params) if recipe else _chain(forms["stages"])
+        has_folder = isinstance(params.get("data_dir"), str | os.PathLike) and not params.get("manifest")
+        if recipe and recipe.splits_are_folders and has_folder:
+            options, pipe = _call_on_split(recipe, params, options)
+        else:
+            pipe = _call_recipe(recipe, params) if recipe else _chain(forms["stages"])
         pipe = options.on_samples(pipe, list(_stages(options.extra_stages or (), "extra_stages")))
         return (pipe if is_source else options.on_batches(pipe)), loader_options
 
@@ -130,6 +133,18 @@ def _call_recipe(recipe: RecipeSpec, params: Mapping[str, Any]) -> Pipe:
     if not isinstance(pipe, Pipe):
         raise RecipeError(f"the recipe {recipe.name} returned a {type(pipe).__name__}, not a Pipe.")
     return pipe
+
+
+def _call_on_split(recipe: RecipeSpec, params: Mapping[str, Any], options: Options) -> tuple[Options, Pipe]:
+    """Call the recipe on the folder of the chosen split, if there is one, and account for the data beside it."""
+    ignore = as_list(conform(params.get("ignore", ()), str | Sequence[str], "ignore"))
+    root = Location(params["data_dir"], ignore)
+    options, folder = options.in_split_folder(root)
+    if folder is None:
+        return options, _call_recipe(recipe, params)
+    inner = {"ignore": [x.removeprefix(f"{folder}/") for x in ignore]} if ignore else {}
+    pipe = _call_recipe(recipe, {**params, **inner, "data_dir": root / folder})
+    return options, pipe.account_for(root, ignore, unneeded=list(split_folders(root).values()))
 
 
 def _chain(entries: Any) -> Pipe:

@@ -51,20 +51,18 @@ class Options:
     budget: float | None = _option(None, "instead of batch_size: a bucket's batch size is budget // cost")
     cost: str | None = _option(None, "the table column with each sample's cost, such as its tokens or its shape")
 
-    def in_split_folder(self, data_dir: Any) -> tuple["Options", Any]:
-        """Return the options and `data_dir` to use where `data_dir` may have folders such as train/ and val/."""
-        if self.split is None or self.split_of == "all" or not isinstance(data_dir, str | os.PathLike):
-            return self, data_dir
-        root, side = Location(data_dir), SIDES[self.split]
-        names = sorted(root.storage.list_folder(os.fspath(root))[1])
-        folders = {SIDES[name.lower()]: name for name in names if name.lower() in SIDES}
+    def in_split_folder(self, root: Location) -> tuple["Options", str | None]:
+        """Return the options and the subfolder to use, if `root` has folders such as train/ and val/."""
+        if self.split is None or self.split_of == "all":
+            return self, None
+        folders, side = split_folders(root), SIDES[self.split]
         if not folders.keys() - {"train"}:
-            return self, data_dir
+            return self, None
         if self.val_fraction is None and side in folders:  # all of the folder is on that side
             split: Literal["train", "val"] = "train" if side == "train" else "val"
-            return replace(self, split=split, val_fraction=float(split == "val"), split_of="all"), root / folders[side]
+            return replace(self, split=split, val_fraction=float(split == "val"), split_of="all"), folders[side]
         if self.val_fraction is not None and self.split_of == "train" and "train" in folders:
-            return replace(self, split_of="all"), root / folders["train"]
+            return replace(self, split_of="all"), folders["train"]
         raise RecipeError(
             f"{root} has the splits {', '.join(folders.values())}. Name one of them as split, without val_fraction. To "
             "divide the train folder, give val_fraction and split_of='train' on both sides."
@@ -140,6 +138,12 @@ LOADER_OPTIONS = tuple(inspect.signature(Loader.__init__).parameters)[2:]
 _SPLIT_OPTIONS = "split", "val_fraction", "split_by", "split_of"
 _STORAGE_OPTIONS = "storage_options", "cache_dir", "cache_limit"
 SOURCE_OPTIONS = (*_SPLIT_OPTIONS, "limit", "missing", "extra_stages", "dtype", *_STORAGE_OPTIONS)
+
+
+def split_folders(root: Location) -> dict[str, str]:
+    """Return the subfolder of each split."""
+    names = sorted(root.storage.list_folder(os.fspath(root))[1])
+    return {SIDES[name.lower()]: name for name in names if name.lower() in SIDES and not (root / name).is_ignored()}
 
 
 def _for_all_floats(dtypes: Dtypes) -> bool:

@@ -18,7 +18,8 @@ from .arguments import as_list
 from .bad_files import BadFilePolicy, Exclusions
 from .columns import to_arrow
 from .identity import with_groups, with_keys
-from .listing import find_some
+from .listing import find, require_found, without_aliases
+from .path_patterns import PathPatterns
 from .shards import shard_columns
 from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes, rows_where
 from .trust import expect_servers
@@ -39,6 +40,7 @@ class TableContext:
     bad_files: BadFilePolicy = field(default_factory=BadFilePolicy)
     exclusions: Exclusions = field(default_factory=Exclusions)
     dropped: int = 0  # samples that `missing="drop"` left out
+    ignored: Sequence[PathPatterns] = ()  # the files that `find` leaves out
 
     def table(
         self,
@@ -116,9 +118,11 @@ class TableContext:
         kept = self.reject(list(errors.values()), summary, keepable)
         return table.mark_dropped([row for row, error in errors.items() if error not in kept])
 
-    def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
+    def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True, unique: bool = True) -> list[str]:
         """Return the sorted relative paths of the files that match, as in `list_files`."""
-        return find_some(self.storage, root, as_list(patterns), recursive, self.reject_skipped)
+        found = find(self.storage, root, as_list(patterns), recursive, self.reject_skipped, self.ignored, unique)
+        found = require_found(found, self.storage, root, as_list(patterns))
+        return without_aliases(self.storage, root, found) if unique else found
 
     def reject_skipped(self, errors: Sequence[SampleError]) -> None:
         """Raise for data that would be skipped silently, unless an excluded report lists it."""

@@ -1,19 +1,25 @@
 """Finds files by glob pattern."""
 
 import fnmatch
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import lru_cache
+
+import pyarrow.compute as pc
 
 from ..errors import RecipeError, SampleError
 from ..messages import format_list
 from ..storage import Storage, paths
 from .names import is_glob
+from .path_patterns import PathPatterns, as_text
 from .spelling import any_case
 
 OnSkipped = Callable[[Sequence[SampleError]], None]  # receives an error for each file that matches but is compressed
+Parts = tuple[str, ...]  # a pattern, split at its slashes
 
 _COMPRESSED = (".gz", ".zst", ".xz", ".bz2")
+_SYSTEM_FOLDERS = {"@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX"}
 
 _CLUTTER = re.compile(  # what tools and file systems leave in a folder
     r"\.(_.*|git.*|hg|svn|dvc|cache|.*_cache|ipynb_checkpoints|snapshots?|zfs|trash.*|venv|nfs.*|ds_store|thumbnails)",
@@ -25,41 +31,72 @@ def is_clutter(name: str) -> bool:
     return _CLUTTER.fullmatch(name) is not None
 
 
+def is_listed(folder: str) -> bool:
+    """Return whether a wildcard matches a folder of this name."""
+    return not folder.startswith(".") and folder not in _SYSTEM_FOLDERS
+
+
 def find(
-    storage: Storage, root: str, patterns: Sequence[str], recursive: bool = True, on_skipped: OnSkipped | None = None
+    storage: Storage,
+    root: str,
+    patterns: Sequence[str],
+    recursive: bool = True,
+    on_skipped: OnSkipped | None = None,
+    ignored: Sequence[PathPatterns] = (),
+    unique: bool = True,
 ) -> list[str]:
-    """Return the sorted paths, relative to `root`, of the files that match one of `patterns`.
+    """Return the sorted paths, relative to `root`, of the files that match one of `patterns` and are not `ignored`.
 
     A pattern without a slash matches the file's name, at any depth if `recursive`. One with a slash matches
     the whole relative path, where `**` matches any number of folders. Only a part that starts with a dot matches a name
-    that does. Extensions match in any letter case.
+    that does. Extensions match in any letter case. If `unique`, a folder that links lead to is listed once.
     """
-    split = [(["**"] if recursive and "/" not in pattern else []) + _parts(pattern) for pattern in patterns]
-    deepest = None if any("**" in parts for parts in split) else max(map(len, split), default=1) - 1
-    hidden = {part for parts in split for part in parts[:-1] if part.startswith(".")}
+    start = [("**",) * (recursive and "/" not in pattern) + _parts(pattern) for pattern in patterns]
+    remaining = {"": _with_empty_matches(start)}  # by folder, the ends of the patterns that are left to match there
     found: list[str] = []
     compressed: list[str] = []
+    seen: dict[str, list[Collection[str]]] = {}
 
-    def enter(prefix: str, name: str) -> bool:
-        return not name.startswith(".") or any(fnmatch.fnmatchcase(name, part) for part in hidden)
+    def enter(prefix: str, name: str) -> Hashable:
+        ends = [x if x[0] == "**" else x[1:] for x in remaining[prefix] if len(x) > 1 and _enters(x[0], name)]
+        if not ends or not all(rule.others(root, [prefix + name]) for rule in ignored):
+            return None
+        remaining[f"{prefix}{name}/"] = _with_empty_matches(ends)
+        return remaining[f"{prefix}{name}/"] if unique else prefix + name
 
-    for prefix, names in storage.walk(root, deepest, enter):
-        folders = prefix.split("/")[:-1]
-        globs = [parts[-1] for parts in split if _folders_match(parts[:-1], folders)]
+    for prefix, real, (names, _, _) in storage.walk(root, enter):
+        globs = sorted(parts[0] for parts in remaining[prefix] if len(parts) == 1)
         matches = dict.fromkeys(filter(_matcher(*map(any_case, globs)), names))
-        found += [prefix + name for name in matches]
+        earlier = seen.setdefault(real, []) if unique else []
+        found += [prefix + x for x in matches if not earlier or not any(x in other for other in earlier)]
+        earlier.append(matches)
         if on_skipped is not None and len(matches) < len(names):
             match = _matcher(*(any_case(glob) for glob in globs if any_case(glob) != glob))
             packed = (name for name in names if name.lower().endswith(_COMPRESSED) and name not in matches)
             compressed += [prefix + x for x in packed if match(plain := x.rpartition(".")[0]) and plain not in matches]
+    for rule in ignored:
+        found, compressed = rule.others(root, found), rule.others(root, compressed)
     if on_skipped is not None and compressed:
         cause = (
             "this file matches the pattern but is compressed. Unpack it, or add a `pattern` for it. To skip it, "
-            "write the extension's dot in brackets, as in '*[.]tar', or `exclude` the report of a check."
+            "list it in a recipe's `ignore`, or write the extension's dot in brackets, as in '*[.]tar'."
         )
         files = [paths.redact(paths.join(root, name)) for name in sorted(compressed)]
         on_skipped([SampleError(cause, file=file, kind="passed_over") for file in files])
     return sorted(found)
+
+
+def without_aliases(storage: Storage, root: str, names: list[str]) -> list[str]:
+    """Return `names` without the links to another one of them. Links to one file elsewhere, as in a Hub cache, stay."""
+    if paths.is_url(root):
+        return names
+    folders = pc.unique(pc.replace_substring_regex(as_text(names), "[^/]+$", "")).to_pylist()
+    links = {x + name for x in folders for name in storage.entries(paths.join(root, x).rstrip("/") or "/").links}
+    if not links:
+        return names
+    real = {folder: os.path.realpath(paths.join(root, folder)) for folder in folders}
+    files = {f"{real.get(x[: x.rfind('/') + 1])}/{paths.basename(x)}" for x in names if x not in links}
+    return [x for x in names if x not in links or not files or os.path.realpath(paths.join(root, x)) not in files]
 
 
 @lru_cache(maxsize=256)
@@ -68,29 +105,27 @@ def _matcher(*patterns: str) -> Callable[[str], object]:
     return re.compile("|".join(options) or "(?!)").match
 
 
-def _parts(pattern: str) -> list[str]:
-    parts = [part for part in pattern.split("/") if part != "."] or [pattern]
-    return [*parts, "*"] if parts[-1] == "**" else parts
+def _parts(pattern: str) -> Parts:
+    parts = tuple(part for part in pattern.split("/") if part != ".") or (pattern,)
+    return (*parts, "*") if parts[-1] == "**" else parts
 
 
-def _folders_match(patterns: Sequence[str], folders: Sequence[str]) -> bool:
-    if patterns and patterns[0] == "**" and _folders_match(patterns[1:], folders):
-        return True
-    if not patterns or not folders:
-        return not patterns and not folders
-    rest = patterns if patterns[0] == "**" else patterns[1:]
-    return bool(_matcher(patterns[0])(folders[0])) and _folders_match(rest, folders[1:])
+def _with_empty_matches(patterns: Iterable[Parts]) -> frozenset[Parts]:
+    """Add what is left of each pattern if the `**` at its start matches no folder."""
+    return frozenset(x[n:] for x in patterns for n in range(len(x)) if set(x[:n]) <= {"**"})
 
 
-def find_some(
-    storage: Storage, root: str, patterns: Sequence[str], recursive: bool = True, on_skipped: OnSkipped | None = None
-) -> list[str]:
-    """Call `find`, and if nothing matches raise an error that lists what the folder holds."""
-    if found := find(storage, root, patterns, recursive, on_skipped):
+def _enters(part: str, folder: str) -> bool:
+    return bool(_matcher(part)(folder)) and (folder not in _SYSTEM_FOLDERS or not is_glob(part))
+
+
+def require_found(found: list[str], storage: Storage, root: str, patterns: Sequence[str]) -> list[str]:
+    """Return the result of `find`, or if it is empty raise an error that lists what the folder holds."""
+    if found:
         return found
     shown = paths.redact(root)
     if not storage.is_folder(root):
-        raise RecipeError(f"{shown}: contents is no such folder. Correct the path.")
+        raise RecipeError(f"{shown}: there is no such folder. Correct the path.")
     files, folders = storage.list_folder(root)
     contents = format_list(sorted(files + [f"{name}/" for name in folders]), 8)
     raise RecipeError(
@@ -110,7 +145,8 @@ def expand(storage: Storage, path: str) -> tuple[str, list[str]]:
         if index == len(parts) - 1 or (is_glob(part) and not storage.is_folder("/".join(parts[: index + 1])))
     )
     root = "/".join(parts[:first]) or "/"
-    return root, find_some(storage, root, ["/".join(parts[first:])], recursive=False, on_skipped=_raise_first)
+    patterns = ["/".join(parts[first:])]
+    return root, require_found(find(storage, root, patterns, False, _raise_first), storage, root, patterns)
 
 
 def _raise_first(errors: Sequence[SampleError]) -> None:

@@ -21,6 +21,7 @@ from .collation import Collation
 from .context import TableContext
 from .functions import apply_function, wants_rng
 from .names import matching
+from .path_patterns import PathPatterns
 from .rows import Rows
 from .table import Table
 from .tokens import Packing
@@ -169,6 +170,10 @@ class TableStage(Stage):
     def excluded_reports(self, storage: Storage, source: int) -> list[dict[str, Any]]:
         """Return the check report lines of the samples that it excludes, so that earlier stages accept those."""
         return []
+
+    def ignored_files(self) -> PathPatterns | None:
+        """Return the files that the source must not list."""
+        return None
 
     def check_result(self, sources: Sequence[tuple[Table, TableContext]]) -> None:
         """Raise if the stage cannot have done what was meant, once the tables of all sources are built."""

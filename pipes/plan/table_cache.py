@@ -39,7 +39,7 @@ def shared_table(arguments: Sequence[Any], context: TableContext, build: Callabl
     if not arguments or context.bad_files.is_collecting:
         return build()
     environment = [__version__, _FACTS, os.getcwd(), os.path.expanduser("~")]
-    key = json.dumps([environment, arguments, context.source, context.exclusions.lines])
+    key = json.dumps([environment, arguments, context.source, context.exclusions.lines, context.ignored])
     name = hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
     if (table := _load(name, context)) is None:
         with first_on_machine(name):

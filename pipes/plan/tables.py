@@ -75,8 +75,9 @@ def _build(
         _build(inner, stages, found, policy, pinned)
     if isinstance(source := chain.source, Source):
         storage = pinned.enter_context(source.storage.pinning())
-        exclusions = Exclusions([line for stage in stages for line in stage.excluded_reports(source.storage, first)])
+        exclusions = Exclusions([line for stage in stages for line in stage.excluded_reports(storage, first)])
         context = TableContext(storage, tables_of, first, source.stage_name(), replace(policy), exclusions)
+        context.ignored = [x for stage in stages if (x := stage.ignored_files()) and x.patterns]
         arguments = repeatable([source, *chain.table])
         num_done = max(len(arguments) - 1, 0)
         table = shared_table(arguments, context, partial(_run_source, source, chain.table[:num_done], context))

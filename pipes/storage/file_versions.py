@@ -36,6 +36,10 @@ class FileVersions:
                 "Restore the old file, or build the pipe again. Do not write to a dataset in use."
             )
 
+    def is_recording(self, path: str) -> bool:
+        """Return whether `path` has been recorded, and the recording has not stopped."""
+        return _hash(path) in (self._recording or ())
+
     def stop_recording(self) -> None:
         recorded = dict(self._recording or {})  # a copy, since other threads may still be opening files
         paths = np.fromiter(recorded, np.int64, len(recorded))

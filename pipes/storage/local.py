@@ -9,10 +9,10 @@ import math
 import os
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..errors import PipeError, SampleError, StorageError
 from . import prefetch
@@ -180,21 +180,32 @@ class LocalFile(File):
         return descriptor
 
 
-def list_folder(path: str) -> tuple[list[str], list[str]]:
-    """Return the names of the files and of the folders in `path`. A broken link is a file, which fails when read."""
+class Entries(NamedTuple):
+    """The names in a folder, unsorted."""
+
+    files: list[str]
+    folders: list[str]
+    links: Collection[str] = ()  # those of either kind that are symbolic links
+
+
+def list_folder(path: str) -> Entries:
+    """Return the names in `path`. A broken link is a file, which fails when read."""
     try:
         return _retried(_scan, path)
     except (FileNotFoundError, NotADirectoryError):
-        return [], []
+        return Entries([], [])
     except OSError as error:
         raise StorageError(f"{path}: cannot list this folder: {error.strerror}.") from None
 
 
-def _scan(path: str) -> tuple[list[str], list[str]]:
+def _scan(path: str) -> Entries:
     files: list[str] = []
     folders: list[str] = []
+    links: set[str] = set()
     with _scandir(path) as entries:
         for entry in entries:
+            if entry.is_symlink():
+                links.add(entry.name)
             try:
                 names = folders if entry.is_dir() else files
             except OSError as error:
@@ -202,7 +213,7 @@ def _scan(path: str) -> tuple[list[str], list[str]]:
                     raise
                 names = files  # a link to itself
             names.append(entry.name)
-    return files, folders
+    return Entries(files, folders, links)
 
 
 def names_version(folder: str) -> object:

@@ -4,10 +4,10 @@ import hashlib
 import math
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from typing_extensions import Self
 
@@ -30,6 +30,14 @@ R = TypeVar("R")
 _active_storages: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
 
 
+class _Visit(NamedTuple):
+    """A folder that `walk` has yet to list."""
+
+    prefix: str
+    way: tuple[str, ...]  # the real paths of the folders from the root to it
+    value: Hashable  # what `enter` gave for it
+
+
 class Storage:
     """The settings for accessing remote files and for caching them.
 
@@ -49,6 +57,7 @@ class Storage:
         self._derived: LruCache[tuple[str, str], File] = LruCache()
         self._handles: LruCache[str, File] = LruCache()
         self._pins: tuple[FileVersions, ...] = ()
+        self._listings: dict[str, local.Entries] | None = None  # if set, each local folder is listed only once
         self.freshness_tokens: dict[tuple[str, str], object] | None = None  # if set, records everything accessed
 
     @classmethod
@@ -69,16 +78,22 @@ class Storage:
     def pinning(self) -> Iterator["Storage"]:
         """Yield a copy of this storage that pins each file opened inside the block to its current version.
 
-        The pins outlast the block, and are sent to workers with the copy. This storage is not affected.
+        The pins outlast the block, and are sent to workers with the copy. This storage is not affected. Inside the
+        block, the copy lists each folder only once.
         """
         pinned, pins = Storage(*self._settings), FileVersions()
         pinned.cache, pinned._remote = self.cache, self._remote
         pinned._derived, pinned._handles = self._derived, self._handles
-        pinned._pins = (*self._pins, pins)
+        pinned._pins, pinned._listings = (*self._pins, pins), {}
         try:
             yield pinned
         finally:
             pins.stop_recording()
+            pinned._listings = None
+
+    def was_opened(self, path: str) -> bool:
+        """Return whether a file has been opened inside the current `pinning` block."""
+        return any(pins.is_recording(path) for pins in self._pins)
 
     def __enter__(self) -> Self:
         _active_storages.set((*_active_storages.get(), self))
@@ -164,11 +179,18 @@ class Storage:
 
     def list_folder(self, path: str) -> tuple[list[str], list[str]]:
         """Return the names of the files and of the folders in `path`, unsorted. Both are empty if it is no folder."""
+        return self.entries(path)[:2]
+
+    def entries(self, path: str) -> local.Entries:
+        """Return the names in a folder. The caller must not change the lists."""
         self._record_token("names", path)
         if paths.is_url(path):
             listing = self._remote.listing(path)
-            return listing.files, list(listing.folders)
-        return local.list_folder(path)
+            return local.Entries(listing.files, list(listing.folders))
+        listings = {} if self._listings is None else self._listings
+        if path not in listings:
+            listings[path] = local.list_folder(path)
+        return listings[path]
 
     def is_folder(self, path: str) -> bool:
         self._record_token("is", path)
@@ -199,34 +221,42 @@ class Storage:
         if paths.is_url(folder):
             return self._remote.existing(folder, names)
         try:
-            files = set(local.list_folder(folder)[0])
+            files = set(self.entries(folder).files)
         except StorageError:  # a folder may allow opening its files without allowing a listing
             return [local.is_file(f"{folder}/{name}") for name in names]
         return [name in files for name in names]
 
     def walk(
-        self, root: str, depth: int | None = None, enter: Callable[[str, str], bool] | None = None
-    ) -> Iterator[tuple[str, list[str]]]:
-        """Yield (prefix, file names) for each folder down to `depth` levels below `root`.
+        self, root: str, enter: Callable[[str, str], Hashable], strict: bool = True
+    ) -> Iterator[tuple[str, str, local.Entries]]:
+        """Yield the prefix, the real path and the entries of `root` and of each folder below it.
 
-        `enter(prefix, name)` selects the sub-folders to enter. By default, all except hidden ones are entered.
-        A prefix is empty or ends in a slash. Links are followed, except to a folder that is being walked.
+        A prefix is empty or ends in a slash. `enter(prefix, name)` is false for a subfolder to skip. Links are followed
+        last, and a real folder is visited once for each value that `enter` gives for it, never below itself. Unless
+        `strict`, a folder that cannot be listed counts as empty.
         """
 
-        def listed(folder: str) -> tuple[str, list[str], list[str]]:
-            return folder if paths.is_url(folder) else os.path.realpath(folder), *self.list_folder(folder)
+        def listed(prefix: str) -> local.Entries:
+            with suppress(*[] if strict else [StorageError]):
+                return self.entries(paths.join(root, prefix).rstrip("/") or "/")
+            return local.Entries([], [])
 
-        enter = enter or (lambda _, name: not name.startswith("."))
-        level: list[tuple[str, tuple[str, ...]]] = [("", ())]  # prefixes, with the real paths of their ancestors
+        def unseen(visits: list[_Visit]) -> list[_Visit]:
+            return [x for x in visits if x.way[-1] not in x.way[:-1] and seen.setdefault((x.way[-1], x.value), x) is x]
+
+        seen: dict[tuple[str, Hashable], _Visit] = {}
+        level, linked = [_Visit("", (root if paths.is_url(root) else os.path.realpath(root),), None)], list[_Visit]()
         while level:
-            listings = self.each(listed, [paths.join(root, prefix).rstrip("/") or "/" for prefix, _ in level])
-            deeper = []
-            for (prefix, above), (real, files, folders) in zip(level, listings, strict=True):
-                if real not in above:
-                    yield prefix, files
-                    names = sorted(folders) if depth is None or len(above) < depth else ()
-                    deeper += [(f"{prefix}{name}/", (*above, real)) for name in names if enter(prefix, name)]
-            level = deeper
+            deeper: list[_Visit] = []
+            for (prefix, way, _), entries in zip(level, self.each(listed, [x.prefix for x in level]), strict=True):
+                yield prefix, way[-1], entries
+                for name in sorted(entries.folders):
+                    if value := enter(prefix, name):
+                        path, is_link = paths.join(way[-1], name), name in entries.links
+                        visit = _Visit(f"{prefix}{name}/", (*way, os.path.realpath(path) if is_link else path), value)
+                        (linked if is_link else deeper).append(visit)
+            if not (level := unseen(deeper)):
+                level, linked = unseen(linked), []
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply `function` to each item and return the results in order. Threads start once a call waits for I/O."""

@@ -55,7 +55,23 @@ def test_links_are_followed_without_looping(tmp_path):
     links = {"data/more": "other", "data/c.pt": "other/b.pt", "other/back": "data", "data/self": "data/self"}
     for link, target in links.items():
         (tmp_path / link).symlink_to(tmp_path / target)
-    assert below(tmp_path / "data", lp.list_files(tmp_path / "data", "*.pt")) == ["a.pt", "c.pt", "more/b.pt"]
+    root = tmp_path / "data"
+    assert below(root, lp.list_files(root, "*.pt")) == ["a.pt", "more/b.pt"]
+    assert below(root, lp.list_files(root, "*.pt", unique=False)) == ["a.pt", "c.pt", "more/b.pt"]
+
+
+def test_a_file_that_links_lead_to_is_listed_once_by_its_own_path(tmp_path):
+    root, names = tmp_path / "data", [f"{n}/deep/{n}.pt" for n in range(12)]
+    touch(root, *names, "../blob")
+    for n in range(12):
+        for other in range(12):
+            (root / f"{n}/a_link_to_{other}").symlink_to(f"../{other}/deep")
+    assert below(root, lp.list_files(root, "*.pt")) == sorted(names)
+    assert below(root, lp.list_files(root, "3/a_link_to_4/*")) == ["3/a_link_to_4/4.pt"]
+    assert below(root, lp.list_files(root, ["3/a_link_to_4/*", "4/deep/*.pt"])) == ["4/deep/4.pt"]
+    for name in ("a.pt", "b.pt"):  # the Hub's cache stores equal files once
+        (root / name).symlink_to("../blob")
+    assert below(root, lp.list_files(root, "*.pt")) == [*sorted(names), "a.pt", "b.pt"]
 
 
 def test_finding_nothing_says_what_is_there(tmp_path):

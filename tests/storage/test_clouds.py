@@ -65,7 +65,8 @@ def test_listings_and_reads(cloud):
     sizes = {"d/a b.pt": 10, "d/é+1": 70_000, "d/empty": 0, "d/large": 2_000_000, "d/e/f": 5, "d/g/h/i": 1}
     expected = {name: write(cloud.folder, name, size) for name, size in sizes.items()}
     unlisted, listed = Storage(cloud.options), Storage(cloud.options)
-    assert {f"d/{prefix}{name}" for prefix, names in listed.walk(f"{cloud.url}/d") for name in names} == set(sizes)
+    walk = listed.walk(f"{cloud.url}/d", lambda prefix, name: True)
+    assert {f"d/{prefix}{name}" for prefix, _, entries in walk for name in entries.files} == set(sizes)
     for storage in (unlisted, listed):
         assert {name: storage.open(f"{cloud.url}/{name}").read() for name in sizes} == expected
         assert [storage.is_file(f"{cloud.url}/d/{name}") for name in ("large", "absent", "e")] == [True, False, False]

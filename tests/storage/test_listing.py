@@ -25,8 +25,9 @@ NAMES = [
 TREE = [*NAMES, "c?x=1.pt", "s [0]/x%41 #?/deep.pt", "s [0]/y.pt", ".git/object"]
 
 
-def walked(storage, root, depth=None):
-    return sorted(prefix + name for prefix, names in storage.walk(root, depth) for name in names)
+def walked(storage, root, depth=99):
+    walk = storage.walk(root, lambda prefix, name: prefix.count("/") < depth and not name.startswith("."))
+    return sorted(prefix + name for prefix, _, entries in walk for name in entries.files)
 
 
 def test_a_tree_with_awkward_names_is_the_same_as_on_disk(data, publish):
@@ -151,5 +152,5 @@ def test_a_walk_enters_the_folders_that_it_is_told_to(data, web):
     for name in ("a/.kept/x", "a/skipped/x", ".kept/x"):
         write(data, name)
     for root in (str(data), web.url):
-        walk = Storage().walk(root, None, lambda prefix, name: prefix + name in ("a", "a/.kept"))
-        assert list(walk) == [("", []), ("a/", []), ("a/.kept/", ["x"])]
+        walk = Storage().walk(root, lambda prefix, name: prefix + name in ("a", "a/.kept"))
+        assert [(prefix, entries.files) for prefix, _, entries in walk] == [("", []), ("a/", []), ("a/.kept/", ["x"])]

@@ -25,6 +25,7 @@ class ListFiles(Source):
             `**` is any folders.
         to: the column for the path
         recursive: whether a pattern without a slash also matches in subfolders
+        unique: list a file once, although links give it several paths. The path without links is preferred.
 
     Extensions match in any letter case, so "*.jpg" also lists `a.JPG`. As in a shell, a hidden file or folder is listed
     only where the pattern spells its dot. A match that exists only in compressed form, such as `a.jpg.gz`, raises an
@@ -35,12 +36,13 @@ class ListFiles(Source):
     pattern: Fields = "*"
     to: str = "path"
     recursive: bool = True
+    unique: bool = True
     is_repeatable = True
 
     def table(self, context: TableContext) -> Table:
         root, patterns = paths.normalize(self.root), as_list(self.pattern)
         try:
-            names = pa.array(context.find(root, patterns, self.recursive), TEXT)
+            names = pa.array(context.find(root, patterns, self.recursive, self.unique), TEXT)
         except UnicodeEncodeError as error:
             raise RecipeError(f"{root}: the name {error.object!a} is not UTF-8. Rename the file.") from None
         extensions = [re.split(r"[*?\]/]", pattern.replace("[.]", "."))[-1] for pattern in patterns]

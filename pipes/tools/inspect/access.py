@@ -7,6 +7,8 @@ from typing import Any
 
 from ...errors import RecipeError
 from ...storage import File, Storage, paths
+from ...storage.file_versions import FileVersions
+from ...storage.local import Entries
 
 MAX_OPENED = 256  # files that one stage may open
 MAX_OPENED_BYTES = 1 << 28
@@ -26,13 +28,18 @@ class Access(Storage):
         super().__init__(storage_options)
         self.path = path
         self.reached = False  # a file at or below `path` was opened or found
-        self._listings: dict[str, tuple[list[str], list[str]]] = {}
+        self._listings: dict[str, Entries] = {}
+        self.unopened: set[str] = set()  # the files that the running trial lists, and has no time to open
         self._outside = 0
         self._opened: dict[str, int] | None = None
 
     @contextmanager
     def pinning(self) -> Iterator[Storage]:
-        yield self
+        outer, self._pins = self._pins, (FileVersions(),)
+        try:
+            yield self
+        finally:
+            self._pins = outer
 
     @contextmanager
     def limited(self) -> Iterator[None]:
@@ -69,6 +76,9 @@ class Access(Storage):
         self.open(path)
         return super().open_whole(path)
 
+    def was_opened(self, path: str) -> bool:
+        return path in self.unopened or super().was_opened(path)
+
     def is_file(self, path: str) -> bool:
         self._check_server(path)
         return super().is_file(path)
@@ -80,12 +90,12 @@ class Access(Storage):
         self.reached |= any(exists and self.holds(path) for path, exists in zip(paths, found, strict=True))
         return found
 
-    def list_folder(self, path: str) -> tuple[list[str], list[str]]:
+    def entries(self, path: str) -> Entries:
         if path not in self._listings:
             self._outside += not self.holds(path)
             if self._outside > MAX_OUTSIDE:
                 raise RecipeError(f"there are too many folders around {paths.redact(self.path)} to search.")
-            self._listings[path] = super().list_folder(path)
+            self._listings[path] = super().entries(path)
         return self._listings[path]
 
     def _check_server(self, path: str) -> None:

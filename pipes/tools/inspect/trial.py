@@ -5,19 +5,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ...config.load import build
 from ...config.options import Options
 from ...core.context import TableContext
+from ...core.path_patterns import PathPatterns
 from ...core.stage import Declaration, RowsStage, Source, Stage, TableStage
 from ...core.table import Table
 from ...errors import PipeError, RecipeError, SampleError
 from ...loader import Loader
 from ...pipe import Pipe, map_stages
 from ...plan import compile
+from ...storage import paths
 from .access import Access, OpenLimitError
 from .listing import spread
 
@@ -61,7 +63,7 @@ def run_trial(config: Mapping[str, Any], access: Access, samples: bool = False) 
 
     With `samples`, a few samples are collected, and a large table is reduced right after the source.
     """
-    trial = Trial()
+    trial, access.unopened = Trial(), set()
 
     def limited(stage: Stage) -> Stage:
         if isinstance(stage, Source):
@@ -115,8 +117,10 @@ def _few(table: Table) -> Table:
 
 
 class _FirstFiles(TableContext):
-    def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True) -> list[str]:
-        return super().find(root, patterns, recursive)[:2]
+    def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True, unique: bool = True) -> list[str]:
+        found = super().find(root, patterns, recursive, unique)
+        cast(Access, self.storage).unopened.update(paths.join(root, name) for name in found)
+        return found[:2]
 
 
 @dataclass(frozen=True)
@@ -155,9 +159,16 @@ class _LimitedStage(TableStage):
     def declare(self) -> Declaration:
         return self.stage.declare()
 
+    @property
+    def adds_columns_only(self) -> bool:  # type: ignore[override]
+        return self.stage.adds_columns_only
+
+    def ignored_files(self) -> PathPatterns | None:
+        return self.stage.ignored_files()
+
     def apply(self, table: Table, context: TableContext) -> Table:
         context.stage = self.stage.stage_name()
-        if len(table) > LARGE and not self._works_on(_few(table), context):
+        if len(table) > LARGE and not self.ignored_files() and not self._works_on(_few(table), context):
             raise SampleError(_MOSTLY_UNPAIRED)
         before = context.dropped
         try:
