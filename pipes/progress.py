@@ -10,8 +10,8 @@ LOG_EVERY = 10.0  # seconds
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work that is completed."""
+def progress(title: str, total: int, note: Callable[[], str] = str) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount of work that is completed. `note` returns the end of each line."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
@@ -20,9 +20,11 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
         # No refresh thread: workers may be forked while the bar is up.
         with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
             task = bar.add_task(title, total=total, text="")
-            yield _counter(total, 0.1, lambda done, text: bar.update(task, completed=done, text=text, refresh=True))
+            yield _counter(
+                total, 0.1, lambda done, text: bar.update(task, completed=done, text=text + note(), refresh=True)
+            )
     else:
-        yield _counter(total, LOG_EVERY, lambda _, text: print(f"{title}: {text}", file=sys.stderr))
+        yield _counter(total, LOG_EVERY, lambda _, text: print(f"{title}: {text}{note()}", file=sys.stderr))
 
 
 def _counter(total: int, interval: float, show: Callable[[int, str], None]) -> Callable[[int], None]:

@@ -7,7 +7,8 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ from .rows import Rows
 from .trust import check_import
 
 _seed_lock = threading.RLock()  # all threads share the global generators
+
+# The context that each call of a user's function runs in, once it is seeded. `precompute` watches calls with it.
+around_calls: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar("around_calls", default=nullcontext)
 
 
 def _renew_lock() -> None:
@@ -89,11 +93,12 @@ def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, s
     """
     extras = [{"rng": rng} for rng in rows.rngs()] if wants_rng(function) else [{}] * len(rows)
     rngs = rows.rngs("global") if seeded else rows.rngs("global", str(rows.occurrence))
-    results = []
+    results, around = [], around_calls.get()
     with _temporary_seeds() as seed:
         for value, extra, rng in zip(values, extras, rngs, strict=True):
             seed(rng)
-            results.append(function(value, **extra))
+            with around():
+                results.append(function(value, **extra))
     return results
 
 

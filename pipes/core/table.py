@@ -78,6 +78,9 @@ class Table:
     contents: Mapping[str, int | None] = field(default_factory=dict)  # each shard's content digest, if it is known
     splits: Sequence[AppliedSplit] = ()
     matched_reports: Sequence[str] = ()  # the reports of `exclude` stages that have named one of its rows
+    encoders: Sequence[str] = ()  # the `version` of each precomputed folder that it reads
+    constants: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # where those folders have each constant
+    lacks_groups: bool = False  # release 0.2 precomputed it, and the next run may add its inputs' groups
     file: MappedTable | None = None  # the memory-mapped file that holds some or all of `data`
 
     def __len__(self) -> int:

@@ -23,6 +23,7 @@ class FinishedBatch(NamedTuple):
     bad: Sequence[SampleError]
     replaced: int
     skipped: Mapping[int, SampleError] | None
+    files: Mapping[int, str] | None
     costs: dict[str, Cost] | None  # by stage, if the driver profiles
     wait_seconds: float
 
@@ -68,7 +69,9 @@ class BatchDriver:
             result, copied = outcome.value
             with recording(outcome.costs):
                 batch = self._stages.finish(self._devices, task, result.batch, copied)
-        return FinishedBatch(task, batch, result.bad, result.replaced, result.skipped, outcome.costs, waited)
+        return FinishedBatch(
+            task, batch, result.bad, result.replaced, result.skipped, result.files, outcome.costs, waited
+        )
 
     def stop(self) -> None:
         """Release the workers and their memory. Batches stay valid."""

@@ -61,6 +61,7 @@ class BatchResult(NamedTuple):
     bad: Sequence[SampleError] = ()  # the errors of replaced samples, and of replacements that were bad too
     replaced: int = 0
     skipped: Mapping[int, SampleError] | None = None  # by position
+    files: Mapping[int, str] | None = None  # for `precompute`: by position, the further files that a sample opened
 
 
 class running:
@@ -208,12 +209,12 @@ class Runner:
         """Return the samples after their stages, with their tensors still unread."""
         numbers = sorted(set(picks.sources.tolist())) if len(self.sources) > 1 else [0]
         if len(numbers) == 1:
-            return self._source_rows(numbers[0], picks)
+            return self.source_rows(numbers[0], picks)
         columns: dict[str, list[Any]] = {}
         modes = []
         for number in numbers:
             places = np.flatnonzero(picks.sources == number)
-            part = self._source_rows(number, picks.only(places))
+            part = self.source_rows(number, picks.only(places))
             modes.append(part.modes)
             for name, values in part.columns.items():
                 column = columns.setdefault(name, [ABSENT] * len(picks))
@@ -224,7 +225,7 @@ class Runner:
         part.columns, part.picks = {**columns}, picks
         return part
 
-    def _source_rows(self, number: int, picks: SampleIndices) -> Rows:
+    def source_rows(self, number: int, picks: SampleIndices) -> Rows:
         return run_stages(self.sources[number].stages, first_rows(self.sources[number], picks))
 
     def _collated(self, picks: SampleIndices, allocate: Allocate) -> Any:

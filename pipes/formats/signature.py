@@ -51,14 +51,14 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, ModuleType):
-        yield from (value.__name__, _installed_version(value.__name__))
-    elif isinstance(value, FunctionType | type) and (version := _installed_version(value.__module__)):
+        yield from (value.__name__, installed_version(value.__name__))
+    elif isinstance(value, FunctionType | type) and (version := installed_version(value.__module__)):
         yield from (value.__qualname__, version)
     elif isinstance(value, FunctionType):
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_referenced(value))
     elif isinstance(value, type):
         yield from (value.__bases__, vars(value))
-    elif isinstance(value, Namespace | SimpleNamespace) or not _installed_version(type(value).__module__):
+    elif isinstance(value, Namespace | SimpleNamespace) or not installed_version(type(value).__module__):
         yield from (type(value), getattr(value, "__dict__", None))
     elif " at 0x" not in (text := repr(value)):
         yield text  # such as a dtype, an array or a pattern
@@ -77,12 +77,12 @@ def _referenced(function: FunctionType) -> Iterator[Any]:
     modules = []
     for value in values:
         yield value
-        if isinstance(value, ModuleType) and value not in modules and not _installed_version(value.__name__):
+        if isinstance(value, ModuleType) and value not in modules and not installed_version(value.__name__):
             modules.append(value)
             values += [vars(value).get(name) for name in names]
 
 
-def _installed_version(module: str) -> object:
+def installed_version(module: str) -> object:
     """Return what identifies the release of an installed module, or None if it belongs to the program."""
     path = getattr(sys.modules.get(module), "__file__", None) or ""
     if f"-packages{os.sep}" in path and os.path.exists(path):

@@ -1,6 +1,5 @@
 """Decides where a run resumes from a saved state, whether or not its data has changed."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ..plan import Plan
 from ..stored.ledger import Ledger
 from ..stored.rules import LEDGERS, give_same_batches
 from ..stored.segments import SegmentFile
-from ..stored.state import SavedState, SplitChanged, State, StateMismatch, differences
+from ..stored.state import SavedState, SplitChanged, State, StateMismatch, are_replaced, differences
 from .changes import DataChange, write_snapshots
 from .position import Position, Segment
 from .stats import log
@@ -98,12 +97,19 @@ class Resumer:
     def _split_has_changed(self, saved: SavedState) -> bool:
         if not saved.records_splits:
             return not all(split.same_as_0_2 for built in self.plan.tables for split in built.table.splits)
-        old, new = Counter(saved.data["splits"]), Counter(self.plan.fingerprint["splits"])
-        return bool(old - new and new - old)  # adding or removing a source changes the counts in only one direction
+        has_gained_groups = saved.data.get("ungrouped", 0) > self.plan.fingerprint.get("ungrouped", 0) and any(
+            built.table.encoders and not split.same_as_0_2 for built in self.plan.tables for split in built.table.splits
+        )
+        return has_gained_groups or are_replaced(saved.data["splits"], self.plan.fingerprint["splits"])
 
     def _resume_changed(self, saved: SavedState, changes: str) -> ResumePoint:
         plan, cursor, change = self._plan_under(max(saved.rules, LEDGERS)), saved.state.cursor, None
         upgrade = "" if saved.records_splits else _UPGRADE
+        if are_replaced(old := saved.data.get("encoders"), new := plan.fingerprint.get("encoders")):
+            raise SplitChanged(
+                f"the state's run read the results of the encoders {old}, and this loader reads those of {new}. Give "
+                "precomputed the run's version=, or pass strict=False to start the next epoch on the new results."
+            )
         if self._split_has_changed(saved):
             raise SplitChanged(
                 "the state's data was split in another way, so its validation samples would be trained on. Give the "

@@ -171,6 +171,10 @@ class Plan:
         }
         if numbered:
             found["records"] = short_digest(numbered)
+        if encoders := sorted(version for built in self.tables for version in built.table.encoders):
+            found["encoders"] = encoders
+        if ungrouped := sum(built.table.lacks_groups and bool(built.table.splits) for built in self.tables):
+            found["ungrouped"] = ungrouped
         if any(names):
             found["names"] = short_digest(names)
         if any(origins := digests.origin_digests(self.tables, names)):

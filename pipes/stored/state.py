@@ -1,6 +1,7 @@
 """Encodes, parses and compares a loader's saved state. docs/stored.md describes the format."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,7 @@ class StateMismatch(StateError):
 
 
 class SplitChanged(StateMismatch):
-    """Resuming would train on the run's validation samples, so `on_change` does not apply."""
+    """Resuming would train on validation samples, or on another encoder's results, so `on_change` does not apply."""
 
 
 @dataclass(frozen=True)
@@ -116,13 +117,20 @@ def parse_state(saved: Mapping[str, Any]) -> SavedState:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Describe how two fingerprints differ, leaving out differences that follow from another one."""
-    names = [name for name in new if name in old and old[name] != new[name]]
+    names = [name for name in new if name in old and old[name] != new[name] and name != "ungrouped"]
+    names = [name for name in names if name != "encoders" or are_replaced(old[name], new[name])]
     names = [name for name in names if name != "contents" or None not in (old[name], new[name])]  # unknown ones match
     names = [name for name in names if name != "origins" or _are_swapped(old[name], new[name])]
     digests = [name for name in names if name in _MEANINGS]
     plain = [f"{name} was {old[name]} and is now {new[name]}" for name in names if name not in _MEANINGS]
     plain = [text.replace("samples was", "the number of samples was") for text in plain]
+    plain = [text.replace("encoders was", "the encoders' version was") for text in plain]
     return plain + [_MEANINGS[name] for name in digests[:1] if not {"samples", "window"} & set(names)]
+
+
+def are_replaced(old: Any, new: Any) -> bool:
+    """Return whether some items have gone and others are new. Adding or removing a source does only one of these."""
+    return bool(Counter(old) - Counter(new) and Counter(new) - Counter(old))
 
 
 def _are_swapped(old: Sequence[str | None], new: Sequence[str | None]) -> bool:
