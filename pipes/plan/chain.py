@@ -179,7 +179,7 @@ class Chain:
         elif self.collation is None:
             self.sample.append((stage, len(self.table)))
         elif stage.works_on_batches:
-            if stage.declare().in_workers and (earlier := next(filter(_needs_trainer, self.after), None)):
+            if stage.declare().in_workers and (earlier := next(filter(needs_trainer, self.after), None)):
                 raise RecipeError(
                     f"{stage.stage_label()} has in_workers, but {earlier.describe()} before it runs in the trainer's "
                     "process. Swap the two, or remove in_workers."
@@ -196,7 +196,8 @@ def _casts(stage: Stage, path: str) -> bool:
     return rule_for(stage.declare().casts_to, path.partition(".")[0], path).dtype is not None
 
 
-def _needs_trainer(stage: Stage) -> bool:
+def needs_trainer(stage: Stage) -> bool:
+    """Tell whether a stage after `collate` must run in the trainer's process."""
     return isinstance(stage, DeviceStage) or (stage.declare().needs_values and not stage.declare().in_workers)
 
 
