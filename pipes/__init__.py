@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from . import extend, integrations, recipes
     from .config.load import load_pipe, load_recipe
     from .config.registry import LayoutPattern, register_recipe, register_stage
+    from .core.aspect_buckets import aspect_buckets
     from .core.rng import Rng
     from .core.stage import BatchStage, Sample, SampleStage
     from .loader import Loader, SampleKey, Stats
@@ -72,6 +73,7 @@ __all__ = [
     "StorageError",
     "WorkerError",
     "arrow_rows",
+    "aspect_buckets",
     "check",
     "extend",
     "file_rows",
@@ -100,6 +102,7 @@ __all__ = [
 # Imported on first use, so that `latentpipes --help` does not wait for torch.
 _MODULES = (
     "storage",
+    "core.aspect_buckets",
     "core.rng",
     "core.stage",
     "location",

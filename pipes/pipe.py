@@ -23,7 +23,7 @@ from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
 from .stages.load import columns, files, frames, mds, pixels
-from .stages.sample import fields, latents, replacement, selection, stratified, values, variants
+from .stages.sample import fields, latents, replacement, selection, stratified, tags, values, variants
 from .stages.sample.map import Map
 from .stages.sources.columns import ArrowRows, ParquetRows
 from .stages.sources.dataset import FromDataset
@@ -154,6 +154,7 @@ class Pipe(_Base, AnyPipe):
     normalize = _method(latents.Normalize)
     dropout = _method(replacement.Dropout)
     fill_missing = _method(replacement.FillMissing)
+    tags = _method(tags.Tags)
     choose = _method(selection.Choose)
     variants = _method(variants.Variants)
     stratified = _method(stratified.Stratified)

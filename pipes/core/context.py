@@ -165,15 +165,16 @@ class TableContext:
         file: Callable[[int], str],
         fails_later: bool = False,
         if_all: str = "",
+        hint: str = "",
     ) -> Table:
         """Report or drop the rows of `mask`, which have no `what`. They can be kept if loading them `fails_later`.
 
-        `if_all` is the advice to give when every row lacks it.
+        `if_all` is the advice to give when every row lacks it, and `hint` is a sentence to add in either case.
         """
         if missing == "error":
             rows = rows_where(mask)
             fix = if_all if if_all and len(rows) == len(table) > 1 else "Add it, or pass missing='drop'"
-            cause = f"this {what} is missing. {fix}."
+            cause = f"this {what} is missing. {fix}. {hint}".rstrip()
             errors = {row: SampleError(cause, file=file(row), kind="missing") for row in rows}
             keepable = errors.values() if fails_later else ()
             return self.reject_rows(table, errors, f"of {len(table):,} samples have no {what}", keepable)

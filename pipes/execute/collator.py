@@ -204,6 +204,8 @@ class Collator:
             fill(values, out.view(len(values), *shape))
             return out
         fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
+        if len(shape) > 2 and shape[-3] in (1, 3, 4):
+            fix += " To bring pictures to one size, give size= to load_image, decode_frames or resize."
         lengths = _lengths(values, path, 0 if cat else len(shape), fix)
         out = self.allocate((sum(lengths), *shape[1:]), dtype)
         for value, part in zip(values, out.split(lengths), strict=True):

@@ -1,21 +1,23 @@
-"""Decodes still images to upright RGB tensors, uint8 [3, H, W]."""
+"""Decodes still images to upright tensors, uint8 [C, H, W]."""
 
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 
 from ..errors import PipeError, SampleError
 from ..storage import File
 from .colour import ColourSpace
 from .pillow import load_pixels, open_image
 from .pixels import WHITE, ResizeSpec, Rgb, check_size, fit_pillow, on_background
+
+Channels = Literal["RGB", "RGBA", "L", "A"]
 
 HEIC_BRANDS = (b"heic", b"heix", b"mif1")  # bytes 8 to 12 of a photo that a phone saved as HEIF
 
@@ -44,13 +46,14 @@ def read_image(
     icc: bool = True,
     tone_map: bool = True,
     background: Rgb | None = WHITE,
+    channels: Channels = "RGB",
 ) -> torch.Tensor:
     """Decode an image file. The other arguments are those of `from_pillow`."""
     with opened_image(file, whole=file.size <= _READ_AT_ONCE) as image:
         if image.format in ("AVIF", "HEIF") and not image.info.get("icc_profile"):
             box = _HEIF_COLOUR_BOX.search(file.read(0, min(file.size, _HEIF_HEAD)))
             image.info["code_points"] = box and tuple(box[1] + box[2])
-        return from_pillow(image, fit, icc=icc, tone_map=tone_map, background=background)
+        return from_pillow(image, fit, icc=icc, tone_map=tone_map, background=background, channels=channels)
 
 
 def from_pillow(
@@ -60,6 +63,7 @@ def from_pillow(
     icc: bool = True,
     tone_map: bool = True,
     background: Rgb | None = WHITE,
+    channels: Channels = "RGB",
 ) -> torch.Tensor:
     """Return the image as a viewer shows it, in a tensor that shares no memory with `image`.
 
@@ -68,23 +72,42 @@ def from_pillow(
     check_size(image.height, image.width, "the image")
     load_pixels(image)
     transpose = None if image.format == "TIFF" else _UPRIGHT.get(_orientation(image))  # Pillow rotates TIFFs itself
-    alpha = _alpha(image) if background else None
-    code_points = image.info.get("code_points")
-    if space := code_points and ColourSpace.to_convert(*code_points, icc=icc, tone_map=tone_map):
-        image = Image.fromarray(space.to_srgb(np.asarray(_eight_bit(image).convert("RGB"))))
-    else:
-        image = in_srgb(image, image.info.get("icc_profile") if icc else None)
-    if background and alpha:
-        image = on_background(image, alpha, background)
-    if transpose is not None:
-        image = image.transpose(transpose)
-    image = fit_pillow(image, fit)
-    # Copy one plane at a time: `np.array(image)` makes more copies and would still need a transpose. A grey image
-    # keeps one channel until here, which gives the same bits for a third of the work.
-    planes = np.empty((3, image.height, image.width), np.uint8)
-    for plane, band in zip(planes, "RGB" if image.mode == "RGB" else "LLL", strict=True):
-        plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
+    alpha = _alpha(image) if background or "A" in channels else None
+    layers = []  # each image with the bands to take from it
+    if channels == "L":
+        layers.append((_mask(image, alpha), "L"))
+    elif channels != "A":
+        code_points = image.info.get("code_points")
+        if space := code_points and ColourSpace.to_convert(*code_points, icc=icc, tone_map=tone_map):
+            colours = Image.fromarray(space.to_srgb(np.asarray(_eight_bit(image).convert("RGB"))))
+        else:
+            colours = in_srgb(image, image.info.get("icc_profile") if icc else None)
+        if background and alpha and channels == "RGB":
+            colours = on_background(colours, alpha, background)
+        # A grey image keeps one channel until the end, which gives the same bits for a third of the work.
+        layers.append((colours, "RGB" if colours.mode == "RGB" else "LLL"))
+    if "A" in channels:
+        layers.append((alpha or Image.new("L", image.size, 255), "L"))
+    layers = [(fit_pillow(x if transpose is None else x.transpose(transpose), fit), bands) for x, bands in layers]
+    # Copy one plane at a time: `np.array(image)` makes more copies and would still need a transpose.
+    planes = np.empty((len(channels), *layers[0][0].size[::-1]), np.uint8)
+    for plane, (layer, band) in zip(planes, [(x, band) for x, bands in layers for band in bands], strict=True):
+        plane.reshape(-1)[:] = np.frombuffer(layer.tobytes("raw", band), np.uint8)
     return torch.from_numpy(planes)
+
+
+def _mask(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
+    """Return the stored grey levels, with 0 where `alpha` is clear."""
+    levels = _eight_bit(image).convert("L")
+    if alpha is None or alpha.getextrema() == (255, 255):
+        return levels
+    levels = ImageChops.multiply(levels, alpha)
+    if alpha.getbbox() and not levels.getbbox():
+        raise SampleError(
+            "the mask is black on a clear ground, so all of its grey levels are 0. Read it with channels='A', or save "
+            "it as white on black."
+        )
+    return levels
 
 
 def image_size(file: File) -> tuple[int, int]:

@@ -19,6 +19,8 @@ Rgb = tuple[int, int, int]
 
 WHITE = 255, 255, 255
 
+_MAX_STEP = 128  # a larger common divisor of sizes, as of 512 x 512 alone, is not one that a model needs
+
 
 def to_rgb(color: str | Sequence[int] | None) -> Rgb | None:
     """Parse a colour: a name such as "white", "#rrggbb", or three levels."""
@@ -55,6 +57,7 @@ class ResizeSpec:
     sizes: tuple[tuple[int, int], ...]
     crop: bool
     place: tuple[float, float] | None = None  # the crop's relative (top, left) in [0, 1), or None to centre it
+    like: tuple[int, int] | None = None  # the (height, width) of a picture whose plan to follow, as its mask does
 
     def __post_init__(self) -> None:
         if not self.sizes or any(len(size) != 2 or min(size) < 1 for size in self.sizes):
@@ -76,9 +79,17 @@ class ResizeSpec:
             ),
         )
 
+    def target_within(self, height: int, width: int) -> tuple[int, int]:
+        """Return `target`, with each side that would need upscaling cut to a multiple of the sizes' step, or to 0."""
+        step = math.gcd(*(side for size in self.sizes for side in size))
+        step = step if step <= _MAX_STEP else math.gcd(step, 64)
+        rows, columns = self.target(height, width)
+        return min(rows, height // step * step), min(columns, width // step * step)
+
     def plan(self, height: int, width: int) -> tuple[tuple[int, int], slice, slice]:
         """Return the size to scale to, and the rows and columns to keep, rounded as torchvision rounds them."""
         check_size(height, width, "the picture")
+        height, width = self.like or (height, width)
         rows, columns = self.target(height, width)
         scaled = rows, columns
         if self.crop:
@@ -104,37 +115,43 @@ def fit_pillow(image: Image.Image, fit: ResizeSpec | None, shown: tuple[int, int
 
 def fit_array(pixels: Pixels, fit: ResizeSpec | None, shown: tuple[int, int] | None = None) -> Pixels:
     size = pixels.shape[:2]
-    if fit is None or fit.target(*size) == size == (shown or size):
+    if fit is None or fit.target(*size) == size == (shown or fit.like or size):
         return pixels
     return np.asarray(fit_pillow(Image.fromarray(pixels), fit, shown))
 
 
 def resize(pixels: torch.Tensor, fit: ResizeSpec) -> torch.Tensor:
-    """Resize [..., 3, H, W] with antialiased bicubic: Pillow's, bit for bit, for uint8, and torch's for floats.
+    """Resize [..., C, H, W] with antialiased bicubic: Pillow's, bit for bit, for uint8, and torch's for floats.
 
-    Floats are not clamped, so a sharp edge can overshoot the input's range a little.
+    Floats can overshoot the input's range a little at a sharp edge, except in a mask, which is the only or fourth
+    channel. That is resized by itself, so the colours under it are kept.
     """
-    if pixels.ndim < 3 or pixels.shape[-3] != 3:
+    if pixels.ndim < 3 or pixels.shape[-3] not in (1, 3, 4):
         raise SampleError(
-            f"resizing needs pixels shaped [..., 3, H, W], not {list(pixels.shape)}. Put the channels there.",
+            f"resizing needs pixels shaped [..., 3, H, W], or with 1 or 4 channels, not {list(pixels.shape)}. "
+            "Put the channels there.",
             kind="shape",
         )
     if pixels.dtype != torch.uint8 and not pixels.is_floating_point():
         raise SampleError(f"resizing needs uint8 or floats, not {pixels.dtype}. Cast first.", kind="dtype")
-    *leading, _, height, width = pixels.shape
+    *leading, channels, height, width = pixels.shape
     scaled, rows, columns = fit.plan(height, width)
     target = fit.target(height, width)
-    if target == (height, width):
+    if target == scaled == (height, width):
         return pixels
-    flat = pixels.reshape(-1, 3, height, width)
+    if channels == 4:
+        return torch.cat([resize(part, fit) for part in pixels.split(3, -3)], -3)
+    flat = pixels.reshape(-1, channels, height, width)
     if pixels.dtype == torch.uint8:
-        resized = np.empty((len(flat), *target, 3), np.uint8)
+        resized = np.empty((len(flat), *target, channels), np.uint8)
         for index, picture in enumerate(flat.permute(0, 2, 3, 1)):
             # Pillow takes several times as long to gather pixels that are not contiguous.
-            resized[index] = fit_array(picture.contiguous().numpy(force=True), fit)
+            array = picture.contiguous().squeeze(2).numpy(force=True)
+            resized[index] = fit_array(array, fit).reshape(*target, channels)
         result = torch.from_numpy(resized).permute(0, 3, 1, 2)
     else:
         promoted = flat.to(torch.promote_types(flat.dtype, torch.float32))  # no 16-bit kernel on the CPU
         result = torch.nn.functional.interpolate(promoted, scaled, mode="bicubic", antialias=True)
         result = result[..., rows, columns]
-    return result.to(pixels).reshape(*leading, 3, *target)
+        result = result.clamp(*promoted.aminmax()) if channels == 1 else result
+    return result.to(pixels).reshape(*leading, channels, *target)

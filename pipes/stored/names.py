@@ -58,7 +58,9 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "LoadColumns": _stage("load_columns", "", "columns view shape", field="shard", raw=()),
     "LoadFile": _stage("load_file", "fields", "keys slice format encoding raw", allow_pickle=False),
     "_LoadKeys": _stage("load_file", "field stage", "keys to slice"),
-    "LoadImage": _stage("load_image", "field", "to size background", **_FRAMING, icc=False, tone_map=False),
+    "LoadImage": _stage(
+        "load_image", "field", "to size background", **_FRAMING, icc=False, tone_map=False, channels="RGB"
+    ),
     "LoadMds": _stage(
         "load_mds", "", "columns view shape verify background", field="shard", allow_pickle=False, icc=False
     ),
@@ -85,6 +87,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "Select": _stage("select", "fields named"),
     "ShapeOf": _stage("shape_of", "field to dims"),
     "Stratified": _stage("stratified", "to"),
+    "Tags": _stage("tags", "fields", "keep_separator", shuffle=False, keep=0, dropout=0.0, separator=","),
     "Variants": _stage("variants", "options", "to"),
 }
 

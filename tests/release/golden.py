@@ -45,6 +45,7 @@ def examples():
         "choose": rows.choose(["y", "z"], to="w"),
         "stratified": rows.stratified("t"),
         "variants": rows.variants({"w": [False, True]}),
+        "tags": rows.tags("y", shuffle=True),
         "cast": rows.cast("float16"),
         "check_finite": rows.check_finite("y"),
         "shape_of": rows.shape_of("y", "w", {"height": 0}),

@@ -24,6 +24,7 @@ ResizeMode = Literal["stretch", "cover"]
 Crop = Literal["center", "random"]
 ReportFields = str | Mapping[str, str] | None
 FramingReport = dict[str, Any]
+Range = tuple[float, float]
 
 
 def resize_spec_for(size: Size | None, mode: ResizeMode) -> ResizeSpec | None:
@@ -93,7 +94,7 @@ class Framed(RowsStage):
     mode: ResizeMode
     crop: Crop
     flip: float | str
-    to_range: tuple[float, float] | None
+    to_range: Range | Mapping[str, Range | None] | None
     report: ReportFields
 
     report_items: ClassVar[Sequence[str]] = "original_size", "offset", "size", "flipped"
@@ -106,8 +107,9 @@ class Framed(RowsStage):
         covers = self.size is not None and self.mode == "cover"
         self.require(self.crop == "center" or covers, "a crop needs a size, and mode='cover'")
         object.__setattr__(self, "flip", as_flip(self, "flip", self.flip))
-        low, high = self.to_range or (0, 1)
-        self.require(-math.inf < low < high < math.inf, "to_range is (black, white), such as (-1, 1)")
+        for given in self.to_range.values() if isinstance(self.to_range, Mapping) else [self.to_range]:
+            low, high = given or (0, 1)
+            self.require(-math.inf < low < high < math.inf, "to_range is (black, white), such as (-1, 1)")
         for item in self.report.values() if isinstance(self.report, Mapping) else ():
             self.require(
                 item in self.report_items, f"it cannot report {item!r}. {suggest(item, self.report_items)[:-1]}"
@@ -141,14 +143,20 @@ class Framed(RowsStage):
             fits = [fit and replace(fit, place=offset) for fit, offset in zip(fits, offsets, strict=True)]
         return list(map(Framing, fits, flips_in(rows, self.flip, "flip")))
 
-    def scale_to_range(self, name: str, values: Sequence[Tensorlike]) -> Sequence[Tensorlike]:
-        if self.to_range is None:
+    def scale_to_range(self, name: str, values: Sequence[Tensorlike], is_mask: bool = False) -> Sequence[Tensorlike]:
+        """Apply `to_range`. A mask that it does not name goes from 0 to 1, and so does an alpha channel."""
+        bounds = self.to_range
+        if isinstance(bounds, Mapping):
+            bounds = bounds.get(name)
+        elif bounds and is_mask:
+            bounds = (0, 1) if values[0].dtype == torch.uint8 else None
+        if bounds is None:
             return values
         if other := next((value.dtype for value in values if value.dtype != torch.uint8), None):
             raise SampleError(f"to_range needs uint8, and {name!r} is {other}. Use normalize.", kind="dtype")
-        low, high = self.to_range
-        shift, divisor = torch.tensor([-low * 255, 255], dtype=torch.float64, device="cpu").div(high - low).float()
-        terms = shift, divisor, 1.0
+        ranges = torch.tensor([bounds] * 3 + [(0, 1)], dtype=torch.float64, device="cpu")
+        low, high = ranges.T.reshape(2, 4, 1, 1) if values[0].shape[-3] == 4 else ranges[0]
+        terms = (-low * 255).div(high - low).float(), torch.full_like(low, 255).div(high - low).float(), 1.0
         return [Affine(value, terms, torch.float32) for value in values]
 
     def write_report(self, rows: Rows, reports: Sequence[FramingReport]) -> None:

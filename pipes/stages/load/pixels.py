@@ -1,6 +1,6 @@
-"""Stages that decode, resize and flip images, as uint8 RGB with the channels before the height."""
+"""Stages that decode, resize and flip images, as uint8 with the channels before the height."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -10,28 +10,42 @@ from ...core.arguments import as_list
 from ...core.optional import skips_absent_files
 from ...core.rows import Rows, channel_dim
 from ...core.stage import Declaration, Fields, RowsStage
-from ...formats.image import image_size, read_image
+from ...errors import SampleError
+from ...formats.image import Channels, image_size, read_image
 from ...formats.pixels import ResizeSpec, resize, to_rgb
 from ...storage import File
 from ...tensors.computed import Constant
 from ...tensors.lazy import Tensorlike
-from .framing import Crop, Framed, Framing, FramingReport, ReportFields, ResizeMode, SizeOrColumns, as_flip, flips_in
+from .framing import (
+    Crop,
+    Framed,
+    Framing,
+    FramingReport,
+    Range,
+    ReportFields,
+    ResizeMode,
+    SizeOrColumns,
+    as_flip,
+    flips_in,
+)
 
 
 @dataclass(frozen=True)
 class Resize(Framed):
-    """Scale, crop and mirror pixels [..., 3, H, W], by antialiased bicubic (Pillow's, for uint8).
+    """Scale, crop and mirror pixels [..., C, H, W], by antialiased bicubic (Pillow's, for uint8).
 
-        pipe.resize(["image", "depth"], 512, crop="random", flip=0.5)
+        pipe.resize(["image", "mask"], 512, crop="random", flip=0.5, to_range=(-1, 1))
 
     Args:
-        fields: the fields that get the same crop and flip
+        fields: the fields that get the same crop and flip, with 3, 4 or 1 channels. Beside a field with colours, one
+            with a single channel is a mask, which must have that field's proportions.
         size: a side, (height, width), or a list of those pairs, of which the nearest in aspect ratio is taken. It may
             also name two columns, or one that ends with a height and a width, as the shape from `probe` does.
         mode: "cover" keeps the aspect ratio and crops the excess; "stretch" scales each side separately
         crop: the position of the crop, "center" or "random"
         flip: the probability of swapping left and right, or a column of true and false, as `variants` makes
-        to_range: the values of black and white, such as (-1, 1), to turn uint8 into float32
+        to_range: the values of black and white, such as (-1, 1), to turn uint8 into float32. Masks and alpha channels
+            then go from 0 to 1. A mapping gives each field that it names a range of its own.
         report: a field for a dict of what was done to the first field: `original_size` and `size` as (height, width),
             the crop's `offset` as (top, left) in the scaled and mirrored picture, and `flipped`. A mapping such as
             `{"crop_top_lefts": "offset"}` makes a field of each item instead.
@@ -43,7 +57,7 @@ class Resize(Framed):
     _: KW_ONLY
     crop: Crop = "center"
     flip: float | str = 0.0
-    to_range: tuple[float, float] | None = None
+    to_range: Range | Mapping[str, Range | None] | None = None
     report: ReportFields = None
 
     def declare(self) -> Declaration:
@@ -55,15 +69,33 @@ class Resize(Framed):
 
     def run(self, rows: Rows) -> None:
         framings, reports = self.framings(rows), list[FramingReport]()
-        for name in rows.require_names(as_list(self.fields)):
-            values = []
-            for framing, given in zip(framings, rows.loaded(rows.tensors(name)), strict=True):
-                pixels = resize(given, framing.fit)  # type: ignore[arg-type]
+        columns = {name: rows.tensors(name) for name in rows.require_names(as_list(self.fields))}
+        for name in self.to_range if isinstance(self.to_range, Mapping) else ():
+            self.require(name in columns, f"to_range names {name!r}, which is not among the fields")
+        pictures = next((values for values in columns.values() if tuple(values[0].shape[-3:-2]) != (1,)), None)
+        for name, column in columns.items():
+            values, is_mask = [], pictures is not None and tuple(column[0].shape[-3:-2]) == (1,)
+            for framing, given, picture in zip(framings, rows.loaded(column), pictures or column, strict=True):
+                fit: Any = framing.fit
+                pixels = resize(given, _fit_like(fit, picture, given, name) if is_mask else fit)  # type: ignore[arg-type]
                 values.append(pixels.flip(-1) if framing.flipped else pixels)
                 if self.report and len(reports) < len(rows):
                     reports.append(framing.describe(given.shape[-2:], pixels))
-            rows[name] = self.scale_to_range(name, values)
+            rows[name] = self.scale_to_range(name, values, is_mask)
         self.write_report(rows, reports)
+
+
+def _fit_like(fit: ResizeSpec, picture: Tensorlike, mask: Tensorlike, name: str) -> ResizeSpec:
+    """Return how to resize a mask so that it covers what it covered of `picture`. It may be stored at another scale."""
+    (height, width), (mask_height, mask_width) = picture.shape[-2:], mask.shape[-2:]
+    rounding = max(height, width, mask_height, mask_width)  # either may have been rounded by a pixel
+    if fit.crop and abs(height * mask_width - width * mask_height) > max(rounding, 0.02 * height * mask_width):
+        raise SampleError(
+            f"{name!r} is {mask_height} high and {mask_width} wide, but its picture is {height} high and {width} wide, "
+            "so one crop cannot fit both. Save the mask in the picture's proportions and orientation.",
+            kind="shape",
+        )
+    return replace(fit, sizes=(fit.target(height, width),), like=(height, width))
 
 
 @dataclass(frozen=True)
@@ -173,8 +205,8 @@ class DecodeStage(Framed):
         self.write_report(rows, reports)
 
 
-def blank_pixels(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None) -> Constant:
-    return Constant(0, (*leading, 3, *(fit.target(*size) if fit else size)), torch.uint8)
+def blank_pixels(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None, channels: int = 3) -> Constant:
+    return Constant(0, (*leading, channels, *(fit.target(*size) if fit else size)), torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -182,6 +214,7 @@ class LoadImage(DecodeStage):
     """Decode an image as a viewer shows it, as uint8 [3, H, W], and bring it to a size.
 
         pipe.load_image("path", to="image", size=512, crop="random", to_range=(-1, 1))
+        pipe.load_image("mask", channels="L")
 
     Args:
         field: the field with the image's path or bytes
@@ -191,11 +224,20 @@ class LoadImage(DecodeStage):
             channel, which shows the colours that are stored under clear pixels.
         icc: convert to sRGB from the file's ICC profile, or from the wide gamut that it is tagged with
         tone_map: convert HDR (HLG or PQ) to SDR. False gives the stored signal, which looks washed out.
+        channels: "RGB"; "RGBA" for the stored colours and the alpha channel, which is opaque if the file has none; "A"
+            for that alone; or "L" for a mask's stored grey levels, which are 0 where it is clear unless `background`
+            is None. To crop and flip a mask with its image, load both without a size, and give both to one `resize`.
     """
+
+    _: KW_ONLY
+    channels: Channels = "RGB"
 
     def decode(self, file: File, fit: ResizeSpec | None, args: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
         if blank:
             size = image_size(file)
-            return blank_pixels((), size, fit), {"original_size": size}
-        pixels = read_image(file, fit, icc=self.icc, tone_map=self.tone_map, background=to_rgb(self.background))
+            return blank_pixels((), size, fit, len(self.channels)), {"original_size": size}
+        background = to_rgb(self.background)
+        pixels = read_image(
+            file, fit, icc=self.icc, tone_map=self.tone_map, background=background, channels=self.channels
+        )
         return pixels, {"original_size": image_size(file)} if self.report else {}

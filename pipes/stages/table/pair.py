@@ -1,5 +1,6 @@
 """The `pair` stage finds each sample's sidecar file."""
 
+import dataclasses
 import fnmatch
 import glob
 import json
@@ -57,6 +58,7 @@ class Pair(TableStage):
             error. Without a pattern, it does that for a `field` that holds a list of names.
         optional: let some samples lack the sidecar. Loading gives None present, which `fill_missing` replaces. It is an
             error if no sample has one.
+        hint: a sentence to add to the error for a missing sidecar, such as a recipe's way to do without it
     """
 
     field: Fields
@@ -69,6 +71,7 @@ class Pair(TableStage):
     pattern: str | None = None
     every: bool = False
     optional: bool = False
+    hint: str = dataclasses.field(default="", repr=False)
 
     adds_columns_only = True
     is_repeatable = True
@@ -168,7 +171,9 @@ class Pair(TableStage):
             return table.with_column(to, pc.if_else(pa.array(absent), pa.scalar(None, TEXT), names), root)
         what = self.to if self.to.endswith("file") else f"{self.to} file"
         fix = "Add it, or correct the root or the extensions (`strip` is the old one, `suffix` the new)"
-        paired = context.handle_missing(table, absent, what, self.missing, file, fails_later=True, if_all=fix)
+        paired = context.handle_missing(
+            table, absent, what, self.missing, file, fails_later=True, if_all=fix, hint=self.hint
+        )
         return paired.with_column(to, names, root)
 
     def _pair_lists(self, table: Table, context: TableContext, field: str) -> tuple[Table, list[str]]:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ...core.arguments import as_list
+from ...core.arguments import as_list, call
+from ...core.aspect_buckets import aspect_buckets
 from ...core.columns import typed_column
 from ...core.context import TableContext
 from ...core.names import Keys, find_key, matching, select_keys
@@ -18,6 +19,7 @@ from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table, rows_where
 from ...errors import SampleError
 from ...formats.built_in import Video
+from ...formats.pixels import ResizeSpec
 from ...formats.registry import Format, UnknownFormat, call_with_format, format_named, with_declared_size
 from ...formats.signature import formats_signature
 from ...formats.video import video_timing
@@ -47,7 +49,8 @@ class Probe(TableStage):
         field: the column with the file's path
         key: the tensor, where a file has several
         to: the column for the shape. A list of names gives each size a column.
-        size: a list of (height, width), of which the nearest replaces the file's size, as `resize` picks it
+        size: a list of (height, width), of which the nearest replaces the file's size, as `resize` picks it.
+            `lp.aspect_buckets` makes such a list; in YAML, give its arguments, as in `{resolution: 1024}`.
         allow_pickle: as for `load_torch`
         columns: stored values to add in place of the shape: names, globs or a mapping, like the `keys` of `load_torch`.
             One name takes all of a file that has no keys, such as a caption. A clip has frames, height, width, fps and
@@ -57,13 +60,15 @@ class Probe(TableStage):
             such as "4x8,4x16"
         fps: count a clip's frames at this rate, as `decode_frames` does
         square_pixels: as for `decode_frames`
+        upscale: False gives a picture that is smaller than the nearest `size` a size of its own: each side that is too
+            short is rounded down to a multiple of the step that all sizes share (of at most 64, if that is above 128)
     """
 
     field: str
     key: str | None = None
     _: KW_ONLY
     to: Fields = "shape"
-    size: Size | None = None
+    size: Size | Mapping[str, Any] | None = None
     allow_pickle: bool = False
     columns: Keys = None
     format: str | None = None
@@ -71,6 +76,7 @@ class Probe(TableStage):
     every: bool = False
     fps: float | None = None
     square_pixels: bool = True
+    upscale: bool = True
 
     adds_columns_only = True
 
@@ -83,9 +89,15 @@ class Probe(TableStage):
         self.require(
             not self.every or (self.key and not self.size and isinstance(self.to, str)), "every takes key and one `to`"
         )
-        resize_spec_for(self.size, "cover")
+        if isinstance(self.size, Mapping):
+            object.__setattr__(self, "size", call(aspect_buckets, "size", (), self.size))
+        self.require(self._fit or self.upscale, "upscale=False needs a size")
         if self.format is not None:
             format_named(self.format)
+
+    @cached_property
+    def _fit(self) -> ResizeSpec | None:
+        return resize_spec_for(self.size, "cover")  # type: ignore[arg-type]
 
     def declare(self) -> Declaration:
         # No `reads`: it is allowed after the stage that loads its field.
@@ -111,8 +123,8 @@ class Probe(TableStage):
         shape_errors: dict[int, SampleError] = {}  # by slot
         if self.columns is None and columns and not self.every:
             columns = self._from_shapes(columns["shape"], shape_errors)
-        elif columns and (fit := resize_spec_for(self.size, "cover")):
-            sizes = [h and w and fit.target(h, w) for h, w in zip(columns["height"], columns["width"], strict=True)]
+        elif columns and self._fit:
+            sizes = self._in_buckets(list(zip(columns["height"], columns["width"], strict=True)), shape_errors)
             columns |= {name: [size and size[dim] for size in sizes] for dim, name in enumerate(["height", "width"])}
         file_errors = {code: error for code, (_, error) in results.items() if error}
         is_bad = np.isin(slots, list(shape_errors)) | np.isin(codes, list(file_errors))
@@ -130,18 +142,27 @@ class Probe(TableStage):
         return table
 
     def _from_shapes(self, shapes: list[Any], shape_errors: dict[int, SampleError]) -> Cells:
-        fit = resize_spec_for(self.size, "cover")
         for slot, shape in enumerate(shapes):
             if shape is None:
                 continue
-            if (fit and len(shape) < 2) or not (isinstance(self.to, str) or len(shape) == len(self.to)):
+            if (self._fit and len(shape) < 2) or not (isinstance(self.to, str) or len(shape) == len(self.to)):
                 shape_errors[slot] = SampleError(f"its shape {shape} does not fit {self.describe()}.", kind="shape")
                 shapes[slot] = None
-            elif fit:
-                shapes[slot] = [*shape[:-2], *fit.target(*shape[-2:])]
+        shapes = self._in_buckets(shapes, shape_errors) if self._fit else shapes
         if isinstance(self.to, str):
             return {self.to: shapes}
         return {name: [shape and shape[dim] for shape in shapes] for dim, name in enumerate(self.to)}
+
+    def _in_buckets(self, shapes: list[Any], shape_errors: dict[int, SampleError]) -> list[Any]:
+        """Replace the height and width at the end of each shape by those of its bucket."""
+        assert self._fit is not None
+        target = cache(self._fit.target if self.upscale else self._fit.target_within)
+        found = [[*shape[:-2], *target(*shape[-2:])] if shape and all(shape[-2:]) else shape for shape in shapes]
+        for slot, shape in enumerate(found):
+            if shape and 0 in shape[-2:]:
+                cause = f"its size {list(shapes[slot][-2:])} is too small for any bucket. Leave it out, or upscale it."
+                shape_errors[slot], found[slot] = SampleError(cause, kind="shape"), None
+        return found
 
     def _probe(self, table: Table, context: TableContext, names: list[str | None]) -> list[ProbeResult]:
         """Return the cells of each file, from the cache if the file has not changed."""
