@@ -13,6 +13,8 @@ LAYERS = [
     *["cli", "__main__"],
 ]
 
+VIDEO_TRAINERS = ["automodel", "configured", "fastvideo", "ltx"]  # integrations that build a loader, so they come last
+
 
 def imports(path):
     """(module within latentpipes, name) for each import of our own code, inside functions too."""
@@ -31,7 +33,10 @@ def test_imports_point_down(layer):
     paths = [*(ROOT / "pipes").glob(f"{layer}.py"), *(ROOT / "pipes" / layer).rglob("*.py")]
     assert paths
     for path in paths:
+        if layer == "integrations" and path.stem in VIDEO_TRAINERS:
+            continue
         for module, name in imports(path):
+            assert module[:2] not in (["integrations", x] for x in VIDEO_TRAINERS), f"{path} imports {module}"
             target = module[0] if module else name
             assert target in [*LAYERS[: LAYERS.index(layer) + 1], "__version__"], f"{path} imports {target}"
 

@@ -40,20 +40,22 @@ def load_pipe(source: Config, /, *, trust_remote_code: bool = False, **overrides
     return load_parts(source, overrides, trust_remote_code)[0]
 
 
-def load_parts(source: Config, overrides: Mapping[str, Any], consent: Any) -> tuple[Pipe, dict[str, Any]]:
+def load_parts(
+    source: Config, overrides: Mapping[str, Any], consent: Any, defaults: Mapping[str, Any] | None = None
+) -> tuple[Pipe, dict[str, Any]]:
     """Return the pipe and the Loader's options. `consent` is the user's `trust_remote_code`."""
     if isinstance(source, Mapping):
         content: Any = OmegaConf.to_container(source, resolve=True) if isinstance(source, DictConfig) else source
-        return build({**content, **overrides})
+        return build({**content, **overrides}, defaults=defaults)
     if callable(source) or not is_yaml_path(source):
-        return build({**overrides, "recipe": source})
+        return build({**overrides, "recipe": source}, defaults=defaults)
     content, is_trusted = yaml_file.read(source), remote.is_trusted(source, consent)
     with within(paths.redact(os.fspath(source))):
         if not is_trusted:
             remote.check_interpolations(content, overrides)
         config = yaml_file.resolve(content, overrides)
         with distrusting(None if is_trusted else remote.untrusted_file(source, config, overrides)):
-            return build(config, variables=yaml_file.variables(content))
+            return build(config, variables=yaml_file.variables(content), defaults=defaults)
 
 
 def pipe_and_options(
@@ -83,11 +85,15 @@ def within(where: str) -> Iterator[None]:
 
 
 def build(
-    config: Mapping[str, Any], is_source: bool = False, variables: Collection[str] = ()
+    config: Mapping[str, Any],
+    is_source: bool = False,
+    variables: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
 ) -> tuple[Pipe, dict[str, Any]]:
     """Return the pipe and the Loader's options for a resolved config.
 
     `is_source` builds one source of a mix. Keys in `variables` serve `${...}`, and need not be options.
+    `defaults` are for the options and the recipe's params that the config leaves out.
     """
     config = {str(key): value for key, value in config.items() if key != "precompute"}  # only that command reads it
     if remote.CONSENT in config:
@@ -105,6 +111,7 @@ def build(
     declared = inspect.signature(recipe.function).parameters if recipe else {}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     common = SOURCE_OPTIONS if is_source else PIPE_OPTIONS + LOADER_OPTIONS
+    config = {key: value for key, value in (defaults or {}).items() if key in declared or key in common} | config
     params = {key: config.pop(key) for key in list(config) if key in declared or key not in common}
     params = {key: value for key, value in params.items() if key in declared or key not in variables}
     for key in params:
