@@ -62,7 +62,7 @@ def cogvideox_cache(
         pipe.derive("stem", field="video", stem=True)
         .derive("__group__", field="video", pattern=SOURCE_VIDEO)
         .derive("hash", field="prompt", hash="sha256")
-        .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent")
+        .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent", owner="video")
         .pair(hashes, root=root / "cache/prompt_embeddings", suffix=".safetensors", to="embedding")
     )
     if images := images or image_column is not None:

@@ -17,13 +17,16 @@ def diffsynth_cache(
 ) -> Pipe:
     """The output of DiffSynth-Studio's task `sft:data_process`, in buckets by the latent's shape.
 
+    Compared with modelscope/DiffSynth-Studio at fed7b18.
+
     Layout:
         <rank>/<n>.pth  a tuple of three dicts: the shared inputs (input_latents [1, C, F, H, W], ...), the
             positive ones (context [1, L, D], ...) and the negative ones
 
     Batch:
         the shared and positive inputs, without rand_device (the device of the run that cached them): tensors
-        joined on their first dimension, numbers as tensors, and others as lists
+        joined on their first dimension, numbers as tensors, and others as lists. Qwen-Image's prompt_emb is padded
+        on the right, with prompt_emb_mask.
 
     Params:
         data_dir: the task's output_path
@@ -43,7 +46,8 @@ def diffsynth_cache(
         pipe = pipe.probe("cache_file", f"0.{bucket_key}", allow_pickle=allow_pickle).batch(by="shape")
     pipe = pipe.select("cache_file").load_torch("cache_file", ["0.*", "1.*"], allow_pickle=allow_pickle)
     pipe = pipe.check_finite(["*latent*", "[y]"], automatic=True)  # globs, as the inputs differ from model to model
-    return pipe.drop(["cache_file", "rand_device*"]).select(*keys or ["*"]).collate_as("cat")
+    pipe = pipe.drop(["cache_file", "rand_device*"]).select(*keys or ["*"]).collate_as("cat")
+    return pipe.collate_as({"prompt_em[b]": "pad"}, pad_dim=1, pad_cat=True)
 
 
 def _only_sample(batch: Sample) -> Any:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Literal
 
 import pyarrow as pa
 
@@ -9,13 +10,15 @@ from ._common import Path, Patterns
 def fastvideo_parquet(
     data_dir: Path,
     tensors: Sequence[str] | None = None,
-    text_padding_length: int | None = 512,
+    text_padding_length: int | Literal["auto"] | None = "auto",
     cfg_rate: float = 0.0,
     bucket_by: str | Sequence[str] | None = "vae_latent_shape",
     trainer_keys: bool = False,
     ignore: Patterns = (),
 ) -> Pipe:
     """The Parquet files that FastVideo's preprocessing writes, in buckets by the latent's shape.
+
+    Compared with hao-ai-lab/FastVideo at 2f3d407.
 
     Layout:
         **/worker_<n>/data_chunk_<n>.parquet  for each tensor <name>_bytes, <name>_shape and <name>_dtype: vae_latent
@@ -27,19 +30,22 @@ def fastvideo_parquet(
     Params:
         data_dir: any folder above the files
         tensors: the names of the tensors to load; by default all
-        text_padding_length: text_embedding is padded or cut to this; null for data without text
+        text_padding_length: the model's length, to which text_embedding is padded or cut, such as 256 for Llama; auto
+            pads to a multiple of 512 and cuts nothing; null is for data without text
         cfg_rate: the chance that a sample's text_embedding is zeros, drawn anew each epoch
         bucket_by: the columns that are equal within a batch; null for no buckets
         trainer_keys: add text_attention_mask, info_list and caption_text, which FastVideo's trainers read; the pipe
             then ends with batches
         ignore: names or globs of the files and folders in data_dir to leave out
     """
-    pipe = parquet_rows(data_dir).account_for(data_dir, ignore, raw=False)
+    pipe = parquet_rows(data_dir).account_for(data_dir, ignore, unneeded=["_*", "*/_*"], raw=False)  # as pyarrow skips
     pipe = pipe.load_columns(columns=tensors).drop(["shard", "row", "*_shape", "*_dtype"])
     pipe = pipe.check_finite("*latent*", automatic=True)
     if cfg_rate:
         pipe = pipe.dropout("text_embedding", cfg_rate)
-    if text_padding_length is not None:
+    if text_padding_length == "auto":
+        pipe = pipe.collate_as({"text_embedding": "pad"}, pad_multiple=512)
+    elif text_padding_length is not None:
         pipe = pipe.collate_as({"text_embedding": "pad"}, pad_to=text_padding_length, truncate=True)
     if bucket_by is not None:
         pipe = pipe.batch(by=bucket_by)

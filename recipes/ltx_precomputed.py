@@ -1,59 +1,146 @@
-from .. import LayoutPattern, Location, Pipe, SampleWriter, list_files, register_recipe
+from collections.abc import Mapping
+from typing import Any
+
+from .. import LayoutPattern, Location, Pipe, RecipeError, Sample, SampleWriter, list_files, register_recipe
 from ._common import SOURCE_VIDEO, Path, Patterns
 
 _SIZES = ["num_frames", "height", "width"]
-_TEXT = ["prompt_embeds", "prompt_attention_mask"]
+_TEXT = ["*prompt_embeds", "prompt_attention_mask"]
+_FIELDS = {  # the folders that are read if they exist, each with its field in the batch
+    "audio_latents": "audio_latents",
+    "audio_masks": "audio_mask",
+    "reference_audio_latents": "ref_audio_latents",
+    "video_masks": "video_mask",
+}
 
 
 def ltx_precomputed(
-    data_dir: Path, references: Path | None = None, trainer_keys: bool = False, ignore: Patterns = ()
+    data_dir: Path,
+    references: Path | None = None,
+    trainer_keys: bool | Mapping[str, str] = False,
+    audio: bool | None = None,
+    mix_fps: bool = False,
+    ignore: Patterns = (),
 ) -> Pipe:
-    """The latents and prompt embeddings of LTX-Video-Trainer, in buckets by their frames, height and width.
+    """The caches of LTX-2's trainer and of LTX-Video-Trainer, in buckets by their sizes, rate and length of sound.
+
+    Compared with Lightricks/LTX-2 at 400fd31.
 
     Layout:
-        .precomputed/latents/<path>.pt     latents [tokens, 128], num_frames, height, width, fps
-        .precomputed/conditions/<path>.pt  prompt_embeds [L, D], prompt_attention_mask [L]
+        .precomputed/latents/<path>.pt     latents [128, F, H, W] or [tokens, 128], num_frames, height, width, fps
+        .precomputed/conditions/<path>.pt  video_prompt_embeds and audio_prompt_embeds, or prompt_embeds [L, D];
+                                           prompt_attention_mask [L]. LTX-2 pads them on the left.
+        audio_latents/<path>.pt            optional: latents [8, T, 16]; a clip without sound has no file
+        video_masks/, audio_masks/         optional: mask [F, H, W] and [T]
+        reference_latents/, reference_audio_latents/  optional: as latents/ and audio_latents/
         or, in older caches, latents/latent_<n>.pt and conditions/condition_<n>.pt
 
     Batch:
-        those keys; fps is 24 where a file has none, as in the trainer; if asked, ref_latents [B, tokens, 128]
+        the keys of latents/ and conditions/; fps is 24 where a file has none, as in the trainer; where their folders
+        exist, audio_latents, audio_mask, ref_audio_latents and video_mask; if asked, ref_latents. With sound there is
+        has_audio [B]. Clips without any are in batches of their own, whose audio fields have the length T = 0.
 
     Params:
         data_dir: the folder .precomputed, or the one that holds it
         references: the folder beside latents/ that has the reference videos of an IC-LoRA, such as reference_latents
-        trainer_keys: nest them in the dicts latents, conditions and ref_latents, as the trainer reads them
-        ignore: names or globs of the files and folders in data_dir to leave out
+        trainer_keys: give a dict for each folder, as the trainers read them: latents, conditions, ref_latents,
+            audio_latents and so on. Every clip then needs a file in each. With a mapping from folders to keys, such as
+            LTX-2's get_data_sources() returns, exactly those are read, tokens become [128, F, H, W], and the pipe
+            ends with batches.
+        audio: true if every clip must have sound, so that missing=drop leaves out the others; false to read none
+        mix_fps: let clips of different rates share a batch
+        ignore: names or globs of the files and folders in .precomputed to leave out
     """
     root = Location(data_dir)
-    root = root / ".precomputed" if (root / ".precomputed").is_dir() else root
+    root = Location(root / ".precomputed" if (root / ".precomputed").is_dir() else root, ignore)
+    if isinstance(trainer_keys, Mapping):
+        return _by_folder(root, trainer_keys, mix_fps, ignore)
+    fields = {
+        x: field for x, field in _FIELDS.items() if (root / x).is_dir() and (audio is not False or "audio" not in x)
+    }
+    fields |= {"audio_latents": "audio_latents"} if audio else {}
+    fields |= {} if references is None else {str(references): "ref_latents"}
+    optional = ["audio_latents", "audio_masks"] if "audio_latents" in fields and not (audio or trainer_keys) else []
+    pipe = _paired(root, "latents", "conditions", fields, optional)
+    pipe = pipe.account_for(root, ignore, unneeded=["conditions", "reference_latents", *_FIELDS, *fields], raw=False)
+    shapes = [f"{field}_shape" for field in fields.values()]
     pipe = (
-        list_files(root / "latents", "*.pt", to="latent_file")
-        .derive("__group__", field="latent_file", pattern=SOURCE_VIDEO)
-        .derive("number", field="latent_file", pattern=r"(?:^|/)latent_([^/]*)$|$")
-        .derive("old_name", template="condition_{number}")
-        .pair(["latent_file", "old_name"], root=root / "conditions", to="text_file")
-    )
-    extra = [] if references is None else ["ref_latents"]
-    if references is not None:
-        pipe = pipe.pair("latent_file", root=root / references, to="ref_file")
-        pipe = pipe.probe("ref_file", "latents", to="ref_shape").load_torch("ref_file", {"ref_latents": "latents"})
-    pipe = (
-        pipe.account_for(root, ignore, unneeded=["conditions", "reference_latents", str(references)], raw=False)
-        .probe("latent_file", columns=_SIZES)  # portrait and landscape have equally many tokens
-        .batch(by=_SIZES + ["ref_shape"] * len(extra))
+        _with_sizes(pipe, mix_fps)
+        .batch(by=[*_SIZES, *shapes])
         .load_torch("latent_file", ["latents", "fps*"])
         .load_torch("text_file", _TEXT)
-        .check_finite(["latents", *extra], automatic=True)
         .fill_missing("fps", 24.0)
     )
     video = ["latents", *_SIZES, "fps"]
-    if not trainer_keys:
-        return pipe.select(*video, *_TEXT, *extra)
-    return pipe.select(
-        latents={key: key for key in video},
-        conditions={key: key for key in _TEXT},
-        **{name: {"latents": name} for name in extra},
+    if trainer_keys:
+        for field in fields.values():
+            pipe = pipe.load_torch(f"{field}_file", to=field)
+        keys = {"ref_latents" if field == "ref_latents" else folder: field for folder, field in fields.items()}
+        pipe = pipe.check_finite("*latents", automatic=True)
+        return pipe.select(latents={key: key for key in video}, conditions={key: key for key in _TEXT}, **keys)
+    for field in fields.values():
+        pipe = pipe.load_torch(f"{field}_file", {field: "mask" if field.endswith("mask") else "latents"})
+    pipe = pipe.check_finite("*latents", automatic=True)
+    if "audio_latents" in fields:
+        pipe = pipe.derive("has_audio", field="audio_latents_file", fn=bool)
+    for folder in set(optional) & set(fields):
+        pipe = pipe.fill_missing(fields[folder], 0, like="latents", shape=[8, 0, 16] if "latents" in folder else [0])
+    return pipe.select(*video, *_TEXT, *fields.values(), *["has_audio"] * ("audio_latents" in fields))
+
+
+def _paired(root: Location, main: str, text: str | None, fields: Mapping[str, str], optional: list[str]) -> Pipe:
+    """List the folder `main`, and add each sample's file in the other folders, with the shape of its tensor."""
+    pipe = list_files(root / main, "*.pt", to="latent_file")
+    pipe = pipe.derive("__group__", field="latent_file", pattern=SOURCE_VIDEO)
+    if text is not None:
+        pipe = pipe.derive("number", field="latent_file", pattern=r"(?:^|/)latent_([^/]*)$|$")
+        pipe = pipe.derive("old_name", template="condition_{number}")
+        pipe = pipe.pair(["latent_file", "old_name"], root=root / text, to="text_file", owner="latent_file")
+    for folder, field in fields.items():
+        pipe = pipe.pair("latent_file", root=root / folder, to=f"{field}_file", optional=folder in optional)
+        pipe = pipe.probe(f"{field}_file", to=f"{field}_shape")
+    return pipe
+
+
+def _with_sizes(pipe: Pipe, mix_fps: bool) -> Pipe:
+    pipe = pipe.probe("latent_file", columns=[*_SIZES, "fps*"])  # portrait and landscape have equally many tokens
+    return pipe if mix_fps else pipe.derive("rate", fn=_rate).batch(apart="rate")
+
+
+def _rate(row: Sample) -> str:
+    return f"{row.get('fps') or 24:g}"
+
+
+def _by_folder(root: Location, keys: Mapping[str, str], mix_fps: bool, ignore: Patterns) -> Pipe:
+    """Return the batches that LTX-2's `PrecomputedDataset` gives for the data sources `keys`."""
+    text = next((folder for folder, key in keys.items() if key == "conditions"), None)
+    others = {folder: key for folder, key in keys.items() if folder != text}
+    if not others:
+        raise RecipeError(f"ltx_precomputed: trainer_keys names no folder of latents, only {list(keys)}.")
+    video = next((folder for folder, key in others.items() if key in ("latents", "video_latents")), None)
+    main = video or next(iter(others))
+    key = others.pop(main)
+    pipe = _paired(root, main, text, others, []).account_for(root, ignore, unneeded="*")
+    pipe = _with_sizes(pipe, mix_fps) if video else pipe
+    pipe = pipe.probe("latent_file").batch(
+        by=[*_SIZES * bool(video), "shape", *(f"{x}_shape" for x in others.values())]
     )
+    files = {key: "latent_file", **{x: f"{x}_file" for x in others.values()}} | (
+        {"conditions": "text_file"} if text else {}
+    )
+    for name, file in files.items():
+        pipe = pipe.load_torch(file, to=name)
+    pipe = pipe.check_finite([name for name in files if name != "conditions"], automatic=True)
+    return pipe.select(*files).collate().map(_as_grids, in_workers=True)
+
+
+def _as_grids(batch: dict[str, dict[str, Any]]) -> Sample:
+    """Turn latents that are stored as tokens, [B, F * H * W, C], into [B, C, F, H, W]."""
+    for part in batch.values():
+        if "height" in part and part["latents"].dim() == 3:
+            grid = [int(part[size][0]) for size in _SIZES]
+            part["latents"] = part["latents"].transpose(1, 2).unflatten(2, grid).contiguous()
+    return batch
 
 
 def _write_sample_data(writer: SampleWriter) -> None:
@@ -69,7 +156,7 @@ def _write_sample_data(writer: SampleWriter) -> None:
 
 
 _LAYOUTS = [
-    LayoutPattern(r"\.precomputed/(latents|conditions)/.*\.pt"),
+    LayoutPattern(r"\.precomputed/(latents|conditions|audio_latents)/.*\.pt"),
     LayoutPattern(r"latents/.*\.pt", keys=["latents", *_SIZES]),
 ]
 register_recipe(ltx_precomputed, layouts=_LAYOUTS, sample_data=_write_sample_data)

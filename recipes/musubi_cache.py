@@ -17,12 +17,15 @@ def musubi_cache(
 ) -> Pipe:
     """The latent and text-encoder caches of Musubi Tuner, in buckets by the shapes of the latent and its controls.
 
+    Compared with kohya-ss/musubi-tuner at 30c658c.
+
     Layout:
         <stem>[_<pos>-<frames>[-<section>]]_<WWWW>x<HHHH>_<arch>.safetensors  latents_<F>x<H>x<W>_<dtype>, ...
         <stem>_<arch>_te.safetensors                                          such as varlen_t5_<dtype>
 
     Batch:
-        every key, without varlen_, shape and dtype; the varlen fields as lists
+        every key, without varlen_, shape and dtype; the varlen fields as lists. Kandinsky 5's text_embeds and
+        attention_mask are padded on the right.
 
     Params:
         data_dir: the cache's folder
@@ -60,6 +63,7 @@ def musubi_cache(
         .rename(rf"(_\d+(x\d+)+)?{_DTYPE}")
         .collate_as({"varlen_*": "list"})
         .rename("^varlen_")
+        .collate_as({"text_embed[s]": "pad", "attention_mas[k]": "pad"})  # globs, as only Kandinsky 5 has them
     )
     return pipe.collate().map(_with_timesteps, in_workers=True) if trainer_keys else pipe
 

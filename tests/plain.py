@@ -235,6 +235,30 @@ class LtxPrecomputed(Plain):
         return video | text
 
 
+class AutomodelCache(Plain):
+    """Samples differ in their frames: pass `batch_sampler=dataset.batches(size)`."""
+
+    def __init__(self, data_dir):
+        root = Path(data_dir)
+        shards = json.loads((root / "metadata.json").read_text())["shards"]
+        records = [record for shard in shards for record in json.loads((root / shard).read_text())]
+        self.items = [root.joinpath(*Path(record["cache_file"]).parts[-2:]) for record in records]
+
+    def batches(self, size):
+        buckets = {}
+        for row, sample in enumerate(self):
+            buckets.setdefault(sample["video_latents"].shape, []).append(row)
+        return [rows[start : start + size] for rows in buckets.values() for start in range(0, len(rows), size)]
+
+    def __getitem__(self, index):
+        content = torch.load(self.items[index], weights_only=True)
+        return {key: content[key] for key in ("video_latents", "text_embeddings", "prompt")}
+
+    @staticmethod
+    def collate(samples):
+        return {key: (list if key == "prompt" else torch.cat)([x[key] for x in samples]) for key in samples[0]}
+
+
 class DiffsynthCache(Plain):
     def __init__(self, data_dir):
         self.items = sorted(Path(data_dir).rglob("*.pth"))
@@ -441,6 +465,7 @@ class Precomputed(Plain):
 
 
 PLAIN = {
+    "automodel_cache": AutomodelCache,
     "cogvideox_cache": CogvideoxCache,
     "diffsynth_cache": DiffsynthCache,
     "fastvideo_parquet": FastvideoParquet,

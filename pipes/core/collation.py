@@ -19,6 +19,7 @@ class Padding(NamedTuple):
     multiple: int | None = None
     truncate: bool = False
     side: Side = "right"
+    cat: bool = False
 
     def length(self, longest: int, path: str, file: str | None = None) -> int:
         """Return the padded length of a batch whose longest sample has the length `longest`."""

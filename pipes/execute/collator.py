@@ -96,7 +96,7 @@ class Collator:
             if isinstance(collated, _Padded):
                 self.padded_paths.append(inner)
                 batch[name], masks[name] = collated.values, collated.mask
-                if not padding and f"{name}_mask" not in columns:
+                if not inner.endswith("_mask") and f"{name}_mask" not in columns:
                     rule = rule_for(self.dtypes, top or f"{inner}_mask", f"{inner}_mask")
                     batch[f"{name}_mask"] = collated.mask.to(rule.result(torch.bool))
         for name, mask in masks.items():
@@ -222,8 +222,9 @@ class Collator:
         fix = f"Only its dimension {dim} is padded. Give pad_dim, or group equal shapes with batch(by=...)."
         lengths = _lengths(values, path, dim, fix)
         size = how.length(max(lengths), path, source_file(values[lengths.index(max(lengths))]))
-        out = self.allocate((len(values), *shape[:dim], size, *shape[dim + 1 :]), dtype)
-        for whole, length, row in zip(values, lengths, out, strict=True):
+        each = (*shape[:dim], size, *shape[dim + 1 :])
+        out = self.allocate((len(values) * each[0], *each[1:]) if how.cat else (len(values), *each), dtype)
+        for whole, length, row in zip(values, lengths, out.view(len(values), *each), strict=True):
             value = whole if length <= size else narrow(whole, dim, 0, size)
             kept = value.shape[dim]
             part = row.narrow(dim, size - kept if left else 0, kept)

@@ -35,7 +35,9 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "CheckFinite": _stage("check_finite", fields="*", automatic=False),
     "Choose": _stage("choose", "fields to", "weights report"),
     "Collation": _stage("Collation", modes={}, pads={}),
-    "CollateAs": _stage("collate_as", "mode", "pad_to pad_multiple", pad_dim=0, pad_value=0, truncate=False),
+    "CollateAs": _stage(
+        "collate_as", "mode", "pad_to pad_multiple pad_side pad_cat", pad_dim=0, pad_value=0, truncate=False
+    ),
     "DecodeFrames": _stage(
         "decode_frames",
         "field",
@@ -50,7 +52,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
         icc=False,
     ),
     "Drop": _stage("drop", "fields"),
-    "Dropout": _stage("dropout", "fields p", "file keys mask report", value=0),
+    "Dropout": _stage("dropout", "fields p", "file keys mask report", value=0, pad_side="right"),
     "FillMissing": _stage("fill_missing", "fields", "like shape dtype file keys report", value=0),
     "Flip": _stage("flip", "fields", "report", p=0.5, dim=-1),
     "FromKohyaCache": _stage("from_kohya_cache", "sized_keys stride flip alpha_mask"),

@@ -42,7 +42,8 @@ def test_batches_equal_the_plain_loaders(name, form, dataset, tmp_path):
     plain, batches = PLAIN[name](data_dir), list(loader)
     steps = [range(10)[start : start + 3] for start in range(0, 10, 3)]
     if hasattr(plain, "batches"):  # the buckets take turns in another order
-        steps, main = plain.batches(3), "pixel_values" if name == "image_caption" else "latents"
+        steps = plain.batches(3)
+        main = {"image_caption": "pixel_values", "automodel_cache": "video_latents"}.get(name, "latents")
         rank = {float(plain_batch(plain, rows)[main].float().sum()): place for place, rows in enumerate(steps)}
         batches.sort(key=lambda batch: rank[float(batch[main].float().sum())])
     for batch, rows in zip(batches, steps, strict=True):

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
 SMALL = {"image_caption": {"resolution": 32, "bucket_step": 8}, "video_caption": {"num_frames": 2, "resolution": 16}}
 MAIN = {  # the first floating-point field, where it is not `latents`
+    "automodel_cache": "video_latents",
     "cogvideox_cache": "encoded_videos",
     "diffsynth_cache": "input_latents",
     "fastvideo_parquet": "vae_latent",
@@ -31,6 +32,7 @@ MAIN = {  # the first floating-point field, where it is not `latents`
     "webdataset_latents": "npy",
 }
 PAIRED = [
+    "automodel_cache",
     "cogvideox_cache",
     "i2v_flow",
     "image_caption",
@@ -69,7 +71,7 @@ def test_split_and_limit(name, load):
     every = all_keys(load(batch_size=1))
     train, val = (all_keys(load(split=side, val_fraction=0.5, seed=len(side))) for side in ("train", "val"))
     assert train and val and sorted(train + val) == sorted(every) and len(set(every)) == 10
-    in_buckets = name in ("image_caption", "kohya_cache", "ltx_precomputed", "musubi_cache")
+    in_buckets = name in ("automodel_cache", "image_caption", "kohya_cache", "ltx_precomputed", "musubi_cache")
     assert sorted(all_keys(load(limit=3))) == sorted(every if in_buckets else every[:3])[:3]
     assert len(all_keys(load(split="train", val_fraction=0.5, limit=1))) == 1
 

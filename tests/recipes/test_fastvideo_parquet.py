@@ -1,3 +1,4 @@
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -50,3 +51,14 @@ def test_the_keys_of_its_trainers(dataset):
     first = pq.read_table(min(dataset(NAME).rglob("*.parquet"))).to_pylist()[0]
     info = {name: value for name, value in first.items() if not name.startswith(("vae_", "text_"))}
     assert batch["info_list"][0] == info | {"prompt": info["caption"]} and batch["caption_text"] == expected["caption"]
+
+
+def test_long_text_is_cut_only_to_a_length_that_was_given(tmp_path):
+    row = {}
+    for name, array in {"vae_latent": np.zeros((4, 2, 2, 2), "f4"), "text_embedding": np.ones((700, 2), "f4")}.items():
+        row |= {f"{name}_bytes": [array.tobytes()], f"{name}_shape": [array.shape], f"{name}_dtype": ["float32"]}
+    pq.write_table(pa.table(row), tmp_path / "0.parquet")
+    masks = [
+        whole("fastvideo_parquet", tmp_path, **x)["text_embedding_mask"] for x in ({}, {"text_padding_length": 256})
+    ]
+    assert [(mask.shape[1], int(mask.sum())) for mask in masks] == [(1024, 700), (256, 256)]

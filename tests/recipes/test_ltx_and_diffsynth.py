@@ -43,9 +43,72 @@ def test_ltx_s_older_names_and_files_without_fps(tmp_path):
         torch.save(video | ({"fps": 30.0} if n > 1 else {}), tmp_path / f"latents/latent_{n}.pt")
         text = {"prompt_embeds": torch.full((2, 4), n), "prompt_attention_mask": torch.ones(2, dtype=bool)}
         torch.save(text, tmp_path / f"conditions/condition_{n}.pt")
-    batch = whole("ltx_precomputed", tmp_path)
+    assert [x["fps"].tolist() for x in in_order("ltx_precomputed", tmp_path, batch_size=2)] == [[24], [30]]
+    batch = whole("ltx_precomputed", tmp_path, mix_fps=True)
     assert batch["latents"][:, 0, 0].tolist() == batch["prompt_embeds"][:, 0, 0].tolist() == [1, 11]
     assert batch["fps"].tolist() == [24, 30]
+
+
+@pytest.fixture
+def ltx2(tmp_path):
+    """Clip n has the value n everywhere. Clips 2 and 5 are silent, and clip 4 has a longer sound."""
+    for n in range(6):
+        steps, full = 6 if n == 4 else 5, lambda *shape, n=n: torch.full(shape, float(n))
+        video = {"latents": full(8, 2, 2, 3), "num_frames": 2, "height": 2, "width": 3, "fps": 25.0}
+        text = {"video_prompt_embeds": full(3, 4), "audio_prompt_embeds": full(3, 2)}
+        files = {
+            "latents": video,
+            "conditions": text | {"prompt_attention_mask": torch.tensor([0, 1, 1])},
+            "reference_latents": video | {"latents": torch.arange(16.0).view(2, 8) + n, "height": 1, "width": 1},
+            "video_masks": {"mask": full(2, 2, 3)},
+        }
+        if n % 3 != 2:
+            files["audio_latents"] = {"latents": full(8, steps, 16), "num_time_steps": steps, "duration": steps / 25}
+            files["audio_masks"] = {"mask": full(steps)}
+        for folder, content in files.items():
+            (tmp_path / folder).mkdir(exist_ok=True)
+            torch.save(content, tmp_path / folder / f"{n}.pt")
+    return tmp_path
+
+
+def clips_in(batches, field="latents"):
+    return sorted(batch[field].flatten(1)[:, 0].tolist() for batch in batches)
+
+
+@pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
+def test_ltx2_keeps_silent_clips_apart_and_makes_up_no_sound(ltx2):
+    batches = in_order("ltx_precomputed", ltx2, batch_size=6, num_workers=1)
+    assert clips_in(batches) == clips_in(batches, "video_mask") == [[0, 1, 3], [2, 5], [4]]
+    assert clips_in(batches, "audio_prompt_embeds") == clips_in(batches)
+    for batch in batches:
+        count, steps = len(batch["latents"]), {0: 5, 2: 0, 4: 6}[int(batch["latents"].min())]
+        assert (batch["audio_latents"].shape, batch["audio_mask"].shape) == ((count, 8, steps, 16), (count, steps))
+        assert batch["has_audio"].tolist() == [steps > 0] * count
+    assert clips_in([x for x in batches if x["has_audio"].all()], "audio_latents") == [[0, 1, 3], [4]]
+    assert lp.check("ltx_precomputed", data_dir=ltx2, num_workers=0).ok
+    assert not {"audio_latents", "has_audio"} & set(whole("ltx_precomputed", ltx2, audio=False))
+    for options in ({"audio": True}, {"trainer_keys": True}):
+        with pytest.raises(lp.SampleError, match=r"audio_latents/2\.pt"):
+            in_order("ltx_precomputed", ltx2, **options)
+        assert len(in_order("ltx_precomputed", ltx2, missing="drop", **options)) == 4
+
+
+@pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"conditions": "conditions", "latents": "video_latents", "audio_latents": "audio_latents"},
+        {"reference_latents": "ref_latents", "latents": "latents", "conditions": "conditions", "audio_masks": "m"},
+        {"conditions": "conditions", "audio_latents": "audio_latents"},
+    ],
+)
+def test_ltx2_gives_the_data_sources_of_a_strategy(ltx2, keys):
+    samples = [{key: torch.load(ltx2 / folder / f"{n}.pt") for folder, key in keys.items()} for n in (0, 1, 3)]
+    for reference in (sample["ref_latents"] for sample in samples if "ref_latents" in sample):
+        reference["latents"] = reference["latents"].view(2, 1, 1, 8).permute(3, 0, 1, 2)
+    batches = in_order("ltx_precomputed", ltx2, batch_size=6, trainer_keys=keys, missing="drop")
+    assert len(batches) == 2
+    assert_same(max(batches, key=lambda x: len(x["conditions"]["video_prompt_embeds"])), default_collate(samples))
 
 
 def test_ltx_s_tokens_are_measured_and_shown_by_channel(dataset):
@@ -54,6 +117,19 @@ def test_ltx_s_tokens_are_measured_and_shown_by_channel(dataset):
     assert not report.problems and [(len(stats.mean), stats.samples) for stats in report.stats] == [(128, 10)]
     (card,), _ = cards_of(pipe.take(1), {}, 0, 0, 1)
     assert [strip.shape for strip in card.strips.values()] == [(3, 8, 12, 3)]
+
+
+def test_diffsynth_pads_the_text_of_qwen_image(tmp_path):
+    for n in (2, 3):
+        text = {"prompt_emb": torch.ones(1, n, 1), "prompt_emb_mask": torch.ones(1, n, dtype=torch.int64)}
+        torch.save(({"input_latents": torch.zeros(1, 4, 2, 2)}, text, {}), tmp_path / f"{n}.pth")
+    mask = torch.tensor([[1, 1, 0], [1, 1, 1]])
+    expected = {
+        "input_latents": torch.zeros(2, 4, 2, 2),
+        "prompt_emb": mask[..., None].float(),
+        "prompt_emb_mask": mask,
+    }
+    assert_same(whole("diffsynth_cache", tmp_path, num_workers=1), expected)
 
 
 @pytest.fixture

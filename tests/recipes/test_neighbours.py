@@ -31,6 +31,16 @@ def test_cogvideox_pairs_stripped_lines_and_hashes_the_prompt_as_it_is(copy_of):
         whole("cogvideox_cache", root)
 
 
+def test_cogvideox_names_two_videos_that_have_one_latent(copy_of, tmp_path):
+    root = copy_of("cogvideox_cache")
+    (root / "videos.txt").write_text((root / "videos.txt").read_text().replace("videos/clip.00003", "more/clip.00007"))
+    with pytest.raises(lp.SampleError, match=r"00007\.safetensors.*more/clip\.00007\.mp4 and videos/clip\.00007"):
+        whole("cogvideox_cache", root)
+    lp.check("cogvideox_cache", data_dir=root, num_workers=0).write(report := tmp_path / "bad.jsonl")
+    with pytest.warns(lp.PipeWarning):
+        assert len(lp.load_pipe("cogvideox_cache", data_dir=root, exclude=report)) == 8
+
+
 def test_cogvideox_asks_which_cache(copy_of):
     root = copy_of("cogvideox_cache")
     expected, cache = plain_batch(plain.CogvideoxCache(root)), root / "cache/video_latent"
@@ -97,6 +107,27 @@ def test_musubi_keys_of_several_architectures(tmp_path):
         assert_same(whole("musubi_cache", tmp_path, architecture=architecture), expected[architecture])
     together = in_order("musubi_cache", tmp_path, batch_size=8, num_workers=1)
     assert_same(sorted(together, key=sorted), sorted(expected.values(), key=sorted))
+
+
+def test_musubi_pads_the_text_of_kandinsky(tmp_path):
+    for n in (2, 3):
+        write_keys(tmp_path / f"{n}_0640x0480_k5.safetensors", ["latents_1x2x3_float32"])
+        text = {"text_embeds_float32": torch.ones(n, 1), "attention_mask": torch.ones(n, dtype=torch.bool)}
+        save_file(text, tmp_path / f"{n}_k5_te.safetensors")
+    batch = whole("musubi_cache", tmp_path)
+    assert batch.keys() == {"latents", "text_embeds", "text_embeds_mask", "attention_mask"}
+    assert batch["text_embeds"][..., 0].tolist() == batch["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1]]
+
+
+def test_musubi_names_a_copy_in_a_subfolder_and_the_sound_of_a_fork(copy_of):
+    root = copy_of("musubi_cache")
+    shutil.copytree(copy_of("musubi_cache", "copy"), root / "old")
+    with pytest.raises(lp.RecipeError, match=r"ignore=\['old'\]"):
+        len(lp.recipes.musubi_cache(root))
+    assert [len(lp.recipes.musubi_cache(root, **x)) for x in ({"ignore": "old"}, {"recursive": True})] == [10, 20]
+    write_keys(root / "my_clip_0000_00000-009_1280x0720_wan_audio.safetensors", ["audio_latents_float32"])
+    with pytest.raises(lp.RecipeError, match=r"wan_audio\.safetensors"):
+        len(lp.recipes.musubi_cache(root, ignore="old"))
 
 
 def test_musubi_names(tmp_path):

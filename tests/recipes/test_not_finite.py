@@ -8,6 +8,7 @@ import torch
 import latentpipes as lp
 
 FIELDS = {
+    "automodel_cache": "video_latents",
     "cogvideox_cache": "encoded_videos",
     "diffsynth_cache": "input_latents",
     "i2v_flow": "encoded_flow",

@@ -21,6 +21,7 @@ class _PaddingArguments(Stage):
     pad_to: int | Mapping[str, int] | None = None
     pad_multiple: int | Mapping[str, int] | None = None
     pad_side: Side | Mapping[str, Side] | None = None
+    pad_cat: bool | Mapping[str, bool] | None = None
     truncate: bool | None = False
 
     def __post_init__(self) -> None:
@@ -34,7 +35,7 @@ class _PaddingArguments(Stage):
         sized = [path for given in (self.pad_to, self.pad_multiple) if isinstance(given, Mapping) for path in given]
         modes = {**modes, **{path: "pad" for path in sized if path not in modes}}
         pads = {"dim": self.pad_dim, "value": self.pad_value, "to": self.pad_to, "multiple": self.pad_multiple}
-        given_pads = pads | {"side": self.pad_side, "truncate": self.truncate}
+        given_pads = pads | {"side": self.pad_side, "cat": self.pad_cat, "truncate": self.truncate}
         return Collation(modes, {name: value for name, value in given_pads.items() if value is not None})
 
 
@@ -45,7 +46,7 @@ class CollateAs(_PaddingArguments, RowsStage):
         pipe.collate_as({"text": "pad"}, pad_to=512)
 
     Args:
-        mode, pad_dim, pad_value, pad_to, pad_multiple, pad_side, truncate: as for `collate`
+        mode, pad_dim, pad_value, pad_to, pad_multiple, pad_side, pad_cat, truncate: as for `collate`
     """
 
     mode: CollateModes
@@ -91,6 +92,7 @@ class Collate(_PaddingArguments, CollateStage):
         pad_to: always pad to this length; with `pad_multiple`, at most
         pad_multiple: round the length up to a multiple of this
         pad_side: where the padding goes, "right" (the default) or "left", as decoder-only text encoders have it
+        pad_cat: join the padded samples on their first dimension, as for text that is stored as [1, L, D]
         truncate: keep the start of a sample that is longer than `pad_to`. Otherwise it is an error.
     """
 

@@ -75,8 +75,12 @@ class AccountFor(TableStage):
         root = ignored.root
         excused = PathPatterns(root, [*ignored.patterns, *as_list(self.unneeded)])
         names = _listed(table, context.storage, excused)
-        if unused := _unused(names, table, context.storage, excused, self.raw):
-            self._reject(unused, names, table, context, root)
+        known = pa.chunked_array([relative_to(root, folder, column) for folder, column in _path_columns(table)], TEXT)
+        is_known = pc.is_in(names, value_set=known)
+        others = names.filter(pc.invert(is_known))
+        others = others.filter(pa.array(~excused.matches(root, others)))
+        if unused := _unused(others.filter(is_data(others, self.raw)).to_pylist(), table, context.storage, root):
+            self._reject(unused, pa.concat_arrays([names.filter(is_known), others]), table, context, root)
         is_ignored = np.zeros(len(table), bool)
         for name, folder in table.roots.items() if ignored.patterns else ():
             if isinstance(table.data, ShardRows):
@@ -127,22 +131,19 @@ def _listed(table: Table, storage: Storage, excused: PathPatterns) -> pa.Array:
     return as_text([prefix + name for prefix, _, x in storage.walk(root, enter, strict=False) for name in x.files])
 
 
-def _unused(names: pa.Array, table: Table, storage: Storage, excused: PathPatterns, raw: bool) -> list[str]:
-    """Return those of the listed `names` that are data files, and neither used nor excused."""
-    root, columns = excused.root, list(_path_columns(table))
-    known = pa.chunked_array([relative_to(root, folder, column) for folder, column in columns], TEXT)
-    names = names.filter(pc.invert(pc.is_in(names, value_set=known)))
-    names = names.filter(pa.array(~excused.matches(root, names)))
-    unused = [x for x in names.filter(is_data(names, raw)).to_pylist() if not storage.was_opened(paths.join(root, x))]
+def _unused(names: list[str], table: Table, storage: Storage, root: str) -> list[str]:
+    """Return those of `names` that were not opened, and that no column has in another spelling or through a link."""
+    unused = [name for name in names if not storage.was_opened(paths.join(root, name))]
     if not unused:
         return []
     real = cache(lambda folder: folder if paths.is_url(folder) else os.path.realpath(folder))
 
-    def resolved(path: str) -> str:  # a manifest may spell a path in another way than the listing does
+    def resolved(path: str) -> str:
         path = os.path.realpath(path) if path in links else f"{real(paths.parent(path))}/{paths.basename(path)}"
         return unicodedata.normalize("NFC", path)
 
     links = set(filter(os.path.islink, (paths.join(root, name) for name in unused)))
+    columns = _path_columns(table)
     used = {resolved(paths.join(folder, x)) for folder, column in columns for x in column.drop_null().to_pylist()}
     return sorted(x for x in unused if not {resolved(paths.join(root, y)) for y in (x, _PACKED.sub("", x))} & used)
 

@@ -58,6 +58,8 @@ class Pair(TableStage):
             error. Without a pattern, it does that for a `field` that holds a list of names.
         optional: let some samples lack the sidecar. Loading gives None present, which `fill_missing` replaces. It is an
             error if no sample has one.
+        owner: a column that says what each sidecar was made from. It is an error if two of those get the same file, as
+            `a/take.mp4` and `b/take.mp4` do in a cache that is named by the stem.
         hint: a sentence to add to the error for a missing sidecar, such as a recipe's way to do without it
     """
 
@@ -71,6 +73,7 @@ class Pair(TableStage):
     pattern: str | None = None
     every: bool = False
     optional: bool = False
+    owner: str | None = None
     hint: str = dataclasses.field(default="", repr=False)
 
     adds_columns_only = True
@@ -83,7 +86,9 @@ class Pair(TableStage):
         self.require(self.pattern or not self.every or isinstance(self.field, str), "every takes one field of lists")
 
     def declare(self) -> Declaration:
-        return Declaration(as_list(self.field), [f"{self.to}_[0-9]*" if self.every else self.to])
+        return Declaration(
+            [*as_list(self.field), *as_list(self.owner)], [f"{self.to}_[0-9]*" if self.every else self.to]
+        )
 
     def apply(self, table: Table, context: TableContext) -> Table:
         fields = as_list(self.field)
@@ -99,7 +104,20 @@ class Pair(TableStage):
             self._require_some(table, context, columns)
         if context.bad_files.is_collecting and table.complete:
             context.reject(self._orphans(table, context, columns))
-        return table
+        return table if self.owner is None else self._reject_shared(table, context, columns[0], self.owner)
+
+    def _reject_shared(self, table: Table, context: TableContext, column: str, owner: str) -> Table:
+        files, owners = table.text(column), table.text(owner)
+        firsts = owners.take(pc.index_in(files, value_set=files, skip_nulls=True))
+        rivals = {row: firsts[row] for row in rows_where(pc.not_equal(owners, firsts).fill_null(False))}
+        causes = {
+            files[row]: f"it is the {self.to} file of both {first} and {owners[row]}, and can be right for only one. "
+            "Rename one and write both files again, or `exclude` the report of a check."
+            for row, first in rivals.items()
+        }
+        rows = rows_where(np.asarray(pc.is_in(files, value_set=pa.array(list(causes), TEXT))) & ~table.drop_mask())
+        errors = {row: SampleError(causes[files[row]], file=table.files(row)[column], kind="index") for row in rows}
+        return context.reject_rows(table, errors, f"samples share a {self.to} file")
 
     def _require_some(self, table: Table, context: TableContext, columns: Sequence[str]) -> None:
         """Raise because no sample has a sidecar, unless the samples that an earlier stage removed may have them."""
