@@ -3,6 +3,7 @@
 import datetime
 import os
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -128,6 +129,24 @@ def test_a_gcs_token_is_renewed_when_it_is_due(gcs):
     file.read(200_000, 9)
     sent = [request.headers["authorization"] for request in gcs.server.requests if request.range]
     assert sent == ["Bearer dummy-1", "Bearer dummy-1", "Bearer dummy-2"]
+
+    token.expiry = datetime.datetime(2000, 1, 1)
+    gcs.server.fail(400, 400, path="/token")  # which google-auth does not retry by itself
+    file.read(300_000, 9)
+    assert gcs.server.requests[-1].headers["authorization"] == "Bearer dummy-3"
+    token.expiry = datetime.datetime(2000, 1, 1)
+    gcs.server.fail(*[400] * 8, path="/token")
+    with pytest.raises(StorageError, match=r"denied.*token could not be renewed"):
+        file.read(400_000, 9)
+
+
+@pytest.mark.parametrize("fault", ["reset", "short"])
+def test_azure_is_retried_when_its_own_client_gives_up(azure, fault):
+    expected, storage = write(azure.folder, "a", 2_000_000), Storage(azure.options)
+    file = storage.open(f"{azure.url}/a")
+    with mock.patch("azure.storage.blob._shared.policies.StorageRetryPolicy.increment", return_value=False):
+        azure.server.fail(*[fault] * 3, path="/a")
+        assert file.read(150_000, 900_000) == expected[150_000:1_050_000]
 
 
 def test_a_hub_batch_costs_its_bytes_and_no_call_to_the_hub(hub):

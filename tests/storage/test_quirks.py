@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import os
 import re
 
 import pytest
@@ -178,3 +179,35 @@ def test_a_range_that_does_not_say_the_size_never_passes_for_the_file(data, web)
     web.fail((206, {}, bytes(64 << 10)))
     with pytest.raises(StorageError, match="Content-Range"):
         Storage().open(f"{web.url}/a")
+
+
+@pytest.mark.parametrize(
+    ("link", "query"),
+    [
+        ("/cdn/a?name*%3DUTF-8%27%27a%3B&Signature=ab~c%2F%7e+d", "name*%3DUTF-8%27%27a%3B&Signature=ab~c%2F%7e+d"),
+        ("cdn/a?name=é b#part", "name=%C3%A9%20b"),
+    ],
+)
+def test_a_redirect_is_followed_as_it_was_written(data, web, link, query):
+    expected = write(data, "cdn/a", 100)
+    web.answer = lambda request: web.serve(request) if request.query == query else (302, {"Location": link}, b"")
+    assert lp.Location(f"{web.url}/a").read_bytes() == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_regions": True}])
+def test_s3_credentials_are_searched_for_again_when_none_were_found(data, web, tmp_path, monkeypatch, options):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "login"))
+    expected, storage = write(data, "late/a", 100), Storage(options)
+    for _ in range(2):
+        with pytest.raises(StorageError, match="no credentials were found"):
+            storage.open("s3://late/a")
+    (tmp_path / "login").write_text("[default]\naws_access_key_id=dummy\naws_secret_access_key=dummy\n")
+    web.answer = lambda request: (
+        (200, {"x-amz-bucket-region": "us-east-1"}, b"") if request.method == "HEAD" else web.serve(request)
+    )
+    assert storage.open("s3://late/a").read(0, 100) == expected

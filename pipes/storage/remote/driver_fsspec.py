@@ -1,6 +1,7 @@
 """Reads from any other fsspec file system. Its reads report no version, so each is followed by an `info` call."""
 
 import asyncio
+import importlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -43,6 +44,10 @@ class FsspecDriver(Driver):
             raise RecipeError(f"fsspec knows no storage called {scheme}://. Correct the URL.") from None
         from_url = kind._get_kwargs_from_urls(url)  # noqa: SLF001  # part of the interface of every file system
         self._system = kind(**from_url | options | {"skip_instance_cache": True})
+        self._dropped: tuple[type[Exception], ...] = ()  # a client's own errors for a lost connection
+        if kind.__module__.startswith("adlfs"):
+            azure = importlib.import_module("azure.core.exceptions")
+            self._dropped = azure.ServiceRequestError, azure.ServiceResponseError, azure.IncompleteReadError
         # Blocking file systems, such as FTP, tend to have one connection and no lock.
         self._threads = ThreadPoolExecutor(MAX_REQUESTS // 2 if kind.async_impl else 1)
 
@@ -55,6 +60,8 @@ class FsspecDriver(Driver):
         except PermissionError:
             raise HttpStatusError(403) from None
         except Exception as error:
+            if isinstance(error, self._dropped) or isinstance(error.__cause__, self._dropped):
+                raise ConnectionError(error) from None
             for name in ("status", "status_code", "code"):
                 if isinstance(status := getattr(error, name, None), int) and 400 <= status < 600:
                     raise HttpStatusError(status) from None

@@ -16,17 +16,23 @@ class GcsDriver(HttpDriver):
     def __init__(self, options: dict[str, Any], driver_for: DriverForUrl) -> None:
         purpose = "Reading from Google Cloud Storage"
         # Use the core class, because the default one opens a gRPC channel, which crashes a forked worker.
-        kind = import_extra("gcsfs", "gcs", purpose).core.GCSFileSystem
-        self._system = system = kind(**options | {"asynchronous": True, "skip_instance_cache": True})
+        gcsfs, errors = import_extra("gcsfs", "gcs", purpose), import_extra("google.auth.exceptions", "gcs", purpose)
+        self._system = system = gcsfs.core.GCSFileSystem(
+            **options | {"asynchronous": True, "skip_instance_cache": True}
+        )
         timeout = {"timeout": options["requests_timeout"]} if options.get("requests_timeout") else {}
         super().__init__({"client_kwargs": system.session_kwargs, **timeout}, driver_for)
-        self.transient += (import_extra("google.auth.exceptions", "gcs", purpose).TransportError,)
+        self.transient += (errors.TransportError,)
+        self._refresh_errors = errors.RefreshError, gcsfs.retry.HttpError  # later releases of gcsfs raise the second
         payer = system.project if system.requester_pays is True else system.requester_pays
         self._billing = f"&{urlencode({'userProject': payer})}" if payer else ""
 
     async def _auth_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
-        await asyncio.to_thread(self._system.credentials.apply, headers)  # this renews an expiring token
+        try:
+            await asyncio.to_thread(self._system.credentials.apply, headers)  # this renews an expiring token
+        except self._refresh_errors:
+            raise HttpStatusError(401, "the token could not be renewed", retryable=True) from None
         return headers
 
     def _version(self, response: Any) -> str:

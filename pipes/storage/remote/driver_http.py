@@ -6,11 +6,12 @@ import gzip
 import html
 import json
 import re
+import string
 import zlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from ...errors import RecipeError, SampleError
@@ -101,7 +102,9 @@ class HttpDriver(Driver):
                 moved = "" if is_same_host else f" from {response.url.origin()}, to which it was redirected"
                 raise HttpStatusError(response.status, f"{response.reason or ''}{moved}", wait)
             redirects.append(response)
-            url = str(response.url.join(self._url(response.headers["Location"])))
+            # The link may be signed, so only what a request cannot hold is quoted.
+            link = quote(response.headers["Location"], safe=string.punctuation, errors="surrogateescape")
+            url = str(response.url.join(self._url(link.partition("#")[0], encoded=True)))
             if not url.startswith(("http://", "https://")):
                 raise HttpStatusError(response.status, "redirects to something other than a web server")
         raise HttpStatusError(redirects[-1].status, f"redirects more than {MAX_REDIRECTS} times")

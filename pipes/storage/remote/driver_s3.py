@@ -55,6 +55,7 @@ class S3Driver(Driver):
             system.anon or system.key or system.session or "aws_access_key_id" in system.client_kwargs
         )
         self._last_renewal = 0.0  # when new credentials were last searched for
+        self._lacks_credentials = False  # a client that found none never searches again
         self._retired: Any = None  # the previous client, which requests in flight still use
         self._bucket = bucket
         self._client: Any = None
@@ -64,6 +65,7 @@ class S3Driver(Driver):
         self.transient = (
             OSError,
             self._errors.ConnectionError,
+            self._errors.CredentialRetrievalError,
             self._errors.HTTPClientError,
             self._errors.IncompleteReadError,
             require("botocore.parsers").ResponseParserError,  # a truncated listing
@@ -86,10 +88,12 @@ class S3Driver(Driver):
     async def _renew(self, sent: float) -> None:
         """Switch to a new client if the credentials have changed. Requests that failed together check only once."""
         async with self._connecting:
-            if self._last_renewal > sent or self._client is None:
+            if self._last_renewal > sent or (self._client is None and not self._lacks_credentials):
                 return
             self._last_renewal = time.monotonic()
-            if await _credentials(self._new_session(**self._system.kwargs)) != await _credentials(self._system.session):
+            used = None if self._lacks_credentials else await _credentials(self._system.session)
+            if await _credentials(self._new_session(**self._system.kwargs)) != used:
+                self._lacks_credentials = False
                 if self._retired is not None:
                     await self._retired.close()
                 self._system, self._client, self._retired = self._new_system(), None, self._client
@@ -97,11 +101,13 @@ class S3Driver(Driver):
     async def _send(self, method: str, arguments: dict[str, Any]) -> Any:
         try:
             async with self._connecting:
+                system = self._system
                 if self._client is None:
-                    await self._system.set_session()
-                    self._client = await self._system.get_s3(self._bucket)
+                    await system.set_session()
+                    self._client = await system.get_s3(self._bucket)
             return await getattr(self._client, method)(Bucket=self._bucket, **self._system.req_kw, **arguments)
         except self._errors.NoCredentialsError:
+            self._lacks_credentials |= system is self._system
             raise HttpStatusError(401, "no credentials were found; a public bucket needs anon=True") from None
         except self._errors.ClientError as error:
             # Report only the code, because the message can quote the access key.
