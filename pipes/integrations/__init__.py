@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ..extras import import_extra
+from .lightning import lightning_callback
 
 if TYPE_CHECKING:
     from .accelerate import prepare_loader
     from .transformers import TrainerMixin
 
-__all__ = ["TrainerMixin", "prepare_loader"]
+__all__ = ["TrainerMixin", "lightning_callback", "prepare_loader"]
 
 # Each module is named after its framework, and imported on first use.
 _FRAMEWORKS = {"TrainerMixin": "transformers", "prepare_loader": "accelerate"}

@@ -1,43 +1,77 @@
 """Adapts a `Loader` to Accelerate, as the example scripts of diffusers use it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import send_to_device
 
-from ..errors import RecipeError
-from .base import BaseLoader, check_accumulation
+from ..errors import RecipeError, StateError
+from ..stored.state import KEY
+from .base import BaseLoader
+
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
 def prepare_loader(accelerator: Accelerator, loader: BaseLoader) -> "PreparedLoader":
     """Do what `accelerator.prepare` does for a stock `DataLoader`, without splitting the data again.
 
-    Batches go to the accelerator's device, `accumulate` also steps on an epoch's last batch, and `save_state` and
-    `load_state` cover the loader. Loop over the result; its other attributes are the loader's.
+    The loader takes the accelerator's data-parallel ranks and, if it is shuffled, its accumulation. Batches go to the
+    accelerator's device, `accumulate` also steps on an epoch's last batch, and `save_state` and `load_state` cover the
+    loader. Loop over the result; its other attributes are the loader's.
     """
     if not isinstance(loader, BaseLoader):
         raise RecipeError(
-            f"prepare_loader takes a latentpipes Loader, not {type(loader).__name__}. For loader.forever(), call "
-            "accelerator.register_for_checkpointing(loader) instead."
+            f"prepare_loader takes a latentpipes Loader, not {type(loader).__name__}. For a loop that counts steps, "
+            "call forever() on its result."
         )
-    check_accumulation(loader.accumulate, accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
-    accelerator.register_for_checkpointing(loader)
+    if (config := _deepspeed_config(accelerator)).get(_MICRO_BATCH) == "auto":
+        config[_MICRO_BATCH] = loader.batch_size or 1  # DeepSpeed only counts samples with it
+    follow_ranks(accelerator, loader)
     return PreparedLoader(accelerator, loader)
+
+
+def follow_ranks(accelerator: Accelerator, loader: BaseLoader, tensor_parallel: int = 1) -> None:
+    """Give the same batches to the consecutive ranks that share a model's tensors or a sample's context."""
+    config = getattr(accelerator, "parallelism_config", None)  # since Accelerate 1.10
+    plugin = getattr(accelerator.state, "torch_tp_plugin", None)  # before it
+    automatic = _deepspeed_config(accelerator).get("tensor_parallel", {}).get("autotp_size", 1)
+    peers = max(tensor_parallel, automatic, getattr(config or plugin, "tp_size", 1)) * getattr(config, "cp_size", 1)
+    if peers > 1:
+        loader.follow_trainer(rank=accelerator.process_index // peers, world_size=accelerator.num_processes // peers)
+
+
+def _deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
+    return getattr(accelerator.state.deepspeed_plugin, "deepspeed_config", {})
 
 
 class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """Wraps a loader for Accelerate. It is not a `DataLoader`, so `accelerator.prepare` returns it unchanged."""
 
     def __init__(self, accelerator: Accelerator, loader: BaseLoader) -> None:
-        self.loader, self.gradient_state = loader, accelerator.gradient_state
+        self.loader, self.gradient_state, self._accelerator = loader, accelerator.gradient_state, accelerator
         self._device = accelerator.device if accelerator.device_placement else None
+        self._lacking_checkpoint: str | None = None  # the loaded one, if it has no loader state
+        self._follow_accumulation()
+        self._registered: list[Any] = accelerator._custom_objects  # noqa: SLF001  # it has no way to unregister
+        self._index = len(self._registered)
+        accelerator.register_for_checkpointing(self)
+        accelerator.register_save_state_pre_hook(self._register_again)
+        accelerator.register_load_state_pre_hook(self._before_loading)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._lacking_checkpoint and self.loader.is_reshuffled and not self.loader.global_step:
+            raise StateError(
+                f"{self._lacking_checkpoint} has no loader state, so the data would start again from its beginning. "
+                "After load_state, call take_over(steps) on the prepared loader with the run's optimizer steps so far."
+            )
+        self._follow_accumulation()
         self.begin()
         try:
             for batch in self.loader:
@@ -46,5 +80,54 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         finally:
             self.end()
 
+    def forever(self) -> Iterator[Any]:
+        while True:
+            yield from self
+
+    def take_over(self, steps: int) -> None:
+        """Continue after `steps` optimizer steps if the loaded checkpoint has no loader state, and else do nothing."""
+        if self._lacking_checkpoint:
+            accumulate = self._accumulation()
+            epochs, steps = divmod(steps, math.ceil(len(self) / accumulate))
+            self.loader.seek(epochs * len(self) + steps * accumulate)
+            self._accelerator.step, self._lacking_checkpoint = 0, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.loader.state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        self.loader.load_state_dict(state_dict, strict)
+        self._lacking_checkpoint = None
+        # Accelerate has just restored its count of batches, but not the gradients of a step that it had begun.
+        if self.loader.is_reshuffled or self.loader.accumulate > 1:
+            unsaved = self._accelerator.step % self._accumulation()
+            self.loader.rewind(min(unsaved, self.loader.step))
+            self._accelerator.step -= unsaved
+
+    def _accumulation(self) -> int:
+        steps = _deepspeed_config(self._accelerator).get("gradient_accumulation_steps")  # prepare() prefers this one
+        return steps if isinstance(steps, int) else int(self._accelerator.gradient_accumulation_steps)
+
+    def _follow_accumulation(self) -> None:
+        if self.loader.is_reshuffled or self.loader.accumulate > 1:  # whole steps would pad a validation set
+            self.loader.follow_trainer(accumulate=self._accumulation(), argument="gradient_accumulation_steps")
+
+    def _register_again(self, *_: object) -> None:
+        if not any(item is self for item in self._registered):
+            self._registered.insert(self._index, self)
+
+    def _before_loading(self, models: object, folder: str) -> None:
+        """Leave the registered objects if the checkpoint has no loader state, since their number must match it."""
+        self._register_again()
+        files = list(Path(folder).glob("custom_checkpoint_*.pkl"))
+        if len(files) < len(self._registered) and not any(map(_holds_state, files)):
+            self._registered[:] = [item for item in self._registered if item is not self]
+            self._lacking_checkpoint = folder
+
     def __getattr__(self, name: str) -> Any:
         return object.__getattribute__(self, name) if name.startswith("_") else getattr(self.loader, name)
+
+
+def _holds_state(path: Path) -> bool:
+    with path.open("rb") as file:
+        return KEY.encode() in file.read(1024)  # without unpickling what may be a whole model

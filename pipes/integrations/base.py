@@ -9,7 +9,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from ..errors import RecipeError, StateError
 from ..order.schedule import Cursor
 from ..plan import Plan
-from .lightning import check_epoch_fits, check_epoch_length, check_last_epoch, resumed_epoch
 
 _ACCELERATE = (
     "With Accelerate, leave it out of accelerator.prepare() and skip_first_batches(), and loop over "
@@ -25,40 +24,38 @@ _REBUILT = (
     "trainer.predict() iter(loader), and for overfit_batches use pipe.take(n). With Hugging Face's Trainer: "
     f"{_TRAINER}"
 )
-# Frameworks that would resume inexactly, by the attribute that they look up and the module that does so.
+_PLAIN_TRAINER = (
+    "a plain Trainer cannot resume a latentpipes Loader exactly: with ignore_data_skip it miscounts the batches of an "
+    f"optimizer step, and without it a resume within an epoch fails. {_TRAINER}"
+)
+# Wrappers that would resume inexactly, by what they use of a loader and the module that does so.
 _INEXACT = {
-    "set_epoch": (
-        "transformers.trainer",
-        "a plain Trainer cannot resume a latentpipes Loader exactly: with ignore_data_skip it miscounts the batches of "
-        f"an optimizer step, and without it a resume within an epoch fails. {_TRAINER}",
-    ),
-    "__dict__": (
-        "train.torch.train_loop_utils",
-        "Ray's prepare_data_loader fetches a batch ahead, so a resume from loader.state_dict() would lose that batch. "
-        "Use the loader itself, and give the pipe to_device(ray.train.torch.get_device()).",
-    ),
+    "set_epoch": {"transformers.trainer": _PLAIN_TRAINER},
+    "forever": {"transformers.trainer": _PLAIN_TRAINER},
+    "__dict__": {
+        "train.torch.train_loop_utils": (
+            "Ray's prepare_data_loader fetches a batch ahead, so a resume from loader.state_dict() would lose that "
+            "batch. Use the loader itself, and give the pipe to_device(ray.train.torch.get_device())."
+        ),
+        "fabric.wrappers": (
+            "Fabric's wrapper counts epochs from 0, so it would undo a resume. Leave the loader out of "
+            "setup_dataloaders(), and give the pipe to_device(fabric.device)."
+        ),
+    },
 }
 
 
-def _caller(module: str, depth: int) -> Any:
-    """Return the `self` of a method in `module` that is at most `depth` frames above the caller, or None."""
+def _is_called_from(module: str, depth: int) -> bool:
+    """Return whether code of `module` is at most `depth` frames above the caller."""
     frame = inspect.currentframe()
     for _ in range(depth + 1):  # no further: a callback that uses another loader has the framework above it too
         if (frame := frame and frame.f_back) and frame.f_globals.get("__name__", "").endswith(module):
-            return frame.f_locals.get("self")
-    return None
-
-
-def check_accumulation(accumulate: int, trainers: int, argument: str) -> None:
-    """Raise if a loader plans other optimizer steps than the trainer takes. With `accumulate=1` it plans none."""
-    if accumulate not in (1, trainers):
-        raise RecipeError(
-            f"the loader has accumulate={accumulate}, but the trainer has {argument}={trainers}. Give both the same."
-        )
+            return True
+    return False
 
 
 class RunPosition(Protocol):
-    """The part of a loader's position that its sampler uses."""
+    """The part of a loader's position that this module uses."""
 
     plan: Plan
 
@@ -66,11 +63,10 @@ class RunPosition(Protocol):
     def cursor(self) -> Cursor: ...
     @property
     def restored_cursor(self) -> Cursor | None: ...
-    @property
-    def accumulate(self) -> int: ...
     def epoch_length(self) -> int: ...
     def batches_left(self) -> int: ...
     def set_epoch(self, epoch: int) -> None: ...
+    def rewind(self, batches: int) -> None: ...
 
 
 class EpochSampler(DistributedSampler[int]):
@@ -86,6 +82,8 @@ class EpochSampler(DistributedSampler[int]):
         sizes = set(position.plan.sizes)
         self.batch_size = int(sizes.pop()) if len(sizes) == 1 and not position.plan.lengths else None
         self.drop_last = position.plan.drop_last
+        self.has_callback = False  # whether Lightning's callback has met the loader
+        self.resumed_epoch: int | None = None  # the epoch within which it resumed, when setting that must not move it
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -93,24 +91,22 @@ class EpochSampler(DistributedSampler[int]):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        loop = _caller("loops.fit_loop", 3)  # of lightning.pytorch or pytorch_lightning
-        position, epoch = self._position, int(epoch) if loop is None else resumed_epoch(loop)
-        cursor, restored = position.cursor, position.cursor == position.restored_cursor
-        if restored and 0 <= epoch < cursor.epoch - (cursor.step == 0):
+        if not self.has_callback and _is_called_from("loops.fit_loop", 2):  # of lightning.pytorch or pytorch_lightning
+            raise RecipeError(
+                "Lightning cannot resume a latentpipes Loader exactly without its callback, which an entry point adds. "
+                "Install latentpipes again with pip, or pass callbacks=[lp.integrations.lightning_callback()]."
+            )
+        if epoch == self.resumed_epoch:
+            return
+        position, self.resumed_epoch = self._position, None
+        cursor = position.cursor
+        if cursor == position.restored_cursor and 0 <= epoch < cursor.epoch - (cursor.step == 0):
             raise StateError(
                 f"sampler.set_epoch({epoch}) would drop the state just restored, which is in epoch {cursor.epoch}. "
-                "Count epochs from loader.epoch. With Lightning, resume through ckpt_path; with Fabric, leave the "
-                "loader out of setup_dataloaders(). To go back on purpose, call loader.set_epoch."
+                "Count epochs from loader.epoch. With Lightning, resume through ckpt_path. To go back on purpose, call "
+                "loader.set_epoch."
             )
-        position.set_epoch(epoch)
-        if loop is None:
-            return
-        if loop.trainer.lightning_module.automatic_optimization:
-            check_accumulation(position.accumulate, loop.trainer.accumulate_grad_batches, "accumulate_grad_batches")
-        if restored and getattr(loop.trainer.train_dataloader, "sampler", None) is self:
-            check_epoch_length(loop, len(self))
-        if loop.restarting and loop.max_batches == len(self) and position.cursor.epoch == epoch:
-            check_epoch_fits(loop, position.batches_left(), restored=position.restored_cursor is not None)
+        position.set_epoch(int(epoch))
 
     def __len__(self) -> int:
         return self._position.epoch_length()
@@ -127,10 +123,29 @@ class BaseLoader(StatefulDataLoader):  # type: ignore[misc]
     """Provides the `DataLoader` attributes that only frameworks read, and raises where one would resume wrongly."""
 
     _auto_collation = False  # torch infers it from batch_sampler
+    _position: RunPosition
 
-    def _expose_sampler(self, position: RunPosition) -> None:
-        is_reshuffled = position.plan.order.shuffle and position.plan.fixed_epoch is None
-        sampler = (ShuffledSampler if is_reshuffled else EpochSampler)(position)
+    @property
+    def is_reshuffled(self) -> bool:
+        """Whether each epoch has another order, as it has in training and not in validation."""
+        return bool(self._position.plan.order.shuffle and self._position.plan.fixed_epoch is None)
+
+    def batches_left(self) -> int:
+        """Return the number of batches that this rank has yet to get in this epoch."""
+        return self._position.batches_left()
+
+    def rewind(self, batches: int) -> None:
+        """After a restore, repeat the last `batches`, which belong to an optimizer step that was not finished."""
+        try:
+            self._position.rewind(batches)
+        except StateError:
+            raise StateError(
+                f"the checkpoint is from {batches} batches into an optimizer step, and they cannot be repeated "
+                "because the global batch or the data has changed in this epoch. Use one from right after a step."
+            ) from None
+
+    def _expose_sampler(self) -> None:
+        sampler = (ShuffledSampler if self.is_reshuffled else EpochSampler)(self._position)
         attributes = {
             "sampler": sampler,
             "batch_sampler": sampler,
@@ -140,10 +155,12 @@ class BaseLoader(StatefulDataLoader):  # type: ignore[misc]
         for name, value in attributes.items():
             object.__setattr__(self, name, value)  # torch forbids setting these after its constructor
 
-    def _check_caller(self) -> None:
-        """Check a resume in `__len__`, which is the only call that Lightning is sure to make before it stops."""
-        if (loop := _caller("loops.fit_loop", 2)) is not None:
-            check_last_epoch(loop)
+    @staticmethod
+    def _check_caller(used: str) -> None:
+        """Raise if the code that uses this part of the loader belongs to a wrapper that would resume inexactly."""
+        for module, message in _INEXACT[used].items():
+            if _is_called_from(module, 2):
+                raise RecipeError(message)
 
     if not TYPE_CHECKING:  # a type checker would accept every attribute and index if it saw these
 
@@ -154,8 +171,8 @@ class BaseLoader(StatefulDataLoader):  # type: ignore[misc]
             )
 
         def __getattribute__(self, name: str) -> Any:
-            if name in _INEXACT and _caller(_INEXACT[name][0], 1) is not None:
-                raise RecipeError(_INEXACT[name][1])
+            if name in _INEXACT:
+                BaseLoader._check_caller(name)
             if name == "_is_accelerate_prepared":  # the first thing that accelerator.prepare asks
                 raise RecipeError(
                     "accelerator.prepare() would split a latentpipes Loader's data a second time and lose its "

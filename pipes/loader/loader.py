@@ -27,7 +27,7 @@ from .changes import write_snapshots
 from .compat import EpochSize, reject_torch_options
 from .iterator import EpochIterator
 from .position import Position, Segment
-from .ranks import Ranks
+from .ranks import Ranks, World
 from .replay import SampleKey, keys_of
 from .resuming import Resumer
 from .stats import Stats, add_costs, count_bad_samples, warn_of_losses
@@ -51,7 +51,8 @@ class Loader(BaseLoader):
     when others are added or removed. `profile` records each stage's time and bytes in `stats`.
 
     `accumulate` is the number of batches in one of the trainer's optimizer steps. Those steps are then the same on
-    every cluster with the same `world_size * accumulate`.
+    every cluster with the same `world_size * accumulate`. It is 1 by default, but the integrations with training
+    frameworks take it from the trainer, and the data-parallel ranks too.
 
     `on_change` says what to do with a state whose data has changed: "raise", start the "next_epoch", or "continue" at
     its step with the samples that were not seen yet. Continuing needs a `ledger`, a folder or URL in which the loader
@@ -68,7 +69,7 @@ class Loader(BaseLoader):
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
-        accumulate: int = 1,
+        accumulate: int | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = 100,
         fixed_epoch: int | Literal["auto"] | None = "auto",
@@ -97,8 +98,8 @@ class Loader(BaseLoader):
         budget = 0 if on_error == "raise" else math.inf if max_errors is None else max_errors
         plan = compile(pipe, self.seed, fixed_epoch, BadFilePolicy(budget=budget, drop=ledger is not None))
         self._ranks = Ranks(rank, world_size, process_group)
-        self._position = Position(plan, self._ranks, accumulate)
-        self.accumulate = self._position.accumulate
+        self._position: Position = Position(plan, self._ranks, accumulate)
+        self._given_accumulate = accumulate
         self._stages = TrainerStages(plan)
         opened = None if ledger is None else Ledger(ledger, plan.sources[0].storage)
         if opened is not None:
@@ -122,7 +123,7 @@ class Loader(BaseLoader):
             multiprocessing_context=multiprocessing_context if num_workers else None,
             worker_init_fn=worker_init_fn,
         )
-        self._expose_sampler(self._position)
+        self._expose_sampler()
         if (rank is None) == (world_size is None):  # a later process group may supply a missing one
             self._report_losses()
 
@@ -142,6 +143,10 @@ class Loader(BaseLoader):
         return self._position.global_step
 
     @property
+    def accumulate(self) -> int:
+        return self._position.trainer_accumulate
+
+    @property
     def rank(self) -> int:
         return self._ranks().rank
 
@@ -151,7 +156,6 @@ class Loader(BaseLoader):
 
     def __len__(self) -> int:
         """Return the number of batches that this rank gets in one epoch."""
-        self._check_caller()
         return self._position.epoch_length()
 
     def __iter__(self) -> Iterator[Any]:
@@ -159,8 +163,34 @@ class Loader(BaseLoader):
 
     def forever(self) -> Iterator[Any]:
         """Yield batches from the current position through all later epochs, for a loop that counts steps."""
+        self._check_caller("forever")
         while True:
             yield from self
+
+    def follow_trainer(
+        self,
+        *,
+        accumulate: int | None = None,
+        argument: str = "accumulate",
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        """Take a trainer's accumulation, which it calls `argument`, and its data-parallel rank and size.
+
+        The loader's own arguments come first. Integrations call this before the trainer measures an epoch.
+        """
+        given, ranks = self._given_accumulate, self._ranks
+        if accumulate is not None and given not in (None, 1, accumulate):
+            raise RecipeError(
+                f"the loader has accumulate={given}, but the trainer has {argument}={accumulate}. Leave accumulate "
+                "out, and the loader takes the trainer's."
+            )
+        if rank is not None and world_size is not None:
+            ranks = replace(ranks, data_parallel=World(rank, world_size))
+        accumulate = given or accumulate or self.accumulate
+        if (ranks, accumulate) != (self._ranks, self.accumulate):
+            self._ranks, self._prefetching = ranks, None
+            self._position.replan(ranks, accumulate)
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless the loader is in it. Epochs also advance without this."""

@@ -59,7 +59,8 @@ class Position:
     Schedules, cursors and states count optimizer steps. The public methods count batches, as the trainer does.
     """
 
-    def __init__(self, plan: Plan, world: Callable[[], World], accumulate: int) -> None:
+    def __init__(self, plan: Plan, world: Callable[[], World], accumulate: int | None) -> None:
+        accumulate = 1 if accumulate is None else accumulate
         if isinstance(accumulate, bool) or not hasattr(accumulate, "__index__") or accumulate < 1:
             raise RecipeError(f"accumulate is the number of batches in an optimizer step, from 1, not {accumulate!r}.")
         self.plan, self.world, self._accumulate = plan, world, operator.index(accumulate)
@@ -68,6 +69,7 @@ class Position:
         self.token: IteratorToken | None = None
         self._restored: State | None = None  # steps can be counted from it even if the global batch has changed
         self._next: NextPass = "continue"
+        self._sought: tuple[int, bool | None] | None = None  # the step and prior `per_rank` of a `seek` to it
 
     @property
     def cursor(self) -> Cursor:
@@ -77,6 +79,11 @@ class Position:
     def accumulate(self) -> int:
         """The number of batches that a rank takes in each step of the schedule."""
         return self._accumulate if self.plan.rules >= ACCUMULATION else 1
+
+    @property
+    def trainer_accumulate(self) -> int:
+        """The number of batches in the trainer's optimizer steps, which older rules do not plan for."""
+        return self._accumulate
 
     @property
     def planned_ranks(self) -> int:
@@ -138,19 +145,37 @@ class Position:
         dropped, cursor, self.state = 0, state.cursor, state  # the state's `per_rank` selects the schedule
         if cursor.step and not self.schedule(cursor).steps_left(cursor):
             dropped, state = self.size(cursor) - sum(cursor.done), self._next_epoch(state)
-        self.state, self._restored, self.token = state, state, None
+        self.state, self._restored, self._sought, self.token = state, state, None, None
         self._next = "continue" if self.step else "restored_at_edge"
         return dropped
 
     def seek(self, step: int) -> None:
         if step < 0:
             raise RecipeError(f"seek needs the number of steps taken so far, not {step}.")
-        schedule = self.schedule()
+        schedule, sought = self.schedule(), (step, self.state.per_rank)
         step, micro_batch = divmod(step, self.accumulate)
         epoch, step = divmod(step, len(schedule))
         cursor = schedule.skip(schedule.start(epoch), self.plan.epoch_of(epoch), step)
         state = State(cursor, None, before=epoch * len(schedule), per_rank=self.state.per_rank, micro_batch=micro_batch)
         self.restore(self._with_global_batch(state))
+        self._sought = sought
+
+    def rewind(self, batches: int) -> None:
+        """Go back by `batches`, unless the state is at the start of their optimizer step already."""
+        if batches and self.accumulate == 1:
+            epoch, step = self.cursor.epoch, self.step - batches
+            self.restore(self.at(epoch, step) if step >= 0 else self.at(epoch - 1, step + self.epoch_length()))
+
+    def replan(self, world: Callable[[], World], accumulate: int) -> None:
+        """Take other ranks or another accumulation. A `seek` or restore that came just before is repeated for them."""
+        self.world, self._accumulate, is_restored = world, accumulate, self.state is self._restored
+        self.state = replace(self.state, micro_batch=0)
+        if is_restored and self._sought is not None:
+            step, per_rank = self._sought
+            self.state = replace(self.state, per_rank=per_rank)
+            self.seek(step)
+        elif is_restored or self.cursor.step:
+            self.restore(self.state)
 
     def set_epoch(self, epoch: int) -> None:
         if epoch < 0:

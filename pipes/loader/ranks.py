@@ -44,12 +44,13 @@ class Ranks:
     world_size: int | None
     group: Any
     site: str = field(default_factory=_call_site)
+    data_parallel: World | None = None  # from a training framework, whose other ranks share these ranks' batches
 
     def __post_init__(self) -> None:
         if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
             raise RecipeError(  # new_group gives the other ranks a number
                 f"process_group must be a group that this process belongs to, not {self.group!r}. "
-                "Give each rank its prefix data-parallel group; from a DeviceMesh, mesh.get_group(name)."
+                "Give each rank its data-parallel group; from a DeviceMesh, mesh.get_group(name)."
             )
 
     def __call__(self) -> World:
@@ -77,6 +78,8 @@ class Ranks:
     def _detect(self) -> World:
         if self.group is not None:
             return World(self.group.rank(), self.group.size())
+        if self.data_parallel is not None:
+            return self.data_parallel
         if _initialized():
             return World(dist.get_rank(), dist.get_world_size())
         for rank, size in _LAUNCHERS:
@@ -123,7 +126,7 @@ class Ranks:
         family = f"latentpipes/{key_of(kind, self.site, world.size, attempt):x}"
         try:
             store: Any = dist.distributed_c10d._get_process_group_store(group)  # noqa: SLF001  # torch 2.4 has no other way
-            prefix = f"{family}/rank{world.rank}"
+            prefix = f"{family}/rank{group.rank()}"
             count = store.add(prefix, 0)
             place = int(store.compare_set(f"{prefix}/{key_of(report):x}", "", str(count)))
             store.add(prefix, int(place == count))

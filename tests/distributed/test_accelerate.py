@@ -1,12 +1,15 @@
 """Accelerate either leaves the loader alone or is told to."""
 
 import math
+from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import latentpipes as lp
+from tests.distributed import test_transformers
 from tests.helpers import assert_same, ids, numbers
 
 ADVICE = r"leave it out of accelerator\.prepare.*register_for_checkpointing"
@@ -51,7 +54,7 @@ def test_prepare_is_refused_and_a_registered_loader_resumes(launch, processes):
     assert sorted(number for share in shares for number in share) == list(range(24))
 
 
-def train_by_epochs(make_batches, max_steps, folder=None, resume=0):
+def train_by_epochs(make_batches, max_steps, folder=None, resume=0, within=False):
     """With the counts of diffusers' scripts. For each update: its samples, the learning rate and the weights."""
     from accelerate import Accelerator
 
@@ -63,7 +66,8 @@ def train_by_epochs(make_batches, max_steps, folder=None, resume=0):
     model, optimizer, batches, schedule = accelerator.prepare(model, optimizer, batches, schedule)
     per_epoch, updates, samples = math.ceil(len(batches) / 3), [], []
     if resume:
-        accelerator.load_state(f"{folder}/{resume}")
+        accelerator.load_state(f"{folder}/{resume}" + "-within" * within)
+        batches.take_over(resume)
     for _ in range(resume // per_epoch, math.ceil(max_steps / per_epoch)):
         for batch in batches:
             with accelerator.accumulate(model):
@@ -75,21 +79,21 @@ def train_by_epochs(make_batches, max_steps, folder=None, resume=0):
             if accelerator.sync_gradients:
                 updates.append([samples, schedule.get_last_lr(), [weight.tolist() for weight in model.parameters()]])
                 samples = []
-                if folder and not resume and accelerator.is_main_process:
-                    accelerator.save_state(f"{folder}/{len(updates)}")
+            if folder and (not resume or not samples) and accelerator.is_main_process:
+                accelerator.save_state(f"{folder}/{resume + len(updates)}" + "-within" * bool(samples))
             if resume + len(updates) >= max_steps:
                 break
     accelerator.wait_for_everyone()
     return updates
 
 
-def port_the_loop():
+def port_the_loop(accumulate):
     from accelerate import Accelerator
 
     from latentpipes.integrations import prepare_loader
 
     def ours(accelerator):
-        return prepare_loader(accelerator, lp.Loader(pipe.batch(2)))
+        return prepare_loader(accelerator, lp.Loader(pipe.batch(2), accumulate=accumulate))
 
     def stock(accelerator):
         """The global batches of three epochs, which Accelerate splits between the ranks."""
@@ -108,13 +112,24 @@ def port_the_loop():
         return torch.utils.data.DataLoader(samples, batch_size=2, sampler=Epochs())
 
     accelerator = Accelerator(cpu=True)
-    pipe = numbers(14 * accelerator.num_processes).shuffle()  # seven batches an epoch
+    last = 1 if accumulate else 3  # the batches of an epoch's last update
+    pipe = numbers(2 * (6 + last) * accelerator.num_processes).shuffle()
     whole = train_by_epochs(ours, 8, "saved")
-    assert [len(samples) // 2 for samples, *_ in whole] == [3, 3, 1, 3, 3, 1, 3, 3]
-    assert whole == train_by_epochs(stock, 8) and whole[-1][1] == [0]
-    assert len(list(Path("saved").iterdir())) == 8
+    assert [len(samples) // 2 for samples, *_ in whole] == [3, 3, last, 3, 3, last, 3, 3]
+    assert whole == train_by_epochs(stock, 8, "stock") and whole[-1][1] == [0]
     for step in range(1, 8):
         assert train_by_epochs(ours, 8, "saved", step) == whole[step:], step
+    for step in (1, 3, 4):
+        assert train_by_epochs(ours, 8, "saved", step, within=True) == whole[step:], step
+
+    assert not list(Path("stock/4").glob("custom*"))
+    assert train_by_epochs(ours, 8, "stock", 4) == whole[4:]
+    assert list(Path("stock/5").glob("custom*")) and train_by_epochs(ours, 8, "stock", 5) == whole[5:]
+    other = Accelerator(cpu=True)
+    loader = ours(other)
+    other.load_state("stock/2")
+    with pytest.raises(lp.StateError, match=r"stock/2 has no loader state.*take_over"):
+        next(iter(loader))
 
     with pytest.raises(lp.RecipeError, match=ADVICE):
         next(iter(accelerator.skip_first_batches(ours(accelerator), 1)))
@@ -123,6 +138,58 @@ def port_the_loop():
     accelerator.end_training()
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_a_prepared_loader_makes_the_updates_of_a_stock_one_and_resumes_from_each(launch, processes):
-    launch.ranks(processes, port_the_loop)
+@pytest.mark.parametrize(("processes", "accumulate"), [(1, 1), (2, None)])
+def test_a_prepared_loader_makes_the_updates_of_a_stock_one_and_resumes_from_each(launch, processes, accumulate):
+    launch.ranks(processes, port_the_loop, accumulate=accumulate)
+
+
+def follow_the_accelerator():
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    from latentpipes.integrations import prepare_loader
+
+    accelerator, pipe = Accelerator(cpu=True, gradient_accumulation_steps=4), numbers(21).shuffle().batch(2)
+    prepared = prepare_loader(accelerator, lp.Loader(pipe))
+    assert prepared.accumulate == 4
+    assert_same(list(islice(prepared.forever(), 24)), list(islice(lp.Loader(pipe, accumulate=4).forever(), 24)))
+    assert ids(prepare_loader(accelerator, lp.Loader(numbers(9).batch(1)))) == list(range(9))  # validation
+    with pytest.raises(lp.RecipeError, match=r"accumulate=2.*gradient_accumulation_steps=4"):
+        prepare_loader(accelerator, lp.Loader(pipe, accumulate=2))
+
+    (early := lp.Loader(pipe)).seek(16)
+    assert (prepare_loader(accelerator, early).epoch, early.step) == (1, 4)
+
+    config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": 3, "zero_optimization": {}}
+    plugin = DeepSpeedPlugin(hf_ds_config=config)
+    with mock.patch.object(type(accelerator.state), "deepspeed_plugin", plugin):  # DeepSpeed itself is not needed
+        assert prepare_loader(accelerator, lp.Loader(pipe)).accumulate == 3
+    assert plugin.get_value("train_micro_batch_size_per_gpu") == 2
+
+
+def test_a_prepared_loader_takes_the_accumulation_and_gives_deepspeed_its_batch_size(launch):
+    launch.ranks(1, follow_the_accelerator)
+
+
+def share_a_model():
+    """Accelerate accepts a ParallelismConfig only on GPUs, so it is set afterwards. Its own loader is the oracle."""
+    from accelerate import Accelerator, ParallelismConfig
+    from accelerate.data_loader import prepare_data_loader
+
+    from latentpipes.integrations import prepare_loader
+
+    trainer = test_transformers.make_trainer(None, max_steps=1, save_strategy="no")
+    accelerator, pipe = Accelerator(cpu=True), numbers(16).batch(2)
+    for sizes in ({"dp_shard_size": 2, "tp_size": 2}, {"dp_shard_size": 2, "cp_size": 2}, {"cp_size": 2, "tp_size": 2}):
+        config = accelerator.state.parallelism_config = ParallelismConfig(**sizes)
+        stock = torch.utils.data.DataLoader(range(16), batch_size=2)
+        expected = torch.cat(list(prepare_data_loader(stock, torch_device_mesh=config.build_device_mesh("cpu"))))
+        assert ids(prepare_loader(accelerator, lp.Loader(pipe))) == expected.tolist()
+        trainer.train_dataset = lp.Loader(pipe)
+        assert ids(trainer.get_train_dataloader()) == ids(trainer.get_eval_dataloader(lp.Loader(pipe)))
+        assert ids(trainer.get_train_dataloader()) == expected.tolist()
+        assert ids(prepare_loader(accelerator, lp.Loader(pipe, world_size=1))) == list(range(16))
+    accelerator.wait_for_everyone()
+
+
+def test_tensor_and_context_parallel_ranks_get_the_same_batches(launch):
+    launch.ranks(4, share_a_model)

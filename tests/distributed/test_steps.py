@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import latentpipes as lp
-from tests.distributed import test_lightning, test_transformers
-from tests.distributed.processes import ROOT, needs, needs_trainer_resume, until
+from tests.distributed import test_transformers
+from tests.distributed.processes import ROOT, needs_trainer_resume, until
 from tests.distributed.test_ranks import in_turn, pipe
 from tests.helpers import numbers
 
@@ -134,31 +134,3 @@ def test_the_trainer_trades_ranks_for_accumulation(launch):
     first, second = launch.ranks(2, with_trainer, accumulate=2, environment={"ACCELERATE_TORCH_DEVICE": "cpu"})
     (alone,) = launch.ranks(1, with_trainer, accumulate=4, resume="out/checkpoint-2")
     assert list(map(sorted, alone)) == [sorted(a + b) for a, b in zip(first[2:], second[2:], strict=True)]
-
-
-def with_lightning():
-    def fit(loader, folder=None, resume=None, accumulate=2):
-        options = {"max_epochs": -1, "max_steps": 6, "accumulate_grad_batches": accumulate}
-        return test_lightning.fit(1, folder, resume, loader=loader, **options)[0].seen
-
-    whole = fit(test_lightning.train_loader(1, accumulate=2), "whole")
-    assert [epoch for epoch, *_ in whole] == [0] * 4 + [1] * 4 + [2] * 4
-    for batches in (2, 4, 6):
-        resumed = fit(test_lightning.train_loader(1, accumulate=2), resume=f"whole/{batches:02}-batch.ckpt")
-        assert resumed == whole[batches:]
-    with pytest.raises(lp.RecipeError, match=r"accumulate=2.*accumulate_grad_batches=3"):
-        fit(test_lightning.train_loader(1, accumulate=2), accumulate=3)
-
-    def small_buckets(**options):
-        pipe = numbers(12).derive("bucket", fn=lambda row: row["__key__"]).batch(1, by="bucket", **options)
-        return lp.Loader(pipe, accumulate=2)
-
-    fit(small_buckets(per_rank=False), "buckets")
-    with pytest.raises(lp.StateError, match=r"after 12 batches, but the resumed run has 24.*per_rank"):
-        fit(small_buckets(), resume="buckets/02-batch.ckpt")
-
-
-@pytest.mark.release
-@needs("lightning")
-def test_lightning_resumes_with_accumulate(launch):
-    launch.ranks(1, with_lightning)

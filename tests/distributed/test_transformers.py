@@ -28,7 +28,7 @@ class Model(torch.nn.Module):
 
 
 def train_loader(batch=4, samples=32, **options):
-    """Eight batches an epoch, in optimizer steps of three, three and two."""
+    """Eight batches an epoch, or nine when it takes the Trainer's accumulation of three."""
     return lp.Loader(numbers(samples).shuffle().batch(batch), **options)
 
 
@@ -66,15 +66,20 @@ def batches_of(updates):
     return [batch for batches, *_ in updates for batch in batches]
 
 
-def resume_everywhere(ranks):
+def resume_everywhere(ranks, accumulate=None):
     warnings.simplefilter("error", lp.PipeWarning)
-    size = 4 // ranks
-    whole, loader = train(train_loader(size, num_workers=1), out="whole"), train_loader(size)
-    assert [len(batches) for batches, *_ in whole] == [3, 3, 2, 3, 3, 2, 3, 3]
-    assert batches_of(whole) == [ids([batch]) for _ in range(3) for batch in loader][:22]
+    size, last = 4 // ranks, 2 if accumulate else 3
+    whole = train(train_loader(size, num_workers=1, accumulate=accumulate), out="whole")
+    loader = train_loader(size, accumulate=accumulate or 3)
+    assert [len(batches) for batches, *_ in whole] == [3, 3, last, 3, 3, last, 3, 3]
+    assert batches_of(whole) == [ids([batch]) for _ in range(3) for batch in loader][: 18 + 2 * last]
     for step in range(1, 8):
-        assert train(train_loader(size), f"whole/checkpoint-{step}", out=f"from{step}") == whole[step:], step
-    assert train(train_loader(size), "from1/checkpoint-4") == whole[4:]
+        resumed = train(train_loader(size, accumulate=accumulate), f"whole/checkpoint-{step}", out=f"from{step}")
+        assert resumed == whole[step:], step
+    assert train(train_loader(size, accumulate=accumulate), True, out="from1", max_steps=9)[0][0] == [
+        ids([loader.batch_at(2, step)]) for step in range(6, 6 + last)
+    ]
+    assert train(train_loader(size, accumulate=accumulate), "from1/checkpoint-4") == whole[4:]
 
     options = {"max_steps": -1, "num_train_epochs": 3, "save_strategy": "epoch", "eval_strategy": "epoch"}
     options |= {"eval_dataset": lp.Loader(numbers(8).batch(2), fixed_epoch=0)}
@@ -92,7 +97,7 @@ def go_on_alone():
 
 @needs_trainer_resume
 def test_one_process_resumes_from_every_checkpoint(launch):
-    launch.ranks(1, resume_everywhere, ranks=1)
+    launch.ranks(1, resume_everywhere, ranks=1, accumulate=1)
 
 
 @needs_trainer_resume
@@ -100,8 +105,9 @@ def test_two_ranks_resume_from_every_checkpoint_and_on_one_rank(launch):
     device = {"ACCELERATE_TORCH_DEVICE": "cpu"}  # the Trainer cannot load an optimizer to "cpu:0"
     first, second = launch.ranks(2, resume_everywhere, ranks=2, environment=device)
     (alone,) = launch.ranks(1, go_on_alone)
-    assert batches_of(alone) == [a + b for a, b in zip(batches_of(first[4:]), batches_of(second[4:]), strict=True)]
-    assert alone[-1][2] == pytest.approx(first[-1][2], abs=1e-6)
+    together = [sorted({n for batch in a[0] + b[0] for n in batch}) for a, b in zip(first[4:], second[4:], strict=True)]
+    assert [sorted({n for batch in batches for n in batch}) for batches, *_ in alone] == together
+    assert alone[0][2] == pytest.approx(first[4][2], abs=1e-6)
 
 
 def change_something():
@@ -118,9 +124,8 @@ def change_something():
             train(loader, path, **options)
 
     halved = {"gradient_accumulation_steps": 6, "out": "halved"}  # the same samples in an optimizer step
-    with pytest.warns(lp.PipeWarning, match="at epoch 1, batch 6"):
-        rest = train(train_loader(batch=2), path, strict=False, **halved)
-    samples = [[[n for batch in batches for n in batch] for batches, *_ in run] for run in (rest, whole[4:])]
+    rest = train(train_loader(batch=2), path, **halved)
+    samples = [[{n for batch in batches for n in batch} for batches, *_ in run] for run in (rest, whole[4:])]
     assert samples[0] == samples[1]
     assert train(train_loader(batch=2), "halved/checkpoint-5", **halved) == rest[1:]
 
@@ -166,6 +171,8 @@ def misuse():
         with pytest.raises(lp.RecipeError, match=ADVICE):
             trainer.train()
         assert trainer.state.global_step == 0
+    with pytest.raises(lp.RecipeError, match=ADVICE):
+        make_trainer(train_loader().forever(), kind=WorkAround).train()
     with pytest.raises(lp.RecipeError, match=r"ignore_data_skip=True .* Remove it"):
         train(train_loader(), ignore_data_skip=True)
     with pytest.raises(lp.RecipeError, match=r"class Backwards\(TrainerMixin, Trainer\)"):

@@ -231,7 +231,7 @@ def test_from_yaml(tmp_path, monkeypatch):
     assert sorted(int(t * 6) for batch in step for t in batch["t"]) == list(range(6))
 
 
-@pytest.mark.parametrize("value", [0, -1, 1.5, "2", True, None])
+@pytest.mark.parametrize("value", [0, -1, 1.5, "2", True])
 def test_accumulate_must_be_a_count(value):
     with pytest.raises(lp.RecipeError, match="accumulate"):
         lp.Loader(PIPES["plain"], accumulate=value)
