@@ -49,14 +49,15 @@ def fastvideo_parquet(
         pipe = pipe.collate_as({"text_embedding": "pad"}, pad_to=text_padding_length, truncate=True)
     if bucket_by is not None:
         pipe = pipe.batch(by=bucket_by)
-    return pipe.collate().map(_for_trainer, in_workers=True) if trainer_keys else pipe
+    return pipe.collate().map(with_trainer_keys, in_workers=True) if trainer_keys else pipe
 
 
-def _for_trainer(batch: Sample) -> Sample:
+def with_trainer_keys(batch: Sample) -> Sample:
+    """Add the fields that FastVideo's trainers read. Its integration also does this for other pipes."""
     metadata = {
         name: values if isinstance(values, list) else values.tolist()
         for name, values in batch.items()
-        if isinstance(values, list) or values.dim() == 1
+        if isinstance(values, list) or getattr(values, "ndim", None) == 1
     }
     infos = [dict(zip(metadata, values, strict=True)) for values in zip(*metadata.values(), strict=True)]
     more: Sample = {"info_list": [info | {"prompt": info.get("caption", "")} for info in infos]}
