@@ -21,6 +21,7 @@ ErrorKind = Literal[
     "duplicate",
     "orphan",
     "passed_over",
+    "audio",
 ]
 
 

@@ -22,7 +22,7 @@ from .order.schedule import PositionRange
 from .plan import Plan, compile, display
 from .plan.chain import Chain
 from .stages.batch import collate, devices, order
-from .stages.load import columns, files, frames, mds, pixels
+from .stages.load import audio, columns, files, frames, mds, pixels
 from .stages.sample import fields, latents, replacement, selection, stratified, tags, values, variants
 from .stages.sample.map import Map
 from .stages.sources.columns import ArrowRows, ParquetRows
@@ -36,7 +36,21 @@ from .stages.sources.precomputed import PrecomputedRows
 from .stages.sources.shards import FileRows, SafetensorsRows
 from .stages.sources.table import FromTable
 from .stages.sources.tar import TarRows
-from .stages.table import account, derive, exclude, expect, explode, filter, join, pair, probe, split, take, weight
+from .stages.table import (
+    account,
+    derive,
+    exclude,
+    expect,
+    explode,
+    filter,
+    join,
+    pair,
+    probe,
+    split,
+    take,
+    weight,
+    windows,
+)
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -126,6 +140,7 @@ class Pipe(_Base, AnyPipe):
     join = _method(join.Join)
     derive = _method(derive.Derive)
     explode = _method(explode.Explode)
+    windows = _method(windows.Windows)
     probe = _method(probe.Probe)
     filter = _method(filter.Filter)
     take = _method(take.Take)
@@ -147,6 +162,7 @@ class Pipe(_Base, AnyPipe):
     load_columns = _method(columns.LoadColumns)
     load_image = _method(pixels.LoadImage)
     decode_frames = _method(frames.DecodeFrames)
+    decode_audio = _method(audio.DecodeAudio)
     resize = _method(pixels.Resize)
     flip = _method(pixels.Flip)
     narrow = _method(selection.Narrow)

@@ -72,7 +72,7 @@ class Options:
         """Apply the options that one source of a mix takes too."""
         if (self.val_fraction is not None or self.split_by or self.split_of) and self.split is None:
             raise RecipeError("val_fraction needs split, and so do split_by and split_of. Set it to train or val.")
-        stages = map_stages(pipe.stages, lambda stage: _with(stage, missing=self.missing))
+        stages = map_stages(pipe.stages, lambda x: x if isinstance(x, RowsStage) else _with(x, missing=self.missing))
         closing = end = first_batch_stage(stages)
         for place in reversed(range(end)):
             if stages[place].declare().closes:

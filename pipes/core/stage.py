@@ -88,6 +88,9 @@ class Stage:
         subject = getattr(self, "field", None)
         return f"{self.stage_name()}({subject})" if isinstance(subject, str) else self.stage_name()
 
+    def check_beside(self, stages: Sequence["RowsStage"]) -> None:
+        """Raise if this table or sample stage and the sample `stages` of its source cannot be meant together."""
+
     def require(self, condition: object, rule: str) -> None:
         if not condition:
             raise RecipeError(f"{self.describe()}: {rule}.")

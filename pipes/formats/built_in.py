@@ -177,6 +177,23 @@ class Video(Format):
         return video_info(file)
 
 
+@register_format
+class Audio(Format):
+    endings = ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".mka", ".wma"
+    first_bytes = b"fLaC", b"OggS", b"ID3"
+
+    @classmethod
+    def recognizes(cls, head: bytes) -> bool:
+        return super().recognizes(head) or head[8:12] in (b"WAVE", b"AIFF", b"M4A ")
+
+    def shape(self, file: File) -> Sequence[int]:
+        from .audio import audio_info  # loads FFmpeg
+
+        if (info := audio_info(file)) is None:
+            raise SampleError("it has no sound. Copy or encode it again.", file=file.path, kind="audio")
+        return info.channels, round(info.seconds * info.sample_rate)
+
+
 class Columnar(Format):
     """Serves as the base of the table formats that `load_columns` reads."""
 

@@ -35,7 +35,7 @@ class Format:
     def read(self, file: File) -> Any:
         """Return the content: plain values in dicts and lists, with a `Ref` for each tensor that is read in place."""
         name = type(self).__name__.lower()
-        raise UnknownFormat(f"{file.path}: the format {name} needs a dedicated stage, such as decode_frames for video.")
+        raise UnknownFormat(f"{file.path}: the format {name} needs a stage such as decode_frames or decode_audio.")
 
     def shape(self, file: File) -> Sequence[int] | None:
         """Return the shape from the header if `read` would have to decode, or None to take it from the content."""

@@ -58,6 +58,10 @@ class Chain:
                     f"{self.given[second][1].describe()}. Leave the {extra} out."
                 )
         self._check_variants()
+        for table_stages, pairs in zip(self.table_stages(), self.sample_stages(), strict=True):
+            sample_stages = [stage for stage, _ in pairs]
+            for stage in (*table_stages, *sample_stages):
+                stage.check_beside(sample_stages)
 
     @property
     def order(self) -> OrderSettings:
@@ -87,6 +91,11 @@ class Chain:
             for outer, chain in zip(self.source.names or [""] * len(self.inner), self.inner, strict=True)
             for inner in chain.names()
         ]
+
+    def table_stages(self) -> list[list[TableStage]]:
+        """Return each source's table stages."""
+        inner = [stages for chain in self.inner for stages in chain.table_stages()]
+        return [[*stages, *self.table] for stages in inner or [[]]]
 
     def sample_stages(self) -> list[list[tuple[RowsStage, Sequence[TableStage]]]]:
         """Return each source's sample stages, each paired with the table stages that are written after it."""

@@ -38,10 +38,13 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "CollateAs": _stage(
         "collate_as", "mode", "pad_to pad_multiple pad_side pad_cat", pad_dim=0, pad_value=0, truncate=False
     ),
+    "DecodeAudio": _stage(
+        "decode_audio", "field rate", "to start end duration mask report", channels=1, missing="error", short="error"
+    ),
     "DecodeFrames": _stage(
         "decode_frames",
         "field",
-        "to size background indices max_seconds fps stride",
+        "to size background indices max_seconds fps stride start end duration",
         **_FRAMING,
         num_frames=8,
         method="uniform",
@@ -71,7 +74,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "LoadSafetensors": _stage("load_safetensors", "field", "keys to slice row"),
     "LoadTorch": _stage("load_torch", "field", "keys to slice", allow_pickle=False),
     "Map": _stage("map", "fn", "field name", seeded=False)._replace(ignored=["in_workers"]),
-    "Narrow": _stage("narrow", "fields dim length", "report", start=0, step=1),
+    "Narrow": _stage("narrow", "fields dim length", "report", start=0, step=1, short="error", pad_value=0),
     "Normalize": _stage("normalize", "fields", "mean std stats_file dim", scale=1.0, dtype="float32"),
     "Rename": _stage("rename", "pattern", replacement=""),
     "Resize": _stage("resize", "fields size", **_FRAMING),

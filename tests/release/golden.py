@@ -35,6 +35,7 @@ def examples():
         "load_columns": rows.load_columns("x", columns=["w"], **known(rows.load_columns, OLD_PIXELS)),
         "load_image": rows.load_image("x", to="w", size=8, flip=0.5, **known(rows.load_image, OLD_PIXELS)),
         "decode_frames": rows.decode_frames("x", 2, method="clip", **known(rows.decode_frames, OLD_FRAMES)),
+        "decode_audio": rows.decode_audio("x", 16000, start="random", duration=1),
         "resize": rows.resize("y", 8, "stretch", flip=0.5),
         "flip": rows.flip("y"),
         "narrow": rows.narrow("y", **WINDOW),

@@ -31,6 +31,12 @@ def _top_boxes(file: File) -> Iterator[tuple[bytes, int, int]]:
         start += size
 
 
+def data_end(file: File) -> int:
+    """Return the offset at which the last box of data should end. A fragment's header must be followed by one."""
+    ends = (end + 8 * (name == b"moof") for name, _, end in _top_boxes(file) if name in (b"moof", b"mdat"))
+    return max(ends, default=0)
+
+
 def _leaves(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     start = 0
     while start + 8 <= len(data):
@@ -52,11 +58,7 @@ class Track:
 
     def __init__(self, file: File, number: int) -> None:
         top = list(_top_boxes(file))
-        self._fragmented = any(name == b"moof" for name, _, _ in top)
-        # A fragment's header must be followed by a box of data.
-        self._boxes_end = max(
-            (end + 8 * (name == b"moof") for name, _, end in top if name in (b"moof", b"mdat")), default=0
-        )
+        self._file, self._fragmented = file, any(name == b"moof" for name, _, _ in top)
         self._tables: dict[bytes, bytes] = {}
         with suppress(*_TABLE_ERRORS):
             _, start, end = next((box for box in top if box[0] == b"moov" and box[1] < file.size), (b"", 0, 0))
@@ -76,7 +78,7 @@ class Track:
                 before = np.concatenate([[0], self._sizes().cumsum()])  # bytes, before each sample
                 lengths = np.diff(before[in_chunk.cumsum().clip(0, len(before) - 1)], prepend=0)
                 return int((offsets + lengths)[lengths > 0].max())
-        return self._boxes_end
+        return data_end(self._file)
 
     def times(self) -> NDArray[np.float64] | None:
         """Return each sample's time in seconds, or None if samples are unlisted, empty, or not shown exactly once."""

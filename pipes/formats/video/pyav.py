@@ -11,20 +11,31 @@ import av
 
 from ...errors import SampleError
 from ..pixels import Pixels
-from .container import Clip, checked, damaged
+from .container import Clip, Pause, checked
 from .display import Display
+from .media import DamageError
 from .sampling import FrameSelector, selected_indices
-from .timeline import Timeline
+from .timeline import Timeline, may_be_misstamped
+
+_B_FRAME = 3  # FFmpeg's number for the picture type
+
+
+def read_exact(clip: Clip, timeline: Timeline, pick: FrameSelector, display: Display) -> list[Pixels] | None:
+    """Decode only what the frames need, or return None if that fails.
+
+    A packet wrongly marked as a keyframe fails like damage does. Decoding from the start distinguishes them.
+    """
+    packets = [timeline.shown[index] for index in selected_indices(pick, len(timeline.shown))]
+    with suppress(av.InvalidDataError, SampleError):
+        decoded = _decode_needed(clip, timeline, set(packets), display)
+        return [decoded[timeline.times[packet]] for packet in packets]
+    return None
 
 
 def read(clip: Clip, timeline: Timeline, pick: FrameSelector, display: Display) -> list[Pixels]:
+    if timeline.exact and (frames := read_exact(clip, timeline, pick, display)):
+        return frames
     count = len(timeline.shown)
-    if timeline.exact:
-        packets = [timeline.shown[index] for index in selected_indices(pick, count)]
-        # A packet wrongly marked as a keyframe fails like damage does. Decoding from the start distinguishes them.
-        with suppress(av.InvalidDataError, SampleError):
-            decoded = _decode_needed(clip, timeline, set(packets), display)
-            return [decoded[timeline.times[packet]] for packet in packets]
     try:
         guess = set(selected_indices(pick, count))
     except SampleError:  # out of range, but the count is not final
@@ -43,27 +54,49 @@ def count_frames(clip: Clip, timeline: Timeline) -> int:
 
 
 def _decode_needed(clip: Clip, timeline: Timeline, packets: set[int], display: Display) -> dict[int, Pixels]:
-    """Return the frames of `packets` by timestamp. Decode from their keyframes, and skip frames that nothing needs."""
-    wanted = {timeline.times[packet] for packet in packets}
+    """Return the frames of `packets` by timestamp. Decode from their keyframes, and skip frames that nothing needs.
+
+    After a seek it leaves the decoder paused instead of flushed, and goes on from such a pause if it can.
+    """
+    times, is_suspect = timeline.times, may_be_misstamped(clip, timeline.times)
+    can_skip = _can_skip(clip) and not is_suspect
+    wanted = {times[packet] for packet in packets}
+    needed = {index for run in timeline.runs(packets) for index in run}
     decoded: dict[int, Pixels] = {}
-    source, can_skip, done = clip.packets(), _can_skip(clip), 0
-    for run in timeline.runs(packets):
-        for index, packet in enumerate(islice(source, run.start - done, run.stop - done), run.start):
-            if index == run.start:
-                clip.reset_decoder()
-            if can_skip:
-                clip.context.skip_frame = "DEFAULT" if index in packets else "NONREF"
-            frames = clip.decode(packet)
-            if index == run[-1]:
-                frames += clip.decode(None)
-            for frame in frames:
-                if frame.pts is not None and frame.pts >= timeline.times[run.start]:
-                    checked(frame)
-                    if frame.pts in wanted:
-                        decoded[frame.pts] = display.render(frame)
-        done = run.stop
+    later: list[av.VideoFrame] = []
+    last, end, earliest, fed = max(needed), max(wanted), times[min(needed)], None
+
+    def take(frames: list[av.VideoFrame]) -> None:
+        for frame in frames:
+            if is_suspect and frame.pict_type == _B_FRAME:
+                raise DamageError("its timestamps are not in the order of display")
+            if frame.pts is not None and earliest <= frame.pts <= end:
+                checked(frame)
+                if frame.pts in wanted:
+                    decoded[frame.pts] = display.render(frame)
+            if frame.pts is not None and frame.pts >= end:
+                later.append(frame)
+
+    for index, packet in enumerate(islice(clip.packets(), last + 1 if clip.origin is None else len(times))):
+        if (pause := clip.pause) and pause.time <= min(wanted) and pause.packet in times:
+            clip.pause, fed = None, times.index(pause.packet)
+            take(pause.frames)
+        if (fed is not None and index <= fed) or (index < last and index not in needed):
+            continue
+        if fed is not None and len(decoded) == len(wanted) and clip.origin is not None:
+            clip.pause = Pause(times[fed], end, later)
+            return decoded
+        if fed != index - 1:
+            take([] if fed is None else clip.decode(None))
+            clip.reset_decoder()
+            earliest = times[index]
+        if can_skip:
+            clip.context.skip_frame = "NONREF" if index not in packets and times[index] < end else "DEFAULT"
+        take(clip.decode(packet))
+        fed = index
+    take(clip.decode(None))
     if len(decoded) < len(wanted):
-        raise damaged("a frame is missing")
+        raise DamageError("a frame is missing")
     return decoded
 
 

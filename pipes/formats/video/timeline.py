@@ -2,14 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from .container import Clip, damaged
+from .container import Clip
+from .media import TIMED_FORMATS, DamageError, Packet
 from .timing import Timing
 
 _MAX_REORDER = 32  # packets; twice as far as H.264 and HEVC may move a frame
-_TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")  # these store times of display
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,12 @@ class Timeline:
 
 def scan(clip: Clip, max_seconds: float | None, max_packets: int | None = None) -> Timeline:
     """Build a timeline from the packets, because the frame count in a header is often missing or wrong."""
-    tick = float(clip.stream.time_base or 1)
-    step = max(round(1 / (tick * (clip.rate or 25))), 1)
-    span = float("inf") if max_seconds is None else max(max_seconds / tick - 1e-6, 1e-6)
+    step = max(round(1 / (clip.tick * (clip.rate or 25))), 1)
+    span = float("inf") if max_seconds is None else max(max_seconds / clip.tick - 1e-6, 1e-6)
     times: list[int] = []
     keys: list[int] = []
     shown: list[int] = []
-    timed, late = clip.format in _TIMED_FORMATS, 0
+    timed, late = clip.format in TIMED_FORMATS, 0
     for index, packet in enumerate(islice(clip.packets(), max_packets)):
         timed = timed and packet.pts is not None
         time = packet.pts if timed else packet.dts
@@ -53,13 +53,14 @@ def scan(clip: Clip, max_seconds: float | None, max_packets: int | None = None) 
         times.append(time)
         if packet.is_keyframe:
             keys.append(index)
-        if not packet.is_discard:  # trimmed by an edit list, and there only for other frames to refer to
+        # A packet that an edit list has trimmed is there only for other frames to refer to.
+        if not packet.is_discard and (clip.origin is None or _is_shown_after_seek(clip, packet, time)):
             shown.append(index)
             late = late + 1 if time - times[shown[0]] >= span else 0
             if late > _MAX_REORDER:
                 break
     if not shown:
-        raise damaged("it has no frames")
+        raise DamageError("it has no frames")
     shown.sort(key=times.__getitem__)
     start = times[shown[0]]
     within = [index for index in shown if times[index] - start < span]
@@ -67,14 +68,56 @@ def scan(clip: Clip, max_seconds: float | None, max_packets: int | None = None) 
     return Timeline(times, keys, within, len(within) == len(shown), exact)
 
 
+def _is_shown_after_seek(clip: Clip, packet: Packet, time: int) -> bool:
+    """Return False for a frame of an open GOP that comes before its keyframe, and for a hidden frame of VP8."""
+    return time >= (clip.origin or 0) and (clip.codec != "vp8" or bool(memoryview(packet)[0] & 0x10))
+
+
+def first_time(clip: Clip) -> int:
+    """Return the timestamp of the first frame that a player shows, which is time zero for picture and sound."""
+    if clip.zero is None:
+        timeline = scan(clip, 0)
+        first = timeline.times[timeline.shown[0]]
+        if clip.format not in TIMED_FORMATS:
+            first = clip.stream.start_time or 0
+        elif (
+            timeline.keys[:1] != [0] or first < timeline.times[0]
+        ):  # its first packets may refer to frames that were cut off
+            first = next(clip.frames()).pts or 0
+        clip.zero = first
+    return clip.zero
+
+
+def scan_window(clip: Clip, start: float, seconds: float | None) -> tuple[Timeline, float] | None:
+    """Seek to `start`, and return the timeline from there with the time of its first frame, which is no later.
+
+    Return None if only a pass from the start of the file can find the frames.
+    """
+    if clip.format not in TIMED_FORMATS:
+        return None
+    zero = first_time(clip)
+    if not clip.seek(zero + int(start / clip.tick + 1e-6)):
+        return None
+    with suppress(DamageError):  # an edit list may hide all packets from here on
+        timeline = scan(clip, seconds and start + seconds - ((clip.origin or 0) - zero) * clip.tick)
+        first = (timeline.times[timeline.shown[0]] - zero) * clip.tick
+        if timeline.exact and first <= start + 1e-6:
+            return timeline, first
+    return None
+
+
 def _one_frame_per_packet(clip: Clip, times: list[int]) -> bool:
-    context = clip.stream.codec_context
     return not (
         len(set(times)) < len(times)
-        or clip.codec == "vp8"  # has packets that show nothing
-        or (context.has_b_frames and times == sorted(times))  # may be stamped in the order of decoding
+        or (clip.codec == "vp8" and clip.origin is None)  # has packets that show nothing
+        or (may_be_misstamped(clip, times) and clip.origin is None)  # after a seek, decoding checks this
         or (clip.format == "mpegts" and _interlaced(clip))  # may have one packet per field
     )
+
+
+def may_be_misstamped(clip: Clip, times: list[int]) -> bool:
+    """Return whether the packets may be stamped in the order of decoding, as they are if any is a B-frame."""
+    return bool(clip.stream.codec_context.has_b_frames) and times == sorted(times)
 
 
 def _interlaced(clip: Clip) -> bool:
@@ -85,13 +128,12 @@ def _interlaced(clip: Clip) -> bool:
 
 def scanned_timing(clip: Clip, timeline: Timeline, count: int) -> Timing:
     """Return the timing of `count` frames from the timestamps of the packets."""
-    tick = float(clip.stream.time_base or 1)
-    return Timing.of([timeline.times[packet] * tick for packet in timeline.shown], count, clip.rate)
+    return Timing.of([timeline.times[packet] * clip.tick for packet in timeline.shown], count, clip.rate)
 
 
 def indexed_timing(clip: Clip) -> Timing | None:
     """Return the timing from an MP4's sample table, or None unless the table is complete and nothing is trimmed."""
-    times = clip.track.times() if clip.track else None
+    times = clip.media.track.times() if clip.media.track else None
     if times is None or len(times) != clip.stream.frames or len(times) <= _MAX_REORDER:
         return None
     return Timing.of(times, len(times), clip.rate) if scan(clip, None, _MAX_REORDER).exact else None

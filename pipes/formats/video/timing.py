@@ -3,19 +3,30 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...errors import SampleError
 from .sampling import FrameSelector, selected_indices
 
 _ROUNDING = 0.001  # seconds; Matroska and FLV store times no finer
+
+
+class Span(NamedTuple):
+    """A part of a clip or a sound, in seconds. None means from the start, or up to the end."""
+
+    start: float | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class Timing:
     starts: NDArray[np.float64]  # seconds after the first frame, rising
     step: float  # the usual duration of a frame, which is also assumed for the last one
+    skipped: int = 0  # in a window, the stored frames that come before it
+    length: float | None = None  # the seconds of a window
 
     @classmethod
     def of(cls, times: Sequence[float] | NDArray[np.float64], count: int, rate: float | None) -> "Timing":
@@ -34,7 +45,12 @@ class Timing:
 
     @property
     def seconds(self) -> float:
-        return round(float(self.starts[-1]) + self.step, 6)
+        return round(float(self.starts[-1]) + self.step, 6) if self.length is None else self.length
+
+    @property
+    def certain_seconds(self) -> float:
+        """Return a length that does not depend on which part of the clip the usual frame duration is taken from."""
+        return float(self.starts[-1] + np.diff(self.starts).min(initial=self.step))
 
     @property
     def fps(self) -> float:
@@ -45,13 +61,30 @@ class Timing:
         """Return the timing of the frames that start before `seconds`."""
         return self if seconds is None else Timing(self.starts[self.starts < max(seconds - 1e-9, 1e-9)], self.step)
 
+    def window(self, span: Span, fps: float | None, first: float = 0, is_whole: bool = True) -> "Timing":
+        """Return the timing of the frames in `span`, counted from its start. The first of ours is shown at `first`.
+
+        A frame belongs to the window that has most of it, so rounded times of cuts add no frame of another scene.
+        """
+        start, lookahead = (span.start or 0) - first, self._lookahead(fps or 1 / self.step)
+        rest = self.seconds - start if is_whole else math.inf
+        if rest <= lookahead:
+            cause = f"frames from {span.start:g} s on are asked for, and the clip ends at {first + self.seconds:g} s."
+            raise SampleError(f"{cause} Correct the start, which is in seconds, or leave the sample out.", kind="index")
+        length = min(rest, span.seconds or math.inf)
+        skipped = max(int(np.searchsorted(self.starts, start + lookahead, "right")) - 1, 0)
+        end = max(int(np.searchsorted(self.starts, start + length - lookahead)), skipped + 1)
+        return Timing(self.starts[skipped:end] - start, self.step, skipped, length)
+
     def count_at(self, fps: float | None) -> int:
         return len(self.starts) if fps is None else max(math.ceil((self.seconds - self._lookahead(fps)) * fps), 1)
 
-    def frames_at(self, fps: float, indices: Sequence[int]) -> list[int]:
+    def frames_at(self, fps: float | None, indices: Sequence[int]) -> list[int]:
         """Return the stored frame that is on screen at each `index / fps`, or the next one if that starts nearer."""
-        times = np.array(indices) / fps + self._lookahead(fps)
-        return [int(following) - 1 for following in np.searchsorted(self.starts, times, "right")]
+        if fps is not None:
+            following = np.searchsorted(self.starts, np.array(indices) / fps + self._lookahead(fps), "right")
+            indices = (following - 1).clip(0).tolist()
+        return [self.skipped + index for index in indices]
 
     def _lookahead(self, fps: float) -> float:
         """Return just under half a frame, so that the rounding of stored times never decides a tie."""
@@ -60,9 +93,7 @@ class Timing:
 
 
 def at_rate(pick: FrameSelector, fps: float | None, timing: Callable[[int], Timing]) -> FrameSelector:
-    """Wrap `pick` so that it sees the clip as if it ran at `fps`. `timing` receives the number of stored frames."""
-    if fps is None:
-        return pick
+    """Convert `pick`, which sees the clip at `fps`, to stored frames. `timing` receives the number of those."""
 
     def stored(count: int) -> list[int]:
         stored_timing = timing(count)

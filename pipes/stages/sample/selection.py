@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+import torch
+
 from ...core.arguments import as_list
 from ...core.collation import Padding
 from ...core.names import is_glob, matching
@@ -162,6 +164,9 @@ class Narrow(RowsStage):
         start: a number (negative: from the end), "center" or "random"
         step: the distance between the entries
         report: a field for where the window started
+        short: for a tensor that ends before the window does, "error" to make it a bad sample, or "pad" to fill up with
+            `pad_value` and add the field `<field>_mask`, which is true for the entries that are not padding
+        pad_value: the value of the padding
 
     Only the window is read, unless a stage that computes comes first.
     """
@@ -173,6 +178,8 @@ class Narrow(RowsStage):
     start: int | Literal["random", "center"] = 0
     step: int = 1
     report: str | None = None
+    short: Literal["error", "pad"] = "error"
+    pad_value: float = 0
 
     def __post_init__(self) -> None:
         self.require(self.length > 0 and self.step > 0, "length and step must be at least 1")
@@ -181,7 +188,8 @@ class Narrow(RowsStage):
         return self.start == "random"
 
     def declare(self) -> Declaration:
-        return Declaration(as_list(self.fields), [*as_list(self.fields), *as_list(self.report)])
+        masks = [f"{name}_mask" for name in as_list(self.fields) if self.short == "pad"]
+        return Declaration(as_list(self.fields), [*as_list(self.fields), *masks, *as_list(self.report)])
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]
@@ -196,20 +204,34 @@ class Narrow(RowsStage):
                 starts.append(self.start + size * (self.start < 0))
             else:
                 starts.append(rng.integers(max(size - span, 0) + 1) if self.is_random() else (size - span) // 2)
+        starts = [max(start, 0) for start in starts] if self.short == "pad" else starts
         for name, column in columns.items():
             rows[name] = [self._cut(name, x, start, span) for x, start in zip(column, starts, strict=True)]
+            if self.short == "pad":
+                self.require(f"{name}_mask" not in rows.columns, f"it would replace {name}_mask. Drop or rename that")
+                padded = [self._padded(value) for value in rows[name]]
+                rows[name], rows[f"{name}_mask"] = [value for value, _ in padded], [mask for _, mask in padded]
         if self.report is not None:
             rows[self.report] = starts
 
     def _cut(self, name: str, value: Tensorlike, start: int, span: int) -> Tensorlike:
         dim = channel_dim(value.shape, self.dim)
-        if start < 0 or start + span > value.shape[dim]:
+        span = min(span, value.shape[dim] - start) if self.short == "pad" else span
+        if start < 0 or span <= 0 or start + span > value.shape[dim]:
             cause = (
-                f"the slice is out of range: {name} is {list(value.shape)}, and {span} entries from {self.start} "
-                f"are needed along dimension {dim}. Lower the length, or filter such samples out."
+                f"the slice is out of range: {name} is {list(value.shape)}, and {self.length} entries from "
+                f"{self.start} are needed along dimension {dim}. Lower the length, pass short='pad', or filter it out."
             )
             raise SampleError(cause, file=source_file(value), kind="shape")
         if isinstance(value, Ref):
-            return value.narrow(dim, start, self.length, self.step)
+            return value.narrow(dim, start, math.ceil(span / self.step), self.step)
         part: Tensorlike = materialize(value)[(slice(None),) * dim + (slice(start, start + span, self.step),)]
         return part
+
+    def _padded(self, value: Tensorlike) -> tuple[Tensorlike, torch.Tensor]:
+        """Return a window that has the whole length, and its mask."""
+        dim = channel_dim(value.shape, self.dim)
+        if missing := self.length - value.shape[dim]:
+            widths = [0, 0] * (len(value.shape) - 1 - dim) + [0, missing]  # from the last dimension
+            value = torch.nn.functional.pad(materialize(value), widths, value=self.pad_value)
+        return value, torch.arange(self.length, device="cpu") < self.length - missing

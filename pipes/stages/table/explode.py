@@ -61,7 +61,7 @@ class Explode(TableStage):
         lists = [column.filter(~table.drop_mask()) for column in lists]
         table = table.settled()
         items: dict[str, pa.Array] = {}
-        for name, to, column in zip(names, as_list(self.to or self.fields), lists, strict=True):
+        for to, column in zip(as_list(self.to or self.fields), lists, strict=True):
             values = column.flatten()
             is_spread = self.to is None and pa.types.is_struct(values.type)
             items |= dict(zip(values.type.names, values.flatten(), strict=True)) if is_spread else {to: values}

@@ -18,7 +18,7 @@ from ...core.optional import is_optional
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table, rows_where
 from ...errors import SampleError
-from ...formats.built_in import Video
+from ...formats.built_in import Audio, Video
 from ...formats.pixels import ResizeSpec
 from ...formats.registry import Format, UnknownFormat, call_with_format, format_named, with_declared_size
 from ...formats.signature import formats_signature
@@ -30,6 +30,7 @@ from ..load.framing import Size, resize_spec_for
 
 MAX_VALUES = 4096  # the most elements of a tensor that one cell may hold
 _FILES_PER_UPDATE = 1024
+_AUDIO_FACTS = "sample_rate", "channels", "audio_seconds", "has_audio"
 
 Cells = dict[str, list[Any]]  # one file's values by column: one for each of its rows, or one for all
 ProbeResult = tuple[Cells | None, SampleError | None]  # a bad file has both if its cells are known all the same
@@ -42,8 +43,9 @@ class Probe(TableStage):
         pipe.probe("path", "latents").batch(4, by="shape")
         pipe.probe("path", columns=["frames", "seconds"], fps=16).filter({"seconds": {"ge": 2}})
 
-    A shape is that of a tensor, an image's (height, width), or a clip's (frames, height, width). A file is read
-    again when it changes, when this library is upgraded, and when the code of a registered format is edited.
+    A shape is that of a tensor, an image's (height, width), a clip's (frames, height, width) or a sound's
+    (channels, samples). A file is read again when it changes, when this library is upgraded, and when the code of a
+    registered format is edited.
 
     Args:
         field: the column with the file's path
@@ -54,7 +56,8 @@ class Probe(TableStage):
         allow_pickle: as for `load_torch`
         columns: stored values to add in place of the shape: names, globs or a mapping, like the `keys` of `load_torch`.
             One name takes all of a file that has no keys, such as a caption. A clip has frames, height, width, fps and
-            seconds.
+            seconds. A clip or an audio file has has_audio, sample_rate, channels and audio_seconds, which are 0 without
+            sound. An audio file has seconds too.
         format, encoding: as for `load_file`. `format="video"` takes an image, animated or not, as a clip.
         every: `key` is a glob that any number of tensors may match, and the column is the text of all their shapes,
             such as "4x8,4x16"
@@ -214,8 +217,8 @@ class Probe(TableStage):
         """Read a file's cells. A shape starts at the dimension `first`, or after the rows of a shard."""
         first = first or bool(shard)
         format = kind(self.allow_pickle, self.encoding)
-        if isinstance(format, Video) and not shard:
-            return self._clip_cells(file)
+        if not shard and (isinstance(format, Video) or (isinstance(format, Audio) and self.columns)):
+            return self._clip_cells(file, has_picture=isinstance(format, Video))
         if self.columns is None and not shard and (shape := format.shape(file)) is not None:
             return {"shape": [list(shape)]}
         content = format.rows(*shard) if shard else format.read(file)
@@ -233,13 +236,23 @@ class Probe(TableStage):
             return {"shape": [_shape(row, file) for row in value]}
         return {"shape": [_shape(value, file)[first:]]}
 
-    def _clip_cells(self, file: File) -> Cells:
-        timing, (height, width) = video_timing(file, square_pixels=self.square_pixels)
-        shape = {"frames": timing.count_at(self.fps), "height": height, "width": width}
-        if self.columns is None:
-            return {"shape": [list(shape.values())]}
-        facts = select_keys(shape | {"fps": timing.fps, "seconds": timing.seconds}, self.columns, file.path)
-        return {name: [value] for name, value in facts.items()}
+    def _clip_cells(self, file: File, has_picture: bool) -> Cells:
+        """Read the picture's facts, the sound's, or both. A glob does not select the sound of a clip."""
+        from ...formats.audio import audio_info  # loads FFmpeg
+
+        names = set(self.columns.values() if isinstance(self.columns, Mapping) else as_list(self.columns))
+        facts: dict[str, Any] = {}
+        if has_picture and not (names and names.issubset(_AUDIO_FACTS)):
+            timing, (height, width) = video_timing(file, square_pixels=self.square_pixels)
+            facts = {"frames": timing.count_at(self.fps), "height": height, "width": width}
+            if self.columns is None:
+                return {"shape": [list(facts.values())]}
+            facts |= {"fps": timing.fps, "seconds": timing.seconds}
+        if not has_picture or names.intersection(_AUDIO_FACTS):
+            info = audio_info(file)
+            facts |= zip(_AUDIO_FACTS, (*(info or (0, 0, 0.0)), info is not None), strict=True)
+            facts.setdefault("seconds", facts["audio_seconds"])
+        return {name: [value] for name, value in select_keys(facts, self.columns, file.path).items()}
 
 
 def _shape(content: Any, file: File) -> list[int]:
