@@ -16,7 +16,7 @@ from ..tools.inspect import Findings, inspect
 from ..tools.inspect.contents import items_of
 from ..tools.inspect.draft import shown
 from ..tools.inspect.kinds import SIZES, FileKind
-from ..tools.inspect.layouts import LayoutMatch
+from ..tools.inspect.layouts import LayoutMatch, unread_kinds
 from ..tools.inspect.suggest import as_yaml
 from ..tools.inspect.trial import Trial
 from .source import as_word, split_words
@@ -53,10 +53,13 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
     survey, suggestion = found.survey, found.suggestion
     fits = list(map(_fit, found.fits))
     best, trial, text, notes = dict[str, Any](), Trial(), None, list[str]()
+    unread, split = list[FileKind](), None
     if suggestion:
+        unread, split = [x for x in survey.kinds if x not in suggestion.kinds], suggestion.split
         trial, text = suggestion.trial, None if suggestion.trial.error else suggestion.yaml
     elif fits:
         best, trial, notes = fits[0], found.fits[0].trial, list(found.fits[0].notes)
+        unread, split = unread_kinds(survey, found.fits[0]), best["params"].get("split")
         text = as_yaml({"recipe": best["recipe"], **best["params"]})
     if trial.dropped:
         notes.append(f"It leaves out {format_count(trial.dropped, 'sample')} without a sidecar file.")
@@ -67,11 +70,24 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         notes.append("For text that is not Unicode, add --encoding NAME, such as cp1252.")
     elif errors and text:
         notes.append("Some files cannot be read. `latentpipes check` lists those that are samples, for exclude=FILE.")
-    if text and len(trial.splits) > 1:
-        notes.append(f"It takes {' and '.join(trial.splits)} together. Narrow it if they must stay apart.")
-    unread = [x.name for x in survey.kinds if suggestion and x not in suggestion.kinds and x.is_data]
-    if text and unread:
-        notes.append(f"It does not read {format_list(unread, 5)}. See pair, join and mix, if it should.")
+    if text and len(trial.splits) > 1 and not split:
+        notes.append(f"It takes {' and '.join(sorted(trial.splits))} together. Narrow it if they must stay apart.")
+    unread = [kind for kind in unread if text and kind.is_data]
+    if unread:
+        advice = "See pair, join and mix, if it should." if suggestion else "They are outside its data_dir."
+        notes.append(f"It does not read {format_list([kind.name for kind in unread], KINDS_SHOWN)}. {advice}")
+    if text and suggestion and (skipped := suggestion.unread_keys):
+        notes.append(f"It does not read the keys {format_list(skipped, KEYS_SHOWN)}.")
+    if text and trial.cut_manifests:
+        files = paths.redact(format_list(trial.cut_manifests, 3))
+        notes.append(
+            f"Only the first records of {files} were tried. `latentpipes run` reads all, and finds unused files."
+        )
+    for store, kind in list(survey.listing.stores.items())[:KINDS_SHOWN]:
+        notes.append(
+            f"{paths.redact(store)} is a store of {kind}, which no stage reads. Wrap it in a Dataset for "
+            "lp.from_dataset, or write a source for it: see docs/extending.md."
+        )
     if survey.listing.unlisted:
         folders = format_count(survey.listing.unlisted, "folder")
         notes.append(f"The listing stopped with {folders} remaining. See --max-files.")
@@ -92,6 +108,7 @@ def _facts(found: Findings, path: str) -> dict[str, Any]:
         "samples": trial.count,
         "batch": [{"key": key, "shape": x.shape, "dtype": x.dtype} for key, x in items_of(trial.batch or {}).items()],
         "error": str(trial.error) if trial.error else None,
+        "unread": [kind.name for kind in unread],
         "notes": notes,
     }
 
@@ -104,6 +121,7 @@ def _kind(kind: FileKind) -> dict[str, Any]:
         keys.append({"key": key, "shapes": shapes, "dtypes": sorted({x.dtype for x in items}), "in": len(items)})
     return {
         "name": kind.name,
+        "patterns": kind.full_patterns,
         "format": kind.contents[0].format if kind.contents else None,
         "files": len(kind.files),
         "bytes": kind.bytes,

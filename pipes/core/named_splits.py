@@ -1,9 +1,12 @@
 """Detects a dataset's predefined splits from a column `split`, or from the names of manifests, folders and files."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .identity import below
+from .path_patterns import as_text
 from .table import ITEM, KEY, MANIFEST, NAME, RECORD, ROW, SPLIT, TEXT, Table
 
 _NAMES = {
@@ -33,6 +36,11 @@ def named_splits(table: Table) -> pa.Array:
     paths = [table.without(ITEM).column(KEY)] if RECORD in columns or ROW not in columns else []
     paths += [below(table.text(x), table.roots[x]) for x in list(table.roots)[:1] if x not in table.row_columns]
     return pc.coalesce(*found, _in_paths(paths)) if paths else pc.coalesce(*found)
+
+
+def splits_of_files(names: Sequence[str], are_shards: bool = False) -> list[str | None]:
+    """Return the split that each path names, or None."""
+    return list(_in_paths([as_text([name + "#" * are_shards for name in names])]).to_pylist())
 
 
 def _in_paths(columns: list[pa.Array]) -> pa.Array:

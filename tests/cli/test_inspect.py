@@ -8,6 +8,7 @@ import torch
 
 import latentpipes as lp
 from latentpipes.storage import local
+from latentpipes.storage.counters import IO_COUNTERS
 from latentpipes.tensors.tree import leaves
 from latentpipes.tools.inspect import access, trial
 from tests.cli.layouts import COUNT, LAYOUTS, NUMBERS, full, put
@@ -60,6 +61,7 @@ def test_it_names_the_recipe_of_all_sample_data(cli, inspect, dataset, name):
     before = snapshot(root)
     facts = inspect(dataset(name))
     assert (facts["recipe"], facts["near_misses"]) == (name, [])
+    assert not any(kind["errors"] for kind in facts["kinds"])
     assert samples_of(cli, facts["command"]) == facts["samples"] == len(lp.load_pipe(name, data_dir=dataset(name)))
     assert all(samples_of(cli, fit["command"]) for fit in facts["fits"][1:])
     assert snapshot(root) == before
@@ -124,6 +126,70 @@ def test_it_keeps_the_splits_of_a_dataset_apart(inspect, tmp_path):
     both, train = inspect("data"), inspect("data/train")
     assert "split: train" in both["yaml"] and both["samples"] == train["samples"] < COUNT
     assert not both["notes"] and not train["notes"]
+
+
+@pytest.mark.parametrize("stems", [("tr", "te"), ("", "")])
+def test_a_small_test_split_is_neither_a_sidecar_nor_trained_on(cli, tmp_path, stems):
+    for n in range(300):
+        put(tmp_path / f"data/train/{stems[0]}{n}.pt", {"z": full(0, 2)})
+    for n in range(300 if stems[0] else 1):
+        put(tmp_path / f"data/test/{stems[1]}{n}.pt", {"z": full(1, 2)})
+    Path("mine.yaml").write_text(cli("inspect", "data", "--yaml").out)
+    assert [value for batch in lp.load_recipe("mine.yaml") for value in batch["z"][:, 0].tolist()] == [0] * 300
+
+
+def test_a_recipe_that_skips_data_does_not_fit(inspect, copy, tmp_path):
+    root = copy("musubi_cache")
+    shutil.copytree(copy("musubi_cache", "copy"), root / "old")
+    facts = inspect(root)
+    assert not facts["fits"] and "ignore=['old']" in facts["near_misses"][0]["error"]
+    copy("wan_tensors", "project/data")
+    for n in NUMBERS:
+        put(tmp_path / f"project/more/{n}.npy", full(n, 2))
+    facts = inspect("project")
+    assert (facts["recipe"], facts["unread"]) == ("wan_tensors", ["more/*.npy"])
+
+
+def test_it_names_what_its_stages_leave_unread(inspect, tmp_path):
+    (tmp_path / "data").mkdir()
+    LAYOUTS["tars_of_images"](tmp_path / "data")
+    (tmp_path / "data/more.h5").write_bytes(b"unknown")
+    facts = inspect("data", "--no-recipe")
+    assert facts["unread"] == ["more.h5"] and any("keys cls" in note for note in facts["notes"])
+
+
+def test_list_files_takes_the_patterns_that_it_prints(inspect, tmp_path):
+    for n in NUMBERS:
+        put(tmp_path / f"data/set [1]/{n}.{'png' if n % 2 else 'jpg'}", full(n, 8, 8))
+        put(tmp_path / f"data/{n}.npy", full(n, 4, 2, 2))
+        put(tmp_path / f"data/text/{n}.npy", full(n, 3))
+    kinds = inspect("data")["kinds"]
+    assert [len(lp.list_files("data", kind["name"].split(", "))) for kind in kinds] == [COUNT] * 3
+
+
+@pytest.mark.parametrize(("marker", "kind"), [("data.mdb", "LMDB"), (".zgroup", "Zarr"), ("zarr.json", "Zarr")])
+def test_it_names_a_store_that_it_cannot_read(cli, tmp_path, marker, kind):
+    (tmp_path / "data/store").mkdir(parents=True)
+    (tmp_path / "data/store" / marker).write_text("{}")
+    ran = cli("inspect", "data")
+    assert ran.status == 1 and f"data/store is a store of {kind}" in ran.out and "docs/extending.md" in ran.out
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json", "a.txt"])
+@pytest.mark.parametrize("has_records", [False, True])
+def test_it_reads_only_the_start_of_a_large_manifest(inspect, tmp_path, name, has_records):
+    put(tmp_path / "data/0.npy", full(0, 4, 2, 2))
+    starts = {"a.csv": "file,n\n", "a.json": "["}
+    line = {"a.csv": "0.npy,1\n", "a.txt": "0.npy\n"}.get(
+        name, '{"file": "0.npy"}' + (",\n" if name == "a.json" else "\n")
+    )
+    with open(tmp_path / "data" / name, "w") as file:
+        file.write((starts.get(name, "") + line * 50_000) * has_records)
+        file.truncate(1 << 30)
+    before = IO_COUNTERS.read
+    facts = inspect("data")
+    assert facts["yaml"] and IO_COUNTERS.read - before < 20 << 20
+    assert any("first records" in note for note in facts["notes"]) == has_records
 
 
 @pytest.mark.parametrize("stray", ["empty_prompt.pt", "text/empty_prompt.pt"])

@@ -9,6 +9,9 @@ from ...errors import RecipeError
 from ...storage import File, Storage, paths
 from ...storage.file_versions import FileVersions
 from ...storage.local import Entries
+from .contents import MANIFESTS
+from .heads import HEAD, MAX_WHOLE, first_records, is_list_of_objects
+from .names import extension_of
 
 MAX_OPENED = 256  # files that one stage may open
 MAX_OPENED_BYTES = 1 << 28
@@ -30,6 +33,8 @@ class Access(Storage):
         self.reached = False  # a file at or below `path` was opened or found
         self._listings: dict[str, Entries] = {}
         self.unopened: set[str] = set()  # the files that the running trial lists, and has no time to open
+        self.cut_manifests: set[str] = set()  # those of which the running trial got only the first records
+        self.is_in_trial = False
         self._outside = 0
         self._opened: dict[str, int] | None = None
 
@@ -40,6 +45,15 @@ class Access(Storage):
             yield self
         finally:
             self._pins = outer
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        self.unopened, self.cut_manifests, self.is_in_trial = set(), set(), True
+        try:
+            with self:
+                yield
+        finally:
+            self.is_in_trial = False
 
     @contextmanager
     def limited(self) -> Iterator[None]:
@@ -70,14 +84,20 @@ class Access(Storage):
             opened[path] = file.size
             if len(opened) > MAX_OPENED or (len(opened) > 2 and sum(opened.copy().values()) > MAX_OPENED_BYTES):
                 raise OpenLimitError
+        if self.is_in_trial and file.size > MAX_WHOLE and (format := MANIFESTS.get(extension_of(path).lower())):
+            if format != "json" or is_list_of_objects(file.read(0, HEAD)):
+                self.cut_manifests.add(path)
+                return first_records(file)
+            if file.size > MAX_OPENED_BYTES:
+                raise RecipeError(f"{paths.redact(path)} is too large for inspect. Try it with `latentpipes run`.")
         return file
 
     def open_whole(self, path: str) -> File:
-        self.open(path)
-        return super().open_whole(path)
+        file = self.open(path)
+        return file if path in self.cut_manifests else super().open_whole(path)
 
     def was_opened(self, path: str) -> bool:
-        return path in self.unopened or super().was_opened(path)
+        return bool(self.cut_manifests) or path in self.unopened or super().was_opened(path)
 
     def is_file(self, path: str) -> bool:
         self._check_server(path)

@@ -1,6 +1,5 @@
 """Describes a file's content from its header."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -15,17 +14,15 @@ from ...formats import manifest, mds, tar
 from ...formats.built_in import Columnar
 from ...formats.manifest.columns import fold
 from ...formats.registry import FORMATS, Format, UnknownFormat, call_with_format
-from ...storage import ArchiveMember, File, MemoryFile, Storage, paths
+from ...storage import ArchiveMember, File, Storage, paths
 from ...tensors.dtypes import name_of
 from ...tensors.tree import TENSORS, from_numpy, leaves
+from .heads import HEAD, MAX_WHOLE, RECORDS, first_records, is_list_of_objects
 from .names import extension_of
 
-MAX_WHOLE = 16 << 20  # the most bytes that are read of a file without a header
-HEAD = 1 << 18  # bytes that are read of a manifest
-RECORDS = 16
 MAX_SMALL = 16  # the most numbers in a cell of a manifest
 
-_MANIFESTS = {extension: format for extension, format in manifest.EXTENSIONS.items() if format != "parquet"}
+MANIFESTS = {extension: format for extension, format in manifest.EXTENSIONS.items() if format != "parquet"}
 
 Form = Literal["tensors", "mds", "tar", "columns", "video", "image", "manifest", "value", "other"]
 
@@ -69,7 +66,9 @@ def read_content(storage: Storage, path: str, allow_pickle: bool, encoding: str 
             return _mds(storage, path, allow_pickle)
         if re.search(r"\.(tar|tgz|tar\.\w+)$", path):
             return _tar(storage, file, allow_pickle, encoding)
-        if extension in _MANIFESTS and (found := _manifest(file, _MANIFESTS[extension], encoding)):
+        if extension == ".jsonl" and not file.size:  # such as the report of a check that found nothing
+            return Content()
+        if extension in MANIFESTS and (found := _manifest(file, MANIFESTS[extension], encoding)):
             return found
         return _single(storage, file, allow_pickle, encoding)
     except UnknownFormat:
@@ -86,7 +85,7 @@ def _single(storage: Storage, file: File, allow_pickle: bool, encoding: str | No
         if (shape := format().shape(file)) is not None:
             form: Form = "video" if name == "video" else "image" if name == "image" else "tensors"
             return Content(form, name, {"": Item("pixels" if form != "tensors" else "", tuple(shape))})
-        if file.size > MAX_WHOLE and name in ("gzip", "json", "text", "pickle"):
+        if file.size > MAX_WHOLE and name in ("gzip", "json", "text", "number", "pickle"):
             return Content(format=name)
         value = from_numpy(format(allow_pickle, encoding).read(file))
         items = items_of(value)
@@ -130,33 +129,11 @@ def _manifest(file: File, format: str, encoding: str | None) -> Content | None:
     head = file.read(0, min(file.size, HEAD))
     if format == "lines" and not re.match(rb"(\S[^\n]*\.\w{2,12}\r?\n){2}", head):  # a list of files
         return None
-    if format == "json":
-        if not re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head):
-            return None
-        file = _first_objects(file, head)
-    elif file.size > HEAD:
-        file = _first_lines(file, head)
-    table = manifest.read_manifest(file, format=format, encoding=encoding).drop_columns([manifest.LINE])
+    if format == "json" and not is_list_of_objects(head):
+        return None
+    table = manifest.read_manifest(first_records(file), format=format, encoding=encoding).drop_columns([manifest.LINE])
     items = {column.name: Item(_plain_type(str(column.type))) for column in table.schema}
     return Content("manifest", format, items, table.column_names, records=table.slice(0, RECORDS).to_pylist())
-
-
-def _first_lines(file: File, head: bytes) -> File:
-    """Return `head` up to its last line break outside quotes, or the whole file if there is none."""
-    end = head.rfind(b"\n")
-    while end > 0 and head[:1] != b"{" and head.count(b'"', 0, end) % 2:
-        end = head.rfind(b"\n", 0, end)
-    return MemoryFile(file.path, head[: end + 1]) if end > 0 and b"\0" not in head else file
-
-
-def _first_objects(file: File, head: bytes) -> File:
-    text, end = head.decode(errors="replace"), 0
-    try:
-        for _ in range(RECORDS):
-            end = json.JSONDecoder().raw_decode(text, text.index("{", end))[1]
-    except (ValueError, RecursionError):
-        pass
-    return MemoryFile(file.path, f"{text[:end]}]".encode()) if end and file.size > HEAD else file
 
 
 def _plain_type(name: str) -> str:

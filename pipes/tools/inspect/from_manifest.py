@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ...errors import PipeError
 from ...storage import paths
-from .contents import MAX_WHOLE
 from .draft import LOADABLE, MAX_KEYS, Draft, field_names, folder_of, one_or_all, shown
+from .heads import MAX_WHOLE
 from .kinds import FileKind
 from .names import extension_of
 

@@ -1,5 +1,6 @@
 """Groups files into kinds: by extension, and then by the parts of their names that mark content or sidecars."""
 
+import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -9,8 +10,10 @@ from functools import cached_property, partial
 from itertools import filterfalse, permutations
 from typing import Any, NamedTuple
 
+from ...core.path_patterns import as_text
 from ...errors import SampleError
 from ...formats.registry import FORMATS
+from ...stages.table.account import is_data
 from ...storage import Storage, paths
 from .contents import Content, Form, read_content
 from .listing import FolderScan, spread
@@ -71,12 +74,14 @@ class FileKind(Names):
         return self.is_flat and bool(self.survey.storage.list_folder(self.survey.listing.path(self.folder))[1])
 
     @property
+    def full_patterns(self) -> list[str]:
+        """Return its patterns for `list_files` in the inspected folder, such as videos/**/*.latent.pt."""
+        folder = glob.escape(self.folder) or "./" * self.avoids_folders
+        return [folder + pattern for pattern in self.patterns]
+
+    @property
     def name(self) -> str:
-        """Return a glob for display, such as videos/**/*.latent.pt."""
-        first = self.patterns[0]
-        if len(self.extensions) > 1 and len(self.files) > 1:
-            first = f"{first.removesuffix(self.extensions[0])}{{{','.join(self.extensions)}}}"
-        return self.folder + first if len(self.files) > 1 else self.files[0]
+        return ", ".join(self.full_patterns) if len(self.files) > 1 else self.files[0]
 
     @cached_property
     def sampled(self) -> list[Content]:
@@ -94,7 +99,9 @@ class FileKind(Names):
     def is_data(self) -> bool:
         """Return whether these are samples, and not notes or a format's index."""
         is_note = self.form == "value" and (len(self.files) == 1 or _is_metadata(self.files[0]))
-        return self.form != "other" and not is_note
+        if self.form == "other":  # such as a format that no stage reads
+            return self.bytes > 0 and bool(is_data(as_text(self.files[:1]), raw=len(self.files) > 1).true_count)
+        return not is_note
 
     @cached_property
     def contents(self) -> list[Content]:

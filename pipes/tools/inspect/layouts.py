@@ -14,9 +14,10 @@ from ...core.arguments import as_list, hints
 from ...core.listing import find
 from ...errors import PipeError, RecipeError
 from ...location import Location
+from ...stages.table.account import UnusedFilesError
 from ...storage import paths
 from .access import Access
-from .kinds import NAMES, Survey
+from .kinds import NAMES, FileKind, Survey
 from .listing import spread
 from .trial import Trial, run_trial
 
@@ -37,6 +38,16 @@ class LayoutMatch:
     notes: list[str] = field(default_factory=list)
 
 
+def unread_kinds(survey: Survey, fit: LayoutMatch) -> list[FileKind]:
+    """Return the kinds with files that are outside the folders which the recipe reads and accounts for."""
+    folders = [*as_list(fit.params["data_dir"]), *fit.trial.folders]
+
+    def is_outside(name: str) -> bool:
+        return not any(_within(survey.listing.path(name), folder) for folder in folders)
+
+    return [kind for kind in survey.kinds if any(map(is_outside, spread(kind.files, NAMES)))]
+
+
 def find_fits(survey: Survey, access: Access) -> tuple[list[LayoutMatch], list[LayoutMatch]]:
     """Return the recipes that run, best first, and those that fail although a clear pattern matches."""
     fits, misses = [], []
@@ -44,19 +55,22 @@ def find_fits(survey: Survey, access: Access) -> tuple[list[LayoutMatch], list[L
         working, failing = _try_layouts(recipe, survey, access)
         fits += working
         misses += [] if working else failing[:1]
-    return fits, misses
+    return fits, [miss for miss in misses if not (fits and miss.pixels)]  # a cache may lie among its images
 
 
 def _try_layouts(recipe: RecipeSpec, survey: Survey, access: Access) -> tuple[list[LayoutMatch], list[LayoutMatch]]:
     """Try the recipe's patterns until one gives a fit. Return the fits and the failures worth reporting."""
     fits, misses = list[LayoutMatch](), list[LayoutMatch]()
     covered, tried = list[str](), list[DataDir]()
+    incomplete: list[str] = []  # the recipe skips data in these folders, so one of their parts is no fit either
     for layout in recipe.layouts:
         if fits or not (found := _matching_folders(layout, survey, access)):
             continue
         for data_dir in islice(_candidates(recipe, layout, sorted(found), access), MAX_FOLDERS):
             folders = as_list(data_dir)
             if data_dir in tried or any(_nested(x, y) for x in covered for y in folders):
+                continue
+            if any(_within(x, y) for x in folders for y in incomplete):
                 continue
             tried.append(data_dir)
             named = next((params for folder, params in found.items() if _nested(folder, folders[0])), {})
@@ -65,6 +79,9 @@ def _try_layouts(recipe: RecipeSpec, survey: Survey, access: Access) -> tuple[li
             if fit.trial.error is None and (access.reached or not layout.parent_globs):  # else it read a sibling folder
                 fits.append(fit)
                 covered += folders
+            elif isinstance(fit.trial.error, UnusedFilesError):
+                misses.append(fit)
+                incomplete += folders
             elif fit.trial.error is not None and not layout.weak:
                 misses.append(fit)
     return fits, misses
@@ -147,7 +164,7 @@ def _try(
     if fit.trial.lacks_sidecars:
         fit = attempt(named | {"missing": "drop"})
     if fit.trial.error:
-        return first
+        return fit if isinstance(fit.trial.error, UnusedFilesError) else first
     if len(fit.trial.splits) > 1 and not (train := attempt(fit.params | {"split": "train"})).trial.error:
         fit = train
     if isinstance(first.trial.error, RecipeError):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ...core.listing import is_clutter
+from ...core.listing import is_clutter, is_listed
 from ...errors import RecipeError, StorageError, warn
 from ...messages import format_list
 from ...storage import Storage, paths
@@ -13,6 +13,7 @@ from ...storage import Storage, paths
 T = TypeVar("T")
 
 AT_ONCE = 64  # folders that are listed concurrently
+_STORES = {"data.mdb": "LMDB", ".zgroup": "Zarr", ".zarray": "Zarr", "zarr.json": "Zarr"}  # by a file in its folder
 
 
 @dataclass
@@ -21,6 +22,7 @@ class FolderScan:
 
     root: str  # the folder, or that of a single file
     files: list[str] = field(default_factory=list)  # sorted, and relative to `root`
+    stores: dict[str, str] = field(default_factory=dict)  # the type of each database, by its folder
     unlisted: int = 0  # folders that were still waiting when the limit was reached
 
     def path(self, name: str) -> str:
@@ -40,7 +42,8 @@ def list_all(storage: Storage, path: str, max_files: int) -> FolderScan:
     if not (paths.is_web(path) and storage.list_folder(path)[0]) and not storage.is_folder(path):
         if not storage.is_file(path):
             raise RecipeError(f"{paths.redact(path)}: there is no such file or folder. Correct the path.")
-        return FolderScan(paths.parent(path), [paths.basename(path)])
+        stores = {path: "LMDB"} if path.endswith((".mdb", ".lmdb")) else {}
+        return FolderScan(paths.parent(path), [paths.basename(path)], stores)
     listing, seen, failures = FolderScan(path), set[str](), list[str]()
 
     def listed(prefix: str) -> tuple[str, list[str], list[str]]:
@@ -65,8 +68,14 @@ def list_all(storage: Storage, path: str, max_files: int) -> FolderScan:
             for prefix, (real, files, folders) in zip(prefixes, storage.each(listed, prefixes), strict=True):
                 if real not in seen:
                     seen.add(real)
+                    if markers := _STORES.keys() & files:  # a Zarr store has a file for each chunk
+                        listing.stores[listing.path(prefix)] = _STORES[min(markers)]
+                        if "data.mdb" not in markers:
+                            continue
                     listing.files += [prefix + name for name in sorted(files) if name[0] != "."]
-                    deeper += [f"{prefix}{name}/" for name in folders if not is_clutter(name)]
+                    deeper += [
+                        f"{prefix}{name}/" for name in folders if not is_clutter(name) and is_listed(name.lstrip("."))
+                    ]
         level = deeper
     if failures:
         warn(format_list(sorted(failures), 5, "\n"))

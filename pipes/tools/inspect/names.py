@@ -11,6 +11,7 @@ from itertools import product
 from operator import methodcaller
 from typing import NamedTuple
 
+from ...core.named_splits import splits_of_files
 from .listing import spread
 
 TRIED = 16  # names that are tried to see whether two sets pair
@@ -68,6 +69,12 @@ class Names:
     def folder(self) -> str:
         shared = os.path.commonprefix([self.files[0], self.files[-1]])  # noqa: RUF071  # cut at a slash below
         return shared[: shared.rfind("/") + 1]
+
+    @cached_property
+    def split(self) -> str | None:
+        """Return the split that the first and the last file are in, such as train."""
+        first, last = splits_of_files([self.files[0], self.files[-1]])
+        return first if first == last else None
 
     @cached_property
     def is_flat(self) -> bool:
@@ -137,6 +144,8 @@ def pairing(first: Names, second: Names, has: Callable[[str], bool] | None = Non
 
     If `second` is only a sample of its files, `has` tests membership among all of them.
     """
+    if len({first.split, second.split} - {None}) > 1:
+        return None
     files = spread(first.files, TRIED)
     best, most = None, (len(files) - 1) // 2
     for naming in first.namings + first.tailed * (has is None):

@@ -30,6 +30,8 @@ class Suggestion:
     yaml: str
     trial: Trial
     kinds: list[FileKind]  # the kinds that it reads
+    split: str | None
+    unread_keys: list[str]  # the columns and members that it leaves out
 
 
 def suggest(survey: Survey, access: Access) -> Suggestion | None:
@@ -62,7 +64,8 @@ def rank_kinds(survey: Survey) -> list[FileKind]:
     def order(kind: FileKind) -> tuple[object, ...]:
         rank = max((len(item.shape or ()) for item in kind.contents[0].items.values()), default=0)
         is_copy = bool(re.search(r"(^|/)cache-[0-9a-f]+[^/]*\.arrow$", kind.files[0]))  # what Dataset.map leaves
-        return is_copy, 4 * _samples(kind) < most, _PREFERRED.index(kind.form), -rank, -kind.bytes
+        is_held_out = kind.split in ("val", "test")
+        return is_copy, is_held_out, 4 * _samples(kind) < most, _PREFERRED.index(kind.form), -rank, -kind.bytes
 
     return sorted(kinds, key=order)
 
@@ -96,7 +99,7 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
         if trial.lacks_sidecars and "missing" not in options:
             options["missing"] = "drop"
             return attempt(steps, samples)
-        return Suggestion(text, trial, draft.kinds)
+        return Suggestion(text, trial, draft.kinds, options.get("split"), _unread_keys(draft))
 
     as_lists = [*draft.table, *draft.loads, *select, DraftStage("collate", "list")]
     plain = attempt(as_lists, samples=True)
@@ -109,6 +112,13 @@ def _finished(draft: Draft, access: Access) -> Suggestion:
     probe, batching = _batching(draft, plain.trial.samples)
     better = attempt([*draft.table, *probe, *draft.loads, *select, *batching])
     return attempt(as_lists) if better.trial.error else better
+
+
+def _unread_keys(draft: Draft) -> list[str]:
+    """Return the members of tars and the columns of MDS shards that `draft` does not select."""
+    contents = [kind.contents[0] for kind in draft.kinds if kind.form in ("tar", "mds")]
+    stored = dict.fromkeys(key.partition(":")[0] for content in contents for key in content.items)
+    return [key for key in stored if key not in draft.fields]
 
 
 def _batching(draft: Draft, samples: Sequence[Mapping[str, Any]]) -> tuple[list[DraftStage], list[DraftStage]]:

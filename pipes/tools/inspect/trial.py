@@ -1,8 +1,7 @@
 """Runs a recipe or a list of stages up to its first batch, while opening only a few files."""
 
-import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, cast
@@ -12,13 +11,16 @@ import numpy as np
 from ...config.load import build
 from ...config.options import Options
 from ...core.context import TableContext
+from ...core.named_splits import named_splits, splits_of_files
 from ...core.path_patterns import PathPatterns
+from ...core.shards import ShardRows
 from ...core.stage import Declaration, RowsStage, Source, Stage, TableStage
 from ...core.table import Table
 from ...errors import PipeError, RecipeError, SampleError
 from ...loader import Loader
 from ...pipe import Pipe, map_stages
 from ...plan import compile
+from ...stages.table.account import AccountFor
 from ...storage import paths
 from .access import Access, OpenLimitError
 from .listing import spread
@@ -27,7 +29,6 @@ BATCH_SIZE = 4
 FEW = 16  # samples
 LARGE = 10_000  # rows
 _MOSTLY_UNPAIRED = "most samples lack a sidecar file."
-_SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 
 
 @dataclass
@@ -38,19 +39,16 @@ class Trial:
     count: int | None = None  # the number of samples, unless only a few were read
     dropped: int = 0
     is_cut: bool = False
+    cut_manifests: Sequence[str] = ()  # those of which only the first records were read
     batch: Any = None
     samples: list[Any] = field(default_factory=list)  # a few, from all over the data
-    keys: Sequence[str] = ()  # of a few samples, from all over the data
+    splits: dict[str, int] = field(default_factory=dict)  # a row of each split in the source, such as train and val
+    folders: Sequence[str] = ()  # where the samples' files are
     is_uneven: bool = False  # several samples do not fit in one batch
 
     @property
     def lacks_sidecars(self) -> bool:
         return isinstance(self.error, SampleError) and self.error.kind == "missing"
-
-    @property
-    def splits(self) -> list[str]:
-        """Return the split names, such as train and val, that occur in the samples' keys."""
-        return sorted({name for key in self.keys for name in _SPLIT.findall(key)})
 
     def count_dropped(self, dropped: int, kept: int) -> None:
         self.dropped += dropped
@@ -63,21 +61,22 @@ def run_trial(config: Mapping[str, Any], access: Access, samples: bool = False) 
 
     With `samples`, a few samples are collected, and a large table is reduced right after the source.
     """
-    trial, access.unopened = Trial(), set()
+    trial = Trial()
 
     def limited(stage: Stage) -> Stage:
         if isinstance(stage, Source):
             return _LimitedSource(stage, access, trial, samples)
         return _LimitedStage(stage, access, trial) if isinstance(stage, TableStage) else stage
 
-    with access, warnings.catch_warnings():
+    with access.trial(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            pipe = Pipe(map_stages(build(config)[0].stages, limited))
+            pipe = Pipe(map_stages(_accounted(build(config)[0].stages, config), limited))
             trial.batch = _first_batch(pipe)
-            trial.count = None if trial.is_cut else len(pipe)
+            trial.count = None if trial.is_cut or access.cut_manifests else len(pipe)
             tables = [built.table for built in compile(pipe).tables]
-            trial.keys = [key for x in tables for key in x.keys(np.array(spread(range(len(x)), FEW), np.int64))]
+            trial.folders = [folder for table in tables for folder in table.roots.values()]
+            trial.cut_manifests = sorted(access.cut_manifests)
             if samples:
                 for index in _sample_indices(pipe):
                     with suppress(SampleError):
@@ -89,6 +88,17 @@ def run_trial(config: Mapping[str, Any], access: Access, samples: bool = False) 
         except PipeError as error:
             trial.error = error
     return trial
+
+
+def _accounted(stages: Sequence[Stage], config: Mapping[str, Any]) -> Sequence[Stage]:
+    """Make a user's recipe account for its files, if it does not, before its first stage that leaves out samples."""
+    on_table = [(place, stage) for place, stage in enumerate(stages) if isinstance(stage, TableStage)]
+    if not (isinstance(config.get("data_dir"), str) and isinstance(stages[0], Source)):
+        return stages
+    if any(stage.ignored_files() for _, stage in on_table):
+        return stages
+    place = next((place for place, stage in on_table if not stage.adds_columns_only), len(stages))
+    return [*stages[:place], AccountFor(config["data_dir"], raw=False), *stages[place:]]
 
 
 def _first_batch(pipe: Pipe) -> Any:
@@ -110,17 +120,28 @@ def _sample_indices(pipe: Pipe) -> list[int]:
     return [x for start in spread(range(0, len(pipe), run), FEW // run) for x in range(len(pipe))[start : start + run]]
 
 
-def _few(table: Table) -> Table:
+def _few(table: Table, count: int = FEW, also: Collection[int] = ()) -> Table:
     mask = np.zeros(len(table), bool)
-    mask[spread(range(len(table)), FEW)] = True
+    mask[[*spread(range(len(table)), count), *(row for row in also if row < len(table))]] = True
     return table.keep(mask)
 
 
+def _split_rows(table: Table) -> dict[str, int]:
+    """Return a row of each split that the table names."""
+    if isinstance(table.data, ShardRows):
+        rows, names = table.data.edges[:-1].tolist(), splits_of_files(table.data.shards, are_shards=True)
+    else:
+        rows, names = spread(range(len(table)), LARGE), named_splits(_few(table, LARGE)).to_pylist()
+    return {name: row for name, row in zip(names, rows, strict=True) if name}
+
+
 class _FirstFiles(TableContext):
+    """Finds only the first two files, and the first of each split."""
+
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True, unique: bool = True) -> list[str]:
         found = super().find(root, patterns, recursive, unique)
         cast(Access, self.storage).unopened.update(paths.join(root, name) for name in found)
-        return found[:2]
+        return sorted({*found[:2], *dict(zip(splits_of_files(found, True)[::-1], found[::-1], strict=True)).values()})
 
 
 @dataclass(frozen=True)
@@ -142,7 +163,10 @@ class _LimitedSource(Source):
             context = _FirstFiles(**{x.name: getattr(context, x.name) for x in fields(context)})
             table = self.source.table(context)
         self.trial.count_dropped(context.dropped, len(table.settled()))
-        return _few(table) if self.wants_few and len(table) > LARGE and not table.shards else table
+        if self.wants_few and len(table) > LARGE and not table.shards:
+            table = _few(table, also=_split_rows(table).values())
+        self.trial.splits |= _split_rows(table) if len(table) else {}
+        return table
 
     def first_stages(self) -> Sequence[RowsStage]:
         return self.source.first_stages()
@@ -175,7 +199,7 @@ class _LimitedStage(TableStage):
             with self.access.limited():
                 result = self.stage.apply(table, context)
         except OpenLimitError:
-            self.trial.is_cut, table = True, _few(table)
+            self.trial.is_cut, table = True, _few(table, also=self.trial.splits.values())
             result = self.stage.apply(table, context)
         self.trial.count_dropped(context.dropped - before, len(table) - (context.dropped - before))
         return result
