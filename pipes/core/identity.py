@@ -16,6 +16,7 @@ from ..order.hashing import Ints, Words, key_of, words
 from ..storage import File, Storage
 from ..storage.paths import join, parent
 from ..storage.signatures import unsigned_column
+from .cells import printed
 from .spelling import looks_like_file
 from .table import CHUNK, GROUP, ITEM, KEY, MANIFEST, NAME, POSITION, RECORD, TEXT, Table, forward_slashes
 
@@ -120,7 +121,7 @@ def portable_text(table: Table, name: str) -> pa.Array:
     try:
         return pc.replace_substring(table.text(name), f"{table.origin}/", "", max_replacements=1)
     except RecipeError:
-        return pa.array(map(str, table.column(name).to_pylist()), TEXT)
+        return pa.array(printed(table.column(name)), TEXT)
 
 
 def hash_texts(column: pa.Array) -> Words:
@@ -154,10 +155,10 @@ def below(names: pa.Array, root: str) -> pa.Array:
 
 
 def _names_files(table: Table, name: str) -> bool:
-    if not table.is_text(name):
+    if not table.is_text(name) or table.stored(name).type.num_fields:
         return False
-    values = table.stored(name).drop_null()[:100].to_pylist()
-    return 2 * sum(isinstance(x, str) and looks_like_file(x.partition("?")[0]) for x in values) > len(values)
+    values = printed(table.stored(name).drop_null()[:100])
+    return 2 * sum(looks_like_file(x.partition("?")[0]) for x in values) > len(values)
 
 
 def _content_hashes(table: Table, names: Sequence[str]) -> pa.Array:

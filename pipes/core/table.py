@@ -12,12 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..errors import RecipeError
+from ..errors import RecipeError, SampleError
 from ..messages import suggest
 from ..order.hashing import Ints, key_of
 from ..storage import paths
 from ..storage.cache.mapped import MappedTable
 from ..storage.signatures import unsigned_column
+from ..tensors.columns import FailedColumn
+from .cells import printed, python_values
 from .json_type import is_json
 from .shards import TEXT as TEXT
 from .shards import ShardRows
@@ -140,7 +142,7 @@ class Table:
         column = self.stored(name) if name not in (KEY, POSITION) else None
         if column is None or not pa.types.is_dictionary(column.type) or column.null_count:
             column = self.text(name).dictionary_encode(null_encoding="encode")
-        return column.indices.to_numpy(), column.dictionary.cast(TEXT).to_pylist()
+        return column.indices.to_numpy(), python_values(name, column.dictionary.cast(TEXT))
 
     def row_numbers(self) -> NDArray[np.integer[Any]] | None:
         return self.stored(ROW).to_numpy() if self.has(ROW) else None
@@ -218,7 +220,13 @@ class Table:
 
     def fetch(self, rows: Ints) -> dict[str, Sequence[Any]]:
         """Return Python values of the columns that samples get, with full paths."""
-        return {name: self._getters[name](rows) for name in self.names if name not in self.unfetched}
+        columns: dict[str, Sequence[Any]] = {}
+        for name in (name for name in self.names if name not in self.unfetched):
+            try:
+                columns[name] = self._getters[name](rows)
+            except SampleError as error:
+                columns[name] = FailedColumn(error, len(rows))
+        return columns
 
     def values(self, name: str, rows: Ints) -> list[Any]:
         """Return Python values of one column, with full paths."""
@@ -290,8 +298,7 @@ class Table:
                     queries = [(url or "").partition("?")[2] for url in unsigned_column(part).to_pylist()]
                     digest.update(repr(queries).encode())
                 part = pc.replace_substring_regex(part, _LOCATION, r"\1").fill_null("") if is_text else part
-                values = part.to_pylist() if is_text else map(str, part.to_pylist())
-                digest.update("\0".join([*values, ""]).encode())
+                digest.update("\0".join([*printed(part), ""]).encode())
         return digest.hexdigest()
 
     def contents_digest(self) -> str | None:
@@ -309,7 +316,7 @@ class Table:
     def _getters(self) -> dict[str, Callable[[Ints], list[Any]]]:
         if isinstance(self.data, ShardRows):
             return {name: _shard_getter(self.data, name, self.roots.get(name)) for name in self.data.column_names}
-        return {name: _getter(self.stored(name), self.roots.get(name)) for name in self.data.column_names}
+        return {name: _getter(name, self.stored(name), self.roots.get(name)) for name in self.data.column_names}
 
 
 def _run_starts(codes: NDArray[Any], rows: NDArray[Any]) -> Ints:
@@ -328,9 +335,9 @@ def _shard_getter(data: ShardRows, name: str, root: str | None) -> Callable[[Int
     return lambda rows: shards[data.locate(rows)[0]].tolist()
 
 
-def _getter(column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
+def _getter(name: str, column: pa.Array, root: str | None) -> Callable[[Ints], list[Any]]:
     def plain(values: pa.Array) -> list[Any]:
-        items = values.to_pylist()
+        items = python_values(name, values)
         if is_json(column.type):
             return [item if item is None else json.loads(item) for item in items]
         return items if root is None else [item and paths.join(root, item) for item in items]

@@ -39,6 +39,20 @@ class Column(Sequence[Any]):
         return iter(self._items)
 
 
+@dataclass(eq=False)
+class FailedColumn(Column):
+    """Stands for a column that could not be read. It raises when it is used, so a pipe that drops it is unaffected."""
+
+    error: SampleError
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def _expand(self) -> list[Any]:
+        raise self.error
+
+
 def ranges_in(values: Sequence[Any]) -> Iterator[tuple[File, int, int]]:
     """Yield the (file, offset, length) ranges of a column that are still unread."""
     if isinstance(values, Column):

@@ -11,6 +11,7 @@ import pytest
 
 from latentpipes.core.json_type import JSON
 from latentpipes.errors import PipeError, RecipeError, SampleError
+from latentpipes.formats.columnar.types import validate_layout
 from latentpipes.formats.manifest import parquet as manifest_parquet
 from latentpipes.formats.manifest import read_manifest
 from latentpipes.formats.manifest.columns import MAX_LINE
@@ -29,7 +30,11 @@ def read(name, data, **options):
     table = read_manifest(MemoryFile(name, data.encode() if isinstance(data, str) else data), **options)
     for column in table.columns:
         for chunk in column.chunks:  # Arrow 14 cannot validate an extension type itself
-            getattr(chunk, "storage", chunk).validate(full=True)
+            stored = getattr(chunk, "storage", chunk)
+            if name.endswith(".parquet"):  # text that is not UTF-8 is the fault of its own sample only
+                validate_layout(stored)
+            else:
+                stored.validate(full=True)
     return table
 
 

@@ -320,9 +320,9 @@ def test_a_failing_server_is_not_taken_for_damage(kind, root, monkeypatch):
 def test_columns_keys_and_one_file(kind, root):
     texts = [randn(n % 2 + 1, 3, seed=n) for n in range(6)]
     columns = {"id": [f"clip {n}" for n in range(6)], "row": range(6), "box": [[n, 1.5] for n in range(6)]}
-    pipe = written(root, kind, columns | as_bytes("text", texts) | {"flat": nested([x.flatten() for x in texts])})
-    with pytest.raises(lp.RecipeError, match="needs the name 'row'"):
-        len(pipe)
+    written(root, kind, columns | as_bytes("text", texts) | {"flat": nested([x.flatten() for x in texts])})
+    with pytest.raises(lp.RecipeError, match="needs the name 'shard'"):
+        len(source_of(kind)(root, columns={"shard": "id"}))
     pipe = source_of(kind)(root / f"0_{kind}", columns={"n": "row", "box": "box", "size": "text_shape"}, key="id")
     assert pipe.table.drop_columns(["shard"]).to_pylist()[3] == {
         "__key__": "clip 3", "id": "clip 3", "row": 3, "n": 3, "box": [3, 1.5], "size": [2, 3]
@@ -352,8 +352,9 @@ def test_files_that_differ(kind, root):
     with pytest.raises(lp.SampleError, match="x is missing"):
         whole(pipe.load_columns())
     WRITERS[kind](pa.table({"n": ["text"]}), root / f"c_{kind}", 5)
-    with pytest.raises(lp.RecipeError, match=f"'n' is int8 in b_{kind}, string in c_{kind}"):
-        len(source_of(kind)(root))
+    assert column(source_of(kind)(root), "n") == ["1", "2", "text"]
+    WRITERS[kind](pa.table({"n": [["text"]]}), root / f"c_{kind}", 5)
+    assert [sample["n"] for sample in source_of(kind)(root)] == [1, 2, ["text"]]
 
 
 @both_formats
@@ -385,7 +386,7 @@ def test_a_damaged_file_is_refused_or_its_rows_replaced(kind, root):
     good = (path := root / f"1_{kind}").read_bytes()
     for data in (b"", good[: len(good) // 2], good[:-8], good + good[:100]):
         path.write_bytes(data)
-        with pytest.raises(lp.SampleError, match=f"1_{kind}.*(empty|cut off)"):
+        with pytest.raises(lp.SampleError, match=f"1_{kind}.*(empty|cut off|after its end)"):
             len(source_of(kind)(root))
     with pytest.warns(lp.PipeWarning, match=f"(?s)1 bad file.*1_{kind}"):
         loader = lp.Loader(source_of(kind)(root).load_columns().shuffle().batch(COUNT), on_error="replace")

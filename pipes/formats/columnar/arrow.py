@@ -1,7 +1,9 @@
 """Reads Arrow streams, as `datasets` saves them, and Arrow or Feather files."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,7 @@ from ...storage import File
 from . import ipc
 from .cells import Array
 from .file import ArrowInput, ColumnFile
-from .types import fields_of, leaves_of, plain, storage_of
+from .types import fields_of, leaves_of, plain, storage_of, validate_layout
 
 
 class ArrowFile(ColumnFile):
@@ -45,8 +47,10 @@ class ArrowFile(ColumnFile):
 
         def array(field: pa.Field, column: str) -> Array:
             kind, (length, nulls) = storage_of(field.type), nodes.pop()
-            never_null = pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
-            count = kind.num_buffers - never_null
+            is_indirect = pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
+            if min(getattr(kind, "list_size", 0), kind.byte_width if pa.types.is_fixed_size_binary(kind) else 0) < 0:
+                raise ValueError(f"{column!r} has items of a negative size")
+            count = kind.num_buffers - (pa.types.is_null(kind) or (is_indirect and batch.version >= ipc.V5))
             count += next(variadic, 0) if kind in (pa.string_view(), pa.binary_view()) else 0
             if len(spans := list(islice(buffers, count))) < count:
                 raise ValueError("a record batch has fewer buffers than its schema")
@@ -66,24 +70,34 @@ class ArrowFile(ColumnFile):
         batch = self._batches[part]
         return ((self.file, *span) for span in [(batch.start, batch.body - batch.start), *self._spans(part, names)])
 
-    def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """Decode a stream of just this batch. The memory for its other columns is allocated but never touched."""
-        batch = self._batches[part]
-        before = [x for x in self._dictionaries if self._has_footer or x.start < batch.start]
-        if not any(pa.types.is_dictionary(leaf) for name in names for leaf in leaves_of(self.fields[name].type)):
-            # pyarrow needs one dictionary for each dictionary column, even if that column is not read.
-            before = before[: sum(map(pa.types.is_dictionary, leaves_of(pa.struct(self.schema))))]
-        head = b"".join([self.schema.serialize(), *(self.file.read(x.start, x.end - x.start) for x in before)])
-        stream, shift = np.empty(len(head) + batch.end - batch.start, np.uint8).data, len(head) - batch.start
-        stream[: len(head)] = head
-        for _, offset, length in self.ranges(part, names):
-            self.file.read_into(offset, stream[offset + shift : offset + shift + length])
+    def batches(self, parts: range, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
         wanted = sorted(map(self.schema.get_field_index, names))
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=wanted)
-        decoded = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch()
-        decoded.validate(full=True)
-        # Copy a batch that points into `stream`, so that it does not keep all of that alive.
-        yield pa.ipc.read_record_batch(decoded.serialize(), decoded.schema) if self.in_place(part, names) else decoded
+        reader = pa.ipc.open_stream(_JoinedMessages(self._messages(parts, names)), options=options)
+        for part, decoded in zip(parts, reader, strict=False):
+            if self.in_place(part, names):  # copy it, so that it does not keep its whole message alive
+                for column in decoded.columns:
+                    validate_layout(column)
+                yield pa.ipc.read_record_batch(decoded.serialize(), decoded.schema)
+            else:
+                yield decoded
+
+    def _messages(self, parts: range, names: Sequence[str]) -> Iterator[Any]:
+        """Yield a stream of just these batches. The memory for their other columns is allocated but never touched."""
+        yield self.schema.serialize()
+        pending = deque(self._dictionaries)
+        if not any(pa.types.is_dictionary(leaf) for name in names for leaf in leaves_of(self.fields[name].type)):
+            # pyarrow needs one dictionary for each dictionary column, even if that column is not read.
+            pending = deque(islice(pending, _count_dictionaries(pa.struct(self.schema))))
+        for part in parts:
+            batch = self._batches[part]
+            while pending and (self._has_footer or pending[0].start < batch.start):
+                dictionary = pending.popleft()
+                yield self.file.read(dictionary.start, dictionary.end - dictionary.start)
+            message = np.empty(batch.end - batch.start, np.uint8).data
+            for _, offset, length in self.ranges(part, names):
+                self.file.read_into(offset, message[offset - batch.start : offset - batch.start + length])
+            yield message
 
     def unpacked_size(self, part: int, names: Sequence[str]) -> int:
         if self.in_place(part, names):
@@ -93,3 +107,24 @@ class ArrowFile(ColumnFile):
             return max(sum(length for _, length in spans), 1)
         sizes = [(int.from_bytes(self.file.read(at, 8), "little", signed=True), length) for at, length in spans]
         return max(sum(map(max, sizes)), 1)  # a compressed buffer starts with its true size, or -1
+
+
+def _count_dictionaries(kind: pa.DataType) -> int:
+    leaves = filter(pa.types.is_dictionary, leaves_of(kind))
+    return sum(1 + _count_dictionaries(leaf.value_type) for leaf in leaves)
+
+
+class _JoinedMessages:
+    """Gives pyarrow a stream whose messages are read when it gets to them. It never asks for bytes of two at once."""
+
+    closed = False
+
+    def __init__(self, messages: Iterator[Any]) -> None:
+        self._messages, self._rest = messages, pa.py_buffer(b"")
+
+    def read(self, length: int) -> pa.Buffer:
+        if length and not self._rest.size:
+            self._rest = pa.py_buffer(next(self._messages, b""))
+        head = self._rest[:length]
+        self._rest = self._rest[head.size :]
+        return head

@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ...core.cells import python_values
 from ...core.rows import ABSENT
-from ...errors import RecipeError, SampleError
+from ...errors import SampleError
 from ...storage import File, Storage
 from ...tensors.ref import Ref, row_major
 from ..mds import RawBytes
@@ -112,21 +113,26 @@ class Array:
                 return self._arranged(record["data"], (yield from values_of(record["shape"])))
             is_file = is_record_of(kind, "bytes", "path") and isinstance(record["bytes"], RawBytes | None)
             return Picture(record["bytes"], record["path"]) if is_file else record
-        if not (is_list(kind) or is_binary(kind) or kind in TEXTS):
-            raise RecipeError(f"{self.file.path}: {self.column!r} holds {kind}. Name it in the source's `columns`.")
+        if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+            data = yield self._span(1, row * kind.byte_width, kind.byte_width)
+            return python_values(self.column, pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(data)]))[0]
+        if not (is_list(kind) or pa.types.is_map(kind) or is_binary(kind) or kind in TEXTS):
+            cause = f"its {self.column!r} holds {kind}, which cannot be loaded. Name it in the source's `columns`."
+            raise SampleError(cause, file=self.file.path, kind="dtype")
         start, count = yield from self._items(row, 1)
         if self.children:
             items = []
             for item in range(start, start + count):
                 items.append((yield from self.children[0].cell(item, False)))
-            return items
+            return [list(entry.values()) for entry in items] if pa.types.is_map(kind) else items
         _, offset, _ = span = self._span(-1, start, count)
         if kind not in TEXTS:
             return RawBytes(self.file, offset, torch.uint8, (count,))
         try:
             return (yield span).decode() if count else ""
         except UnicodeError:
-            raise self._damaged("its text is not UTF-8") from None
+            cause = f"its {self.column!r} has text that is not UTF-8. Correct it, or leave that column out."
+            raise SampleError(cause, file=self.file.path, kind="dtype") from None
 
     def _tensor(self, start: int, count: int) -> Reading[Ref | torch.Tensor]:
         """Return the tensor in row `start`, after checking that `count` rows from there have the same shape."""

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ...errors import PipeError, SampleError
 from ...messages import suggest
 from ...storage import File, Storage
-from .types import is_binary, is_large, plain, without_extensions
+from .types import TEXTS, as_plain, is_binary, is_large, plain, validate_layout, without_extensions
 
 MAX_ROWS = 2**31 - 1
 MAX_RATIO = 1 << 16  # no codec compresses better than this
@@ -33,16 +33,19 @@ class ColumnFile(ABC):
             self.schema, self.counts = self._open()
             self.edges = [0, *accumulate(self.counts)]
             self.fields: dict[str, pa.Field] = {field.name: field for field in self.schema}
-            if min(self.counts, default=0) < 0 or self.edges[-1] > min(MAX_ROWS, MAX_ROWS_PER_BYTE * file.size):
-                raise ValueError(f"it claims {self.edges[-1]:,} rows")
+            if min(self.counts, default=0) < 0:
+                raise ValueError(f"it claims {min(self.counts):,} rows")
+        if self.edges[-1] > (limit := min(MAX_ROWS, MAX_ROWS_PER_BYTE * file.size)):
+            cause = f"it claims {self.edges[-1]:,} rows, and the limit for its size is {limit:,}."
+            raise file.bad(f"{cause} Write it in smaller files or row groups.")
 
     @abstractmethod
     def _open(self) -> tuple[pa.Schema, list[int]]:
         """Return the schema and the number of rows in each part."""
 
     @abstractmethod
-    def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """Decode these columns of a part with pyarrow: `rows` at a time if possible, and by default a few MB."""
+    def batches(self, parts: range, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        """Decode these columns of `parts` with pyarrow: `rows` at a time if possible, and by default a few MB."""
 
     @abstractmethod
     def ranges(self, part: int, names: Sequence[str]) -> Iterator[tuple[File, int, int]]:
@@ -59,6 +62,9 @@ class ColumnFile(ABC):
             yield
         except PipeError:
             raise
+        except pa.ArrowNotImplementedError as error:
+            cause = f"pyarrow {pa.__version__} does not support it ({str(error).strip()}). Upgrade that, or convert it."
+            raise self.file.bad(cause) from None
         except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, struct.error) as error:
             requested = re.search(r"size (\d+)", str(error))
             if isinstance(error, MemoryError) and not (requested and int(requested[1]) > MAX_RATIO * self.file.size):
@@ -99,23 +105,30 @@ class ColumnFile(ABC):
             return '"Image"' in json.dumps(json.loads(self.schema.metadata[b"huggingface"])["info"]["features"][name])
         return True
 
-    def checked(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """Yield the `validated` batches without dictionary and view types."""
-        schema = self.plain_schema(names)
-        with self.parsing():
-            for batch in self.validated(part, names, rows):
-                yield pa.record_batch([batch[field.name].cast(field.type) for field in schema], schema)
+    def checked(self, part: int | None, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        """Yield the batches of a part, or of all parts, with `plain` types, and raise for damage.
 
-    def validated(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        """Yield `batches`, and raise for damage. As this is a generator, the caller's errors do not count as damage."""
-        count = 0
+        As this is a generator, the caller's errors do not count as damage.
+        """
+        parts = range(len(self.counts)) if part is None else range(part, part + 1)
+        count, claimed = 0, self.edges[parts.stop] - self.edges[parts.start]
         with self.parsing():
-            for batch in self.batches(part, names, rows):
-                batch.validate(full=True)
+            schema = self.plain_schema(names)
+            for batch in self.batches(parts, names, rows):
+                for name in names:
+                    validate_layout(batch[name])
                 count += len(batch)
-                yield batch
-            if count != self.counts[part]:
-                raise ValueError(f"a part of it claims {self.counts[part]:,} rows and holds {count:,}")
+                yield pa.record_batch([as_plain(batch[name]) for name in names], schema) if names else batch
+            if count != claimed:
+                raise ValueError(f"it claims {claimed:,} rows where it holds {count:,}")
+
+    def require_text(self, name: str, cells: pa.Array | pa.ChunkedArray) -> None:
+        """Raise unless a column that the table is known to need, such as the key, has only valid text."""
+        try:
+            if cells.type in TEXTS:
+                cells.validate(full=True)
+        except pa.ArrowInvalid:
+            raise self.file.bad(f"its column {name!r} has text that is not UTF-8. Correct it.") from None
 
     def plain_schema(self, names: Sequence[str]) -> pa.Schema:
         return pa.schema(self.fields[name].with_type(plain(self.fields[name].type)) for name in names)
@@ -131,8 +144,7 @@ class ColumnFile(ABC):
         """Return all rows of these stored columns, without reading the other columns."""
         parts = range(len(self.counts)) if names else ()
         with self.parsing(), storage.prefetch(span for part in parts for span in self.ranges(part, names)):
-            batches = [batch for part in parts for batch in self.checked(part, names)]
-            table = pa.Table.from_batches(batches, self.plain_schema(names))
+            table = pa.Table.from_batches(self.checked(None, names) if parts else (), self.plain_schema(names))
             return pa.table({name: table[name].cast(without_extensions(table[name].type)) for name in names})
 
 

@@ -5,8 +5,8 @@ file cannot be mapped, and a mapped file that shrinks crashes the process. On 27
 per record batch, pyarrow read every byte just to count the rows (28 ms against 3.5 ms here, from the page cache), and
 shuffled batches of 256 rows were 14 to 19 times slower.
 
-A message is a marker, a length, a flatbuffer and a body. A stream is messages up to one of length 0. A file has a
-footer that lists them.
+A message is a marker (since Arrow 0.15), a length, a flatbuffer and a body. A stream is messages up to one of length 0.
+A file has a footer that lists them.
 """
 
 import struct
@@ -16,6 +16,7 @@ from ...storage import File
 
 MAGIC, MARKER = b"ARROW1", b"\xff\xff\xff\xff"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+V5 = 4  # the version of the metadata since which unions and runs have no buffer for nulls
 
 BufferSpan = tuple[int, int]  # offset and length
 
@@ -32,6 +33,7 @@ class Message(NamedTuple):
     buffers: tuple[BufferSpan, ...] = ()  # with offsets from the start of the file
     variadic: tuple[int, ...] = ()  # the number of extra buffers of each view array
     is_compressed: bool = False
+    version: int = V5
 
 
 class _FlatTable:
@@ -71,15 +73,17 @@ def messages(file: File) -> tuple[list[Message], bool]:
     head = file.read(0, min(file.size, len(MAGIC)))
     if head == MAGIC:
         return _messages_in_footer(file), True
-    if not head.startswith(MARKER):
-        raise ValueError("it is not an Arrow stream or file")
+    if head.startswith(b"FEA1"):
+        raise file.bad("it is in the old format Feather 1. Read it with pyarrow.feather, and write it as version 2.")
     found: list[Message] = []
     while message := _message(file, found[-1].end if found else 0):
         found.append(message)
+        if message.end == file.size:
+            raise file.bad("it has no end marker, so its writer was not closed or it is cut off. Write it again.")
     if not found or found[0].kind != SCHEMA:
         raise ValueError("it has no schema")
     if file.size > found[-1].end + 8:
-        raise ValueError("it has data after its end, which would be lost")
+        raise file.bad("it has data after its end marker, which would be lost. Write one stream in each file.")
     return found, False
 
 
@@ -88,7 +92,7 @@ def _messages_in_footer(file: File) -> list[Message]:
     if magic != MAGIC:
         raise ValueError("it has no footer")
     footer = _FlatTable(file.read(file.size - 10 - length, length))
-    _require_little_endian(footer.table(1))
+    _require_little_endian(file, footer.table(1))
     found = []
     for field, kind in ((2, DICTIONARY), (3, BATCH)):
         for (start,) in footer.vector(field, "q16x"):
@@ -99,17 +103,18 @@ def _messages_in_footer(file: File) -> list[Message]:
 
 
 def _message(file: File, start: int) -> Message | None:
-    head = file.read(start, max(min(_FIRST_READ, file.size - start), 8))
-    marker, length = struct.unpack_from("<4sI", head)
-    if marker != MARKER:
-        raise ValueError(f"no message starts at byte {start:,}")
+    head = file.read(start, max(min(_FIRST_READ, file.size - start), 4))
+    prefix = 8 if head.startswith(MARKER) else 4
+    (length,) = struct.unpack_from("<I", head, prefix - 4)
     if not length:
         return None
-    flat = _FlatTable(head[8 : 8 + length] if 8 + length <= len(head) else file.read(start + 8, length))
-    kind, header, body, size = flat.number(1, "B"), flat.table(2), start + 8 + length, flat.number(3, "q")
+    if (body := start + prefix + length) > file.size:
+        raise ValueError(f"no message starts at byte {start:,}")
+    flat = _FlatTable(head[prefix : body - start] if body - start <= len(head) else file.read(start + prefix, length))
+    kind, header, size = flat.number(1, "B"), flat.table(2), flat.number(3, "q")
     file.check_range(body, size)
     if kind == SCHEMA and not start:
-        _require_little_endian(header)
+        _require_little_endian(file, header)
     elif kind not in (DICTIONARY, BATCH):
         raise ValueError(f"the message at byte {start:,} is not a record batch")
     if kind != BATCH:
@@ -119,9 +124,10 @@ def _message(file: File, start: int) -> Message | None:
         raise ValueError(f"the record batch at byte {start:,} has impossible sizes")
     buffers = tuple((body + offset, length) for offset, length in buffers)
     variadic = tuple(count for (count,) in header.vector(4, "Q"))
-    return Message(kind, start, body, body + size, rows, nodes, buffers, variadic, bool(header.place(3)))
+    is_compressed, version = bool(header.place(3)), flat.number(0, "h")
+    return Message(kind, start, body, body + size, rows, nodes, buffers, variadic, is_compressed, version)
 
 
-def _require_little_endian(schema: _FlatTable) -> None:
+def _require_little_endian(file: File, schema: _FlatTable) -> None:
     if schema.number(0, "h"):
-        raise ValueError("it is big-endian")
+        raise file.bad("it is big-endian, which is not supported. Read it with pyarrow, and write it again.")

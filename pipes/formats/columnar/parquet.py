@@ -52,10 +52,10 @@ class ParquetFile(ColumnFile):
                 self._reader(self._metadata, _NoData).read_row_group(part, names, use_threads=False)
             return [(group.column(place), leaf) for place, (name, leaf) in enumerate(self._leaves) if name in names]
 
-    def batches(self, part: int, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
-        rows = rows or min(max(self.counts[part] * BLOCK // self.unpacked_size(part, names), 1), 1 << 16)
-        if self.counts[part]:
-            yield from self._reader(self._metadata).iter_batches(rows, [part], names, use_threads=False)
+    def batches(self, parts: range, names: Sequence[str], rows: int | None = None) -> Iterator[pa.RecordBatch]:
+        for part in filter(self.counts.__getitem__, parts):
+            size = rows or min(max(self.counts[part] * BLOCK // self.unpacked_size(part, names), 1), 1 << 16)
+            yield from self._reader(self._metadata).iter_batches(size, [part], names, use_threads=False)
 
     def ranges(self, part: int, names: Sequence[str]) -> Iterator[tuple[File, int, int]]:
         for chunk, _ in self._chunks(part, names):

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 import torch
 
+from ...core.cells import python_values
 from ...errors import RecipeError, SampleError
 from ...storage import ArchiveMember, File, MemoryFile, Storage, paths
 from ...storage.threads import keyed_lock
@@ -142,7 +143,7 @@ def read_column(storage: Storage, file: ColumnFile, name: str) -> list[Any]:
         return value
 
     if name not in file.large:
-        return list(file.table(storage, [name])[name].to_pylist())
+        return python_values(name, file.table(storage, [name])[name])
     if len(stored := file.large[name]) > 1:
         shapes, dtypes = file.table(storage, stored[1:]).to_pydict().values()
         return [placeholder(_declared(file.file, name, *pair)[0]) for pair in zip(shapes, dtypes, strict=True)]

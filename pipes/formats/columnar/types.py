@@ -5,8 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+
+from ...core.cells import with_fields, with_leaves
 
 NUMBERS = {
     pa.from_numpy_dtype(name): getattr(torch, name)
@@ -14,7 +18,9 @@ NUMBERS = {
 }
 TEXTS = pa.string(), pa.large_string(), pa.string_view()
 
+_LIST_VIEWS = pa.ListViewType, pa.LargeListViewType
 _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
 def storage_of(kind: pa.DataType) -> pa.DataType:
@@ -60,14 +66,52 @@ def is_large(kind: pa.DataType) -> bool:
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
-    """Return the type without dictionaries and views, whose values are not stored in row order."""
+    """Return the type without dictionaries, runs and views, whose values are not stored in row order."""
     stored = storage_of(kind)
-    if pa.types.is_dictionary(stored):
+    if pa.types.is_dictionary(stored) or pa.types.is_run_end_encoded(stored):
         return plain(stored.value_type)
-    fields = [field.with_type(plain(field.type)) for field in fields_of(stored)]
-    if fields == fields_of(stored) or not (is_list(stored) or pa.types.is_struct(stored)):
+    fields, is_view = [x.with_type(plain(x.type)) for x in fields_of(stored)], isinstance(stored, _LIST_VIEWS)
+    if fields == fields_of(stored) and not is_view:
         return _VIEWS.get(stored, kind)
-    return pa.large_list(fields[0]) if is_list(stored) else pa.struct(fields)
+    return pa.large_list(fields[0]) if is_list(stored) or is_view else with_fields(stored, fields)
+
+
+def as_plain(array: pa.Array) -> pa.Array:
+    """Convert an array to its `plain` type. pyarrow's cast lacks some of these conversions, and gets views wrong."""
+    if (target := plain(array.type)) == array.type:
+        return array
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if pa.types.is_dictionary(array.type):
+        return as_plain(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        runs = np.searchsorted(array.run_ends, np.arange(len(array)) + array.offset, "right")
+        return as_plain(array.values).take(runs)
+    if pa.types.is_struct(target) or pa.types.is_union(target):
+        children = [as_plain(array.field(index)) for index in range(target.num_fields)]
+        if pa.types.is_union(target):
+            return pa.Array.from_buffers(target, len(array), array.buffers()[: target.num_buffers], children=children)
+        return pa.StructArray.from_arrays(children, fields=list(target), mask=array.is_null())
+    if pa.types.is_large_list(target):
+        offsets = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0), dtype=np.int64))
+        return pa.LargeListArray.from_arrays(offsets, as_plain(array.flatten()), target, mask=array.is_null())
+    if pa.types.is_map(target):
+        entries = as_plain(array.view(pa.list_(array.type.field(0))))
+        return entries.cast(pa.list_(target.field(0))).view(target)
+    return array.cast(target)
+
+
+def validate_layout(array: pa.Array) -> None:
+    """Raise unless the array's offsets and indices are sound. Odd values, which pyarrow also reads, are no damage."""
+
+    def raw(kind: pa.DataType) -> pa.DataType:
+        has_rules = pa.types.is_temporal(kind) or pa.types.is_decimal(kind)
+        return pa.binary(kind.byte_width) if has_rules else _AS_BYTES.get(kind, kind)
+
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid:
+        array.validate()
+        array.view(with_leaves(array.type, raw)).validate(full=True)
 
 
 def without_extensions(kind: pa.DataType) -> pa.DataType:

@@ -1,5 +1,6 @@
 """Converts a Parquet file to a manifest table."""
 
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -21,20 +22,22 @@ def read_parquet(file: File, wanted: ColumnSelection) -> pa.Table:
     pieces: dict[str, list[pa.Array]] = {name: [] for name in places}
     size = 0
     with parquet.parsing():
-        for part in range(len(parquet.counts)):
-            for batch in parquet.validated(part, list(dict.fromkeys(stored.values())), _BATCH_ROWS):
-                size += batch.nbytes
-                if size > MAX_BYTES:
-                    raise file.bad(f"its columns unpack to over {MAX_BYTES:,} bytes. Ask for fewer, or split it.")
-                for name, column in stored.items():
-                    pieces[name].append(_plain(batch[column]))
+        for batch in parquet.checked(None, list(dict.fromkeys(stored.values())), _BATCH_ROWS):
+            size += batch.nbytes
+            if size > MAX_BYTES:
+                raise file.bad(f"its columns unpack to over {MAX_BYTES:,} bytes. Ask for fewer, or split it.")
+            for name, column in stored.items():
+                if name in (*wanted.expected, *(wanted.columns or ())):
+                    parquet.require_text(column, batch[column])
+                pieces[name].append(batch[column])
+        for name in pieces:
+            with suppress(UnicodeError):  # only a sample that uses such a cell is bad
+                pieces[name] = list(map(_plain, pieces[name]))
         return make_table(pieces, [range(1, parquet.edges[-1] + 1)])
 
 
 def _plain(array: pa.Array) -> pa.Array:
     """Convert an array to the type that its values would have in a JSON manifest, if there is one."""
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
     if array.type in (*TEXTS, pa.null()):
         return array.cast(pa.string())
     if pa.types.is_nested(array.type) and _fits_json(array.type):
@@ -57,7 +60,7 @@ def _with_dicts(value: Any, kind: pa.DataType) -> Any:
 
 
 def _fits_json(kind: pa.DataType) -> bool:
-    if pa.types.is_map(kind) and kind.key_type != pa.string():
+    if pa.types.is_map(kind) and kind.key_type not in TEXTS:
         return False
     if pa.types.is_nested(kind):
         return all(_fits_json(kind.field(index).type) for index in range(kind.num_fields))

@@ -9,6 +9,7 @@ from ...core.arguments import as_list
 from ...core.names import is_glob, matching
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Fields
+from ...errors import SampleError
 from ...formats.built_in import Columnar
 from ...formats.columnar.cells import Picture
 from ...formats.columnar.file import ColumnFile
@@ -17,7 +18,7 @@ from ...formats.image import read_image
 from ...formats.mds import RawBytes
 from ...formats.registry import FORMATS
 from ...storage import File
-from ...tensors.columns import Column, RowSelection
+from ...tensors.columns import Column, FailedColumn, RowSelection
 from ...tensors.ref import Ref
 from ...tensors.tree import tensors
 from .rows import ColumnsByField, LoadNamedColumns
@@ -59,8 +60,17 @@ class LoadColumns(LoadNamedColumns):
     ) -> dict[str, Sequence[Any]]:
         for name in as_list(self.raw):
             self.require(is_glob(name) or name in columns, f"raw names {name!r}, but it loads {list(columns)}")
-        values = rows.storage.each(lambda name: self._read(rows, name, columns[name], selections), list(columns))
-        return dict(zip(columns, values, strict=True))
+
+        def read(name: str) -> Sequence[Any]:
+            try:
+                return self._read(rows, name, columns[name], selections)
+            except SampleError as error:
+                if name in self.declare().writes:  # it was asked for by name
+                    raise
+                error.stage = self.stage_label()
+                return FailedColumn(error, len(rows))
+
+        return dict(zip(columns, rows.storage.each(read, list(columns)), strict=True))
 
     def _read(
         self, rows: Rows, name: str, files: Mapping[str, ColumnFile], selections: Mapping[str, RowSelection]

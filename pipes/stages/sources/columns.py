@@ -11,8 +11,9 @@ from ...core.context import TableContext
 from ...core.identity import content_digest, with_keys
 from ...core.listing import expand
 from ...core.names import Keys, is_glob, matching
+from ...core.shard_names import is_leftover, partitions_of, require_whole_sets, typed_partitions
 from ...core.stage import Fields
-from ...core.table import Table
+from ...core.table import HIDDEN, KEY, Table
 from ...errors import RecipeError, SampleError
 from ...formats.columnar.arrow import ArrowFile
 from ...formats.columnar.file import ColumnFile
@@ -37,20 +38,38 @@ class _ColumnRows(ShardSource):
     reader: ClassVar[type[ColumnFile]]
 
     def _names(self, context: TableContext, root: str) -> list[str]:
-        return context.find(root, self.pattern)
+        patterns = as_list(self.pattern)
+        found = context.find(root, patterns)
+        names = [name for name in found if not is_leftover(name, patterns)]
+        self.require(names, f"names that start with _ are skipped, such as {found[0]}. Give a pattern with the _")
+        return names
 
     def table(self, context: TableContext) -> Table:
         table = self._shard_table(context, self.to)
         if self.key is None or not table.contents:
             return table
-        return with_keys(context.with_key_column(table, self.key), (), ())
+        return with_keys(context.with_key_column(table, self._field_for(self.key)), (), ())
 
     def _list(self, context: TableContext, root: str) -> tuple[str, Sequence[str]]:
         storage = context.storage
         # Only a name with an extension can be a file here, because some servers also serve a page for a folder.
         if "." in paths.basename(root) and not storage.is_folder(root) and storage.is_file(root):
             return expand(storage, root)
-        return root, self._names(context, root)
+        names = self._names(context, root)
+        require_whole_sets(context, root, names, as_list(self.pattern))
+        return root, names
+
+    def _read_indexes(self, context: TableContext, root: str, names: Sequence[str]) -> dict[str, ShardIndex]:
+        """Also add the columns of `key=value` folders, where a file does not store them itself."""
+        indexes = super()._read_indexes(context, root, names)
+        for name, cells in zip(indexes, typed_partitions(list(indexes)), strict=True):
+            columns: pa.Table = indexes[name].columns
+            for field, column in self._wanted(list(cells)).items():
+                if column in cells and field not in columns.column_names:
+                    added = pa.repeat(cells[column], sum(indexes[name].counts))
+                    columns = columns.append_column(field, added) if columns.num_columns else pa.table({field: added})
+            indexes[name] = indexes[name]._replace(columns=columns)
+        return indexes
 
     def _index_settings(self) -> Sequence[Any]:
         return [self.columns, self.key]
@@ -60,8 +79,13 @@ class _ColumnRows(ShardSource):
         if cached and cached.stamp == file.stamp:
             return cached
         parsed = file.parsed(self.reader)
-        wanted = self._wanted(parsed)
+        only_in_folders = partitions_of(name).keys() - parsed.fields.keys()
+        wanted = {field: x for field, x in self._wanted(parsed.small).items() if x not in only_in_folders}
+        for column in wanted.values():
+            self.require(len(parsed.stored(column)) == 1, f"{column!r} is a tensor, so give it to load_columns")
         stored = parsed.table(storage, list(dict.fromkeys(wanted.values())))
+        if self.key and self.key in stored.column_names:
+            parsed.require_text(self.key, stored[self.key])
         columns = pa.table({field: stored[column] for field, column in wanted.items()}).combine_chunks()
         content = content_digest(storage, file) if self.key is None else 0
         large = [column for stored_as in parsed.large.values() for column in stored_as]
@@ -72,16 +96,18 @@ class _ColumnRows(ShardSource):
         sizes = [size + fetched * count // max(total, 1) for size, count in zip(unpacked, parsed.counts, strict=True)]
         return ShardIndex(parsed.counts, sizes, content, file.stamp, columns=columns)
 
-    def _wanted(self, file: ColumnFile) -> dict[str, str]:
+    def _wanted(self, available: Sequence[str]) -> dict[str, str]:
+        """Map each of the table's columns to a stored one. A name that the table needs gets a prefix."""
         if isinstance(self.columns, Mapping):
             wanted = dict(self.columns)
         else:
             patterns = ["*"] if self.columns is None else as_list(self.columns)
-            wanted = {x: x for name in patterns for x in (matching(name, file.small) if is_glob(name) else [name])}
-        wanted = wanted if self.key is None else {self.key: self.key} | wanted
-        for column in wanted.values():
-            self.require(len(file.stored(column)) == 1, f"{column!r} is a tensor, so give it to load_columns")
-        return wanted
+            names = [x for name in patterns for x in (matching(name, available) if is_glob(name) else [name])]
+            wanted = {self._field_for(name): name for name in names}
+        return wanted if self.key is None else {self._field_for(self.key): self.key} | wanted
+
+    def _field_for(self, column: str) -> str:
+        return f"stored_{column.strip('_')}" if column in (self.to, KEY, *HIDDEN) else column
 
 
 @dataclass(frozen=True)
@@ -92,10 +118,10 @@ class ParquetRows(_ColumnRows):
 
     Args:
         root: a folder, or one file
-        pattern: which files in it
-        to: the column for the file's path. The row's number goes in `row`.
+        pattern: which files in it. Names that start with `_` or `.` are skipped, unless a part of it starts so too.
+        to: the column for the file's path. The row's number goes in `row`, or `shard_row` if the files have a `row`.
         columns: those that enter the table, as names, globs, or a mapping from new name to stored name. By default they
-            are the small ones, without bytes or lists of numbers, and any `<name>_shape`.
+            are the small ones, without bytes or lists of numbers, any `<name>_shape`, and those of `key=value` folders.
         key: the column that identifies a sample; by default its file and row
 
     For `shuffle(window=...)`, each row group is a shard.
@@ -123,7 +149,7 @@ class ArrowRows(_ColumnRows):
     reader = ArrowFile
 
     def _names(self, context: TableContext, root: str) -> list[str]:
-        storage, names = context.storage, context.find(root, self.pattern)
+        storage, names = context.storage, super()._names(context, root)
         if self.pattern != ArrowRows.pattern:
             return names
         if storage.is_file(paths.join(root, "dataset_dict.json")):

@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 from typing_extensions import Self
 
 from ...core.arguments import as_list
+from ...core.cells import python_values
 from ...core.context import TableContext
 from ...core.identity import with_groups, with_keys
 from ...core.json_type import JSON, is_json
 from ...core.listing import expand
+from ...core.shard_names import is_leftover, require_whole_sets
 from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
 from ...core.table import MANIFEST, NAME, ROW, SPLIT, TEXT, Table, forward_slashes
@@ -42,8 +44,11 @@ class ManifestOptions:
 
     def _read(self, storage: Storage, where: Paths, expected: Sequence[str], **overrides: Any) -> Table:
         """Read the manifests at `where`. The `expected` columns, which the stage needs, identify the header."""
-        found = [expand(storage, path_text.normalize(path)) for path in as_list(where)]
-        files = list(dict.fromkeys(path_text.join(root, name) for root, names in found for name in names))
+        globs = list(map(path_text.normalize, as_list(where)))
+        found = [expand(storage, glob) for glob in globs]
+        named = [(root, name) for root, names in found for name in names]
+        kept = [(root, name) for root, name in named if not (name.endswith(".parquet") and is_leftover(name, globs))]
+        files = list(dict.fromkeys(path_text.join(root, name) for root, name in kept or named))
         if not files:
             raise RecipeError("no manifest is given.")
         root = found[0][0]
@@ -71,7 +76,7 @@ def _concatenated(parts: Sequence[pa.Table]) -> pa.Table:
         numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
         if len(kinds) > 1 and not numeric:
             nested = any(is_json(kind) or pa.types.is_nested(kind) for kind in kinds)
-            parts = [_retyped(part, name, nested) if name in part.column_names else part for part in parts]
+            parts = [retyped(part, name, nested) if name in part.column_names else part for part in parts]
     try:
         return pa.concat_tables(parts, promote_options="permissive").combine_chunks()
     except pa.ArrowException as error:
@@ -82,12 +87,13 @@ def _without_metadata(part: pa.Table, name: str) -> pa.Table:
     return part.set_column(part.column_names.index(name), name, part[name])
 
 
-def _retyped(part: pa.Table, name: str, as_json: bool) -> pa.Table:
+def retyped(part: pa.Table, name: str, as_json: bool) -> pa.Table:
+    """Convert a column to text or to JSON, which can hold the values of any other file too."""
     column = part[name]
     if not as_json:
-        column = column.cast(TEXT)
+        column = Table(part, "").text(name)
     elif not is_json(column.type):
-        texts = [None if value is None else json.dumps(value, default=str) for value in column.to_pylist()]
+        texts = [None if value is None else json.dumps(value, default=str) for value in python_values(name, column)]
         column = pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.string()))
     return part.set_column(part.column_names.index(name), name, column)
 
@@ -143,6 +149,8 @@ class ReadManifest(ManifestOptions, Source):
         hides_split = self.columns is not None and "split" not in map(str.lower, (*self.columns, *self.optional))
         optional = [*self.optional, *["split"] * hides_split]
         table = self._read(context.storage, self.path, [*as_list(self.key), *as_list(self.paths)], optional=optional)
+        globs = list(map(path_text.normalize, as_list(self.path)))
+        require_whole_sets(context, table.origin, table.codes(MANIFEST)[1], globs)
         if hides_split:
             table = table.with_column(SPLIT, table.stored("split")).without("split")
         if not len(table):

@@ -13,8 +13,8 @@ from ...core.shards import ShardRows, shard_columns
 from ...core.stage import Source
 from ...core.table import HIDDEN, KEY, NAME, ROW, SHARD, TEXT, Table
 from ...errors import RecipeError
-from ...messages import format_list
 from ...storage import Storage, paths
+from .manifest import retyped
 
 MAX_CACHED_COLUMNS = 4 << 20  # bytes of one shard's small columns that are cached for the next start
 
@@ -81,12 +81,13 @@ class ShardSource(Source):
         root, names = self._list(context, paths.normalize(self.root))
         indexes = self._read_indexes(context, root, names)
         counts = {name: sum(index.counts) for name, index in indexes.items()}
-        format = self._format()
+        columns = {name: index.columns for name, index in indexes.items() if index.columns is not None}
+        format, row = self._format(), "shard_row" if any("row" in x.column_names for x in columns.values()) else "row"
         table = Table(
-            ShardRows(list(counts), list(counts.values()), [NAME, to], [ROW, "row"]),
+            ShardRows(list(counts), list(counts.values()), [NAME, to], [ROW, row]),
             root,
             roots={to: root},
-            row_columns={to: "row"},
+            row_columns={to: row},
             shards=to,
             cached_bytes=[size for index in indexes.values() for size in index.cached_bytes],
             complete=len(indexes) == len(names),
@@ -95,7 +96,6 @@ class ShardSource(Source):
         )
         if self.unpacks and any(table.cached_bytes):
             context.storage.check_cache_outside(root)
-        columns = {name: index.columns for name, index in indexes.items() if index.columns is not None}
         table = with_small_columns(table, columns, counts)
         if len(table.cached_bytes) == len(indexes):
             return table
@@ -148,11 +148,8 @@ def with_small_columns(table: Table, columns: Mapping[str, pa.Table], counts: Ma
         tables = [pa.table({name: piece.cast(_WIDER_TYPES.get(piece.type, piece.type))}) for piece in pieces.values()]
         try:
             values = pa.concat_tables(tables, promote_options="permissive")[name].combine_chunks()
-        except pa.ArrowException:
-            types = {str(piece.type): shard for shard, piece in pieces.items()}
-            raise RecipeError(
-                f"{where}: the column {name!r} is {format_list([f'{x} in {y}' for x, y in types.items()])}. "
-                "Write the files with one type, or leave it out of `columns`."
-            ) from None
+        except pa.ArrowException:  # no type holds all of them
+            as_json = any(pa.types.is_nested(piece.type) for piece in pieces.values())
+            values = pa.concat_tables(retyped(part, name, as_json) for part in tables)[name].combine_chunks()
         table = table.with_column(name, values)
     return table

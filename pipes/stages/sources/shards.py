@@ -10,6 +10,7 @@ from ...core.arguments import as_list
 from ...core.context import TableContext
 from ...core.identity import content_digest
 from ...core.names import is_glob, matching
+from ...core.shard_names import require_whole_sets
 from ...core.stage import Fields
 from ...core.table import Table
 from ...errors import SampleError
@@ -40,7 +41,11 @@ class TensorRows(ShardSource):
         return self._shard_table(context, self.to)
 
     def _list(self, context: TableContext, root: str) -> tuple[str, Sequence[str]]:
-        return root, context.find(root, self.pattern) if self.files is None else self.files
+        if self.files is not None:
+            return root, self.files
+        names = context.find(root, self.pattern)
+        require_whole_sets(context, root, names, as_list(self.pattern))
+        return root, names
 
     def _index_settings(self) -> Sequence[Any]:
         return as_list(self.keys)

@@ -1,7 +1,7 @@
 """Defines the source for samples in tars, grouped as WebDataset groups them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
@@ -12,11 +12,13 @@ from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.listing import is_clutter
 from ...core.optional import as_optional
+from ...core.shard_names import require_whole_sets
 from ...core.shards import shard_columns
 from ...core.stage import Fields, Source
 from ...core.table import GROUP, NAME, SHARD, TEXT, Table
 from ...errors import SampleError
 from ...formats import tar
+from ...formats.built_in import Image
 from ...messages import format_list, suggest
 from ...storage import member_path, paths
 
@@ -30,19 +32,22 @@ class TarRows(Source):
         lp.tar_rows("data/train-{0000..0146}.tar", members=["npy", "txt"]).load_file(["npy", "txt"])
 
     A member's name up to its first dot says which sample it belongs to. The rest (`npy`, `latent.pth`) is the column
-    that holds its path, which any load stage can read.
+    that holds its path, which any load stage can read. If the samples have one image each, in several formats, that
+    column is `image`.
 
     Args:
         root: a folder, one tar, or tars in braces. Those need no listing, and may also be as in "data/{a,b}.tar".
         pattern: which tars of a folder
-        members: the extensions that every sample needs; by default all that occur
+        members: the extensions that every sample needs; by default all that occur. A mapping such as
+            `{"image": ["jpg", "png"], "caption": "txt"}` names the columns, and each takes the first that a sample has.
         missing: for a sample that lacks one, "error" or "drop"
-        optional: extensions that a sample may lack. Loading gives None there, which `fill_missing` replaces.
+        optional: extensions, or columns of that mapping, that a sample may lack. Loading gives None there, which
+            `fill_missing` replaces.
     """
 
     root: paths.PathLike
     pattern: Fields = "*.tar"
-    members: Sequence[str] | None = None
+    members: Sequence[str] | Mapping[str, Fields] | None = None
     missing: Missing = "error"
     _: KW_ONLY
     optional: Fields = ()
@@ -75,12 +80,10 @@ class TarRows(Source):
         self.require(found or context.bad_files.collected, f"no tar under {paths.redact(root)} can be read")
         tables = [part for part, _ in found.values()] or [pa.table({NAME: pa.array([], TEXT)})]
         data = pa.concat_tables(tables, promote_options="default")
-        present = sorted(set(data.column_names) - {NAME})
-        for member in [*(self.members or ()), *optional]:
-            self.require(member in present, f"no member ends in {member!r}. {suggest(member, present)[:-1]}")
-        members = list(dict.fromkeys([*(self.members or present), *optional]))
+        members = self._extensions(data)
         shards, _ = shard_columns(list(found), [len(part) for part, _ in found.values()])
-        data = data.select([NAME, *members]).append_column(SHARD, shards).combine_chunks()
+        columns = {name: pc.coalesce(*data.select(extensions).columns) for name, extensions in members.items()}
+        data = pa.table({NAME: data[NAME], **columns, SHARD: shards}).combine_chunks()
         table = Table(data, root, dict.fromkeys(members, root), complete=len(found) == len(names))
         table = replace(table, shards=SHARD, cached_bytes=[room for _, room in found.values()])
         stems = pc.replace_substring_regex(table.stored(NAME), "^.*?::", "", max_replacements=1)
@@ -92,10 +95,27 @@ class TarRows(Source):
             absent = table.stored(member).is_null().to_numpy(zero_copy_only=False)
 
             def file(row: int, member: str = member, table: Table = table) -> str:
-                return f"{paths.redact(root)}/{table.keys(np.array([row]))[0]}.{member}"
+                return f"{paths.redact(root)}/{table.keys(np.array([row]))[0]}.{members[member][0]}"
 
-            table = context.handle_missing(table, absent, f"{member} member", self.missing, file)
+            table = context.handle_missing(table, absent, f"{' or '.join(members[member])} member", self.missing, file)
         return table
+
+    def _extensions(self, data: pa.Table) -> dict[str, list[str]]:
+        """Return, for each of the table's columns, the extensions that fill it. `data` has a column for each."""
+        present, optional = sorted(set(data.column_names) - {NAME}), as_list(self.optional)
+        wanted = {name: [name] for name in self.members or present}
+        images = [name for name in present if f".{name}" in Image.endings and name not in optional]
+        images_per_sample = np.sum([np.asarray(data[name].is_valid()) for name in images], axis=0)
+        if isinstance(self.members, Mapping) and self.members:
+            wanted = {name: as_list(extensions) for name, extensions in self.members.items()}
+        elif not self.members and len(images) > 1 and "image" not in present and images_per_sample.max() == 1:
+            wanted = {"image": images} | {name: [name] for name in present if name not in images}
+        wanted |= {name: [name] for name in optional if name not in wanted}
+        found = {name: [x for x in extensions if x in present] for name, extensions in wanted.items()}
+        for name, extensions in wanted.items():
+            advice = suggest((*extensions, name)[0], present)[:-1]
+            self.require(found[name], f"no member ends in {' or '.join(map(repr, extensions))}. {advice}")
+        return found
 
     def _tars(self, context: TableContext) -> tuple[str, list[str]]:
         """Return a folder, and the names of the tars in it."""
@@ -104,7 +124,9 @@ class TarRows(Source):
         if (braces or ".tar" in paths.basename(root).lower()) and storage.is_file(root):
             return paths.parent(root), [paths.basename(root)]
         if not braces or storage.is_folder(root):
-            return root, context.find(root, self.pattern)
+            names = context.find(root, self.pattern)
+            require_whole_sets(context, root, names, as_list(self.pattern))
+            return root, names
         folder = root[: braces.start()].rpartition("/")[0]
         self.require(not folder.endswith(":/"), "braces are not supported in a host or a bucket. Mix one pipe for each")
         names = _expanded(root[len(folder) + 1 :])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.rows import WHOLE, Rows
+from ...tensors.columns import FailedColumn
 from ...tensors.computed import Affine, Converted, Gaussian
 from ...tensors.dtypes import name_of
 from ...tensors.lazy import Tensorlike
@@ -26,7 +27,8 @@ def path_of(field: str) -> str:
 
 def tensors_in(rows: Rows) -> dict[str, Tensorlike]:
     """Return the tensors of the only sample in `rows`, by dotted path."""
-    return {path: tensor for name, (value,) in rows.columns.items() for path, tensor in tensors(value, path_of(name))}
+    values = {name: column[0] for name, column in rows.columns.items() if not isinstance(column, FailedColumn)}
+    return {path: tensor for name, value in values.items() for path, tensor in tensors(value, path_of(name))}
 
 
 class Provenance:

@@ -15,6 +15,7 @@ from ...core.variants import all_variants
 from ...errors import RecipeError, SampleError
 from ...execute.runner import blaming, first_rows, run_stages
 from ...plan.sources import PlannedSource, PlannedStage
+from ...tensors.columns import FailedColumn
 from ...tensors.computed import Converted, Gaussian
 from ...tensors.finite import finite_checks, require_finite
 from ...tensors.lazy import Lazy, Tensorlike
@@ -78,6 +79,10 @@ class _Examination:
             self.rows = replace(trunk, columns=dict(trunk.columns), modes=dict(trunk.modes))
             self.intact = trunk_intact
             run_stages(stages, self.rows, self._stage)
+            for column in self.rows.columns.values():
+                if isinstance(column, FailedColumn) and self.intact:
+                    self._add(column.error, None)
+                    self.intact = False
             if self.intact:
                 self.found.schemas.append(schema_of(self.rows, self.settings.collation, self.provenance))
                 self._check_lengths(self.found.schemas[-1])
