@@ -184,6 +184,8 @@ class TableStage(Stage):
     def check_follows(self, earlier: Sequence["RowsStage"]) -> None:
         """Raise if this stage reads a field that an `earlier` sample stage writes. Table stages always run first."""
         for stage in earlier:
+            if isinstance(stage, VariantsStage) and getattr(self, "field", None) in stage.declare().writes:
+                raise stage.table_error(self)
             if any(matching(pattern, self.declare().reads or ()) for pattern in stage.declare().writes):
                 raise self.ordering_error(stage)
 
@@ -260,11 +262,12 @@ class VariantsStage(RowsStage):
         """Return the number of alternatives that each of the table's `rows` has on `axis`, which is at least 1."""
         raise NotImplementedError
 
-    def table_error(self, reader: Stage) -> RecipeError:
+    def table_error(self, reader: Stage | None = None) -> RecipeError:
+        """Return the error for a stage, or else a user's function, that looks for this stage's column in the table."""
         return RecipeError(
-            f"{reader.describe()} works on the table and cannot read what {self.describe()} picks, because a sample's "
-            "variants share one row and one bucket. Move it before variants and give it other columns, or make a "
-            "sample of each alternative with explode."
+            f"{reader.describe() if reader else 'a function'} works on the table and cannot read what "
+            f"{self.describe()} picks, because a sample's variants share one row and one bucket. Give it other "
+            "columns and put it first, or make a sample of each alternative with explode."
         )
 
 

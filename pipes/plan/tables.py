@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ..core.bad_files import BadFilePolicy, Exclusions
 from ..core.context import TableContext
-from ..core.stage import AnyPipe, Source, TableStage
+from ..core.stage import AnyPipe, Source, TableStage, VariantsStage
 from ..core.table import Table
 from ..core.trust import expect_servers
 from ..errors import RecipeError
@@ -51,6 +51,11 @@ def built_tables(pipe: AnyPipe, bad_files: BadFilePolicy | None = None) -> list[
             _build(chain, [], found, policy, pinned)
     except AttributeError as error:  # from a user's function; `Pipe.__getattr__` would hide it
         raise RecipeError(f"building the table raised {error!r}") from error
+    except KeyError as error:
+        for stage in (stage for stages in chain.sample_stages() for stage, _ in stages):
+            if isinstance(stage, VariantsStage) and any(name in stage.declare().writes for name in error.args):
+                raise stage.table_error() from error
+        raise
     for built in found:
         built.table = built.table.settled()
         expect_servers(built.context.storage, built.table)

@@ -71,6 +71,8 @@ def test_a_pick_depends_on_the_column_and_not_on_other_stages():
         lambda pipe: pipe.filter({"flip": True}),
         lambda pipe: pipe.filter(lambda row: row["flip"]),
         lambda pipe: pipe.derive("name", template="{flip}"),
+        lambda pipe: len(pipe.derive("name", fn=lambda row: row["flip"])),
+        lambda pipe: pipe.probe("flip"),
         lambda pipe: pipe.weight("flip"),
         lambda pipe: pipe.split("train", val_fraction=0.5, by="flip"),
         lambda pipe: pipe.batch(2, by="flip"),
