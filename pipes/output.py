@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import MissingPackageError, RecipeError, StorageError
-from .storage import Storage, paths
+from .storage import Storage, local, paths
 
 PARTIAL = ".latentpipes-{}.partial"  # the name of a file that is still being written
 
@@ -69,6 +69,7 @@ def remove(storage: Storage, path: str) -> None:
             system.rm_file(target)
         else:
             os.unlink(path)
+            local.close_descriptors(path)
 
 
 def _partial_name() -> str:

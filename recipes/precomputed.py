@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import LayoutPattern, Pipe, SampleWriter, from_table, precomputed_rows, register_recipe
 from ._common import Dtypes, Path
@@ -8,14 +8,17 @@ def precomputed(
     data_dir: Path | Sequence[Path],
     keys: str | Sequence[str] = "*",
     columns: str | Sequence[str] = (),
-    pad: str | Sequence[str] | None = None,
+    pad: str | Sequence[str] | Mapping[str, int] | None = None,
     buckets: bool = True,
     dtype: Dtypes = None,
+    version: str | Sequence[str | None] | None = None,
+    may_differ: str | Sequence[str] = (),
+    weights: bool = True,
 ) -> Pipe:
     """The output of `lp.precompute`: for each current sample, its newest results from one folder or several.
 
     Layout:
-        precomputed.v1                  marks the folder
+        precomputed.v2                  marks the folder
         samples/<number>-<digest>.parquet   the last one lists the samples, with fingerprints and the input's columns
         shards/<name>.safetensors       the results
         shards/<name>.parquet           their fingerprints, places and shapes
@@ -27,11 +30,17 @@ def precomputed(
         data_dir: a folder, or a list of folders that were made from the same samples
         keys: the results to read, as names or globs
         columns: columns of the input to add to the batch, such as caption
-        pad: results to pad along their first dimension; null is those given as lists of [L] or [L, D] tensors
+        pad: results to pad, or a mapping to a dimension; null is lists of 1-D or 2-D tensors, along what varies
         buckets: batch only samples whose shapes agree, apart from what is padded
         dtype: of latents and embeddings; null keeps the stored ones
+        version: the encoder's version, or one for each folder; null is that of each folder's last run
+        may_differ: columns about which the folders may disagree
+        weights: draw samples as often as the input's `weight` stage did
     """
-    pipe = precomputed_rows(data_dir, keys=keys, columns=columns, pad=pad).check_finite(automatic=True).cast(dtype)
+    pipe = precomputed_rows(
+        data_dir, keys=keys, columns=columns, pad=pad, version=version, may_differ=may_differ, weights=weights
+    )
+    pipe = pipe.check_finite(automatic=True).cast(dtype)
     return pipe.batch(apart="shapes") if buckets else pipe
 
 
@@ -50,5 +59,5 @@ def _write_sample_data(writer: SampleWriter) -> None:
     precompute(pipe, encode, writer.root, version="made-up", device="cpu", num_workers=0, world_size=1, shard_size=size)
 
 
-_LAYOUTS = [LayoutPattern(r"precomputed\.v1|(shards/\d{20}|samples/\d{8})-[0-9a-f]+\.\w+")]
+_LAYOUTS = [LayoutPattern(r"precomputed\.v[12]|(shards/\d{20}-|samples/\d{8}-|signatures/)[0-9a-f]+\.\w+")]
 register_recipe(precomputed, layouts=_LAYOUTS, sample_data=_write_sample_data, priority=1)

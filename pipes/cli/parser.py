@@ -88,6 +88,13 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     precompute = command("precompute", "encode what is not yet stored, on any number of ranks", text, data=True)
     precompute.add_argument("--dry-run", action="store_true", default=None, help="say how much is to do, and why")
     precompute.add_argument("--prune", action="store_true", default=None, help="then remove superseded results")
+    for flag, text in (
+        ("--accept-changes", "keep the stored results although the encoder or a function has changed"),
+        ("--accept-removals", "let the run drop over a tenth of the listed samples"),
+    ):
+        precompute.add_argument(flag, action="store_true", default=None, help=text)
+    text = "remove superseded results, and encode nothing"
+    precompute.add_argument("--prune-only", dest="prune", action="store_const", const="only", help=text)
     precompute.add_argument("--num-workers", type=count, metavar="N", help="default: this rank's cores, up to 8")
     precompute.add_argument("--rank", type=count, metavar="R", help="default: from torchrun, Slurm or MPI")
     precompute.add_argument("--world-size", type=count, metavar="N", help="the number of ranks")

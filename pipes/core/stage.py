@@ -232,6 +232,10 @@ class RowsStage(Stage):
     def run(self, rows: Rows) -> None:
         raise NotImplementedError
 
+    def for_table(self, table: Table, storage: Storage) -> "RowsStage":
+        """Return the stage to prepare for the source that has `table`."""
+        return self
+
     def prepared(self, storage: Storage) -> "RowsStage":
         """Return the stage to run, after reading any files that it needs once, at start-up."""
         return self
@@ -260,6 +264,10 @@ class VariantsStage(RowsStage):
 
     def counts(self, axis: str, table: Table, rows: Ints) -> Ints:
         """Return the number of alternatives that each of the table's `rows` has on `axis`, which is at least 1."""
+        raise NotImplementedError
+
+    def values(self, axis: str, table: Table, rows: Ints, indices: Ints) -> list[Any]:
+        """Return the alternative that each of the table's `rows` has at its index on `axis`."""
         raise NotImplementedError
 
     def table_error(self, reader: Stage | None = None) -> RecipeError:

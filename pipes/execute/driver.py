@@ -23,7 +23,7 @@ class FinishedBatch(NamedTuple):
     bad: Sequence[SampleError]
     replaced: int
     skipped: Mapping[int, SampleError] | None
-    files: Mapping[int, str] | None
+    extras: Mapping[int, Any] | None
     costs: dict[str, Cost] | None  # by stage, if the driver profiles
     wait_seconds: float
 
@@ -70,7 +70,7 @@ class BatchDriver:
             with recording(outcome.costs):
                 batch = self._stages.finish(self._devices, task, result.batch, copied)
         return FinishedBatch(
-            task, batch, result.bad, result.replaced, result.skipped, result.files, outcome.costs, waited
+            task, batch, result.bad, result.replaced, result.skipped, result.extras, outcome.costs, waited
         )
 
     def stop(self) -> None:

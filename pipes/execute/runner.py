@@ -61,7 +61,7 @@ class BatchResult(NamedTuple):
     bad: Sequence[SampleError] = ()  # the errors of replaced samples, and of replacements that were bad too
     replaced: int = 0
     skipped: Mapping[int, SampleError] | None = None  # by position
-    files: Mapping[int, str] | None = None  # for `precompute`: by position, the further files that a sample opened
+    extras: Mapping[int, Any] | None = None  # by position, what `precompute` stores beside the encoder's result
 
 
 class running:

@@ -22,7 +22,7 @@ from ..plan import Plan, compile
 from ..storage import paths
 from ..stored.ledger import Ledger
 from ..stored.rules import ACCUMULATION
-from ..stored.state import SavedState, SplitChanged, StateMismatch, parse_state
+from ..stored.state import SavedState, StateMismatch, UnsafeChange, parse_state
 from .changes import write_snapshots
 from .compat import EpochSize, reject_torch_options
 from .iterator import EpochIterator
@@ -214,7 +214,7 @@ class Loader(BaseLoader):
         try:
             state, plan, segment, skipped = self._resumer.resume(saved, self._position.segment)
         except StateMismatch as mismatch:
-            if strict and (self.on_change != "next_epoch" or isinstance(mismatch, SplitChanged)):
+            if strict and (self.on_change != "next_epoch" or isinstance(mismatch, UnsafeChange)):
                 raise
             state, plan, segment, skipped = self._resumer.next_epoch(saved, mismatch)
         if saved.rules < ACCUMULATION <= plan.rules and state.before:  # its earlier steps were single batches

@@ -11,7 +11,7 @@ from ..plan import Plan
 from ..stored.ledger import Ledger
 from ..stored.rules import LEDGERS, give_same_batches
 from ..stored.segments import SegmentFile
-from ..stored.state import SavedState, SplitChanged, State, StateMismatch, are_replaced, differences
+from ..stored.state import SavedState, State, StateMismatch, UnsafeChange, are_replaced, differences
 from .changes import DataChange, write_snapshots
 from .position import Position, Segment
 from .stats import log
@@ -106,12 +106,12 @@ class Resumer:
         plan, cursor, change = self._plan_under(max(saved.rules, LEDGERS)), saved.state.cursor, None
         upgrade = "" if saved.records_splits else _UPGRADE
         if are_replaced(old := saved.data.get("encoders"), new := plan.fingerprint.get("encoders")):
-            raise SplitChanged(
+            raise UnsafeChange(
                 f"the state's run read the results of the encoders {old}, and this loader reads those of {new}. Give "
                 "precomputed the run's version=, or pass strict=False to start the next epoch on the new results."
             )
         if self._split_has_changed(saved):
-            raise SplitChanged(
+            raise UnsafeChange(
                 "the state's data was split in another way, so its validation samples would be trained on. Give the "
                 f"split that the run had, or pass strict=False to start the next epoch on the new one.{upgrade}"
             )
@@ -125,7 +125,7 @@ class Resumer:
         if cursor.step or not self.continues or by_row:
             change = DataChange(self.ledger, saved, plan)
             if by_row and change.has_rewritten_shards:
-                raise SplitChanged(
+                raise UnsafeChange(
                     "shards were written again and the split is by row, so validation samples may be trained on. "
                     "Restore them, or pass strict=False to start the next epoch on the new split."
                 )

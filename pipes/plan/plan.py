@@ -58,9 +58,11 @@ class Plan:
         for built, stages in zip(self.tables, self.chain.sample_stages(), strict=True):
             casts = [stage.declare().casts_to for stage in (*(stage for stage, _ in stages), *self.chain.after)]
             require_clear_numbers(built.table, [name for cast in casts if isinstance(cast, Mapping) for name in cast])
-            planned = with_noise_keys([stage.prepared(built.context.storage) for stage, _ in stages], "sample")
+            storage = built.context.storage
+            prepared = [stage.for_table(built.table, storage).prepared(storage) for stage, _ in stages]
+            planned = with_noise_keys(prepared, "sample")
             guarded = [stage._replace(later=later) for stage, (_, later) in zip(planned, stages, strict=True)]
-            found.append(PlannedSource(built.table, built.context.storage, guarded))
+            found.append(PlannedSource(built.table, storage, guarded))
         return found
 
     @cached_property

@@ -53,6 +53,12 @@ def _read_ahead() -> None:
     parallel_map(advise, list(by_file))
 
 
+def close_descriptors(path: str) -> None:
+    """Let go of a file that was deleted. Its space is not freed while it is open."""
+    for file in [file for file in list(_open) if file.path == path]:
+        _open.discard(file)
+
+
 def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
 

@@ -28,6 +28,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _active_storages: ContextVar[tuple["Storage", ...]] = ContextVar("latentpipes_storage", default=())
+# While this holds a dict, every storage records there the version of each file that it opens.
+opened_files: ContextVar[dict[str, str] | None] = ContextVar("latentpipes_opened_files", default=None)
 
 
 class _Visit(NamedTuple):
@@ -138,6 +140,8 @@ class Storage:
         return self._check_pins(path, file)
 
     def _check_pins(self, path: str, file: File) -> File:
+        if (opened := opened_files.get()) is not None:
+            opened.setdefault(path, file.version)
         if self.freshness_tokens is not None:
             self.freshness_tokens["version", path] = file.version
         if file.checked_against != (path, self._pins):  # a handle is for one version, so one check is enough

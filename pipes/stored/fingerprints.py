@@ -49,13 +49,17 @@ class Fingerprinter:
     columns: Sequence[str]  # the columns that the result depends on, sorted
     files: Sequence[str]  # the ones among them that hold paths
 
-    def __call__(self, table: Table) -> pa.ChunkedArray:
+    def versions(self, table: Table) -> list[pa.Array]:
+        """Return the version of each row's file in each of `files`. A missing file has an empty one."""
+        return [_versions(self.storage, table, name) for name in self.files]
+
+    def __call__(self, table: Table, versions: Sequence[pa.Array]) -> pa.ChunkedArray:
         settings = [self.version, self.settings, self.source_number if SOURCE in self.columns else 0]
         # The source's name counts, because two sources may have files with the same name, size and time.
         shared = [settings, self.columns, self.source_name if self.files else None]
         start = hashlib.blake2b(json.dumps(shared, sort_keys=True).encode(), digest_size=16)
         columns = [redacted(table, x) if x in self.files else table.column(x) for x in self.columns if x != SOURCE]
-        columns += [_versions(self.storage, table, name) for name in self.files]
+        columns += versions
         parts = []
         for first in range(0, len(table), CHUNK):
             cells, found = [_as_list(column[first : first + CHUNK]) for column in columns], []
@@ -65,6 +69,11 @@ class Fingerprinter:
                 found.append(digest.hexdigest())
             parts.append(pa.array(found, TEXT))
         return pa.chunked_array(parts, TEXT)
+
+
+def extended(fingerprint: str, *details: Any) -> str:
+    """Return the fingerprint of one variant or constant, which the JSON data `details` tell from the others."""
+    return hashlib.blake2b(json.dumps([fingerprint, *details], sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
 def _as_list(column: pa.Array) -> list[Any]:
@@ -93,15 +102,15 @@ def _versions(storage: Storage, table: Table, name: str) -> pa.Array:
     is_remote = paths.is_url(root) or _has(coded.dictionary, "://")
     if paths.is_url(root):  # one listing fetches the versions of many files
         storage.existing(files)
-    suffixes = [f".{codec}" for codec in CODECS] if name in table.formats else []  # a shard may be compressed
+    suffixes = compressed_suffixes(table, name)
 
     def versions_of(part: Sequence[str]) -> list[str]:
         """Open the first file through the storage, so that it learns the latency, and stat the rest directly."""
-        first = _version(storage, part[0], suffixes)
+        first = version_of(storage, part[0], suffixes)
         try:
             return [first, *(f"{status.st_size}-{status.st_mtime_ns}" for status in map(os.stat, part[1:]))]
         except (OSError, ValueError):
-            return [_version(storage, path, suffixes) for path in part]
+            return [version_of(storage, path, suffixes) for path in part]
 
     per_task = 1 if is_remote else min(len(files) // 256 + 1, _FILES_PER_TASK)
     parts = [files[start : start + per_task] for start in range(0, len(files), per_task)]
@@ -115,7 +124,12 @@ def _versions(storage: Storage, table: Table, name: str) -> pa.Array:
     return versions.take(coded.indices)
 
 
-def _version(storage: Storage, path: str, suffixes: Sequence[str]) -> str:
+def compressed_suffixes(table: Table, name: str) -> list[str]:
+    """Return what may follow the paths of a column on disk, because a shard may be compressed."""
+    return [f".{codec}" for codec in CODECS] if name in table.formats else []
+
+
+def version_of(storage: Storage, path: str, suffixes: Sequence[str] = ()) -> str:
     """Return the version of a file, or "" if it is missing. Its sample then fails later, with the cause."""
     for candidate in (path + suffix for suffix in ("", *suffixes)):
         with suppress(SampleError, ValueError):

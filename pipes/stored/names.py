@@ -55,7 +55,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
         icc=False,
     ),
     "Drop": _stage("drop", "fields"),
-    "Dropout": _stage("dropout", "fields p", "file keys mask report", value=0, pad_side="right"),
+    "Dropout": _stage("dropout", "fields p", "file constant keys mask report", value=0, pad_side="right"),
     "FillMissing": _stage("fill_missing", "fields", "like shape dtype file keys report", value=0),
     "Flip": _stage("flip", "fields", "report", p=0.5, dim=-1),
     "FromKohyaCache": _stage("from_kohya_cache", "sized_keys stride flip alpha_mask"),

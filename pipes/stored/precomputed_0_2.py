@@ -16,12 +16,12 @@ from .settings import changed_defaults
 
 
 def keep_fingerprints(
-    folder: PrecomputedFolder, table: Table, digest: Fingerprinter, fingerprints: pa.ChunkedArray
+    folder: PrecomputedFolder, table: Table, digest: Fingerprinter, versions: Sequence[pa.Array], fingerprints: Any
 ) -> pa.ChunkedArray:
     """Give a sample the fingerprint of its old key, if the folder has a result for that."""
     if KEY not in digest.columns or RECORD not in table.data.column_names:
         return fingerprints
-    old = digest(table.without(RECORD))
+    old = digest(table.without(RECORD), versions)
     return pc.if_else(pa.array(folder.results.find(old) >= 0), old, fingerprints)
 
 
@@ -36,9 +36,9 @@ def check_defaults(folder: PrecomputedFolder, version: str, settings: Sequence[A
     old_defaults = {
         (frozen_stage(stage).name, name): value for stage in stages for name, value in changed_defaults(stage).items()
     }
-    if not old_defaults or not folder.sample_lists:
+    if not old_defaults or folder.last_list is None:
         return
-    stored = about(folder.samples())
+    stored = about(folder.last_list)
     if "rules" in stored or stored["version"] != version or stored["stages"] == settings_digest(settings):
         return
     # The folder has only a digest of its stages, and the user may have given some of today's defaults explicitly.

@@ -1,31 +1,37 @@
 """Builds the list of samples that a precomputed folder keeps: their keys, fingerprints and columns."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..core.identity import group_hashes
+from ..core.identity import group_hashes, without_plain_groups
 from ..core.named_splits import named_splits
-from ..core.table import GROUP, KEY, POSITION, SPLIT, TEXT, Table
+from ..core.optional import is_optional
+from ..core.table import GROUP, ITEM, KEY, POSITION, RECORD, ROW, SPLIT, TEXT, Table
+from ..order.hashing import Ints
 from ..output import write_atomically
+from ..storage import paths
 from ..storage.signatures import unsigned_column
 from .fingerprints import redacted
-from .precomputed import FINGERPRINT, SAMPLES, PrecomputedFolder, as_parquet
-from .rules import RULES
+from .precomputed import AXIS_INDEX, SAMPLES, PrecomputedFolder, about, as_parquet
 
 
 class SampleList:
     """The list as a file. Ranks that see the same samples make the same file, so any of them may write it."""
 
-    def __init__(self, samples: pa.Table, about: Mapping[str, Any]) -> None:
-        self._data = as_parquet(samples, about)
+    def __init__(self, samples: pa.Table, metadata: "ListMetadata") -> None:
+        self._data = as_parquet(samples, vars(metadata))
         self._suffix = f"-{hashlib.blake2b(self._data, digest_size=8).hexdigest()}.parquet"
 
     def is_current(self, folder: PrecomputedFolder) -> bool:
-        return bool(folder.sample_lists) and folder.sample_lists[-1].endswith(self._suffix)
+        if not folder.sample_lists or not (name := folder.sample_lists[-1]).endswith(self._suffix):
+            return False
+        return folder.read(SAMPLES, name) == self._data  # or else it is damaged
 
     def publish(self, folder: PrecomputedFolder) -> None:
         folder = folder.refreshed()
@@ -35,29 +41,76 @@ class SampleList:
             write_atomically(folder.storage, folder.path(SAMPLES, f"{number:08}{self._suffix}"), [self._data])
 
 
-def list_metadata(version: str, stages: str, left_out: Iterable[str]) -> dict[str, Any]:
-    """Return the list's metadata. `stages` is a `settings_digest`, and `left_out` has the bad and excluded keys."""
-    return {"version": version, "stages": stages, "refused": sorted(left_out), "rules": RULES}
+@dataclass(frozen=True)
+class ListMetadata:
+    """The metadata of a sample list. The defaults are for what release 0.2 did not store."""
+
+    version: str
+    stages: str  # a `settings_digest`
+    refused: Sequence[str]  # the keys that were bad or excluded before they got a fingerprint
+    rules: int | None = None
+    unreadable: Sequence[str] = ()  # those of `refused` that were not excluded
+    paths: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # from `path_columns`
+    axes: Sequence[
+        str
+    ] = ()  # of variants, sorted. A sample has a row for each variant, the last axis changing fastest.
+    draws: Sequence[str] = ()  # the noise keys of the stages that draw for those variants
+    constants: Mapping[str, str] = field(default_factory=dict)  # the fingerprint of each
+
+    @classmethod
+    def of(cls, samples: pa.Table) -> "ListMetadata":
+        return cls(**about(samples))
 
 
-def listed_columns(table: Table, prefix: str, fingerprints: pa.ChunkedArray) -> dict[str, pa.Array]:
-    """Return one source's part of the list. A reader gives each sample the same key and split from it.
+def first_variants(samples: pa.Table, axes: Sequence[str]) -> Ints:
+    """Return the row at which each sample of a list starts."""
+    indices = [np.zeros(len(samples), np.int64), *(axis_indices(samples, axis) for axis in axes)]
+    return np.flatnonzero(~np.any(indices, axis=0))
 
-    Binary columns are left out, because they may hold whole images.
-    """
-    keys = {KEY: table.column(KEY), POSITION: unsigned_column(table.column(POSITION))}
+
+def axis_indices(samples: pa.Table, axis: str) -> Ints:
+    return np.asarray(samples[AXIS_INDEX.format(axis)].fill_null(0), np.int64)  # a source of a mix may lack the axis
+
+
+def path_columns(tables: Sequence[Table]) -> dict[str, dict[str, Any]]:
+    """Return what a load stage needs to know of each path column. The root is "" if the sources' roots differ."""
+    found = {}
+    for name in dict.fromkeys(name for table in tables for name in table.roots if _is_listed(table, name)):
+        having = [table for table in tables if table.has(name)]
+        if all(name in table.roots for table in having):
+            roots = {paths.redact(table.roots[name]) for table in having}
+            found[name] = {
+                "root": roots.pop() if len(roots) == 1 else "",
+                "format": having[0].formats.get(name),
+                "rows": having[0].row_columns.get(name),
+                "optional": any(is_optional(table, name) for table in having),
+            }
+    return found
+
+
+def listed_columns(table: Table, prefix: str, path_facts: Mapping[str, Mapping[str, Any]]) -> dict[str, pa.Array]:
+    """Return one source's part of the list. A reader gives each sample the same key and split from it."""
+    keys = {KEY: table.column(KEY), POSITION: unsigned_column(table.column(KEY if table.has(ITEM) else POSITION))}
     start, separator = pa.scalar(prefix, TEXT), pa.scalar("", TEXT)
     columns = {name: pc.binary_join_element_wise(start, column, separator) for name, column in keys.items()}
-    columns[GROUP] = pa.array(group_hashes(table))
+    if prefix or any(map(without_plain_groups(table).has, (GROUP, RECORD, ROW, ITEM))):  # or else it is the key
+        columns[GROUP] = pa.array(group_hashes(table))
     if (splits := named_splits(table)).null_count < len(table):
         columns[SPLIT] = splits
-    columns[FINGERPRINT] = fingerprints
-    for name in table.names:
+    for name in (name for name in table.names if _is_listed(table, name)):
         column = redacted(table, name) if name in table.roots else table.stored(name)
+        if name in path_facts and not path_facts[name]["root"]:
+            root = paths.redact(table.roots[name])
+            column = pa.array([path and paths.join(root, path) for path in column.to_pylist()], TEXT)
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-        if name != FINGERPRINT and "binary" not in str(column.type):
-            columns[name] = unsigned_column(column) if column.type in (pa.string(), TEXT) else column
+        columns[name] = unsigned_column(column) if column.type in (pa.string(), TEXT) else column
     return columns
+
+
+def _is_listed(table: Table, name: str) -> bool:
+    """Binary columns may hold whole images, and names such as `__shard_0__` are those of another folder's reader."""
+    is_ours = name.startswith("__") and name.endswith("__")
+    return name in table.names and not is_ours and "binary" not in str(table.stored(name).type)
 
 
 def join_sources(parts: Sequence[dict[str, pa.Array]]) -> pa.Table:

@@ -12,12 +12,13 @@ import pyarrow as pa
 import safetensors.torch
 import torch
 
-from ..core.table import KEY, TEXT
+from ..core.table import TEXT
 from ..errors import RecipeError
 from ..output import write_atomically
 from ..tensors.dtypes import name_of
 from . import precomputed as layout
 from .precomputed import PrecomputedFolder
+from .result_fields import Forms, encode_forms, merged_forms
 
 WRITE_SIZE = 8 << 20  # bytes per write, because an upload copies them
 _ROW_BYTES = 1024  # the approximate memory of one result's Python objects, however small its tensors are
@@ -26,16 +27,20 @@ _ROW_BYTES = 1024  # the approximate memory of one result's Python objects, howe
 class ResultGroup(NamedTuple):
     """A group holds results that have the same shape and dtype in each field."""
 
-    keys: Sequence[str]
-    fingerprints: Sequence[str]
-    tensors: Mapping[str, torch.Tensor]  # [len(keys), ...], contiguous, on the CPU
+    entries: Sequence[Mapping[str, str | None]]  # for the index: each one's key, fingerprint, values and files
+    tensors: Mapping[str, torch.Tensor]  # [len(entries), ...], contiguous, on the CPU; a field that is None is absent
+    forms: Forms
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
 
 class ShardWriter:
     """Holds one shard that is filling, and one that is being written. Leaving its block commits both."""
 
-    def __init__(self, folder: PrecomputedFolder, forms: Mapping[str, str], size: int, seconds: float) -> None:
-        self._folder, self._forms, self._size, self._seconds = folder, forms, size, seconds
+    def __init__(self, folder: PrecomputedFolder, size: int, seconds: float = float("inf")) -> None:
+        self._folder, self._size, self._seconds = folder, size, seconds
         self._parts: list[ResultGroup] = []
         self._bytes, self._opened_at = 0, 0.0
         self._thread = ThreadPoolExecutor(1, "latentpipes-write")
@@ -56,7 +61,7 @@ class ShardWriter:
         if not self._parts:
             self._bytes, self._opened_at = 0, time.monotonic()
         self._parts.append(part)
-        self._bytes += max(sum(tensor.nbytes for tensor in part.tensors.values()), _ROW_BYTES * len(part.keys))
+        self._bytes += max(part.nbytes, _ROW_BYTES * len(part.entries))
         if self._bytes >= self._size:
             self._close_shard()
 
@@ -85,23 +90,24 @@ class ShardWriter:
         groups, folder = list(by_shape.values()), self._folder
         path = folder.path(layout.SHARDS, f"{time.time_ns():020}-{os.urandom(6).hex()}")
         write_atomically(folder.storage, f"{path}.safetensors", _safetensors(groups))
-        index = _index(groups)
-        write_atomically(folder.storage, f"{path}.parquet", [layout.as_parquet(index, {"fields": dict(self._forms)})])
+        index, forms = _index(groups), merged_forms(part.forms for part in parts)
+        write_atomically(folder.storage, f"{path}.parquet", [layout.as_parquet(index, encode_forms(forms))])
         self.committed += len(index)
 
 
 def _index(groups: Sequence[Sequence[ResultGroup]]) -> pa.Table:
-    counts = [sum(len(part.keys) for part in group) for group in groups]
-    parts = [part for group in groups for part in group]
+    counts = [sum(len(part.entries) for part in group) for group in groups]
+    entries = [entry for group in groups for part in group for entry in part.entries]
     numbers = pa.array([number for number, count in enumerate(counts) for _ in range(count)], pa.int32())
+    names = dict.fromkeys(name for entry in entries for name, text in entry.items() if text is not None)
     columns = {
-        KEY: pa.array([key for part in parts for key in part.keys], TEXT),
-        layout.FINGERPRINT: pa.array([fingerprint for part in parts for fingerprint in part.fingerprints], TEXT),
+        **{name: pa.array([entry.get(name) for entry in entries], TEXT) for name in names},
         layout.GROUP: numbers,
         layout.ROW: pa.array([row for count in counts for row in range(count)], pa.int32()),
     }
-    for name in parts[0].tensors:
-        shapes = [list(group[0].tensors[name].shape[1:]) for group in groups]
+    firsts = [group[0].tensors for group in groups]
+    for name in dict.fromkeys(name for tensors in firsts for name in tensors):
+        shapes = [list(tensors[name].shape[1:]) if name in tensors else None for tensors in firsts]
         columns[name + layout.SHAPE] = pa.array(shapes, pa.list_(pa.int64())).take(numbers)
     return pa.table(columns)
 

@@ -34,7 +34,7 @@ class StateMismatch(StateError):
     """The state is intact, but cannot resume within its epoch. The message's first sentence says why."""
 
 
-class SplitChanged(StateMismatch):
+class UnsafeChange(StateMismatch):
     """Resuming would train on validation samples, or on another encoder's results, so `on_change` does not apply."""
 
 

@@ -25,6 +25,7 @@ from tests.precomputing.tools import (
     read,
     run,
     stored,
+    strict,
     write_clip,
     write_clips,
 )
@@ -33,15 +34,17 @@ from tests.servers import http_server
 
 
 def test_a_second_run_builds_no_encoder_and_writes_nothing(data, out):
-    first = run(clips(data), double, out, num_workers=2)
+    class Encoder:
+        def __init__(self):
+            assert not list(out.glob("shards/*"))
+
+        def __call__(self, batch):
+            return double(batch)
+
+    first = strict(clips(data), Encoder, out, num_workers=2)
     assert (first.samples, first.todo, first.computed) == (10, {"new": 10}, 10)
     assert_holds(out, doubled(data))
-
-    class Unbuildable:
-        def __init__(self):
-            raise AssertionError
-
-    before, again = files_in(out), run(clips(data), Unbuildable, out)
+    before, again = files_in(out), strict(clips(data), Encoder, out)
     assert (again.stored, again.todo, again.computed, files_in(out)) == (10, {}, 0, before)
 
 
@@ -160,7 +163,7 @@ def test_noise_depends_on_the_key_and_seed_alone(data, tmp_path):
     def noisy(clip, rng):
         return clip + rng.normal(clip.shape)
 
-    pipe = loaded(data).map(noisy, "clip").select("clip")
+    pipe = loaded(data).variants(1).map(noisy, "clip").select("clip")
     run(pipe.take(7), double, tmp_path / "a")
     for rank in range(3):
         run(pipe.shuffle().batch(4, by="shape"), double, tmp_path / "b", rank=rank, world_size=3)
@@ -230,7 +233,7 @@ def test_prune_removes_what_is_superseded_and_nothing_else(data, out):
     assert len(list(out.glob("samples/*.parquet"))) == 1
     assert_holds(out, doubled(data))
     before = files_in(out)
-    assert run(clips(data), double, out, prune=True).pruned == 0 and files_in(out) == before
+    assert run(clips(data), Counting(double), out, prune=True).pruned == 0 and files_in(out) == before
     with pytest.raises(lp.RecipeError, match="one process"):
         run(clips(data), double, out, prune=True, rank=0, world_size=2)
 
@@ -245,8 +248,16 @@ def test_any_history_of_changes_ranks_and_prunes(data, tmp_path):
                 write_clip(data, number, value=100 * (step + 1) + number, caption="a " * chance.randint(1, 5))
         size, encoder = chance.randint(1, 4), Counting(double)
         for rank in chance.sample(range(size), size):
-            run(clips(data), encoder, tmp_path / "video", rank=rank, world_size=size, shard_size=3000)
-        run(captions(data), embed, tmp_path / "text", prune=step % 3 == 2)
+            run(
+                clips(data),
+                encoder,
+                tmp_path / "video",
+                rank=rank,
+                world_size=size,
+                shard_size=3000,
+                accept_removals=True,
+            )
+        run(captions(data), embed, tmp_path / "text", prune=step % 3 == 2, accept_removals=True)
         now = {int(x["mean"][0, 0]) // 2 for x in doubled(data).values()}
         assert sorted(encoder.seen) == sorted(now - known)
         known = now
@@ -265,7 +276,7 @@ def test_a_folder_that_holds_other_things_is_refused(data, out):
         run(clips(data), double, data / "000.txt")
     assert files_in(data) == before
     out.mkdir()
-    (out / "precomputed.v2").touch()
+    (out / "precomputed.v3").touch()
     for use in (partial(run, clips(data), double), read):
         with pytest.raises(lp.RecipeError, match="newer latentpipes"):
             use(out)

@@ -28,6 +28,7 @@ from tests.precomputing.tools import (
     read,
     run,
     stored,
+    strict,
     write_clip,
 )
 
@@ -211,6 +212,47 @@ def test_sigkill_at_any_moment(data, tmp_path):
             assert_same(read(out, missing="drop"), {key: expected[key] for _, key, _ in stored(out)})
         counts.append(finish(data, out, ranks=1 + moment % 3))
     assert set(counts) == {0, 5, 10} and len(counts) >= 12
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_sigkill_at_any_moment_with_variants_and_constants(data, tmp_path):
+    def encode(batch):
+        return {"mean": batch["clip"] * 2}
+
+    def work(out, **options):
+        pipe = clips(data).take(3).variants({"by": [1, 10]}).variants(2).map(shaken).select("clip")
+        return strict(pipe, encode, out, shard_size=4000, constants={"one": {"clip": torch.ones(2, 2)}}, **options)
+
+    def visits(out, **options):
+        loader = lp.Loader(
+            lp.precomputed_rows(out, **options).select("*", "__key__").dropout("mean", 0.2, constant="one")
+        )
+        return [(batch["__key__"], batch["mean"].flatten()[0].item()) for _ in range(6) for batch in loader]
+
+    work(tmp_path / "whole")
+    whole, counts = {fingerprint: result for fingerprint, _, result in stored(tmp_path / "whole")}, set()
+    for moment in itertools.count():
+        out = tmp_path / str(moment)
+        if not killed_at(moment, lambda: work(out)):  # noqa: B023
+            break
+        counts.add(before := len(stored(out)))
+        if 1 < before < 13:  # a sample that lacks one of its variants is not served
+            assert len(lp.precomputed_rows(out, missing="drop")) <= (before - 1) // 4
+        for rank in range(2):
+            work(out, rank=rank, world_size=2)
+        assert len(stored(out)) == 13 and visits(out) == visits(tmp_path / "whole")
+        assert_same(
+            {
+                fingerprint: result
+                for fingerprint, _, result in sorted(stored(out), key=lambda x: list(whole).index(x[0]))
+            },
+            whole,
+        )
+    assert {0, 1, 13} < counts
+
+
+def shaken(sample, rng):
+    return {"clip": sample["clip"] * sample["by"] + rng.uniform()}
 
 
 def test_sigkill_at_any_moment_of_a_prune(data, tmp_path):

@@ -58,6 +58,11 @@ def embed(batch):
 
 
 def run(pipe, encoder, output, **options):
+    """Tests wrap one encoder in several ways, to count or to fail, so a changed signature is accepted."""
+    return strict(pipe, encoder, output, **{"accept_changes": True} | options)
+
+
+def strict(pipe, encoder, output, **options):
     return lp.precompute(pipe, encoder, output, **{"version": "1", "num_workers": 0} | options)
 
 

@@ -33,7 +33,7 @@ def pipes(folder, first_value=0):
     rows = [{"id": name, "clip": f"{name}.npy", "caption": text, "score": 0.5} for name, text in CAPTIONS.items()]
     table = lp.from_table(rows, key="id", paths="clip", root=folder).pair("clip", suffix=".bmp", to="image")
     clips = table.load_numpy("clip").load_image("image", size=(2, 2), **OLD_PIXELS | {"mode": "cover"})
-    clips = clips.dropout("image", 0.5)
+    clips = clips.variants(1).dropout("image", 0.5)
     return {
         "video": (clips.select("clip", "image").cast("float16"), lambda x: {"mean": x["clip"], "image": x["image"]}),
         "text": (table.select("caption", "score").batch(2).collate({"score": "list"}), embed),

@@ -87,6 +87,30 @@ def test_precompute_stops_for_changed_defaults_and_names_what_keeps_the_results(
     assert run(version="2").computed == 3
 
 
+def test_a_folder_adopts_the_signature_of_its_next_run(data, tmp_path):
+    output, pipe = shutil.copytree(STORED / "pixels", tmp_path / "out"), cases.caches(data, **OLD_PIXELS)["pixels"]
+    assert lp.precompute(pipe, cases.encode, output, version="1").computed == 0
+    assert [path.name for path in output.glob("precomputed.*")] == ["precomputed.v2"]  # which 0.2 does not misread
+    with pytest.raises(lp.RecipeError, match="accept_changes"):
+        lp.precompute(pipe, lambda batch: {"z": -batch["x"]}, output, version="1")
+
+
+@pytest.mark.parametrize("name", ["keyless", "pixels"])
+def test_a_folder_that_gains_groups_has_a_changed_split(name, data, tmp_path):
+    def loader():
+        pipe = lp.precomputed_rows(output).split("train", 0.3)
+        return lp.Loader(pipe, ledger=tmp_path / "ledger", on_change="continue")
+
+    output = shutil.copytree(STORED / name, tmp_path / "out")
+    next(iter(first := loader()))
+    lp.precompute(cases.caches(data, **OLD_PIXELS)[name].variants(1), cases.encode, output, version="1")
+    if name == "pixels":  # each file is a group by itself, as before
+        loader().load_state_dict(first.state_dict())
+    else:
+        with pytest.raises(lp.StateError, match="split in another way"):
+            loader().load_state_dict(first.state_dict())
+
+
 def test_the_old_arguments_give_the_stored_pixels(data, tmp_path):
     lp.precompute(
         cases.caches(data, **OLD_PIXELS)["pixels"], cases.encode, tmp_path / "out", version="1", num_workers=0
@@ -100,7 +124,7 @@ def test_results_that_were_drawn_by_old_keys_are_kept_and_their_run_resumes(data
         loader = lp.Loader(lp.precomputed_rows(output, columns="id").map(cases.draw).shuffle(), noise_by="key")
         loader.load_state_dict(RUNS["precomputed"]["state"])
         assert cases.steps(loader) == RUNS["precomputed"]["steps"]
-        report = lp.precompute(cases.caches(data)["keyless"], cases.encode, output, version="1", prune=True)
+        report = lp.precompute(cases.caches(data)["keyless"].variants(1), cases.encode, output, version="1", prune=True)
         assert report.removed == 0
         assert (report.computed, report.pruned) == (0, 0)
     assert lp.precomputed_rows(output).table["__key__"].to_pylist() == [f"files/{n}.npy" for n in range(3)]

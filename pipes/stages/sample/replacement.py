@@ -15,6 +15,7 @@ from ...core.collation import Side
 from ...core.names import is_glob, matching, select_keys
 from ...core.rows import ABSENT, Rows
 from ...core.stage import Declaration, Fields, RowsStage
+from ...core.table import Table
 from ...errors import RecipeError, SampleError
 from ...formats.registry import read_any
 from ...messages import suggest
@@ -23,6 +24,7 @@ from ...tensors.computed import Constant, Replacement
 from ...tensors.dtypes import Dtype, to_dtype
 from ...tensors.lazy import Tensorlike
 from ...tensors.tree import TENSORS, from_numpy, is_structure, map_tensors, materialize, same_container, tensors
+from ..load.results import read_constant
 
 Value = float | str | bool | torch.Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]  # type: ignore[type-arg, unused-ignore]
 
@@ -46,7 +48,7 @@ class _ReplacementStage(RowsStage):
         value = map_tensors(lambda tensor: tensor.detach().cpu(), from_numpy(self.value))
         object.__setattr__(self, "value", value)
         self.require(self.file is None or isinstance(value, _NotGiven), "give either value or file")
-        self.require(self.file is not None or self.keys is None, "keys are for a file")
+        self.require(self.file or getattr(self, "constant", None) or self.keys is None, "keys are for a file")
         for name in self.keys or (value if isinstance(value, Mapping) else ()):
             is_used = any(matching(pattern, [str(name)]) for pattern in as_list(self.fields))
             self.require(is_used, f"there is a value for {name!r}, which is not among the fields. Add it to them")
@@ -116,7 +118,8 @@ class Dropout(_ReplacementStage):
             empty unless its value is text. A tensor takes the field's dtype and leading dimensions of size 1. A
             whole-number label has no default, because 0 is a real class.
         file: holds the value instead: one tensor, or an entry for each field
-        keys: a mapping from field to entry, where the file has other names
+        constant: the name of one of the `constants` of `precompute`, such as the empty prompt, to use instead
+        keys: a mapping from field to entry, where the file or constant has other names
         mask: for a value that has no padding and no mask. It is padded with zeros to the sample's length,
             and this field marks its tokens.
         pad_side: where those zeros go, "right" or "left", as in the stored samples
@@ -128,6 +131,7 @@ class Dropout(_ReplacementStage):
     value: Value = NOT_GIVEN
     _: KW_ONLY
     file: paths.PathLike | None = None
+    constant: str | None = None
     keys: Mapping[str, str] | None = None
     mask: str | None = None
     pad_side: Side = "right"
@@ -139,6 +143,23 @@ class Dropout(_ReplacementStage):
         names = as_list(self.fields)
         self.require(self.mask is None or (len(names) == 1 and self.mask not in names), "mask is for one other field")
         self.require(self.mask or self.pad_side == "right", "pad_side needs a mask")
+        is_alone = self.file is None and isinstance(self.value, _NotGiven)
+        self.require(self.constant is None or is_alone, "give only one of value, file and constant")
+
+    def for_table(self, table: Table, storage: Storage) -> Self:
+        if self.constant is None:
+            return self
+        self.require(
+            self.constant in table.constants,
+            f"{table.origin_name()} has no such constant. {suggest(self.constant, table.constants)} Give it to "
+            "precompute in `constants`, and let that finish",
+        )
+        content = read_constant(storage, table.constants[self.constant])
+        try:
+            value = select_keys(content, self.keys or as_list(self.fields), f"the constant {self.constant!r}")
+        except SampleError as error:
+            raise RecipeError(f"{self.stage_name()}: {error} Map each field to its key with `keys`.") from None
+        return replace(self, value=value, constant=None, keys=None)
 
     def is_random(self) -> bool:
         return 0 < self.p < 1

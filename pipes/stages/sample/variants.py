@@ -72,6 +72,13 @@ class Variants(VariantsStage):
             return np.fromiter((len(_items(value)) or 1 for part in parts for value in part), np.int64, len(rows))
         return np.full(len(rows), self.options if isinstance(self.options, int) else len(self.options[axis]))
 
+    def values(self, axis: str, table: Table, rows: Ints, indices: Ints) -> list[Any]:
+        if isinstance(self.options, str):
+            lists = (_items(value) or [None] for value in table.values(self.options, rows))
+            return [items[index] for items, index in zip(lists, indices.tolist(), strict=True)]
+        options = range(self.options) if isinstance(self.options, int) else self.options[axis]
+        return [options[index] for index in indices.tolist()]
+
     def run(self, rows: Rows) -> None:
         self.require(WHOLE not in rows.columns, "the sample is no longer a dict here, so move this stage earlier")
         for name, is_draws in self.axes(rows.occurrence):

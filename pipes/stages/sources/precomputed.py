@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,78 +13,67 @@ from typing_extensions import Self
 from ...core.arguments import as_list
 from ...core.context import Missing, TableContext
 from ...core.names import matching
-from ...core.rows import Rows
-from ...core.stage import Declaration, Fields, RowsStage, Source
-from ...core.table import KEY, NAME, POSITION, RECORD, TEXT, Mask, Table
+from ...core.optional import as_optional
+from ...core.stage import Fields, RowsStage, Source
+from ...core.table import CLASS, GROUP, KEY, NAME, POSITION, RECORD, TEXT, WEIGHT, Table
 from ...errors import RecipeError, SampleError, warn
-from ...formats.safetensors import read_header
 from ...messages import format_count, format_list, suggest
 from ...order.hashing import Ints
-from ...storage import Storage, paths
+from ...storage import paths
 from ...stored import precomputed as layout
-from ...stored.precomputed import FINGERPRINT, SHAPE, PrecomputedFolder, places_in
-from ...tensors.ref import Ref
-from ..load.rows import LoadRows
+from ...stored.precomputed import AXIS_INDEX, AXIS_VALUE, SHAPE, PrecomputedFolder
+from ...stored.result_fields import FieldPath, Form, Forms, flat_name, top_names
+from ..load.results import GROUP_BITS, LoadResults, ResultColumns, ResultSchema
+from ..table.weight import as_inherited
+from .outputs import ChosenSamples, Output, pick_names, require_agreement
 
 SHAPES = "shapes"
-_GROUP_BITS = 32  # a sample's place in a shard is one integer, with its group in the high bits and its row below
-
-
-class _Output:
-    """Aligns the samples and results of one folder with the `keys` of all folders."""
-
-    def __init__(self, folder: PrecomputedFolder, samples: pa.Table, keys: pa.Array) -> None:
-        self.folder, self.samples = folder, samples
-        self.listed = places_in(keys, samples[KEY])
-        self.found = np.where(self.listed < 0, -1, folder.results.find(samples[FINGERPRINT])[self.listed])
-        failed = places_in(samples[FINGERPRINT], pa.array(folder.bad, TEXT))[self.listed] >= 0
-        rejected = places_in(keys, pa.array(layout.about(samples)["refused"], TEXT)) >= 0
-        self.bad: Mask = (self.found < 0) & np.where(self.listed < 0, rejected, failed)
-
-    def fields(self) -> dict[str, str]:
-        kinds = self.folder.results.fields(self.found[self.found >= 0])
-        if len(kinds) > 1:
-            raise RecipeError(
-                f"{self.folder}: some results have the fields {list(kinds[0])} and others {list(kinds[1])}, so the "
-                "encoder changed between runs. Precompute again with a new version."
-            )
-        if not kinds:
-            raise RecipeError(f"{self.folder}: no sample has a result yet. Run its precompute.")
-        return kinds[0]
+_MAX_FAILED, _MAX_FAILED_SHARE = 10, 0.01  # more bad samples than both of these must be excluded explicitly
 
 
 @dataclass(frozen=True)
 class PrecomputedRows(Source):
     """Make one sample of each input of `precompute`, with its newest results, still unread.
 
-        lp.precomputed_rows(["cache/video", "cache/text"], columns="caption")
+        lp.precomputed_rows(["cache/video", "cache/text"], columns="caption", version=["wan2.1", "t5"])
 
-    The table has the input's columns, where the later folder wins; `<field>_shape` for each result; and `shapes`, a
-    text that is equal for samples that can be collated together.
+    The table has the input's columns; `<field>_shape` for each result, of its longest variant; and `shapes`, a text
+    that is equal for samples that can be collated together. Each visit picks one variant and reads only that.
 
     Args:
         root: one output folder, or several that were made from the same samples
         keys: the results that a sample gets, as names or globs
-        columns: the input's columns that a sample gets
-        pad: the results that `collate` pads along their first dimension; by default those that the encoder gave as
-            lists of [length] or [length, width] tensors
+        columns: the input's columns that a sample gets, including those of `variants`
+        pad: the results that `collate` pads, or a mapping from them to a dimension. By default they are those that the
+            encoder gave as lists of tensors with one or two dimensions, and the dimension is the one that varies.
         missing: for a sample that still lacks a result in some folder, "error" or "drop"
+        version: the encoder's version, or one for each folder; by default that of the folder's last run
+        may_differ: the columns about which the folders may disagree; the last folder's value is used
+        weights: draw samples as often as the input's `weight` stage did
 
-    Samples that precompute reported as bad are left out, with a warning.
+    Samples that precompute reported as bad are left out, with a warning. If they are over 10 and over 1%, they must be
+    excluded.
     """
 
     root: paths.PathLike | Sequence[paths.PathLike]
     _: KW_ONLY
     keys: Fields = "*"
     columns: Fields = ()
-    pad: Fields | None = None
+    pad: Fields | Mapping[str, int] | None = None
     missing: Missing = "error"
+    version: str | Sequence[str | None] | None = None
+    may_differ: Fields = ()
+    weights: bool = True
 
     is_repeatable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(as_list(self.root), "give at least one folder")
+        self.require(len(self._versions()) == len(as_list(self.root)), "give one version, or one for each folder")
+
+    def _versions(self) -> Sequence[str | None]:
+        return [self.version] * len(as_list(self.root)) if isinstance(self.version, str | None) else self.version
 
     def first_stages(self) -> Sequence[RowsStage]:
         return [LoadResults(number) for number in range(len(as_list(self.root)))]
@@ -94,78 +83,180 @@ class PrecomputedRows(Source):
 
     def table(self, context: TableContext) -> Table:
         folders = [PrecomputedFolder(context.storage, root) for root in as_list(self.root)]
-        lists = [folder.samples() for folder in folders]
+        lists = [folder.samples(version) for folder, version in zip(folders, self._versions(), strict=True)]
         keys = pc.unique(pa.chunked_array([chunk for samples in lists for chunk in samples[KEY].chunks], TEXT))
-        outputs = [_Output(folder, samples, keys) for folder, samples in zip(folders, lists, strict=True)]
-        fields = self._chosen_fields(outputs)
+        outputs = [Output(folder, samples, keys) for folder, samples in zip(folders, lists, strict=True)]
+        forms = self._chosen_fields(outputs)
         complete = self._complete_rows(Table(pa.table({NAME: keys}), folders[0].root), outputs, context)
-        columns = {NAME: keys.take(complete)}
-        for output in outputs:
-            inputs = output.samples.drop_columns([KEY, FINGERPRINT]).take(output.listed[complete])
-            columns |= dict(zip(inputs.column_names, inputs.columns, strict=True))
+        chosen = [ChosenSamples(output, complete) for output in outputs]
+        names = pick_names(chosen, as_list(self.may_differ))
+        require_agreement(chosen, names, as_list(self.may_differ))
+        table = self._input_table(chosen)
+        schemas, labels = [], list[pa.Array]()
+        for number, samples in enumerate(chosen):
+            table, pads, required = self._with_results(table, samples, number, forms[number], labels)
+            schemas.append(ResultSchema(list(forms[number]), required, pads, names[number], []))
+        shapes = pc.binary_join_element_wise(*labels, ",") if labels else pa.repeat("", len(table))
+        table = table.with_column(SHAPES, shapes.dictionary_encode())
+        constants: dict[str, list[Any]] = {}
+        for name, location in (item for output in outputs for item in output.constants().items()):
+            constants.setdefault(name, []).append(location)
+        return replace(
+            self._with_schemas(table, schemas, [name for fields in forms for name in top_names(fields)]),
+            complete=len(complete) == len(keys),
+            encoders=[output.metadata.version for output in outputs],
+            constants=constants,
+            lacks_groups=not table.has(GROUP) and any(output.metadata.rules is None for output in outputs),
+        )
+
+    def _input_table(self, chosen: Sequence[ChosenSamples]) -> Table:
+        """Return the inputs' keys and columns, with what load stages need to know of their paths."""
+        columns, facts = {NAME: chosen[0].inputs[KEY]}, dict[str, Any]()
+        for samples in chosen:
+            for name in samples.inputs.column_names:
+                if name != KEY and (self.weights or name not in (WEIGHT, CLASS)):
+                    columns[name], facts[name] = samples.inputs[name], samples.output.metadata.paths.get(name)
         if POSITION in columns:  # the keys of release 0.2, which its states need to resume
             columns |= {RECORD: columns[NAME], NAME: columns.pop(POSITION)}
-        field_metadata, bucket_shapes = {}, []
-        for number, (output, forms) in enumerate(zip(outputs, fields, strict=True)):
-            results, found = output.folder.results, output.found[complete]
-            stored = results.rows.drop_columns([KEY, FINGERPRINT]).take(found)
-            shards = pa.array([f"{layout.SHARDS}/{name}.safetensors" for name in results.names], TEXT)
-            shard, place = _columns(number)
-            columns[shard] = pa.DictionaryArray.from_arrays(results.shards[found].astype(np.int32), shards)
-            groups = stored[layout.GROUP].to_numpy().astype(np.int64)
-            columns[place] = pa.array(groups << _GROUP_BITS | stored[layout.ROW].to_numpy())
-            columns |= {name + SHAPE: stored[name + SHAPE] for name in forms}
-            padded = [name for name, form in forms.items() if self._pads(name, form, stored[name + SHAPE])]
-            bucket_shapes += [pc.list_slice(stored[name + SHAPE], int(name in padded), 1 << 20) for name in forms]
-            field_metadata[shard] = json.dumps([list(forms), padded])
-        texts = [pc.binary_join(shapes.cast(pa.list_(pa.string())), "x") for shapes in bucket_shapes]
-        columns[SHAPES] = pc.binary_join_element_wise(*texts, ",").combine_chunks().dictionary_encode()
-        data = pa.table(columns).combine_chunks()
-        schema = [
-            x.with_metadata({"fields": field_metadata[x.name]}) if x.name in field_metadata else x for x in data.schema
-        ]
-        roots = {_columns(number)[0]: folder.root for number, folder in enumerate(folders)}
-        table = Table(pa.table(data.columns, schema=pa.schema(schema)), folders[0].root, roots)
-        fetched = {name for number in range(len(folders)) for name in _columns(number)}
-        for pattern in as_list(self.columns):
-            names = matching(pattern, table.names)
-            fetched.update(name for name in names if name == pattern or not any(name in x for x in fields))
-            self.require(names, f"there is no column {pattern!r}. {suggest(pattern, table.names)[:-1]}")
-        return replace(table, complete=len(complete) == len(keys), unfetched=sorted(set(table.names) - fetched))
+        roots, formats, row_columns = (
+            {name: known[fact] for name, known in facts.items() if known and known[fact] is not None}
+            for fact in ("root", "format", "rows")
+        )
+        shards = {ResultColumns.of(number).shard: samples.output.folder.root for number, samples in enumerate(chosen)}
+        data, origin = pa.table(columns).combine_chunks(), chosen[0].output.folder.root
+        table = Table(data, origin, shards | roots, row_columns=row_columns, formats=formats)
+        for name in (name for name, known in facts.items() if known and known["optional"]):
+            table = as_optional(table, name)
+        return as_inherited(table)
 
-    def _chosen_fields(self, outputs: Sequence[_Output]) -> list[dict[str, str]]:
+    def _with_results(
+        self, table: Table, samples: ChosenSamples, number: int, forms: Forms, labels: list[pa.Array]
+    ) -> tuple[Table, dict[str, int], list[str]]:
+        """Add the places and shapes of one folder's results, and append each field's part of `shapes` to `labels`.
+
+        Return the dimension of each padded field too, and the fields that are a tensor in every result.
+        """
+        results, found, firsts = samples.output.folder.results, samples.output.found[samples.rows], samples.offsets[:-1]
+        stored, names = results.rows.drop_columns([KEY, layout.FINGERPRINT]).take(found), ResultColumns.of(number)
+        shards = pa.array([f"{layout.SHARDS}/{name}.safetensors" for name in results.names], TEXT)
+        groups = stored[layout.GROUP].to_numpy().astype(np.int64)
+        cells = {
+            names.shard: pa.DictionaryArray.from_arrays(results.shards[found].astype(np.int32), shards),
+            names.place: pa.array(groups << GROUP_BITS | stored[layout.ROW].to_numpy()),
+        }
+        values: list[dict[str, Any]] = []
+        if "value" in forms.values():
+            cells[names.values] = results.texts(layout.VALUES, found)
+            values = [json.loads(text or "{}") for text in cells[names.values].to_pylist()]
+        columns, pads, required = {name: column.take(firsts) for name, column in cells.items()}, {}, []
+        for path, form in forms.items():
+            name = flat_name(path)
+            if form in ("value", "none"):  # a batch cannot mix these with None
+                label = pa.array(["" if name in x else "none" for x in values] or ["none"] * len(found), pa.string())
+            else:
+                shapes = stored[name + SHAPE].combine_chunks()
+                texts = pc.binary_join(shapes.cast(pa.list_(pa.string())), "x").fill_null("none").dictionary_encode()
+                distinct = [text.split("x") for text in texts.dictionary.to_pylist()]
+                dim, longest = self._pad_dim(path, form, [x for x in distinct if x != ["none"]]), firsts
+                if dim is not None:
+                    pads[name] = dim
+                    lengths = np.array([int(x[dim]) if x[dim:] and x[dim].isdecimal() else 0 for x in distinct])
+                    longest = np.lexsort([-lengths[texts.indices], samples.owners])[firsts] if samples.axes else firsts
+                    distinct = [x if x == ["none"] else x[:dim] + x[dim + 1 :] for x in distinct]
+                label = pa.array(map("x".join, distinct), pa.string()).take(texts.indices)
+                columns[name + SHAPE] = shapes.take(longest)
+                required += [] if shapes.null_count else [name]
+            labels.append(label.take(firsts))
+            if samples.axes and (row := pc.index(pc.equal(label, labels[-1].take(samples.owners)), False).as_py()) >= 0:
+                raise RecipeError(
+                    f"{samples.output.folder}: the variants of {table.key(samples.owners[row])} differ in the shape of "
+                    f"{name!r}, and must share a bucket. Name it in `pad`, or make samples of them with explode."
+                )
+        if samples.axes:
+            cells[names.shard] = cells[names.shard].dictionary_decode()
+            for axis in samples.axes:
+                cells[AXIS_INDEX.format(axis)] = pa.array(samples.indices(axis), pa.int32())
+                cells[AXIS_VALUE.format(axis)] = samples.values(axis)
+            records = pa.StructArray.from_arrays(list(cells.values()), list(cells))
+            columns[names.variants] = pa.LargeListArray.from_arrays(samples.offsets, records)
+        roots = table.roots
+        for name, column in columns.items():
+            table = table.with_column(name, column)
+        return replace(table, roots=roots), pads, required
+
+    def _with_schemas(self, table: Table, schemas: Sequence[ResultSchema], results: Sequence[str]) -> Table:
+        """Decide which columns a sample gets, and tell each folder's load stage what to read."""
+        ours = [ResultColumns.of(number) for number in range(len(schemas))]
+        owners = {axis: number for number, x in enumerate(schemas) for axis in x.axes if not axis.startswith("__")}
+        known = [*(name for name in table.names if not any(name in names for names in ours)), *owners]
+        wanted: set[str] = set()
+        for pattern in as_list(self.columns):
+            names = matching(pattern, known)
+            wanted.update(name for name in names if name == pattern or name not in results)
+            self.require(names, f"there is no column {pattern!r}. {suggest(pattern, known)[:-1]}")
+        for number, schema in enumerate(schemas):
+            schema = schema._replace(
+                columns=[axis for axis in schema.axes if owners.get(axis) == number and axis in wanted]
+            )
+            table = table.with_metadata(ours[number].shard, {b"fields": json.dumps(schema)})
+        fetched = (wanted - owners.keys()).union(*(names[:3] for names in ours))
+        return replace(table, unfetched=sorted(set(table.names) - fetched))
+
+    def _chosen_fields(self, outputs: Sequence[Output]) -> list[Forms]:
         """Return the fields to read from each folder, with their forms."""
-        stored = [output.fields() for output in outputs]
-        every = [name for fields in stored for name in fields]
-        for name in (*as_list(self.keys), *as_list(self.pad)):
+        stored = [output.forms() for output in outputs]
+        every = list(dict.fromkeys(name for forms in stored for path in forms for name in _names_of(path)))
+        for name in (*as_list(self.keys), *self._pad_patterns()):
             self.require(matching(name, every), f"there is no result {name!r}. {suggest(name, every)[:-1]}")
         self.require(as_list(self.keys), "keys must name a result")
         wanted = {name for pattern in as_list(self.keys) for name in matching(pattern, every)}
-        duplicated = sorted(name for name in wanted if every.count(name) > 1)
+        chosen: list[Forms] = [{x: form for x, form in forms.items() if wanted & {*_names_of(x)}} for forms in stored]
+        tops = [name for forms in chosen for name in top_names(forms)]
+        duplicated = sorted({name for name in tops if tops.count(name) > 1})
         self.require(
             not duplicated, f"several folders have the result {format_list(duplicated)}. To combine datasets, use mix"
         )
-        return [{name: form for name, form in fields.items() if name in wanted} for fields in stored]
+        return chosen
 
-    def _pads(self, name: str, form: str, shapes: pa.ChunkedArray) -> bool:
-        if self.pad is not None:
-            return any(matching(pattern, [name]) for pattern in as_list(self.pad))
-        return form == "list" and pc.max(pc.list_value_length(shapes)).as_py() in (1, 2)
+    def _pad_patterns(self) -> list[str]:
+        return list(self.pad) if isinstance(self.pad, Mapping) else as_list(self.pad)
 
-    def _complete_rows(self, table: Table, outputs: Sequence[_Output], context: TableContext) -> Ints:
+    def _pad_dim(self, path: FieldPath, form: Form, shapes: Sequence[Sequence[str]]) -> int | None:
+        """Return the dimension along which a field with these distinct `shapes` is padded, if it is."""
+        varying = [dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+        rank = max((len(shape) for shape in shapes if shape != [""]), default=0)
+        if self.pad is None:
+            return max(varying, default=0) if form == "list" and rank in (1, 2) and len(varying) < 2 else None
+        for pattern in (pattern for pattern in self._pad_patterns() if matching(pattern, _names_of(path))):
+            if isinstance(self.pad, Mapping):
+                self.require(-rank <= self.pad[pattern] < rank, f"{flat_name(path)!r} has {rank} dimensions")
+                return self.pad[pattern] % rank
+            return varying[0] if len(varying) == 1 else 0
+        return None
+
+    def _complete_rows(self, table: Table, outputs: Sequence[Output], context: TableContext) -> Ints:
         """Return the rows that have a result in every folder, and warn or raise for the others."""
-        excluded = {line["key"] for line in context.exclusions.lines}
+        excluded, counted = {line["key"] for line in context.exclusions.lines}, set[str]()
         for output in outputs:
-            left_out = [*table.keys(np.flatnonzero(output.bad)), *layout.about(output.samples)["refused"]]
-            context.exclusions.bad_keys |= excluded.intersection(left_out)
-            if count := int((output.bad & ~table.drop_mask()).sum()):
-                context.dropped += count
-                warn(f"Left out {format_count(count, 'bad sample')}; see {output.folder}/{layout.REPORT}.")
-            table = table.mark_dropped(output.bad)
+            bad, metadata = set(table.keys(np.flatnonzero(output.is_bad))), output.metadata
+            context.exclusions.bad_keys |= excluded.intersection([*bad, *metadata.refused])
+            failed = bad.difference(metadata.refused).union(metadata.unreadable) - excluded
+            total, report = len(output.starts) + len(metadata.unreadable), f"{output.folder}/{layout.REPORT}"
+            if len(failed) > max(_MAX_FAILED, _MAX_FAILED_SHARE * total):
+                raise SampleError(
+                    f"{len(failed):,} of its {total:,} samples failed to encode; {report} has the causes. Correct "
+                    f"them and run precompute again. To train without them, add exclude({report!r}) to this pipe or, "
+                    "if it is a mix, to that of precompute.",
+                    file=str(output.folder),
+                )
+            if new := bad.union(metadata.unreadable) - counted:
+                context.dropped += len(new)
+                warn(f"Left out {format_count(len(new), 'bad sample')}; see {report}.")
+            table, counted = table.mark_dropped(output.is_bad), counted | new
         for output in outputs:
             for mask, what in (
                 (output.listed < 0, f"entry in {output.folder}, which was made from other samples"),
-                (output.found < 0, f"result in {output.folder}, whose precompute is not finished"),
+                (output.is_lacking, f"result in {output.folder}, whose precompute is not finished"),
             ):
                 if self.missing == "drop":
                     table = context.handle_missing(table, mask, what, "drop", str)
@@ -178,43 +269,6 @@ class PrecomputedRows(Source):
         return np.flatnonzero(~table.drop_mask())
 
 
-def _columns(number: int) -> tuple[str, str]:
-    """Return the names of the columns with each sample's shard in the folder `number`, and its place there."""
-    return f"__shard_{number}__", f"__place_{number}__"
-
-
-_parse_json = lru_cache(maxsize=64)(json.loads)
-
-
-@dataclass(frozen=True)
-class LoadResults(LoadRows):
-    """Loads the results of one folder. Each group of equally shaped rows in a file counts as a shard."""
-
-    number: int  # of the folder
-
-    def declare(self) -> Declaration:
-        return Declaration(_columns(self.number), writes_more=True, loads=True)
-
-    def run(self, rows: Rows) -> None:
-        shard, place = _columns(self.number)
-        places = np.array(rows.columns.pop(place), np.int64)
-        groups = list(zip(rows.columns.pop(shard), (places >> _GROUP_BITS).tolist(), strict=True))
-        fields, padded = _parse_json(rows.table.data.field(shard).metadata[b"fields"])
-        if fields:
-            numbers = (places & ((1 << _GROUP_BITS) - 1)).tolist()
-            self._load_rows(rows, groups, numbers, partial(_open_group, rows.storage, fields, self.stage_label()))
-        rows.modes |= dict.fromkeys(padded, "pad")
-
-
-def _open_group(
-    storage: Storage, fields: Sequence[str], label: str, shard: tuple[str, int], numbers: list[int]
-) -> Mapping[str, Ref]:
-    path, group = shard
-    stored, refs = read_header(storage.open(path)).tensors, {}
-    for field in fields:
-        if (name := layout.tensor_name(group, field)) not in stored:
-            cause = f"it has no tensor {name!r}, unlike its index. Delete it, and run precompute again."
-            raise SampleError(cause, file=paths.redact(path), kind="missing_key")
-        refs[field] = stored[name]
-        refs[field].stage = label
-    return refs
+def _names_of(path: FieldPath) -> list[str]:
+    """Return the dotted names of a field and of the dicts around it."""
+    return [flat_name(path[: length + 1]) for length in range(len(path))]

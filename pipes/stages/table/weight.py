@@ -11,6 +11,15 @@ from ...core.table import CLASS, WEIGHT, Table, rows_where
 from ...errors import RecipeError
 from ...formats.manifest.numbers import numerals
 
+_INHERITED = b"inherited"
+
+
+def as_inherited(table: Table) -> Table:
+    """Mark the weights that a precomputed folder has from its input. A `weight` stage replaces those."""
+    for name in filter(table.has, (WEIGHT, CLASS)):
+        table = table.with_metadata(name, {_INHERITED: ""})
+    return table
+
 
 @dataclass(frozen=True)
 class Weight(TableStage):
@@ -40,7 +49,8 @@ class Weight(TableStage):
 
     def apply(self, table: Table, context: TableContext) -> Table:
         for hidden, name in {WEIGHT: self.column, CLASS: self.balance}.items():
-            self.require(name is None or not table.has(hidden), "an earlier weight stage has set this already")
+            is_set = table.has(hidden) and _INHERITED not in (table.data.field(hidden).metadata or ())
+            self.require(name is None or not is_set, "an earlier weight stage has set this already")
         if self.column is not None:
             table = self._with_weights(table, self.column, context)
         if self.balance is not None:

@@ -12,6 +12,8 @@ from ...stored.report import Problem, problem_of
 from ..check.tables import with_content
 from .inputs import Inputs
 
+_UNKNOWN = Problem("unreadable", None, None, None, None, "it failed, and the note with the cause is damaged.")
+
 
 def record_bad(folder: PrecomputedFolder, inputs: Inputs, row: int, error: SampleError) -> Problem:
     """Record a bad sample at once, so that readers can tell it from one that is not encoded yet."""
@@ -23,28 +25,33 @@ def record_bad(folder: PrecomputedFolder, inputs: Inputs, row: int, error: Sampl
 def write_report(folder: PrecomputedFolder, inputs: Inputs) -> None:
     """Write the problems of all ranks, and repeat until nothing changes, because another rank may finish meanwhile."""
     written = None
-    while (problems := [*inputs.excluded, *inputs.problems, *_recorded(folder.refreshed(), inputs)]) != written:
-        if not folder.refreshed().update_report(problems):
+    known = [*inputs.excluded, *inputs.problems]
+    while (problems := [*known, *recorded_problems(folder.refreshed(), inputs).values()]) != written:
+        # Without a source, a line also applies where the output is read as one source of a mix.
+        lines = problems if inputs.plan.chain.inner else [replace(problem, source=None) for problem in problems]
+        if not folder.refreshed().update_report(lines):
             return
         written = problems
 
 
-def _recorded(folder: PrecomputedFolder, inputs: Inputs) -> list[Problem]:
-    """Return a problem for each current sample that has failed and has no result."""
+def recorded_problems(folder: PrecomputedFolder, inputs: Inputs) -> dict[int, Problem]:
+    """Return a problem for each current sample that has failed and has no result, by its row."""
     if not folder.bad:
-        return []
+        return {}
     fingerprints = inputs.samples[FINGERPRINT]
     rows = np.flatnonzero(places_in(fingerprints, pa.array(folder.bad, TEXT)) >= 0)
-    rows = rows[folder.results.find(fingerprints.take(rows)) < 0] if len(rows) else rows
+    rows = rows[folder.results.find_current(inputs.samples.take(rows)) < 0] if len(rows) else rows
+    rows = rows[np.unique(inputs.owners[rows], return_index=True)[1]]  # one line for all variants of a sample
     failed = inputs.cells(FINGERPRINT, rows)
     distinct = list(dict.fromkeys(failed))
     problems = dict(zip(distinct, folder.storage.each(folder.read_problem, distinct), strict=True))
-    return [_for_sample(problems[name], inputs, row) for name, row in zip(failed, rows.tolist(), strict=True)]
+    pairs = zip(rows.tolist(), failed, strict=True)
+    return {row: _for_sample(problems[name] or _UNKNOWN, inputs, row) for row, name in pairs}
 
 
 def _for_sample(problem: Problem, inputs: Inputs, row: int) -> Problem:
     (source,), rows = inputs.locate(np.array([row]))
-    table = inputs.sources[source].table
+    table = inputs.plan.sources[source].table
     file = problem.file or table.where(int(rows[0]))
     problem = replace(problem, key=table.keys(rows)[0], source=int(source), file=file)
     return with_content(problem, [built.table for built in inputs.plan.tables])

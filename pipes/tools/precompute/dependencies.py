@@ -1,8 +1,9 @@
 """Finds the columns, files and stages that decide the encoder's input, from what the stages declare."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,24 +11,29 @@ from ...core.names import is_glob, matching
 from ...core.rows import Rows, SampleIndices
 from ...core.stage import Declaration, RowsStage, is_automatic_check
 from ...core.table import KEY, SOURCE, Table
+from ...core.variants import Axis
 from ...errors import PipeError, RecipeError
 from ...plan.sources import PlannedSource, PlannedStage
 
-Trace = frozenset[str | int]  # what a field was made from: columns by name, and stages by number
+Trace = frozenset[str | int | Axis]  # what a field was made from: columns by name, stages by number, and variants
 
 _NOTHING: Trace = frozenset()
 _UNNAMED = "\0"  # a placeholder for the fields that stages write without declaring their names
+_INDICES = -1  # in a trace: the indices of the variants matter, as they do to noise, and not only their values
 
 
 @dataclass(frozen=True)
 class Dependencies:
     columns: Sequence[str]  # sorted; `__key__` and `__source__` may be among them
     files: Sequence[str]  # the columns that hold paths
-    stages: Sequence[PlannedStage]
+    stages: Mapping[int, PlannedStage]  # by their number among the sample stages and then the batch stages
     source: PlannedSource  # the source to run, which raises if a file contradicts this analysis
+    axes: Collection[Axis]  # the variants that reach the encoder
+    needs_indices: bool  # two variants with equal values may still differ
+    drawing: Collection[int]  # the stages that draw anew for each variant of `variants(n)`
 
 
-def find_dependencies(source: PlannedSource, batch_stages: Sequence[PlannedStage]) -> Dependencies:
+def find_dependencies(source: PlannedSource, batch_stages: Sequence[PlannedStage], keep: Sequence[str]) -> Dependencies:
     """Trace each field back to its inputs.
 
     A stage that does not declare what it reads or writes is assumed to read or write everything, except that
@@ -36,17 +42,30 @@ def find_dependencies(source: PlannedSource, batch_stages: Sequence[PlannedStage
     table, stages = source.table, [*source.stages, *batch_stages]
     fields: dict[str, Trace] = {name: frozenset([name]) for name in table.names if name not in table.unfetched}
     fields[_UNNAMED] = _NOTHING
-    common: set[str | int] = set()  # the stages that every field depends on
+    common: set[str | int | Axis] = set()  # the stages that every field depends on, and what `keep` does
+    all_draws = [axis for planned in source.stages for axis in planned.axes if axis.is_draws]
+    earlier_axes, drawing = list[Axis](), set[int]()
     files, untouched = set(table.roots), dict[int, dict[str, Trace]]()
-    for number, (stage, *_) in enumerate(stages):
+    for number, planned in enumerate([*stages, None]):
+        if number == len(source.stages):  # `keep` takes fields before they are collated, or else the table's columns
+            for name in keep:
+                common |= fields.get(name, fields[_UNNAMED] | {name}.intersection(table.names))
+        if planned is None or is_automatic_check(stage := planned.stage):
+            continue
         declared = stage.declare()
-        if is_automatic_check(stage):
+        if planned.axes:
+            earlier_axes += planned.axes
+            _add_variants(planned, fields)
             continue
         if declared.arranges and (arranged := _arranged(source, stage, fields)) is not None:
             fields = arranged
             common.add(number)
             continue
         trace = _read(stage, declared, fields) | {number}
+        is_after_draws = any(axis.is_draws for axis in earlier_axes)
+        if all_draws and number < len(source.stages) and _draws_variants(stage, is_after_draws):
+            trace |= {*(earlier_axes if is_after_draws else all_draws), _INDICES}
+            drawing.add(number)
         opens = declared.loads and not declared.needs_values and declared.reads
         if opens:
             files.update(x for x in matching(opens[0], fields) if fields[x] == {x} and _is_text(table, x))
@@ -71,8 +90,39 @@ def find_dependencies(source: PlannedSource, batch_stages: Sequence[PlannedStage
     return Dependencies(
         columns,
         [name for name in columns if name in files],
-        [planned for number, planned in enumerate(stages) if number in found],
+        {number: planned for number, planned in enumerate(stages) if number in found},
         dataclasses.replace(source, stages=guarded),
+        {cause for cause in found if isinstance(cause, Axis)},
+        _INDICES in found,
+        {number for number in drawing if number in found},
+    )
+
+
+def _add_variants(planned: PlannedStage, fields: dict[str, Trace]) -> None:
+    """Trace the columns of a variants stage. An item stands for itself, so editing one caption encodes only that."""
+    declared, trace = planned.stage.declare(), _NOTHING
+    for name in declared.reads or ():
+        if (of_list := fields.pop(name, _NOTHING)) != {name}:  # a stage has changed the list
+            trace |= of_list | {_INDICES}
+    fields |= {axis.name: trace | {axis} for axis in planned.axes if axis.name in declared.writes}
+
+
+def _draws_variants(stage: RowsStage, is_after_draws: bool) -> bool:
+    """Tell whether a stage may draw. A user's function must be declared random, or else follow `variants(n)`.
+
+    Nothing can come before the stage that gets a dataset's items, so that one always may.
+    """
+    gets_items = stage.declare().loads and stage.declare().writes_more
+    return stage.is_random() or (users_object(stage) is not None and (is_after_draws or gets_items))
+
+
+def users_object(stage: RowsStage) -> Any:
+    """Return the user's code that a stage runs: the stage itself, the function of `map`, a dataset, or None."""
+    if not type(stage).__module__.startswith("latentpipes."):
+        return stage
+    declared = stage.declare()
+    return (
+        next(iter(vars(stage).values())) if declared.needs_values and (declared.loads or declared.writes_more) else None
     )
 
 

@@ -1,102 +1,112 @@
-"""Calls the user's encoder and validates its results."""
+"""Builds and calls the user's encoder."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
+from ...core.arguments import call
+from ...core.table import KEY
 from ...errors import RecipeError, SampleError, add_note, warn
+from ...execute import devices
 from ...messages import format_list, redact
+from ...stored.precomputed import FINGERPRINT
 from ...stored.shard_writer import ResultGroup
-from ...tensors.finite import require_finite
-from ...tensors.tree import from_numpy
+from ...tensors.tree import map_tensors
+from .changes import ChangeCheck
+from .results import ResultField, result_fields, result_groups
 
 
 class Encoder:
     """Wraps the user's encoder. Every result must have the fields `stored`, if the folder has results already."""
 
-    def __init__(self, given: Callable[..., Any], device: torch.device, stored: Collection[str] | None) -> None:
-        self._given, self._device, self._expected = given, device, stored
+    def __init__(
+        self,
+        given: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        device: torch.device,
+        stored: Collection[str] | None,
+        changes: ChangeCheck,
+    ) -> None:
+        self._given, self._arguments, self._device, self._changes = given, arguments, device, changes
         self._name = getattr(given, "__name__", type(given).__name__)
-        self.forms: dict[str, str] = {}  # "tensor" or "list", by field
+        self._expected, self._is_first = stored, True
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
         """The encoder is built for the first batch, so a run with nothing to do loads no model."""
-        function = self._given
+        function, arguments = self._given, dict(self._arguments)
         if isinstance(function, type):
-            takes_device = "device" in inspect.signature(function).parameters
-            function = function(device=self._device) if takes_device else function()
-        return function.to(self._device).eval() if isinstance(function, torch.nn.Module) else function
+            device = {"device": self._device} if "device" in inspect.signature(function).parameters else {}
+            function, arguments = call(function, f"the encoder {self._name}", [], device | arguments), {}
+            self._changes.add("built encoder", {"encoder": function})
+            self._changes.require_unchanged()
+        if isinstance(function, torch.nn.Module):
+            function = function.to(self._device).eval()
+        return partial(function, **arguments)
 
     def __call__(
-        self, batch: Any, keys: Sequence[str], fingerprints: Sequence[str]
+        self, batch: Any, entries: Sequence[Mapping[str, str | None]], kept: Mapping[str, list[Any]]
     ) -> tuple[list[ResultGroup], dict[int, SampleError]]:
         """Return the finite results, and the errors of the other samples by their index in the batch."""
-        tracked = _TrackedBatch(batch) if not self.forms and type(batch) is dict else None
-        function = self._function
-        try:
-            with torch.no_grad():
-                result = function(batch if tracked is None else tracked)
-        except Exception as error:
-            add_note(error, f"Raised in the encoder {self._name}, for the samples {redact(format_list(keys, 8))}.")
-            raise
-        fields = self._fields(result, len(keys))
+        if kept and isinstance(batch, Mapping):
+            batch = {name: x for name, x in batch.items() if not {name, name.removesuffix("_mask")} & kept.keys()}
+        tracked = _TrackedBatch(batch) if self._is_first and type(batch) is dict else None
+        fields = self._fields(batch if tracked is None else tracked, entries, kept)
+        self._is_first = False
         if tracked is not None and (unread := [x for x in batch if x not in tracked.read and not x.endswith("_mask")]):
             warn(
                 f"The encoder {self._name} does not read {format_list(unread)}, but a change there would make it "
                 "run again. End the pipe with select, for the fields that it needs, before you encode much."
             )
-        if all(isinstance(value, torch.Tensor) for value in fields.values()):
-            with suppress(SampleError):
-                return [ResultGroup(keys, fingerprints, _finite(fields))], {}
-        good, errors = [], {}
-        for place in range(len(keys)):
-            try:
-                tensors = _finite({name: value[place][None] for name, value in fields.items()})
-                good.append(ResultGroup([keys[place]], [fingerprints[place]], tensors))
-            except SampleError as error:
-                error.stage, errors[place] = self._name, error
-        return good, errors
+        groups, errors = result_groups(fields, entries)
+        for error in errors.values():
+            error.stage = self._name
+        return groups, errors
 
-    def _fields(self, result: Any, count: int) -> dict[str, Any]:
+    def constant(self, name: str, sample: Any, fingerprint: str) -> ResultGroup:
+        """Encode `sample` as a batch of one."""
+        batch = map_tensors(partial(devices.move, self._device), default_collate([sample]))
+        entries = [{KEY: f"constant {name}", FINGERPRINT: fingerprint}]
+        groups, errors = result_groups(self._fields(batch, entries, {}), entries)
+        if errors:
+            raise RecipeError(f"the constant {name!r}: {errors[0].cause}")
+        return groups[0]
+
+    def _fields(
+        self, batch: Any, entries: Sequence[Mapping[str, str | None]], kept: Mapping[str, list[Any]]
+    ) -> list[ResultField]:
+        function = self._function
+        try:
+            with torch.no_grad():
+                result = function(batch)
+        except Exception as error:
+            keys = format_list([entry[KEY] for entry in entries], 8)
+            add_note(error, f"Raised in the encoder {self._name}, for the samples {redact(keys)}.")
+            raise
         if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) for name in result):
             raise RecipeError(
                 f"the encoder {self._name} returned {result!r:.60}. Return a dict of tensors, by their names."
             )
+        if twice := [name for name in kept if name in result]:
+            raise RecipeError(f"the encoder {self._name} returned {format_list(twice)}. Leave that out of keep.")
         if self._expected is not None and set(result) != set(self._expected):
             raise RecipeError(
                 f"the encoder {self._name} returned {format_list(list(result))}, but its other results have "
-                f"{format_list(list(self._expected))}. If it has changed, give a new version."
+                f"{format_list(list(self._expected))}. Return None for what a sample lacks. If the encoder has "
+                "changed, give a new version."
             )
-        fields, self._expected = {}, list(result)
-        for name, given in result.items():
-            value = from_numpy(given)
-            is_list = isinstance(value, list | tuple)
-            if not all(isinstance(item, torch.Tensor) for item in (value if is_list else [value])):
-                raise RecipeError(f"the encoder {self._name}: {name!r} must be a tensor, or a list of tensors.")
-            if (len(value) if is_list or value.dim() else None) != count:
-                found = f"{len(value)} tensors" if is_list else f"the shape {list(value.shape)}"
-                raise RecipeError(
-                    f"the encoder {self._name}: {name!r} has {found}, for a batch of {count}. Put the batch first."
-                )
-            self.forms.setdefault(name, "list" if is_list else "tensor")
-            fields[name] = list(map(_copied, value)) if is_list else _copied(value)
-        return fields
-
-
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy a result to the CPU, because the encoder may reuse its buffer."""
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def _finite(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    for name, tensor in tensors.items():
-        require_finite(torch.view_as_real(tensor) if tensor.is_complex() else tensor, f"its result {name!r}", None)
-    return tensors
+        self._expected = list(result)
+        try:
+            return [
+                *result_fields(result, (), len(entries)),
+                *(result_fields(kept, (), len(entries), True) if kept else ()),
+            ]
+        except RecipeError as error:
+            raise RecipeError(f"the encoder {self._name}: {error}.") from None
 
 
 class _TrackedBatch(dict[str, Any]):

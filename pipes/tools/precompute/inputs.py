@@ -1,53 +1,105 @@
 """Lists the samples of a pipe with their fingerprints, before any of them is read."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...core.collation import Collation
-from ...core.stage import AnyPipe, DeviceStage, RowsStage
+from ...core.stage import AnyPipe, DeviceStage, RowsStage, VariantsStage
+from ...core.table import CHUNK, CLASS, TEXT, WEIGHT
+from ...core.variants import all_variants
 from ...errors import RecipeError, SampleError
 from ...order.hashing import Ints
 from ...plan import Plan
 from ...plan.chain import Chain
 from ...plan.sources import PlannedSource, PlannedStage
 from ...stored import precomputed_0_2
-from ...stored.fingerprints import Fingerprinter, settings_digest, source_settings
-from ...stored.precomputed import PrecomputedFolder
+from ...stored.fingerprints import Fingerprinter, extended, settings_digest, source_settings
+from ...stored.precomputed import AXIS_INDEX, AXIS_VALUE, FINGERPRINT, PrecomputedFolder
 from ...stored.report import Problem, format_problems
-from ...stored.sample_list import join_sources, list_metadata, listed_columns
+from ...stored.rules import RULES
+from ...stored.sample_list import ListMetadata, join_sources, listed_columns, path_columns
+from ...stored.settings import settings_of
 from ..check.tables import already_excluded, checked_plan
-from .dependencies import find_dependencies
+from .dependencies import Dependencies, find_dependencies, users_object
+from .signature import take_signature
+
+FROZEN_DRAWS = (
+    "precompute would store one draw for each sample, and every epoch would repeat it. {}Put variants(n) before it to "
+    "store n draws, or move it to the pipe that reads the results. variants(1) stores one draw, as release 0.2 did."
+)
+
+
+@dataclass(frozen=True)
+class InputSource:
+    """What `precompute` knows of one source that has samples."""
+
+    used: Dependencies
+    versions: Sequence[pa.Array]  # of each row's file in each of `used.files`
+    draw_axes: Mapping[str, int]  # the count of each `variants(n)`
+
+    @property
+    def has_one_draw(self) -> bool:
+        return set(self.draw_axes.values()) == {1}
+
+    @property
+    def base(self) -> str:
+        """What the recorded paths of further files are relative to, so that the data can move."""
+        return f"{self.used.source.table.origin}/" if self.used.files else ""
 
 
 @dataclass(frozen=True)
 class Inputs:
     plan: Plan
-    sources: Sequence[PlannedSource]  # the plan's sources, with guards on the loads that no fingerprint covers
-    samples: pa.Table  # the samples of all sources, concatenated
-    about: dict[str, Any]  # the metadata of the sample list
+    given: Sequence[InputSource | None]  # None for a source without samples
+    samples: pa.Table  # the sample list: all sources concatenated, with a row for each variant
+    owners: Ints  # for each row of `samples`, the number of its sample over all sources
+    metadata: ListMetadata
+    functions: Mapping[str, Mapping[str, Any]]  # the users' objects by their labels, for each subject of a signature
     problems: list[Problem]  # problems found in the tables; their samples are not listed
     excluded: list[Problem]
 
     @property
+    def sources(self) -> list[PlannedSource]:
+        """The plan's sources, with guards on the loads that no fingerprint covers."""
+        return [given.used.source if given else x for given, x in zip(self.given, self.plan.sources, strict=True)]
+
+    @property
     def offsets(self) -> Ints:
-        """The row of `samples` at which each source starts, followed by the total."""
-        return np.cumsum([0, *(len(source.table) for source in self.sources)])
+        """The number of the sample at which each source starts, followed by the total."""
+        return np.cumsum([0, *(len(source.table) for source in self.plan.sources)])
 
     def cells(self, column: str, rows: Ints) -> list[str]:
         found: list[str] = self.samples[column].take(rows).to_pylist()
         return found
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Return the source of each row, and its row in that source."""
-        sources = self.offsets.searchsorted(rows, "right") - 1
-        return sources, rows - self.offsets[sources]
+        """Return the source of each row of `samples`, and its row in that source's table."""
+        sources = self.offsets.searchsorted(self.owners[rows], "right") - 1
+        return sources, self.owners[rows] - self.offsets[sources]
+
+    def lacks_files(self) -> Ints:
+        """Return the rows of `samples` that have a file which could not be found."""
+        lacking = np.zeros(self.offsets[-1], bool)
+        for given, start in zip(self.given, self.offsets, strict=False):
+            for versions in given.versions if given else ():
+                lacking[start : start + len(versions)] |= np.asarray(pc.equal(versions, "").fill_null(False))
+        return np.flatnonzero(lacking[self.owners])
 
 
-def read_inputs(pipe: AnyPipe, version: str, seed: int, folder: PrecomputedFolder | None = None) -> Inputs:
+def read_inputs(
+    pipe: AnyPipe,
+    version: str,
+    seed: int,
+    folder: PrecomputedFolder | None = None,
+    keep: Sequence[str] = (),
+    constants: Mapping[str, Any] | None = None,
+) -> Inputs:
     """List the samples of `pipe`. Those for which `folder` has a result from release 0.2 keep their fingerprints."""
     plan, found = checked_plan(pipe, seed)
     if skipped := [problem for problem in found if problem.kind == "passed_over"]:
@@ -55,29 +107,126 @@ def read_inputs(pipe: AnyPipe, version: str, seed: int, folder: PrecomputedFolde
     problems = [problem for problem in found if problem.kind != "orphan"]
     names = _source_names(plan.chain) if plan.chain.inner else ["0"]
     prefixes = [f"{name}/" if plan.chain.inner else "" for name in names]
-    batch_stages, sources = _batch_stages(plan), list(plan.sources)
-    parts, settings, all_stages = [], [], []
+    batch_stages, path_facts = _batch_stages(plan), path_columns([x.table for x in plan.sources if len(x.table)])
+    given: list[InputSource | None] = [None] * len(plan.sources)
+    parts, owners, settings, functions = [], [], [], dict[str, Mapping[str, Any]]()
     for number, source in enumerate(plan.sources):
-        if not len(source.table):
+        if not len(table := source.table):
             continue
-        used = find_dependencies(source, batch_stages)
-        sources[number] = used.source
-        stages = [(planned.stage, planned.noise_key) for planned in used.stages]
-        all_stages += [planned.stage for planned in used.stages]
+        used = find_dependencies(source, batch_stages, keep)
+        stages = [(planned.stage, planned.noise_key) for planned in used.stages.values()]
         settings.append(source_settings(stages, plan.chain.collation or Collation(), seed))
-        digest = Fingerprinter(source.storage, version, settings[-1], number, names[number], used.columns, used.files)
-        fingerprints = digest(source.table)
+        subject, objects = settings_digest(settings[-1]), _users_objects(used)
+        salt = extended(version, "keep", sorted(keep)) if keep else version
+        if subject in functions and take_signature(objects) != take_signature(functions[subject]):
+            subject += f" {names[number]}"  # such as two datasets of one class, whose results must not be shared
+            salt = salt if used.files else extended(salt, "source", names[number])
+        functions.setdefault(subject, objects)
+        digest = Fingerprinter(source.storage, salt, settings[-1], number, names[number], used.columns, used.files)
+        versions = digest.versions(table)
+        fingerprints = digest(table, versions)
         if folder is not None:
-            fingerprints = precomputed_0_2.keep_fingerprints(folder, source.table, digest, fingerprints)
-        parts.append(listed_columns(source.table, prefixes[number], fingerprints))
+            fingerprints = precomputed_0_2.keep_fingerprints(folder, table, digest, versions, fingerprints)
+        given[number] = InputSource(used, versions, _draw_counts(source))
+        columns = (
+            listed_columns(table, prefixes[number], path_facts) | _weights(plan, number) | {FINGERPRINT: fingerprints}
+        )
+        rows, columns = _with_variants(source, used, columns, seed)
+        parts.append(columns)
+        owners.append(rows + sum(len(earlier.table) for earlier in plan.sources[:number]))
     if not parts:
         raise RecipeError(f"the pipe has no samples. Check its filters, split and exclude.{format_problems(problems)}")
+    all_used = [source.used for source in given if source]
     if folder is not None:
+        all_stages = [planned.stage for used in all_used for planned in used.stages.values()]
         precomputed_0_2.check_defaults(folder, version, settings, all_stages)
-    excluded = already_excluded(plan)
-    left_out = {prefixes[problem.source or 0] + problem.key for problem in (*problems, *excluded) if problem.key}
-    about = list_metadata(version, settings_digest(settings), left_out)
-    return Inputs(plan, sources, join_sources(parts), about, problems, excluded)
+    excluded, samples = already_excluded(plan), join_sources(parts)
+
+    def keys_of(problems: Sequence[Problem]) -> set[str]:
+        return {prefixes[problem.source or 0] + problem.key for problem in problems if problem.key}
+
+    unreadable = keys_of([problem for problem in problems if problem.kind != "duplicate"])
+    metadata = ListMetadata(
+        version,
+        settings_digest([*settings, sorted(keep)] if keep else settings),
+        sorted(keys_of([*problems, *excluded])),
+        RULES,
+        sorted(unreadable - keys_of(excluded)),
+        path_facts,
+        sorted({x.name for used in all_used for x in used.axes if AXIS_INDEX.format(x.name) in samples.column_names}),
+        sorted({json.dumps(used.stages[number].noise_key) for used in all_used for number in used.drawing}),
+        {name: extended(version, "constant", settings_of(value)) for name, value in (constants or {}).items()},
+    )
+    return Inputs(plan, given, samples, np.concatenate(owners), metadata, functions, problems, excluded)
+
+
+def require_variants(inputs: Inputs) -> None:
+    """Raise for a random stage whose one draw would be stored without the user's knowing."""
+    for given in filter(None, inputs.given):
+        for planned in given.used.stages.values():
+            if planned.stage.is_random() and not given.draw_axes:
+                raise RecipeError(f"{planned.stage.describe()} is random, so {FROZEN_DRAWS.format('')}")
+
+
+def _weights(plan: Plan, number: int) -> dict[str, pa.Array]:
+    """Return the columns of one source's `weight` stages. A mix is read as one source, so it gets their outcome."""
+    table = plan.sources[number].table
+    if not plan.chain.inner:
+        return {name: table.column(name) for name in (WEIGHT, CLASS) if table.has(name)}
+    if (strata := plan.strata[number]) is None:
+        return {WEIGHT: pa.array(np.ones(len(table)))} if any(plan.strata) else {}
+    return {WEIGHT: pa.array(np.array([0, *strata.weights.values()], float)[strata.codes])}
+
+
+def _draw_counts(source: PlannedSource) -> dict[str, int]:
+    counts = source.variant_counts(np.zeros(1, np.int64))
+    return {x.name: int(counts[x.name][0]) for planned in source.stages for x in planned.axes if x.is_draws}
+
+
+def _users_objects(used: Dependencies) -> dict[str, Any]:
+    """Return the functions, datasets and stages of the user's that decide the encoder's input, by their labels."""
+    return {
+        stage.stage_label() + f" #{occurrence + 1}" * bool(occurrence): found
+        for stage, _, _, occurrence in used.stages.values()
+        if (found := users_object(stage)) is not None
+    }
+
+
+def _with_variants(
+    source: PlannedSource, used: Dependencies, columns: dict[str, Any], seed: int
+) -> tuple[Ints, dict[str, Any]]:
+    """Give the list's `columns` a row for each variant. Return the table's row for each of them too."""
+    rows = np.arange(len(source.table))
+    stages = {
+        axis.name: planned.stage
+        for planned in source.stages
+        for axis in planned.axes
+        if axis in used.axes and isinstance(planned.stage, VariantsStage)
+    }
+    counts = {name: stages[name].counts(name, source.table, rows) for name in sorted(stages)}
+    named = [name for name in counts if name in stages[name].declare().writes]
+    if not (counts := {name: count for name, count in counts.items() if name in named or count.max() > 1}):
+        return rows, columns
+    rows, indices = all_variants(counts, len(rows))
+    columns, fingerprints = {name: column.take(rows) for name, column in columns.items()}, []
+    values: dict[str, list[str]] = {name: [] for name in counts}
+    for start in range(0, len(rows), CHUNK):
+        part = slice(start, start + CHUNK)
+        for name, found in values.items():
+            items = stages[name].values(name, source.table, rows[part], indices[name][part])
+            found += (json.dumps(settings_of(item), sort_keys=True) for item in items)
+        keys, numbers = source.table.keys(rows[part]), {name: x[part].tolist() for name, x in indices.items()}
+        for place, fingerprint in enumerate(columns[FINGERPRINT][part].to_pylist()):
+            # The first draw adds nothing, so it is the result that release 0.2 stored.
+            details: list[Any] = [[name, values[name][start + place]] for name in named]
+            if used.needs_indices and (later := {name: x[place] for name, x in numbers.items() if x[place]}):
+                details += [later, keys[place], seed]
+            fingerprints.append(extended(fingerprint, *details) if details else fingerprint)
+    columns[FINGERPRINT] = pa.array(fingerprints, TEXT)
+    for name in counts:
+        columns[AXIS_INDEX.format(name)] = pa.array(indices[name], pa.int32())
+        columns[AXIS_VALUE.format(name)] = pa.array(values[name], TEXT)
+    return rows, columns
 
 
 def _source_names(chain: Chain) -> list[str]:
