@@ -1,7 +1,10 @@
+import os
 from collections.abc import Mapping, Sequence
 
 from .. import LayoutPattern, Pipe, SampleWriter, from_table, precomputed_rows, register_recipe
-from ._common import Dtypes, Path
+from ._common import Dtypes, Path, Patterns
+
+_OUR_FILES = ["precomputed.v[12]", "samples", "shards", "signatures", "bad", "bad.jsonl"]
 
 
 def precomputed(
@@ -14,6 +17,7 @@ def precomputed(
     version: str | Sequence[str | None] | None = None,
     may_differ: str | Sequence[str] = (),
     weights: bool = True,
+    ignore: Patterns = (),
 ) -> Pipe:
     """The output of `lp.precompute`: for each current sample, its newest results from one folder or several.
 
@@ -36,10 +40,13 @@ def precomputed(
         version: the encoder's version, or one for each folder; null is that of each folder's last run
         may_differ: columns about which the folders may disagree
         weights: draw samples as often as the input's `weight` stage did
+        ignore: names or globs of other files and folders in each folder
     """
     pipe = precomputed_rows(
         data_dir, keys=keys, columns=columns, pad=pad, version=version, may_differ=may_differ, weights=weights
     )
+    for folder in [data_dir] if isinstance(data_dir, str | os.PathLike) else data_dir:
+        pipe = pipe.account_for(folder, ignore, unneeded=_OUR_FILES, raw=False)
     pipe = pipe.check_finite(automatic=True).cast(dtype)
     return pipe.batch(apart="shapes") if buckets else pipe
 

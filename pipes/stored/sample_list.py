@@ -1,6 +1,7 @@
 """Builds the list of samples that a precomputed folder keeps: their keys, fingerprints and columns."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -108,9 +109,9 @@ def listed_columns(table: Table, prefix: str, path_facts: Mapping[str, Mapping[s
 
 
 def _is_listed(table: Table, name: str) -> bool:
-    """Binary columns may hold whole images, and names such as `__shard_0__` are those of another folder's reader."""
+    """Leave out bytes, which may be whole images, what Parquet cannot hold, and names such as `__shard_0__`."""
     is_ours = name.startswith("__") and name.endswith("__")
-    return name in table.names and not is_ours and "binary" not in str(table.stored(name).type)
+    return name in table.names and not is_ours and not re.search("binary|union|interval", str(table.stored(name).type))
 
 
 def join_sources(parts: Sequence[dict[str, pa.Array]]) -> pa.Table:
