@@ -1,4 +1,4 @@
-"""`precompute`: how busy it keeps an encoder, its memory, a run with nothing to do, and reading its output."""
+"""`precompute`: how busy it keeps an encoder, its memory, a run with nothing to do, and what reading costs."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ FILES = 1_000_000  # for the run with nothing to do
 BATCHES, SECONDS, RESULT = 100, 0.1, (16, 8, 32, 32)  # the encoder's: 8 results of 256 KiB in each tenth of a second
 SHARD_SIZES = 16 << 20, 64 << 20
 READS = {"4×32×32": ((4, 32, 32), 16_384, 256), "16×13×30×52": ((16, 13, 30, 52), 256, 4)}  # shape, samples, batch
-READ_SECONDS = 1.5
+READ_SECONDS, VARIANT_SAMPLES = 1.5, 256
 
 
 def encode_steadily(folder, source, shard_size, batches):
@@ -90,6 +90,23 @@ def make_twins(folder, shape, samples):
         lp.precompute(pipe.batch(32), lambda x: x, folder / "ours", version="1", num_workers=0, shard_size=size)
 
 
+def variant_bytes(folder, samples):
+    """The bytes that one epoch reads from a cache with four variants of each sample, and the bytes of its shards."""
+
+    def encode(batch):
+        return {"latents": batch["id"].view(-1, 1, 1, 1, 1).expand(-1, *RESULT).bfloat16()}
+
+    shutil.rmtree(folder, ignore_errors=True)
+    pipe = lp.from_table({"id": range(samples)}, key="id").variants(4).map(lambda x, rng: x + rng.uniform(), "id")
+    lp.precompute(pipe.batch(8), encode, folder, version="1", num_workers=0, shard_size=SHARD_SIZES[0])
+    loader = lp.load_recipe("precomputed", data_dir=folder, batch_size=8, num_workers=0)
+    loader.peek()  # so that imports are not counted
+    before = psutil.Process().io_counters().read_chars  # as the kernel counts them
+    assert sum(len(batch["latents"]) for batch in loader) == samples
+    read = psutil.Process().io_counters().read_chars - before
+    return {"read": read, "stored": sum(path.stat().st_size for path in folder.glob("shards/*"))}
+
+
 def read(folder, batch, runs, seconds):
     options = {"batch_size": batch, "num_workers": 2}
     loaders = {
@@ -112,6 +129,7 @@ def run(options):
         source = root / next(iter(READS)) / "shards"
         busy, gained = once(encode_steadily, root / "steady", source, size, BATCHES)
         results["encoding"][size] = {"busy": busy, "memory": gained}
+    results["variants"] = once(variant_bytes, root / "variants", VARIANT_SAMPLES)
     files, output = root / f"files_{FILES}", root / f"output_{FILES}"
     make_files(files, FILES)
     if not (output / "bad.jsonl").exists():
@@ -126,6 +144,9 @@ def run(options):
 def show(results):
     rows = [[f"{int(size) >> 20}", f"{x['busy']:.1%}", x["memory"] >> 20] for size, x in results["encoding"].items()]
     table(["Shard size, MiB", "Encoder busy", "Memory gained, MiB"], rows)
+    read, stored = results["variants"].values()
+    header = ["Four variants stored, MiB", "Read in an epoch, MiB", "Share"]
+    table(header, [[f"{stored / 2**20:.1f}", f"{read / 2**20:.1f}", f"{read / stored:.1%}"]])
     ours, plain = results["nothing to do"].values()
     header = [f"Nothing to do for {FILES:,} files, s", "List and stat, s", "Ratio"]
     table(header, [[f"{ours:.1f}", f"{plain:.1f}", f"{ours / plain:.1f}"]])

@@ -1,22 +1,22 @@
-"""From a folder of clips and images with captions to a trained toy model, while the data grows.
+"""From long clips with sound and two captions each to a trained toy model, while the data grows.
 
     python precompute_and_train.py                          # all of it, in a temporary folder
-    python precompute_and_train.py add DIR --count 24       # made-up clips and images, in DIR/data
+    python precompute_and_train.py add DIR --count 8        # made-up clips, in DIR/data
     torchrun --nproc-per-node 2 precompute_and_train.py encode DIR    # kill it, and go on with any number of ranks
-    python precompute_and_train.py train DIR --steps 3      # goes on from its checkpoint, with the data of now
+    python precompute_and_train.py train DIR --steps 3      # resumes from its checkpoint, on the current data
 
 It needs diffusers and transformers. The encoders are small and have random weights, so nothing is downloaded.
 """
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
-from diffusers import AutoencoderKLWan
-from PIL import Image
+from diffusers import AutoencoderKLWan, AutoencoderOobleck
 from torch import nn
 from transformers import ByT5Tokenizer, T5Config, T5EncoderModel
 
@@ -35,6 +35,17 @@ class VideoEncoder(nn.Module):
         return {"mean": posterior.mean, "logvar": posterior.logvar}  # so that each epoch samples anew
 
 
+class AudioEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.vae = AutoencoderOobleck(8, [4, 8, 8], [1, 1, 2], 4, 4, audio_channels=1, sampling_rate=8000)
+        self.vae.enable_slicing()
+
+    def forward(self, batch):
+        return {"sound": self.vae.encode(batch["audio"]).latent_dist.mode()}  # [B, 4, T]
+
+
 class TextEncoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -46,36 +57,48 @@ class TextEncoder(nn.Module):
         tokens = self.tokenizer(batch["caption"], padding="max_length", max_length=64, truncation=True)
         tokens = tokens.convert_to_tensors("pt").to(self.t5.device)
         states, lengths = self.t5(**tokens).last_hidden_state, tokens.attention_mask.sum(1)
-        return {"text": [own[:length] for own, length in zip(states, lengths, strict=True)]}  # without the padding
+        return {"text": [text[:length] for text, length in zip(states, lengths, strict=True)]}  # without the padding
 
 
 def encode(folder, **options):
-    files = lp.list_files(folder / "data", ["*.mp4", "*.png"]).pair("path", suffix=".txt", to="caption")
-    clips = (
-        files.probe("path", format="video", columns=["frames", "height", "width"], fps=8, size=[(32, 48), (48, 32)])
-        .derive("length", fn=lambda row: min((row["frames"] - 1) // 4 * 4 + 1, 9))  # an image is one frame
-        .batch(4, by=["length", "height", "width"])
-        .decode_frames("path", "length", to="video", fps=8, size=("height", "width"), to_range=(-1, 1))
+    windows = (
+        lp.read_manifest(folder / "data/clips.jsonl", key="file", paths="file")
+        .probe("file", columns=["height", "width"], size=[(32, 48), (48, 32)])
+        .windows("file", frames=[5, 9], fps=8)
+    )
+    video = (
+        windows.batch(4, by=["length", "height", "width"])
+        .decode_frames("file", "length", to="video", start="start", fps=8, size=("height", "width"), to_range=(-1, 1))
         .select("video")
     )
-    captions = files.load_file("caption").select("caption").batch(16)
-    for name, pipe, encoder in (("video", clips, VideoEncoder), ("text", captions, TextEncoder)):
-        report = lp.precompute(pipe, encoder, folder / name, version="toy-1", **options)
+    audio = (
+        windows.batch(4, by="length")
+        .decode_audio("file", 8000, to="audio", start="start", duration="duration", missing="silence")
+        .select("audio", "has_audio")
+    )
+    text = windows.variants("captions", to="caption").select("caption").batch(16)
+    for name, pipe, encoder, more in (
+        ("video", video, VideoEncoder, {}),
+        ("audio", audio, AudioEncoder, {"keep": "has_audio"}),
+        ("text", text, TextEncoder, {"constants": {"empty": {"caption": ""}}}),
+    ):
+        report = lp.precompute(pipe, encoder, folder / name, version=f"toy-{name}", **more, **options)
         print(f"{name}: {report.stored} of {report.samples} were stored; rank {report.rank} added {report.computed}")
 
 
 class Denoiser(nn.Module):
-    """Called on a batch, it gives the flow-matching loss."""
+    """Called on a batch, it gives the flow-matching loss of the video, given its text and sound."""
 
     def __init__(self):
         super().__init__()
-        self.inner, self.text, self.outer = nn.Conv3d(4, 16, 1), nn.Linear(16, 16), nn.Conv3d(16, 4, 3, padding=1)
-        self.gate = nn.Linear(1, 4)
+        self.inner, self.outer = nn.Conv3d(4, 16, 1), nn.Conv3d(16, 4, 3, padding=1)
+        self.text, self.sound, self.gate = nn.Linear(16, 16), nn.Linear(4, 16), nn.Linear(1, 4)
 
     def forward(self, batch):
         clean, noise, t, mask = batch["latents"], batch["noise"], batch["t"], batch["text_mask"][..., None]
         noisy, text = clean.lerp(noise, t.view(-1, 1, 1, 1, 1)), (batch["text"] * mask).sum(1) / mask.sum(1)
-        hidden = nn.functional.silu(self.inner(noisy) + self.text(text).view(-1, 16, 1, 1, 1))
+        context = self.text(text) + self.sound(batch["sound"].mean(2)) * batch["has_audio"][:, None]
+        hidden = nn.functional.silu(self.inner(noisy) + context.view(-1, 16, 1, 1, 1))
         velocity = self.outer(hidden) + noisy * self.gate(8 * t[:, None] - 4).view(-1, 4, 1, 1, 1)
         return nn.functional.mse_loss(velocity, noise - clean)
 
@@ -85,7 +108,13 @@ def add_noise(sample, rng):
 
 
 def train(folder, steps):
-    pipe = lp.recipes.precomputed([folder / "video", folder / "text"]).sample_latent().map(add_noise)
+    names = ["video", "audio", "text"]
+    pipe = (
+        lp.recipes.precomputed([folder / name for name in names], version=[f"toy-{name}" for name in names])
+        .dropout("text", 0.1, constant="empty")  # otherwise one of the two captions, picked at each visit
+        .sample_latent()
+        .map(add_noise)
+    )
     loader = lp.Loader(pipe.select("*", "__key__").shuffle().batch(2), ledger=folder / "ledger", on_change="continue")
     torch.manual_seed(0)
     model = Denoiser()
@@ -104,28 +133,33 @@ def train(folder, steps):
 
 
 def add(folder, count):
-    """Drifting stripes: wide and upright, short and long, and every third an image."""
+    """Write clips of drifting stripes: wide and upright, of several lengths, and all but every third with a tone."""
     (data := folder / "data").mkdir(parents=True, exist_ok=True)
-    first = len(list(data.glob("*.txt")))
+    first = len(list(data.glob("*.mp4")))
     for number in range(first, first + count):
-        (height, width), length = (64, 40) if number % 4 == 3 else (40, 64), [1, 12, 20][number % 3]
-        time, y, x, colour = np.ogrid[:length, :height, :width, :3]
+        (height, width), seconds = (64, 40) if number % 4 == 3 else (40, 64), 2 + number % 3
+        time, y, x, colour = np.ogrid[: 16 * seconds, :height, :width, :3]
         frames = (127 + 120 * np.sin((x + y * colour + 3 * time) / (2 + number % 7))).astype(np.uint8)
-        (data / f"{number:03}.txt").write_text(f"{'very ' * (number % 5)}bright stripes, take {number}")
-        if length == 1:
-            Image.fromarray(frames[0]).save(data / f"{number:03}.png")
-            continue
+        tone = np.sin(np.arange(16000 * seconds, dtype=np.float32) * (1 + number) / 50)[None] / 2
         with av.open(data / f"{number:03}.mp4", "w") as file:
-            stream = file.add_stream("mpeg4", rate=16, width=width, height=height)
+            video = file.add_stream("mpeg4", rate=16, width=width, height=height)
+            if number % 3:
+                audio = file.add_stream("aac", rate=16000, layout="mono")
+                sound = av.AudioFrame.from_ndarray(tone, "fltp", "mono")
+                sound.sample_rate, sound.pts = 16000, 0
+                file.mux([*audio.encode(sound), *audio.encode(None)])
             for frame in (*(av.VideoFrame.from_ndarray(frame, "rgb24") for frame in frames), None):
-                file.mux(stream.encode(frame))
+                file.mux(video.encode(frame))
+        captions = [f"stripes, take {number}", f"{'very ' * (number % 5)}bright stripes drift by in take {number}"]
+        with open(data / "clips.jsonl", "a") as manifest:
+            print(json.dumps({"file": f"{number:03}.mp4", "captions": captions}), file=manifest)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", nargs="?", choices=["add", "encode", "train"])
     parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/precompute"))
-    parser.add_argument("--count", type=int, default=24)
+    parser.add_argument("--count", type=int, default=8)
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
     if args.command == "add":
@@ -136,7 +170,7 @@ if __name__ == "__main__":
         train(args.folder, args.steps)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            for count, steps in ((args.count, 4), (6, args.steps)):
+            for count, steps in ((args.count, 4), (2, args.steps)):
                 add(Path(scratch), count)
                 encode(Path(scratch))
                 train(Path(scratch), steps)
