@@ -5,6 +5,7 @@ python examples/with_lightning.py
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from toy import Denoiser, arguments, make_loader
 
 
@@ -26,8 +27,10 @@ if __name__ == "__main__":
     args = arguments("with_lightning", __doc__, steps=6, accumulate=4)
     torch.manual_seed(0)
     trainer = lightning.Trainer(
-        max_steps=args.steps, accumulate_grad_batches=args.accumulate, default_root_dir=args.out, logger=False
+        max_steps=args.steps,
+        accumulate_grad_batches=args.accumulate,  # the loader takes this from the trainer
+        callbacks=ModelCheckpoint(args.out / "checkpoints", every_n_train_steps=args.save_every),
+        logger=False,
     )
-    # The default ModelCheckpoint saves at the end of each epoch, and where max_steps stops the run.
     last = max(args.out.glob("checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime, default=None)
     trainer.fit(Diffusion(), make_loader(args, trainer.world_size), ckpt_path=last)

@@ -1,7 +1,7 @@
 """Adapts a `Loader` to Accelerate, as the example scripts of diffusers use it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,23 +66,26 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        self.begin()
+        try:
+            for batch in self._on_device(self.loader):
+                self.end_of_dataloader = self.loader.step == 0  # the last batch takes the loader into the next epoch
+                yield batch
+        finally:
+            self.end()
+
+    def forever(self) -> Iterator[Any]:
+        return self._on_device(self.loader.forever())
+
+    def _on_device(self, batches: Iterable[Any]) -> Iterator[Any]:
         if self._lacking_checkpoint and self.loader.is_reshuffled and not self.loader.global_step:
             raise StateError(
                 f"{self._lacking_checkpoint} has no loader state, so the data would start again from its beginning. "
                 "After load_state, call take_over(steps) on the prepared loader with the run's optimizer steps so far."
             )
         self._follow_accumulation()
-        self.begin()
-        try:
-            for batch in self.loader:
-                self.end_of_dataloader = self.loader.step == 0  # the last batch takes the loader into the next epoch
-                yield batch if self._device is None else send_to_device(batch, self._device)
-        finally:
-            self.end()
-
-    def forever(self) -> Iterator[Any]:
-        while True:
-            yield from self
+        for batch in batches:
+            yield batch if self._device is None else send_to_device(batch, self._device)
 
     def take_over(self, steps: int) -> None:
         """Continue after `steps` optimizer steps if the loaded checkpoint has no loader state, and else do nothing."""

@@ -1,5 +1,6 @@
 """Accelerate either leaves the loader alone or is told to."""
 
+import importlib.metadata
 import math
 from itertools import islice
 from pathlib import Path
@@ -7,12 +8,17 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 
 import latentpipes as lp
 from tests.distributed import test_transformers
 from tests.helpers import assert_same, ids, numbers
 
 ADVICE = r"leave it out of accelerator\.prepare.*register_for_checkpointing"
+
+
+def is_old():
+    return Version(importlib.metadata.version("accelerate")) < Version("1.10")
 
 
 def use_accelerate(processes):
@@ -119,7 +125,7 @@ def port_the_loop(accumulate):
     assert whole == train_by_epochs(stock, 8, "stock") and whole[-1][1] == [0]
     for step in range(1, 8):
         assert train_by_epochs(ours, 8, "saved", step) == whole[step:], step
-    for step in (1, 3, 4):
+    for step in () if accumulate and is_old() else (1, 3, 4):  # beside torch 2.6, it restores no count of batches
         assert train_by_epochs(ours, 8, "saved", step, within=True) == whole[step:], step
 
     assert not list(Path("stock/4").glob("custom*"))
@@ -191,5 +197,6 @@ def share_a_model():
     accelerator.wait_for_everyone()
 
 
+@pytest.mark.skipif(is_old(), reason="needs ParallelismConfig")
 def test_tensor_and_context_parallel_ranks_get_the_same_batches(launch):
     launch.ranks(4, share_a_model)
