@@ -6,6 +6,7 @@ nothing until it meets a loader or a loader's state.
 
 import functools
 import importlib
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +40,12 @@ def _callback_class(package: str) -> type:
 
 def _is_loader(data: object) -> bool:
     return hasattr(type(data), "follow_trainer")
+
+
+def _is_iterator_of_loader(data: object) -> bool:
+    frame = data.gi_frame if inspect.isgenerator(data) else None
+    module = frame.f_globals.get("__name__", "") if frame else type(data).__module__
+    return bool(module.startswith(f"{__name__.partition('.')[0]}.loader."))
 
 
 @dataclass
@@ -76,9 +83,11 @@ class _LoaderHooks:
         self.teardown(trainer, module, "")
 
     def _attach(self, trainer: Any, loader: Any) -> None:
-        if trainer.training and getattr(loader, "__qualname__", None) == "Loader.forever":
-            raise RecipeError("Lightning does not save the state of loader.forever(). Give it the loader itself.")
         if not _is_loader(loader):
+            if trainer.training and _is_iterator_of_loader(loader):
+                raise RecipeError(
+                    "Lightning does not save the state of iter(loader) or loader.forever(). Give it the loader itself."
+                )
             return
         ranks = trainer.distributed_sampler_kwargs or {}
         loader.follow_trainer(rank=ranks.get("rank"), world_size=ranks.get("num_replicas"))

@@ -189,7 +189,8 @@ class Plan:
             schedule = self.schedule_of(self.order, world_size, per_rank)
             if not len(schedule):
                 raise RecipeError(
-                    f"drop_last leaves no batch: {schedule.why_empty()}. Lower the batch size or unset drop_last."
+                    f"drop_last leaves no batch: {schedule.why_empty()}. Each accumulated batch counts as a rank. "
+                    "Lower the batch size or the accumulation, or unset drop_last."
                 )
             self._schedules[world_size, per_rank] = schedule
         return self._schedules[world_size, per_rank]

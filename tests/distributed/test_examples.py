@@ -222,7 +222,7 @@ def test_ray_train_goes_on_with_another_number_of_workers(launch, data, expected
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for count, batch in enumerate((batch for _ in range(3) for batch in loader), 1):
         (model(batch) / 4).backward()
-        if count in BY_EPOCHS:
+        if count in (4, 6, 10, 12, 16, 18):  # four batches a step at most, and none from two epochs
             optimizer.step()
             optimizer.zero_grad()
             weights[count] = weights_of(optimizer)

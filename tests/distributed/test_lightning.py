@@ -373,8 +373,11 @@ def misuse():
 
     with pytest.raises(lp.RecipeError, match="out of setup_dataloaders"):
         lightning.Fabric(accelerator="cpu").setup_dataloaders(train_loader(1))
-    with pytest.raises(lp.RecipeError, match=r"forever\(\).*the loader itself"):
-        fit(1, loader=train_loader(1).forever())
+    for iterator in (train_loader(1).forever(), iter(train_loader(1))):
+        with pytest.raises(lp.RecipeError, match=r"forever\(\).*the loader itself"):
+            fit(1, loader=iterator)
+    with pytest.raises(lp.RecipeError, match=r"drop_last.*or the accumulation"):
+        fit(1, loader=lp.Loader(numbers(5).batch(2, drop_last=True)), accumulate_grad_batches=4)
     with pytest.raises(lp.RecipeError, match="no length"):
         fit(1, loader=[train_loader(1), iter(range(9))])
     with pytest.raises(lp.RecipeError, match=r"accumulate=2.*accumulate_grad_batches=3"):
