@@ -19,6 +19,7 @@ PARTS = (
     "check",
     "columns",
     "inspecting",
+    "accounting",
     "ledger",
     "planning",
     "precompute",

@@ -18,7 +18,7 @@ from .arguments import as_list
 from .bad_files import BadFilePolicy, Exclusions
 from .columns import to_arrow
 from .identity import with_groups, with_keys
-from .listing import find, require_found, without_aliases
+from .listing import find, require_found
 from .path_patterns import PathPatterns
 from .shards import shard_columns
 from .table import KEY, NAME, ROW, TEXT, Mask, Table, forward_slashes, rows_where
@@ -41,6 +41,7 @@ class TableContext:
     exclusions: Exclusions = field(default_factory=Exclusions)
     dropped: int = 0  # samples that `missing="drop"` left out
     ignored: Sequence[PathPatterns] = ()  # the files that `find` leaves out
+    unmatched: dict[str, list[str]] = field(default_factory=dict)  # by folder, the files that `find` did not match
 
     def table(
         self,
@@ -120,9 +121,9 @@ class TableContext:
 
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True, unique: bool = True) -> list[str]:
         """Return the sorted relative paths of the files that match, as in `list_files`."""
-        found = find(self.storage, root, as_list(patterns), recursive, self.reject_skipped, self.ignored, unique)
-        found = require_found(found, self.storage, root, as_list(patterns))
-        return without_aliases(self.storage, root, found) if unique else found
+        globs = as_list(patterns)
+        found = find(self.storage, root, globs, recursive, self.reject_skipped, self.ignored, unique, self.unmatched)
+        return require_found(found, self.storage, root, globs)
 
     def reject_skipped(self, errors: Sequence[SampleError]) -> None:
         """Raise for data that would be skipped silently, unless an excluded report lists it."""

@@ -6,13 +6,11 @@ import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import lru_cache
 
-import pyarrow.compute as pc
-
 from ..errors import RecipeError, SampleError
 from ..messages import format_list
 from ..storage import Storage, paths
 from .names import is_glob
-from .path_patterns import PathPatterns, as_text
+from .path_patterns import PathPatterns
 from .spelling import any_case
 
 OnSkipped = Callable[[Sequence[SampleError]], None]  # receives an error for each file that matches but is compressed
@@ -44,17 +42,22 @@ def find(
     on_skipped: OnSkipped | None = None,
     ignored: Sequence[PathPatterns] = (),
     unique: bool = True,
+    unmatched: dict[str, list[str]] | None = None,
 ) -> list[str]:
     """Return the sorted paths, relative to `root`, of the files that match one of `patterns` and are not `ignored`.
 
     A pattern without a slash matches the file's name, at any depth if `recursive`. One with a slash matches
     the whole relative path, where `**` matches any number of folders. Only a part that starts with a dot matches a name
     that does. Extensions match in any letter case. If `unique`, a folder that links lead to is listed once.
+
+    A source of samples gives `unmatched`, which receives the names of the other files by folder. Then `unique` also
+    leaves out links to another match. Links to one file elsewhere, as in the Hub's cache, all stay.
     """
     start = [("**",) * (recursive and "/" not in pattern) + _parts(pattern) for pattern in patterns]
     remaining = {"": _with_empty_matches(start)}  # by folder, the ends of the patterns that are left to match there
     found: list[str] = []
     compressed: list[str] = []
+    links: list[str] = []
     seen: dict[str, list[Collection[str]]] = {}
 
     def enter(prefix: str, name: str) -> Hashable:
@@ -64,16 +67,25 @@ def find(
         remaining[f"{prefix}{name}/"] = _with_empty_matches(ends)
         return remaining[f"{prefix}{name}/"] if unique else prefix + name
 
-    for prefix, real, (names, _, _) in storage.walk(root, enter):
+    for prefix, real, (names, _, linked) in storage.walk(root, enter):
         globs = sorted(parts[0] for parts in remaining[prefix] if len(parts) == 1)
         matches = dict.fromkeys(filter(_matcher(*map(any_case, globs)), names))
         earlier = seen.setdefault(real, []) if unique else []
         found += [prefix + x for x in matches if not earlier or not any(x in other for other in earlier)]
         earlier.append(matches)
-        if on_skipped is not None and len(matches) < len(names):
+        links += [prefix + name for name in linked if name in matches]
+        others = [name for name in names if name not in matches] if len(matches) < len(names) else []
+        if unmatched is not None:
+            unmatched[paths.join(root, prefix)] = others
+        if on_skipped is not None:
             match = _matcher(*(any_case(glob) for glob in globs if any_case(glob) != glob))
-            packed = (name for name in names if name.lower().endswith(_COMPRESSED) and name not in matches)
+            packed = (name for name in others if name.lower().endswith(_COMPRESSED))
             compressed += [prefix + x for x in packed if match(plain := x.rpartition(".")[0]) and plain not in matches]
+    if unique and links and unmatched is not None:
+        targets = {link: os.path.split(os.path.realpath(paths.join(root, link))) for link in links}
+        aliases = {x for x, (folder, name) in targets.items() if any(name in y for y in seen.get(folder, ()))}
+        aliases = {x for x in aliases if os.path.exists(paths.join(root, x))}  # a link to itself is a bad sample
+        found = [name for name in found if name not in aliases]
     for rule in ignored:
         found, compressed = rule.others(root, found), rule.others(root, compressed)
     if on_skipped is not None and compressed:
@@ -84,19 +96,6 @@ def find(
         files = [paths.redact(paths.join(root, name)) for name in sorted(compressed)]
         on_skipped([SampleError(cause, file=file, kind="passed_over") for file in files])
     return sorted(found)
-
-
-def without_aliases(storage: Storage, root: str, names: list[str]) -> list[str]:
-    """Return `names` without the links to another one of them. Links to one file elsewhere, as in a Hub cache, stay."""
-    if paths.is_url(root):
-        return names
-    folders = pc.unique(pc.replace_substring_regex(as_text(names), "[^/]+$", "")).to_pylist()
-    links = {x + name for x in folders for name in storage.entries(paths.join(root, x).rstrip("/") or "/").links}
-    if not links:
-        return names
-    real = {folder: os.path.realpath(paths.join(root, folder)) for folder in folders}
-    files = {f"{real.get(x[: x.rfind('/') + 1])}/{paths.basename(x)}" for x in names if x not in links}
-    return [x for x in names if x not in links or not files or os.path.realpath(paths.join(root, x)) not in files]
 
 
 @lru_cache(maxsize=256)

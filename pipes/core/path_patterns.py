@@ -50,7 +50,7 @@ def as_text(names: Sequence[str]) -> pa.Array:
 def relative_to(root: str, folder: str, names: pa.Array) -> pa.Array:
     """Return `names`, which are relative to `folder` or absolute, relative to `root`, or null if they are outside."""
     prefix, inner = f"{root.rstrip('/')}/", f"{folder.rstrip('/')}/"
-    is_absolute = pc.or_(pc.starts_with(names, "/"), pc.match_substring_regex(names, "^[^/]+://"))
+    is_absolute = pc.or_(pc.starts_with(names, "/"), pc.match_substring(names, "://"))
     if inner.startswith(prefix) and not is_absolute.true_count:
         return names if inner == prefix else _prefixed(inner.removeprefix(prefix), names)
     full = pc.if_else(is_absolute, names, _prefixed(paths.join(folder, ""), names))

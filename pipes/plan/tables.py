@@ -58,6 +58,7 @@ def built_tables(pipe: AnyPipe, bad_files: BadFilePolicy | None = None) -> list[
         raise
     for built in found:
         built.table = built.table.settled()
+        built.context.unmatched.clear()
         expect_servers(built.context.storage, built.table)
     for stage in _table_stages(chain):
         stage.check_result([(built.table, built.context) for built in found])
