@@ -22,6 +22,8 @@ def cogvideox_cache(
 ) -> Pipe:
     """The latent cache of CogVideoX's fine-tuning scripts.
 
+    Compared with zai-org/CogVideo at 7a1af71.
+
     Layout:
         videos.txt, prompts.txt                                      paired by line
         cache/video_latent/<model>/<FxHxW>/<video stem>.safetensors  encoded_video [C, F, H, W]

@@ -38,7 +38,8 @@ def fastvideo_parquet(
             then ends with batches
         ignore: names or globs of the files and folders in data_dir to leave out
     """
-    pipe = parquet_rows(data_dir).account_for(data_dir, ignore, unneeded=["_*", "*/_*"], raw=False)  # as pyarrow skips
+    unneeded = ["_*", "*/_*", "*map_style_cache", "*sharding_info_*"]  # what pyarrow skips, and FastVideo's indexes
+    pipe = parquet_rows(data_dir).account_for(data_dir, ignore, unneeded=unneeded, raw=False)
     pipe = pipe.load_columns(columns=tensors).drop(["shard", "row", "*_shape", "*_dtype"])
     pipe = pipe.check_finite("*latent*", automatic=True)
     if cfg_rate:

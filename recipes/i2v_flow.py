@@ -4,7 +4,8 @@ from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_ma
 from ._common import Path, Patterns, first_file
 from .cogvideox_cache import AS_OPENCV
 
-_FOLDERS = "video_latent", "flow_direct_?_latent", "prompt_embeddings*"  # the metadata chooses among their files
+# The metadata chooses among the files of these folders.
+_FOLDERS = "video_latent", "flow_direct_?_latent", "prompt_embeddings*", "valid_mask"
 
 
 def i2v_flow(
@@ -18,6 +19,8 @@ def i2v_flow(
     ignore: Patterns = (),
 ) -> Pipe:
     """First frames with video, flow and prompt latents, as FloVD keeps them for CogVideoX.
+
+    Compared with the fork rajit906/FloVD at 731b51b.
 
     Layout:
         metadata_revised.jsonl, else metadata.jsonl: hash_code (H), video_path, prompt

@@ -23,6 +23,8 @@ def latent_shards(
 ) -> Pipe:
     """Class-labelled image latents in safetensors shards, as ERW and LightningDiT write them.
 
+    Compared with LINs-lab/ERW at adf125d and hustvl/LightningDiT at 2725fed.
+
     Layout:
         latents_shard00_of_08.safetensors, latents_rank00_shard000.safetensors, or any with `latents` in its name:
             latents [N, C, H, W], labels [N]; optional encoder_0_features, ... [N, T, D] and latents_flip

@@ -24,7 +24,7 @@ def ltx_precomputed(
 ) -> Pipe:
     """The caches of LTX-2's trainer and of LTX-Video-Trainer, in buckets by their sizes, rate and length of sound.
 
-    Compared with Lightricks/LTX-2 at 400fd31.
+    Compared with Lightricks/LTX-2 at 400fd31 and Lightricks/LTX-Video-Trainer at 31b1273.
 
     Layout:
         .precomputed/latents/<path>.pt     latents [128, F, H, W] or [tokens, 128], num_frames, height, width, fps

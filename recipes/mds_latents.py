@@ -24,6 +24,8 @@ def mds_latents(
 ) -> Pipe:
     """Video latents and prompt embeddings in MDS folders, as for HunyuanVideo keyframe control.
 
+    Compared with dashtoon/hunyuan-video-keyframe-control-lora at 1670850.
+
     Layout:
         one or more folders of mosaicml-streaming, often one a shape, with the array columns latents,
         latents_cond [C, F, H, W], prompt_embeds [L, D], pooled_prompt_embeds [D], prompt_attention_mask [L]

@@ -19,6 +19,8 @@ def mochi_latents(
 ) -> Pipe:
     """VAE moments and T5 features of Mochi and Pusa.
 
+    Compared with genmoai/mochi at 0c86aeb.
+
     Layout:
         data_dir/**/X.latent.pt    mean, logvar [1, C, F, H, W]
         caption_dir/**/X.embed.pt  y_feat [[1, L, D]], y_mask [[1, L]]

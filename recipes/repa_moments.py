@@ -11,6 +11,8 @@ def repa_moments(
 ) -> Pipe:
     """Stable Diffusion VAE moments, as REPA and EDM2 write them.
 
+    Compared with sihyun-yu/REPA at 67f7145.
+
     Layout:
         vae-sd/00000/img-mean-std-00000000.npy  [8, H, W]: the mean, then the std (not a log-variance), unscaled
         vae-sd/dataset.json                     labels: [name, label] pairs, or null

@@ -7,6 +7,9 @@ def wan_tensors(
 ) -> Pipe:
     """The tensors that DiffSynth-Studio precomputes for Wan.
 
+    Compared with modelscope/DiffSynth-Studio at 436a91e, the last commit with this layout. For later ones, use
+    `diffsynth_cache`.
+
     Layout:
         metadata.csv                   file_name, text
         train/<file_name>.tensors.pth  latents [C, F, H, W], prompt_emb {context}, image_emb {} or {clip_feature, y}

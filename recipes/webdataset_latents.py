@@ -1,7 +1,7 @@
 import io
 import json
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ._common import Path, Patterns
 def webdataset_latents(
     data_dir: Path,
     pattern: str = "*.tar",
-    members: Sequence[str] | None = None,
+    members: Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
     allow_pickle: bool = False,
     raw: Sequence[str] = (),
     optional: Sequence[str] = (),
@@ -21,6 +21,8 @@ def webdataset_latents(
     ignore: Patterns = (),
 ) -> Pipe:
     """Samples in uncompressed WebDataset tars, read by range in any order.
+
+    Compared with webdataset/webdataset at e0953f9.
 
     Layout:
         *.tar, with members grouped by their name up to the first dot: .npy, .pth, .safetensors, .txt, .json,
@@ -32,7 +34,8 @@ def webdataset_latents(
     Params:
         data_dir: the folder of tars, one tar, or a range such as data/train-{0000..0146}.tar
         pattern: a glob for the tars in the folder
-        members: the extensions to read; by default all
+        members: the extensions to read, or a mapping from field to extensions, such as {image: [jpg, png]}; by
+            default all
         allow_pickle: read .pyd and .pickle, and let .pth hold any object; that can run code
         raw: more extensions to give as bytes
         optional: extensions that only some samples have; they come as lists, with None for the others

@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             escape_controls(f"warning: {message}", "\n"), file=sys.stderr
         )
         try:
+            for module in args.imports:
+                _import(module)
             status: int = importlib.import_module(f".{args.command}", __name__).main(args)
             sys.stdout.flush()
             return status
@@ -37,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             if args.json:
                 print(json.dumps({"error": message}))
             return COULD_NOT_RUN
+
+
+def _import(name: str) -> None:
+    from ..core.functions import import_module  # it imports torch
+
+    import_module(name.removesuffix(".py"))
 
 
 def report_error(error: Exception) -> str:

@@ -30,6 +30,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
         description = f"{summary[0].upper()}{summary[1:]}. {more}"
         subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         subparser.add_argument("--json", action="store_true", help="print the same facts as JSON")
+        text = "first import a module that registers your own formats, stages or recipes"
+        subparser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=text)
         if data or name == "recipes":
             text = "let a YAML file from a URL import code, allow pickles and read the environment"
             subparser.add_argument("--trust-remote-code", action="store_true", help=text)

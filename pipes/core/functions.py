@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,20 +37,27 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+def import_module(name: str) -> ModuleType:
+    """Import a user's module. The working folder is searched too, as with `python -m`."""
+    if not name or name.startswith(".") or "/" in name:
+        raise RecipeError(f"{name!r} is not a module's name. Add its folder to PYTHONPATH, and give the name alone.")
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # never removed, because spawned workers import by this path too
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module exists, and something that it imports is missing
+        raise RecipeError(f"there is no module {name!r}. Add its folder to PYTHONPATH.") from None
+
+
 def import_object(name: str) -> Any:
-    """Import "package.module:attribute". The working folder is searched too, as with `python -m`."""
+    """Import "package.module:attribute"."""
     module, _, attribute = name.partition(":")
     if not module or not attribute or module.startswith(".") or "/" in module:
         raise RecipeError(f"{name!r} must have the form 'package.module:name'.")
     check_import(name)
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # never removed, because spawned workers import by this path too
-    try:
-        found: Any = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # the module exists, and something that it imports is missing
-        raise RecipeError(f"{name}: there is no module {module!r}. Add its folder to PYTHONPATH.") from None
+    found: Any = import_module(module)
     for part in attribute.split("."):
         if not hasattr(found, part):
             public = [key for key in dir(found) if not key.startswith("_")]

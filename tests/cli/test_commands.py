@@ -1,5 +1,8 @@
 import inspect
+import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -123,3 +126,30 @@ def test_check_shows_twenty_of_a_kind_and_names_as_text(cli):
     ran = cli("check", "mochi_latents", f"data_dir={root}")
     assert "missing: 25" in ran.out and "and 5 more" in ran.out
     assert "[red]:smile:\\x1b[2J19" in ran.out and "2J20" not in ran.out and "\x1b" not in ran.out
+
+
+def test_commands_import_a_format_of_the_user(tmp_path):
+    (tmp_path / "my_formats.py").write_text(
+        "import torch, latentpipes as lp\n"
+        "@lp.extend.register_format\n"
+        "class Floats(lp.extend.Format):\n"
+        "    endings = ['.f32']\n"
+        "    def read(self, file):\n"
+        "        return {'x': lp.extend.Ref(file, 0, torch.float32, (file.size // 4,))}\n"
+    )
+    (tmp_path / "data").mkdir()
+    for n in range(5):
+        (tmp_path / f"data/{n}.f32").write_bytes(bytes(12))
+
+    def command(*words):  # in a process of its own, so that the format stays out of the other tests
+        line = [sys.executable, "-m", "latentpipes", *words, "--import", "my_formats"]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    (tmp_path / "mine.yaml").write_text(command("inspect", "data", "--yaml"))
+    assert json.loads(command("run", "mine.yaml", "--json"))["runs"][0]["samples"] == 5
+
+
+def test_a_module_that_cannot_be_imported_is_named(cli):
+    for name in ("absent_module", "folder/formats.py"):
+        ran = cli("recipes", "--import", name)
+        assert ran.status == 2 and name.removesuffix(".py") in ran.err and "PYTHONPATH" in ran.err
