@@ -12,6 +12,7 @@ import itertools
 import json
 import re
 import tarfile
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from PIL import Image, ImageOps
 from safetensors import safe_open
 from safetensors.torch import load, load_file
 from streaming import Stream, StreamingDataset
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
 
@@ -185,6 +187,22 @@ class VideoCaption(Plain):
         return to_signed(
             image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
         )
+
+
+class AudioCaption(Plain):
+    def __init__(self, data_dir):
+        self.items = sorted(Path(data_dir).glob("*.wav"))
+
+    def __getitem__(self, index):
+        with wave.open(str(path := self.items[index])) as file:
+            audio = torch.tensor(np.frombuffer(file.readframes(-1), "<i2") / 32768, dtype=torch.float32)
+        return {"audio": audio, "captions": path.with_suffix(".txt").read_text().strip()}
+
+    @staticmethod
+    def collate(samples):
+        sounds = [sample["audio"] for sample in samples]
+        audio, mask = (pad_sequence(x, batch_first=True) for x in (sounds, [torch.ones(len(x)).bool() for x in sounds]))
+        return {"audio": audio[:, None], "audio_mask": mask, "captions": [sample["captions"] for sample in samples]}
 
 
 class CogvideoxCache(Plain):
@@ -480,6 +498,7 @@ PLAIN = {
     "precomputed": Precomputed,
     "repa_moments": RepaMoments,
     "video_caption": VideoCaption,
+    "audio_caption": AudioCaption,
     "wan_tensors": WanTensors,
     "webdataset_latents": WebdatasetLatents,
 }

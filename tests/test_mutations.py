@@ -31,6 +31,7 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import av
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -42,6 +43,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import latentpipes as lp
+from latentpipes.formats.video.writer import write_clip
 from latentpipes.synth import synthesize
 from tests.formats.clips import encode, numbered
 
@@ -218,6 +220,34 @@ def pixels(place):
         yield path, decode
 
 
+def sounds(place):
+    def decode(path):
+        with contextlib.suppress(lp.PipeError):
+            len(files(path).probe("path", columns="audio_seconds"))
+        with contextlib.suppress(lp.PipeError):
+            use(files(path).decode_audio("path", 6000, channels=None))
+        use(files(path).decode_audio("path", 8000, start=0.4, duration=0.2, short="pad"))
+
+    def decode_windows(path):
+        pipe = files(path).windows("path", 4, fps=12).decode_frames("path", 4, to="video", start="start", fps=12)
+        use(pipe.decode_audio("path", 8000, start="start", duration="duration"))
+
+    sound = np.sin(np.arange(8000, dtype=np.float32) / 3)[None] / 2
+    for name, codec in {"wav": "pcm_s16le", "flac": "flac", "mp3": "mp3", "opus": "libopus", "m4a": "aac"}.items():
+        with av.open(str(path := place(f"a.{name}")), "w") as container:
+            stream, frame = (
+                container.add_stream(codec, 8000),
+                av.AudioFrame.from_ndarray(sound[:, :6000], "flt", "mono"),
+            )
+            frame.sample_rate, frame.pts = 8000, 0
+            container.mux(stream.encode(frame) + stream.encode(None))
+        yield path, decode
+    frames = np.ascontiguousarray(numbered(24)[:, 24:40, :32])
+    for ending in ("mp4", "mkv", "ts"):
+        write_clip(path := place(f"sound.{ending}"), frames, options={"g": "8"}, sound=sound)
+        yield path, decode_windows
+
+
 def stored(place):
     """What users keep of a run."""
     data = place("", "data")
@@ -274,7 +304,7 @@ def run(folder, numbers):
 
     os.environ["LATENTPIPES_CACHE_DIR"] = str(folder / "cache")
     os.chdir(folder)
-    targets = [target for kind in (tensor_files, shards, texts, pixels, stored) for target in kind(place)]
+    targets = [target for kind in (tensor_files, shards, texts, pixels, sounds, stored) for target in kind(place)]
     goods = [path.read_bytes() for path, _ in targets]
     for path, parse in targets:
         parse(path)  # an error below then comes from the damage

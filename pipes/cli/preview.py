@@ -27,7 +27,9 @@ def main(args: Namespace) -> int:
     draw_sheet(f"{spec.name}: epoch {args.epoch}, step {args.step}, {shown}", cards).save(data, "PNG")
     write_file(output, data.getvalue())
     if args.json:
-        samples = [{"key": card.key, "caption": card.caption, "pictures": list(card.strips)} for card in cards]
+        samples = [
+            {"key": card.key, "caption": card.caption, "pictures": [*card.strips, *card.waves]} for card in cards
+        ]
         print_json({"output": output, "epoch": args.epoch, "step": args.step, "samples": samples})
     else:
         hint = " For more, give batch_size=8." if shown == "1 sample" else ""

@@ -5,7 +5,7 @@ Time zero is the first video frame that is shown or, without video, the first sa
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple, cast
@@ -20,6 +20,7 @@ from ..storage import File
 from .video import playing_timing
 from .video.animation import is_animated_webp
 from .video.container import Clip
+from .video.filters import linked_filters
 from .video.media import DamageError, Media, Packet, reading, tick_of
 from .video.timeline import first_time
 
@@ -48,7 +49,7 @@ class Piece(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.first + self.samples.shape[1]
+        return self.first + len(self.samples[0])
 
 
 class Sound:
@@ -179,7 +180,7 @@ def _mixed(frames: Sequence[av.AudioFrame], channels: int) -> Samples:
         samples *= np.float32(2.0 ** (1 - 8 * stored.itemsize))
         samples -= stored.dtype.kind == "u"
     if channels == len(names):
-        return cast(Samples, samples)
+        return samples
     return cast(Samples, np.einsum("oi,it->ot", _mixing_matrix(names, channels), samples))
 
 
@@ -207,10 +208,15 @@ def _resampled(samples: Samples, time: float, stored_rate: int, rate: int) -> Pi
     layout = {1: "mono", 2: "stereo"}.get(len(samples), f"{len(samples)}c")
     frame = av.AudioFrame.from_ndarray(padded.reshape(1, -1), "flt", layout)
     frame.sample_rate = stored_rate
-    resampler = av.AudioResampler("flt", layout, rate)
-    parts = [
-        part.to_ndarray().reshape(-1, len(samples)) for given in (frame, None) for part in resampler.resample(given)
-    ]
+    # av.AudioResampler leaves threads to the garbage collector, and a worker forked before it has run would hang.
+    source = f"abuffer=sample_rate={stored_rate}:sample_fmt=flt:channel_layout={layout}"
+    graph, _ = linked_filters(source, f"aresample={rate}", "abuffersink")
+    graph.push(frame)
+    graph.push(None)
+    parts = []
+    with suppress(av.EOFError):
+        while True:
+            parts.append(graph.pull().to_ndarray().reshape(-1, len(samples)))
     skipped = lead * rate // stored_rate
     result = np.concatenate([padded[:0], *parts])[skipped:].T
     return Piece((first - lead) * rate // stored_rate + skipped, cast(Samples, result))
@@ -232,7 +238,7 @@ def open_sound(file: File) -> Iterator[Sound | None]:
 
 def audio_info(file: File) -> AudioInfo | None:
     with open_sound(file) as sound:
-        return sound and sound.info()
+        return sound.info() if sound else None
 
 
 def picture_seconds(file: File) -> float | None:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import wave
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,6 +63,12 @@ class SampleWriter:
             frame[across**2 + (y - 0.5 - 0.2 * np.sin(6 * time + phase)) ** 2 < 0.02] = 235
         return frames
 
+    def sound(self, seconds: float, rate: int, number: int) -> NDArray[np.float32]:
+        """Return a mono sound [1, N] of plucked notes, whose pitch depends on `number`."""
+        time = np.arange(round(seconds * rate)) / rate
+        notes = 0.6 * np.sin(2 * np.pi * (220 + 20 * (number % 50)) * time) * np.exp(-12 * (time % 0.25))
+        return np.asarray(notes[None], np.float32)
+
     def shards(self) -> list[range]:
         """Divide the samples' numbers evenly among up to four shards."""
         count = min(4, self.samples)
@@ -93,6 +100,10 @@ class SampleWriter:
                 from ..formats.video.writer import write_clip  # loads FFmpeg
 
                 write_clip(path, content, **options)
+            case ".wav":
+                with wave.open(str(path), "wb") as sound:
+                    sound.setparams((len(content), 2, options["rate"], 0, "NONE", ""))
+                    sound.writeframes((content.T * 32767).astype("<i2").tobytes())
             case ".json":
                 path.write_text(json.dumps(content))
             case ".jsonl":

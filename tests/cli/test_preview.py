@@ -14,6 +14,7 @@ from latentpipes.tools.preview.pictures import frames_of, projected
     ("recipe", "caption", "pictures"),
     [
         ("video_caption", "take", ["video"]),
+        ("audio_caption", "take", ["audio"]),
         ("i2v_flow", "take", ["image", "encoded_video", "encoded_flow"]),
         ("wan_tensors", "take", ["latents", "image_emb.y"]),
         ("webdataset_latents", "take", ["npy"]),
@@ -37,6 +38,16 @@ def test_pixels_keep_their_colours(cli):
     Image.new("RGB", (30, 20), (200, 30, 90)).save(next(root.rglob("*.png")))
     assert cli("preview", "i2v_flow", f"data_dir={root}", "-o", "sheet.png").status == 0
     assert (np.array(Image.open("sheet.png")) == (200, 30, 90)).all(2).sum() == 96 * 144
+
+
+def test_the_waveform_is_drawn_under_the_frames(cli, dataset):
+    params = f"data_dir={dataset('video_caption')}", "fps=8", "audio_rate=8000"
+    assert cli("preview", "video_caption", *params, "-o", "sheet.png").status == 0
+    sheet = np.array(Image.open("sheet.png"))
+    heights = (sheet == (0x5E, 0xC8, 0xA8)).all(2)
+    assert np.flatnonzero(heights.any(1)).min() > 96 + 36
+    levels = heights.sum(0)[heights.any(0)]
+    assert (np.diff(levels) > 15).sum() == 3  # a note begins every quarter of a second
 
 
 def test_the_projection_puts_the_strongest_component_in_red_and_marks_nan():

@@ -1,9 +1,11 @@
 """Parts of audio files against the whole file as the ffmpeg program decodes it."""
 
+import gc
 import tarfile
 import wave
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -79,6 +81,14 @@ def test_probe_gives_the_format_and_the_length(files, name):
     assert (row["has_audio"], row["sample_rate"], row["channels"]) == (True, rate, 2)
     assert row["seconds"] == row["audio_seconds"] == pytest.approx(len(decoded(files / name)) / 2 / rate, abs=0.025)
     assert row["shape"] == [2, round(row["seconds"] * rate)]
+
+
+def test_resampling_leaves_no_thread_for_a_fork_to_find(files):
+    read(files / "a.flac")
+    gc.collect()
+    threads = psutil.Process().num_threads()
+    read(files / "a.flac")
+    assert psutil.Process().num_threads() <= threads
 
 
 def test_channels_are_mixed_at_their_level(tmp_path):

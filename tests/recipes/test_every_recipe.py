@@ -19,8 +19,13 @@ from tests.recipes.tools import RECIPES, all_keys, every_recipe, root_of, snapsh
 
 pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
-SMALL = {"image_caption": {"resolution": 32, "bucket_step": 8}, "video_caption": {"num_frames": 2, "resolution": 16}}
+SMALL = {
+    "image_caption": {"resolution": 32, "bucket_step": 8},
+    "video_caption": {"num_frames": 2, "resolution": 16},
+    "audio_caption": {"seconds": 0.6},
+}
 MAIN = {  # the first floating-point field, where it is not `latents`
+    "audio_caption": "audio",
     "automodel_cache": "video_latents",
     "cogvideox_cache": "encoded_videos",
     "diffsynth_cache": "input_latents",
@@ -32,6 +37,7 @@ MAIN = {  # the first floating-point field, where it is not `latents`
     "webdataset_latents": "npy",
 }
 PAIRED = [
+    "audio_caption",
     "automodel_cache",
     "cogvideox_cache",
     "i2v_flow",

@@ -29,6 +29,7 @@ from tests.servers import http_server, s3_server
 pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 
 PARAMS = {
+    "audio_caption": {"seconds": 0.55},
     "cogvideox_cache": {"images": True},
     "fastvideo_parquet": {"cfg_rate": 0.3, "text_padding_length": 9},
     "image_caption": {"resolution": 32, "bucket_step": 8, "random_crop": True, "flip": True},
@@ -105,6 +106,8 @@ def cases(dataset, tmp_path_factory):
     small = shutil.copytree(found["i2v_flow"].root, tmp_path_factory.mktemp("flow") / "data")
     (small / "video_latent/49x480x720").rename(small / "video_latent/49x8x12")
     found["i2v_flow"] = Case("i2v_flow", small, "", {"height": 8, "width": 12})
+    windows = {"windows": True, "num_frames": [3, 9], "fps": 12, "resolution": 16, "audio_rate": 8000, "batch_size": 5}
+    found["windows_with_sound"] = Case("video_caption", found["video_caption"].root, "", windows)
     root = tmp_path_factory.mktemp("mixed")
     for name in ("repa_moments", "musubi_cache"):
         shutil.copytree(found[name].root, root / name)
@@ -120,7 +123,10 @@ def cases(dataset, tmp_path_factory):
     return found
 
 
-@pytest.fixture(params=[*RECIPES, "mixed", "packed", "packed_in_windows", "diffusion_pipe_cache", "hdf5_latents"])
+OTHER_CASES = "windows_with_sound", "mixed", "packed", "packed_in_windows", "diffusion_pipe_cache", "hdf5_latents"
+
+
+@pytest.fixture(params=[*RECIPES, *OTHER_CASES])
 def case(request, cases):
     return cases[request.param]
 

@@ -12,6 +12,18 @@ from av.video.reformatter import Interpolation, VideoReformatter
 _UNTAG = "setparams=color_primaries=unknown:color_trc=unknown"
 
 
+def linked_filters(*chain: str) -> tuple[Graph, list[FilterContext]]:
+    """Return a graph of filters in a row, and its nodes. It starts no threads that a fork could find running."""
+    graph = Graph()
+    if hasattr(graph, "threads"):  # older PyAV starts idle threads, which end with the graph
+        graph.threads = 1
+    nodes = [graph.add(*text.split("=", 1)) for text in chain]
+    for node, following in pairwise(nodes):
+        node.link_to(following)
+    graph.configure()
+    return graph, nodes
+
+
 class Filters:
     """Applies a chain of filters, and reuses its graph until the frame format or the filters change."""
 
@@ -28,14 +40,8 @@ class Filters:
         )
         chain = (source, *filters, "buffersink")
         if chain != self._chain:
-            graph = Graph()
-            if hasattr(graph, "threads"):  # older PyAV starts idle threads, which end with the graph
-                graph.threads = 1
-            nodes = [graph.add(*text.split("=", 1)) for text in chain]
-            for node, following in pairwise(nodes):
-                node.link_to(following)
-            graph.configure()
-            self._chain, self._graph, self._nodes = chain, graph, nodes
+            self._graph, self._nodes = linked_filters(*chain)
+            self._chain = chain
         self._nodes[0].push(frame)
         return cast(av.VideoFrame, self._nodes[-1].pull())
 

@@ -26,8 +26,8 @@ from ...storage import Storage, paths
 from ...storage.file import split_member
 
 # The extensions of data files are these and those of the registered formats.
-_RAW = "jfif jxl exr dng psd wav flac mp3 ogg opus m4a aac aif aiff wma ogv 3gp mts m2ts mxf csv tsv jsonl ndjson"
-_RAW_FORMATS = "image", "video", "text", "json", "number"
+_RAW = "jfif jxl exr dng psd ogv 3gp mts m2ts mxf csv tsv jsonl ndjson"
+_RAW_FORMATS = "image", "video", "audio", "text", "json", "number"
 _TENSORS_AND_SHARDS = "tar tgz zip mds h5 hdf5 tfrecord tfrecords mdb meta"
 _NOTE = (
     r"(?i)(^|/)(read_?me|licen[cs]e|copying|notice|notes|changelog|citation|authors|requirements|terms|dataset_infos?"

@@ -24,7 +24,8 @@ MAX_SMALL = 16  # the most numbers in a cell of a manifest
 
 MANIFESTS = {extension: format for extension, format in manifest.EXTENSIONS.items() if format != "parquet"}
 
-Form = Literal["tensors", "mds", "tar", "columns", "video", "image", "manifest", "value", "other"]
+Form = Literal["tensors", "mds", "tar", "columns", "video", "audio", "image", "manifest", "value", "other"]
+MEDIA: Sequence[Form] = "image", "video", "audio"
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,9 @@ def _single(storage: Storage, file: File, allow_pickle: bool, encoding: str | No
         if issubclass(format, Columnar):
             return _columns(storage, file, format(), name)
         if (shape := format().shape(file)) is not None:
-            form: Form = "video" if name == "video" else "image" if name == "image" else "tensors"
-            return Content(form, name, {"": Item("pixels" if form != "tensors" else "", tuple(shape))})
+            form = next((form for form in MEDIA if form == name), None)
+            dtype = "sound" if form == "audio" else "pixels" if form else ""
+            return Content(form or "tensors", name, {"": Item(dtype, tuple(shape))})
         if file.size > MAX_WHOLE and name in ("gzip", "json", "text", "number", "pickle"):
             return Content(format=name)
         value = from_numpy(format(allow_pickle, encoding).read(file))

@@ -14,7 +14,7 @@ from .kinds import SHARE, FileKind
 MAX_KEYS = 12  # a file with more keys is loaded into a single field
 FRAMES = 8
 SIDES = {"image": 512, "video": 256}
-LOADABLE = "tensors", "video", "image", "value"
+LOADABLE = "tensors", "video", "audio", "image", "value"
 
 
 class DraftStage(NamedTuple):
@@ -44,6 +44,8 @@ class Draft:
         pickled = kind.survey.pickle_options
         if kind.form in SIDES:
             self.load_pixels(name, kind.form, [content.items[""].shape or () for content in kind.contents])
+        elif kind.form == "audio":
+            self.load_sound(name)
         elif kind.form == "tensors" and 0 < len(kind.keys) <= MAX_KEYS and not any(map(is_glob, kind.keys)):
             keys = {f"{name}_{key}" if self._is_taken(key, name) else key: key for key in kind.keys}
             given = list(keys) if list(keys) == kind.keys else keys
@@ -62,6 +64,11 @@ class Draft:
         arguments = {"field": name, **frames, "size": side}
         self.loads.append(DraftStage("decode_frames" if frames else "load_image", arguments, "choose the size"))
         self.fields.append(name)
+
+    def load_sound(self, name: str) -> None:
+        arguments = {"field": name, "rate": 16000, "start": "random", "duration": 10, "short": "pad"}
+        self.loads.append(DraftStage("decode_audio", arguments, "choose the rate and the duration"))
+        self.fields += [name, f"{name}_mask"]
 
     def _is_taken(self, key: str, name: str) -> bool:
         columns = [step.arguments.get("to", step.arguments.get("field")) for step in self.table]
@@ -96,7 +103,7 @@ def field_names(kinds: Sequence[FileKind], taken: Sequence[str] = ()) -> list[st
 def _words(kind: FileKind) -> list[str]:
     naming = kind.namings[-1]
     end = naming.suffixes[0].removesuffix(kind.extensions[0]).rpartition(".")[2]
-    end = "" if has_value(f".{end}") or f".{end}" in FORMATS["video"].endings else end
+    end = "" if has_value(f".{end}") or f".{end}" in (*FORMATS["video"].endings, *FORMATS["audio"].endings) else end
     words = [end, naming.inner, kind.folder.rstrip("/").rpartition("/")[2]]
     plain = kind.contents[0].format if kind.form == "value" else kind.form
     words += [naming.start, plain or ""] if kind.form == "tensors" else [plain or "", naming.start]

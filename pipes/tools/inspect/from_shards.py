@@ -131,6 +131,8 @@ def from_tars(kind: FileKind) -> Draft:
         item = content.items.get(member)
         if item and item.dtype == "pixels" and item.shape:
             draft.load_pixels(member, list(SIDES)[len(item.shape) - 2], [item.shape])
+        elif item and item.dtype == "sound":
+            draft.load_sound(member)
         else:
             plain.append(member)
     if plain:

@@ -15,7 +15,7 @@ from ...errors import SampleError
 from ...formats.registry import FORMATS
 from ...stages.table.account import is_data
 from ...storage import Storage, paths
-from .contents import Content, Form, read_content
+from .contents import MEDIA, Content, Form, read_content
 from .listing import FolderScan, spread
 from .names import Names, Naming, extension_of, pairing
 
@@ -167,14 +167,14 @@ class Survey:
         return found
 
     def _by_extension(self) -> Iterator[FileKind]:
-        """Group the files by extension. All images form one group, and so do all videos."""
+        """Group the files by extension. All images form one group, and so do all videos and all sounds."""
         by_tail = defaultdict(list)
         for name in self.listing.files:
             by_tail[name[name.rfind(".") :]].append(name)
         families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for tail, names in by_tail.items():
             extension = extension_of(tail)
-            family = next((x for x in ("image", "video") if extension.lower() in FORMATS[x].endings), extension)
+            family = next((x for x in MEDIA if extension.lower() in FORMATS[x].endings), extension)
             families[family][extension] += names
         for group in families.values():
             yield FileKind(sorted(name for names in group.values() for name in names), tuple(sorted(group)), self)

@@ -19,7 +19,7 @@ from .trial import BATCH_SIZE, Trial, run_trial
 
 MAX_DRAFTS = 6
 _SHARDS = {"mds": from_mds, "tar": from_tars, "columns": from_columns}
-_PREFERRED = "mds", "tar", "columns", "tensors", "video", "image", "manifest", "value"
+_PREFERRED = "mds", "tar", "columns", "tensors", "video", "audio", "image", "manifest", "value"
 _SHARD_SAMPLES = 1000  # a guess
 
 

@@ -24,10 +24,11 @@ from ...pipe import Pipe
 from ...plan import compile
 from ...plan.tables import tables_of
 from ...tensors.tree import TENSORS, leaves, materialize, tensors
-from .pictures import Frames, frames_of, projected
+from .pictures import Frames, frames_of, projected, waveform_of
 from .sheet import Card
 
 _CAPTIONS = "caption", "prompt", "text"
+_IS_SOUND = re.compile("audio|sound|wav|speech|music|flac|mp3|path")  # by shape alone, it could be an embedding
 _IS_CAPTION = re.compile(r"caption|prompt|conversations|(^|\.)te?xt$")
 
 
@@ -52,6 +53,9 @@ def cards_of(pipe: Pipe, options: Mapping[str, Any], epoch: int, step: int, most
         table = runner.sources[key.source].table
         row = {name: values[0] for name, values in table.fetch(one.rows).items() if name not in table.roots}
         cards.append(Card(key.key, _caption(sample, unread.get(key.key, {}) | row)))
+        for path, tensor in tensors(sample):
+            if _IS_SOUND.search(path) and (levels := waveform_of(tensor)) is not None:
+                cards[-1].waves[f"{path} {list(tensor.shape)}"] = levels
         found.append(_frames_by_path(sample))
     _add_strips(cards, found)
     shown = format_count(size, "sample") if len(cards) == size else f"{len(cards):,} of {size:,} samples"

@@ -9,6 +9,7 @@ from ...tensors.computed import Affine, Converted
 from ...tensors.lazy import Lazy, Tensorlike
 
 FRAMES = 4  # the number shown of each clip
+WAVE_COLUMNS = 512
 NOT_FINITE = torch.tensor([255, 0, 255], dtype=torch.uint8)
 
 
@@ -44,6 +45,16 @@ def frames_of(value: Tensorlike) -> Frames | None:
     if tensor.is_floating_point():
         tensor = _bytes((tensor.float() + 1) / 2 if tensor.float().min() < 0 else tensor.float())
     return Frames(tensor, list(value.shape))
+
+
+def waveform_of(value: Tensorlike) -> torch.Tensor | None:
+    """Return the lowest and highest level [2, columns] over time, or None if the tensor is not a sound."""
+    is_sound = len(value.shape) == 2 and value.shape[0] <= 8 and value.shape[1] >= WAVE_COLUMNS
+    if not is_sound or not value.dtype.is_floating_point:
+        return None
+    samples = (value.tensor() if isinstance(value, Lazy) else value.detach().cpu()).float().nan_to_num()
+    extremes = torch.stack([-samples.amin(0), samples.amax(0)])
+    return torch.nn.functional.adaptive_max_pool1d(extremes, WAVE_COLUMNS).clamp(-1, 1) * torch.tensor([[-1], [1]])
 
 
 def projected(latents: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-TILE = 96  # a picture's height
+TILE, WAVE = 96, 48  # the heights of a picture and of a waveform
 GAP, MARGIN, LINE = 3, 12, 18
 MIN_CARD, MAX_SHEET = 240, 1280  # widths
-_PAPER, _CARD, _INK, _FAINT = "#15171c", "#232730", "#f0f2f5", "#9aa3b2"
+_PAPER, _CARD, _INK, _FAINT, _WAVE = "#15171c", "#232730", "#f0f2f5", "#9aa3b2", "#5ec8a8"
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
@@ -19,6 +19,7 @@ class Card:
     key: str
     caption: str
     strips: dict[str, torch.Tensor] = field(default_factory=dict)  # by label: uint8 [F, H, W, 3]
+    waves: dict[str, torch.Tensor] = field(default_factory=dict)  # by label: the lowest and highest levels [2, T]
 
 
 def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
@@ -27,7 +28,8 @@ def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
     width = max(MIN_CARD, *(sum(strip.width + MARGIN for strip in row) + MARGIN for row in strips))
     captions = [_wrapped(card.caption, width - 2 * MARGIN, font) for card in cards]
     text_height = LINE * (1 + max(map(len, captions)))
-    height = 2 * MARGIN + text_height + any(strips) * (TILE + LINE)
+    above_waves = text_height + any(strips) * (TILE + LINE)
+    height = 2 * MARGIN + above_waves + max(len(card.waves) for card in cards) * (WAVE + LINE)
     rows = -(-len(cards) // max(MAX_SHEET // (width + MARGIN), 1))
     columns = -(-len(cards) // rows)
     sheet = Image.new(
@@ -43,6 +45,9 @@ def draw_sheet(title: str, cards: Sequence[Card]) -> Image.Image:
         draw.text((left, top - GAP), _truncate_left(card.key, width - 2 * MARGIN, font), _FAINT, font)
         for number, line in enumerate(caption, 1):
             draw.text((left, top - GAP + number * LINE), line, _INK, font)
+        for number, (label, levels) in enumerate(card.waves.items()):
+            wave = _wave(label, levels, width - 2 * MARGIN, font)
+            sheet.paste(wave, (left, top + above_waves + number * (WAVE + LINE)))
         for strip in card_strips:
             sheet.paste(strip, (left, top + text_height))
             left += strip.width + MARGIN
@@ -73,6 +78,16 @@ def _strip(label: str, frames: torch.Tensor, font: Font) -> Image.Image:
         strip.paste(Image.fromarray(frame.contiguous().numpy()).resize(size, method), (place * (size[0] + GAP), 0))
     ImageDraw.Draw(strip).text((0, TILE + 1), label, _FAINT, font)
     return strip
+
+
+def _wave(label: str, levels: torch.Tensor, width: int, font: Font) -> Image.Image:
+    wave = Image.new("RGB", (width, WAVE + LINE), _CARD)
+    draw = ImageDraw.Draw(wave)
+    for column, (low, high) in enumerate(((1 - levels.T) * (WAVE - 1) / 2).tolist()):
+        across = column * width // levels.shape[1]
+        draw.line((across, round(low), across, round(high)), _WAVE)
+    draw.text((0, WAVE + 1), _drawable(label, font), _FAINT, font)
+    return wave
 
 
 def _truncate_left(text: str, width: int, font: Font) -> str:
