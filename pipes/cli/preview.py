@@ -40,5 +40,5 @@ def main(args: Namespace) -> int:
 def _check_outside_dataset(pipe: Pipe) -> None:
     for built in compile(pipe).tables:
         for root in (built.table.origin, *built.table.roots.values()):
-            if not paths.is_url(root) and Path.cwd().is_relative_to(Path(root).resolve()):
+            if root and not paths.is_url(root) and Path.cwd().is_relative_to(Path(root).resolve()):
                 raise RecipeError(f"preview.png would be written into the dataset's folder {root}. Give --output.")

@@ -55,7 +55,7 @@ class ListMetadata:
     axes: Sequence[
         str
     ] = ()  # of variants, sorted. A sample has a row for each variant, the last axis changing fastest.
-    draws: Sequence[str] = ()  # the noise keys of the stages that draw for those variants
+    draws: Mapping[str, Any] = field(default_factory=dict)  # by a stage's noise key: its seed and counts, if known
     constants: Mapping[str, str] = field(default_factory=dict)  # the fingerprint of each
 
     @classmethod

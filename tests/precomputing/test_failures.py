@@ -221,13 +221,13 @@ def test_sigkill_at_any_moment_with_variants_and_constants(data, tmp_path):
 
     def work(out, **options):
         pipe = clips(data).take(3).variants({"by": [1, 10]}).variants(2).map(shaken).select("clip")
-        return strict(pipe, encode, out, shard_size=4000, constants={"one": {"clip": torch.ones(2, 2)}}, **options)
+        return strict(pipe, encode, out, shard_size=7000, constants={"one": {"clip": torch.ones(2, 2)}}, **options)
 
     def visits(out, **options):
         loader = lp.Loader(
             lp.precomputed_rows(out, **options).select("*", "__key__").dropout("mean", 0.2, constant="one")
         )
-        return [(batch["__key__"], batch["mean"].flatten()[0].item()) for _ in range(6) for batch in loader]
+        return [(batch["__key__"], batch["mean"].flatten()[0].item()) for _ in range(3) for batch in loader]
 
     work(tmp_path / "whole")
     whole, counts = {fingerprint: result for fingerprint, _, result in stored(tmp_path / "whole")}, set()

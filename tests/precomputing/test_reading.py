@@ -194,6 +194,8 @@ def test_the_command(config, data, out, capsys):
     report = json.loads(said("precompute.version=two", "--rank=1", "--world-size=2", "--dry-run", "--json"))
     assert (report["todo"], report["superseded"], report["rank"]) == ({"other version": 10}, 10, 1)
     assert "Pruned 10 superseded results." in said("precompute.version=two", "--prune")
+    assert "Pruned 10" in said("--prune-only") and not stored(out)
+    assert "computed 10" in said("--accept-changes", "--accept-removals")
     assert_holds(out, doubled(data))
     assert main(["check", config, "--num-workers=0"]) == 0
     for words, message in [

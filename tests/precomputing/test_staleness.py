@@ -58,6 +58,8 @@ FUNCTIONS = {
     "default": (lambda n: defined(f"def f(x, by={n}): return x * by"), "defaults"),
     "decorated": (lambda n: defined(f"@torch.no_grad()\ndef f(x): return x * {n}"), "its code"),
     "cached": (lambda n: functools.cache(defined(f"def f(x): return x * {n}")), "its code"),
+    "keyword": (lambda n: defined(f"def f(x): return torch.tensor(x).clamp({'min' if n == 2 else 'max'}=2)"), "code"),
+    "large tensor": (lambda n: defined("def f(x): return x * T[0, 0]", T=torch.full((99, 99), n).bfloat16().T), r"\.T"),
     "closure": (lambda n: lambda x: x * n, r"\.n"),
     "option": (lambda n: defined("def f(x): return x * args.by", args=Namespace(by=n)), r"args\.by"),
     "large dict": (lambda n: defined("def f(x): return T[x]", T=dict.fromkeys(range(999), 1) | {3: n}), r"\.T"),
@@ -192,6 +194,9 @@ def test_a_further_file_is_recorded_with_the_one_sample_that_opened_it(kind, wor
     if kind == "parquet":
         root = Path(shutil.move(root, tmp_path / "moved"))
         assert update().todo == {}
+    for ending in ("png", "txt"):
+        (root / f"0.{ending}").unlink()
+    assert update(dry_run=True).todo == {"changed": 1}
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -53,6 +54,12 @@ def test_a_cache_gives_the_batches_of_the_live_pipe(tmp_path):
     assert not lp.check(cached, num_workers=0).problems
 
 
+def test_check_examines_every_cached_variant(out):
+    strict(rows().variants({"by": [1.0, 1e6]}).select("by"), lambda batch: {"z": batch["by"]}, out)
+    problems = lp.check(lp.recipes.precomputed(out, dtype={"z": "float16"}), num_workers=0).problems
+    assert {(problem.key, problem.kind) for problem in problems} == {(key, "not_finite") for key in "012"}
+
+
 def test_only_new_variants_are_encoded_and_prune_keeps_the_current_ones(out):
     def update(captions, **options):
         pipe = rows(captions).variants("captions", to="caption").select("caption")
@@ -85,6 +92,30 @@ def test_draws_are_picked_together_only_if_a_stage_is_shared(shared, tmp_path):
     strict(pipe.map(noisy, "x", name=None if shared else "other").select("x"), same("b"), tmp_path / "b")
     pairs = {(x["a"].item(), x["b"].item()) for x in visits(lp.precomputed_rows([tmp_path / "a", tmp_path / "b"]))}
     assert len(pairs) == (2 if shared else 4) and all(a == b for a, b in pairs) == shared
+
+
+@pytest.mark.parametrize(("count", "seed"), [(1, 0), (3, 0), (2, 1)])
+def test_outputs_must_agree_about_the_draws_of_a_shared_stage(count, seed, tmp_path):
+    strict(rows().variants(2).map(noisy, "x").select("x"), same("a"), tmp_path / "a")
+    strict(rows().variants(count).map(noisy, "x").select("x"), same("b"), tmp_path / "b", seed=seed)
+    with pytest.raises(lp.RecipeError, match=r"map\(noisy\).*may_differ"):
+        read([tmp_path / "a", tmp_path / "b"])
+    assert len(read([tmp_path / "a", tmp_path / "b"], may_differ="__draws__")) == 3
+
+
+def test_a_run_on_variants_resumes_from_a_shared_table_in_workers(out, monkeypatch):
+    def loader():
+        pipe = lp.recipes.precomputed(out, columns="caption").filter({"id": [0, 2]}).dropout("text", 0.3, constant="no")
+        return lp.Loader(pipe.shuffle(), num_workers=1)
+
+    monkeypatch.setattr("latentpipes.plan.table_cache.LARGE", 0)
+    pipe = rows().variants("captions", to="caption").select("caption")
+    strict(pipe, embed, out, constants={"no": {"caption": "no"}})
+    batches = (first := loader()).forever()
+    next(batches)
+    (second := loader()).load_state_dict(first.state_dict())
+    assert_same(list(islice(second.forever(), 20)), rest := list(islice(batches, 20)))
+    assert {batch["caption"][0] for batch in rest} == {*CAPTIONS[0], *CAPTIONS[2]}
 
 
 def test_outputs_must_agree_about_a_variants_column(tmp_path):
@@ -233,6 +264,30 @@ def test_numbers_nested_dicts_and_none_come_back(size, out):
     assert_same(read(out, keys=["audio", "score"])["3"], {name: result(3)[name] for name in ("audio", "score")})
 
 
+def test_a_kept_field_keeps_its_padding_and_may_be_nan(out):
+    table = lp.from_table({"x": [1.0, 2.0], "tokens": [[1], [2, 3]], "score": [float("nan"), 1.0]})
+    strict(table.batch(2).collate({"tokens": "pad"}), lambda batch: batch, out, keep=["tokens", "score"])
+    batch = lp.Loader(lp.recipes.precomputed(out).batch(2)).peek()
+    assert (
+        batch["tokens"].tolist() == [[1, 0], [2, 3]] and batch["tokens_mask"].sum() == 3 and batch["score"][0].isnan()
+    )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "pad", "padded"),
+    [
+        ([(8, 5), (8, 7)], None, [(2, 8, 7)]),
+        ([(5, 8), (7, 8)], None, [(2, 7, 8)]),
+        ([(1, 5), (2, 7)], None, [(1, 1, 5), (1, 2, 7)]),
+        ([(2, 5, 3), (2, 7, 3)], "z", [(2, 2, 7, 3)]),
+        ([(8, 5), (8, 7)], {"z": 0}, [(1, 8, 5), (1, 8, 7)]),
+    ],
+)
+def test_lists_are_padded_along_the_dimension_that_varies(shapes, pad, padded, out):
+    strict(lp.from_table({"n": [0, 1]}), lambda batch: {"z": [torch.ones(shapes[n]) for n in batch["n"]]}, out)
+    assert sorted(x["z"].shape for x in lp.Loader(lp.recipes.precomputed(out, pad=pad).batch(2))) == padded
+
+
 def test_paths_can_be_loaded_and_weights_hold_after_caching(tmp_path, out):
     for name in "ab":
         (tmp_path / name).mkdir()
@@ -242,4 +297,5 @@ def test_paths_can_be_loaded_and_weights_hold_after_caching(tmp_path, out):
         strict(pipe.select("x"), same("z"), folder)
         cached = lp.recipes.precomputed(folder, columns="file").load_file("file")
         assert sorted(batch["file"][0] for batch in lp.Loader(cached)) == list(texts)
+        assert not lp.check(lp.recipes.precomputed(folder), num_workers=0).problems
     assert len(lp.recipes.precomputed(out, weights=False)) == len(lp.recipes.precomputed(out).weight("x")) == 1

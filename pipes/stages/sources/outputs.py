@@ -1,5 +1,6 @@
 """Aligns the samples and results of several precomputed folders, and checks that they belong together."""
 
+import json
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import combinations
@@ -16,6 +17,8 @@ from ...stored import precomputed as layout
 from ...stored.precomputed import AXIS_INDEX, AXIS_VALUE, FINGERPRINT, OUTDATED, PrecomputedFolder, places_in
 from ...stored.result_fields import FieldPath, Form, decode_forms, top_names
 from ...stored.sample_list import ListMetadata, axis_indices, first_variants
+
+_DRAWS = "__draws__"  # in `may_differ`, it stands for the draws of random stages
 
 
 class Output:
@@ -78,7 +81,7 @@ class ChosenSamples:
         return samples.select([name for name in samples.column_names if name not in ours]).take(self._firsts)
 
     def indices(self, axis: str) -> Ints:
-        return axis_indices(self.output.samples, axis).take(self.rows)
+        return np.asarray(axis_indices(self.output.samples, axis)[self.rows], np.int64)
 
     def values(self, axis: str) -> pa.Array:
         return self.output.samples[AXIS_VALUE.format(axis)].take(self.rows).combine_chunks().fill_null("null")
@@ -98,7 +101,14 @@ def pick_names(outputs: Sequence[ChosenSamples], may_differ: Collection[str]) ->
     """
     sharing = list(range(len(outputs)))  # the first output that each one shares its draws with
     for (a, first), (b, second) in combinations(enumerate(outputs), 2):
-        if {*first.output.metadata.draws} & {*second.output.metadata.draws}:
+        ours, theirs = first.output.metadata.draws, second.output.metadata.draws
+        for stage in ours.keys() & theirs.keys() if _DRAWS not in may_differ else ():
+            if ours[stage] and theirs[stage] and ours[stage] != theirs[stage]:
+                raise RecipeError(
+                    f"{first.output.folder} and {second.output.folder} both have draws of {json.loads(stage)[1]}, but "
+                    f"their seed and variants are {ours[stage]} and {theirs[stage]}, so their results would not match. "
+                    f"Precompute both with the same ones. If they need not match, pass may_differ=[{_DRAWS!r}]."
+                )
             low, high = sorted([sharing[a], sharing[b]])
             sharing = [low if number == high else number for number in sharing]
 

@@ -1,7 +1,7 @@
 """Defines the source that reads the output of `precompute`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -16,16 +16,17 @@ from ...core.names import matching
 from ...core.optional import as_optional
 from ...core.stage import Fields, RowsStage, Source
 from ...core.table import CLASS, GROUP, KEY, NAME, POSITION, RECORD, TEXT, WEIGHT, Table
-from ...errors import RecipeError, SampleError, warn
+from ...errors import SampleError, warn
 from ...messages import format_count, format_list, suggest
 from ...order.hashing import Ints
 from ...storage import paths
 from ...stored import precomputed as layout
-from ...stored.precomputed import AXIS_INDEX, AXIS_VALUE, SHAPE, PrecomputedFolder
-from ...stored.result_fields import FieldPath, Form, Forms, flat_name, top_names
-from ..load.results import GROUP_BITS, LoadResults, ResultColumns, ResultSchema
+from ...stored.precomputed import PrecomputedFolder
+from ...stored.result_fields import Forms, top_names
+from ..load.results import LoadResults, ResultColumns, ResultSchema
 from ..table.weight import as_inherited
 from .outputs import ChosenSamples, Output, pick_names, require_agreement
+from .result_columns import Pad, locate_results, names_of, pad_patterns
 
 SHAPES = "shapes"
 _MAX_FAILED, _MAX_FAILED_SHARE = 10, 0.01  # more bad samples than both of these must be excluded explicitly
@@ -59,7 +60,7 @@ class PrecomputedRows(Source):
     _: KW_ONLY
     keys: Fields = "*"
     columns: Fields = ()
-    pad: Fields | Mapping[str, int] | None = None
+    pad: Pad = None
     missing: Missing = "error"
     version: str | Sequence[str | None] | None = None
     may_differ: Fields = ()
@@ -92,12 +93,18 @@ class PrecomputedRows(Source):
         names = pick_names(chosen, as_list(self.may_differ))
         require_agreement(chosen, names, as_list(self.may_differ))
         table = self._input_table(chosen)
-        schemas, labels = [], list[pa.Array]()
-        for number, samples in enumerate(chosen):
-            table, pads, required = self._with_results(table, samples, number, forms[number], labels)
-            schemas.append(ResultSchema(list(forms[number]), required, pads, names[number], []))
-        shapes = pc.binary_join_element_wise(*labels, ",") if labels else pa.repeat("", len(table))
-        table = table.with_column(SHAPES, shapes.dictionary_encode())
+        located = [locate_results(samples, number, forms[number], self.pad) for number, samples in enumerate(chosen)]
+        columns = {name: column for results in located for name, column in results.columns.items()}
+        labels = [label for results in located for label in results.labels]
+        columns[SHAPES] = pc.binary_join_element_wise(*labels, ",").dictionary_encode()
+        for name, column in columns.items():
+            table = table.with_column(name, column)
+        shards = {ResultColumns.of(number).shard: folder.root for number, folder in enumerate(folders)}
+        table = replace(table, roots={**shards, **table.roots})
+        schemas = [
+            ResultSchema(list(x), y.required, y.pads, axes, [])
+            for x, y, axes in zip(forms, located, names, strict=True)
+        ]
         constants: dict[str, list[Any]] = {}
         for name, location in (item for output in outputs for item in output.constants().items()):
             constants.setdefault(name, []).append(location)
@@ -122,67 +129,11 @@ class PrecomputedRows(Source):
             {name: known[fact] for name, known in facts.items() if known and known[fact] is not None}
             for fact in ("root", "format", "rows")
         )
-        shards = {ResultColumns.of(number).shard: samples.output.folder.root for number, samples in enumerate(chosen)}
         data, origin = pa.table(columns).combine_chunks(), chosen[0].output.folder.root
-        table = Table(data, origin, shards | roots, row_columns=row_columns, formats=formats)
+        table = Table(data, origin, roots, row_columns=row_columns, formats=formats)
         for name in (name for name, known in facts.items() if known and known["optional"]):
             table = as_optional(table, name)
         return as_inherited(table)
-
-    def _with_results(
-        self, table: Table, samples: ChosenSamples, number: int, forms: Forms, labels: list[pa.Array]
-    ) -> tuple[Table, dict[str, int], list[str]]:
-        """Add the places and shapes of one folder's results, and append each field's part of `shapes` to `labels`.
-
-        Return the dimension of each padded field too, and the fields that are a tensor in every result.
-        """
-        results, found, firsts = samples.output.folder.results, samples.output.found[samples.rows], samples.offsets[:-1]
-        stored, names = results.rows.drop_columns([KEY, layout.FINGERPRINT]).take(found), ResultColumns.of(number)
-        shards = pa.array([f"{layout.SHARDS}/{name}.safetensors" for name in results.names], TEXT)
-        groups = stored[layout.GROUP].to_numpy().astype(np.int64)
-        cells = {
-            names.shard: pa.DictionaryArray.from_arrays(results.shards[found].astype(np.int32), shards),
-            names.place: pa.array(groups << GROUP_BITS | stored[layout.ROW].to_numpy()),
-        }
-        values: list[dict[str, Any]] = []
-        if "value" in forms.values():
-            cells[names.values] = results.texts(layout.VALUES, found)
-            values = [json.loads(text or "{}") for text in cells[names.values].to_pylist()]
-        columns, pads, required = {name: column.take(firsts) for name, column in cells.items()}, {}, []
-        for path, form in forms.items():
-            name = flat_name(path)
-            if form in ("value", "none"):  # a batch cannot mix these with None
-                label = pa.array(["" if name in x else "none" for x in values] or ["none"] * len(found), pa.string())
-            else:
-                shapes = stored[name + SHAPE].combine_chunks()
-                texts = pc.binary_join(shapes.cast(pa.list_(pa.string())), "x").fill_null("none").dictionary_encode()
-                distinct = [text.split("x") for text in texts.dictionary.to_pylist()]
-                dim, longest = self._pad_dim(path, form, [x for x in distinct if x != ["none"]]), firsts
-                if dim is not None:
-                    pads[name] = dim
-                    lengths = np.array([int(x[dim]) if x[dim:] and x[dim].isdecimal() else 0 for x in distinct])
-                    longest = np.lexsort([-lengths[texts.indices], samples.owners])[firsts] if samples.axes else firsts
-                    distinct = [x if x == ["none"] else x[:dim] + x[dim + 1 :] for x in distinct]
-                label = pa.array(map("x".join, distinct), pa.string()).take(texts.indices)
-                columns[name + SHAPE] = shapes.take(longest)
-                required += [] if shapes.null_count else [name]
-            labels.append(label.take(firsts))
-            if samples.axes and (row := pc.index(pc.equal(label, labels[-1].take(samples.owners)), False).as_py()) >= 0:
-                raise RecipeError(
-                    f"{samples.output.folder}: the variants of {table.key(samples.owners[row])} differ in the shape of "
-                    f"{name!r}, and must share a bucket. Name it in `pad`, or make samples of them with explode."
-                )
-        if samples.axes:
-            cells[names.shard] = cells[names.shard].dictionary_decode()
-            for axis in samples.axes:
-                cells[AXIS_INDEX.format(axis)] = pa.array(samples.indices(axis), pa.int32())
-                cells[AXIS_VALUE.format(axis)] = samples.values(axis)
-            records = pa.StructArray.from_arrays(list(cells.values()), list(cells))
-            columns[names.variants] = pa.LargeListArray.from_arrays(samples.offsets, records)
-        roots = table.roots
-        for name, column in columns.items():
-            table = table.with_column(name, column)
-        return replace(table, roots=roots), pads, required
 
     def _with_schemas(self, table: Table, schemas: Sequence[ResultSchema], results: Sequence[str]) -> Table:
         """Decide which columns a sample gets, and tell each folder's load stage what to read."""
@@ -205,34 +156,18 @@ class PrecomputedRows(Source):
     def _chosen_fields(self, outputs: Sequence[Output]) -> list[Forms]:
         """Return the fields to read from each folder, with their forms."""
         stored = [output.forms() for output in outputs]
-        every = list(dict.fromkeys(name for forms in stored for path in forms for name in _names_of(path)))
-        for name in (*as_list(self.keys), *self._pad_patterns()):
+        every = list(dict.fromkeys(name for forms in stored for path in forms for name in names_of(path)))
+        for name in (*as_list(self.keys), *pad_patterns(self.pad)):
             self.require(matching(name, every), f"there is no result {name!r}. {suggest(name, every)[:-1]}")
         self.require(as_list(self.keys), "keys must name a result")
         wanted = {name for pattern in as_list(self.keys) for name in matching(pattern, every)}
-        chosen: list[Forms] = [{x: form for x, form in forms.items() if wanted & {*_names_of(x)}} for forms in stored]
+        chosen: list[Forms] = [{x: form for x, form in forms.items() if wanted & {*names_of(x)}} for forms in stored]
         tops = [name for forms in chosen for name in top_names(forms)]
         duplicated = sorted({name for name in tops if tops.count(name) > 1})
         self.require(
             not duplicated, f"several folders have the result {format_list(duplicated)}. To combine datasets, use mix"
         )
         return chosen
-
-    def _pad_patterns(self) -> list[str]:
-        return list(self.pad) if isinstance(self.pad, Mapping) else as_list(self.pad)
-
-    def _pad_dim(self, path: FieldPath, form: Form, shapes: Sequence[Sequence[str]]) -> int | None:
-        """Return the dimension along which a field with these distinct `shapes` is padded, if it is."""
-        varying = [dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
-        rank = max((len(shape) for shape in shapes if shape != [""]), default=0)
-        if self.pad is None:
-            return max(varying, default=0) if form == "list" and rank in (1, 2) and len(varying) < 2 else None
-        for pattern in (pattern for pattern in self._pad_patterns() if matching(pattern, _names_of(path))):
-            if isinstance(self.pad, Mapping):
-                self.require(-rank <= self.pad[pattern] < rank, f"{flat_name(path)!r} has {rank} dimensions")
-                return self.pad[pattern] % rank
-            return varying[0] if len(varying) == 1 else 0
-        return None
 
     def _complete_rows(self, table: Table, outputs: Sequence[Output], context: TableContext) -> Ints:
         """Return the rows that have a result in every folder, and warn or raise for the others."""
@@ -267,8 +202,3 @@ class PrecomputedRows(Source):
                 context.reject(errors, f"of {len(table):,} samples have no {what}")
                 table = table.mark_dropped(mask)
         return np.flatnonzero(~table.drop_mask())
-
-
-def _names_of(path: FieldPath) -> list[str]:
-    """Return the dotted names of a field and of the dicts around it."""
-    return [flat_name(path[: length + 1]) for length in range(len(path))]

@@ -59,7 +59,7 @@ class _Examination:
         self.rows, self.settings, self.memory = rows, settings, memory
         self.found, self.provenance = SampleFindings(), Provenance()
         self.bounds: dict[int, float] = {}
-        self.column_of: dict[object, str] = {rows[name][0]: name for name in rows.table.roots}
+        self.column_of: dict[object, str] = {rows[x][0]: x for x in rows.table.roots if x in rows.columns}
         self.check = rows.check = CheckRun(headers_only=settings.quick)
         self.intact = True  # after a stage has failed or was skipped, only the sample's other files are loaded
 

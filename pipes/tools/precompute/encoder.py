@@ -52,10 +52,13 @@ class Encoder:
         self, batch: Any, entries: Sequence[Mapping[str, str | None]], kept: Mapping[str, list[Any]]
     ) -> tuple[list[ResultGroup], dict[int, SampleError]]:
         """Return the finite results, and the errors of the other samples by their index in the batch."""
+        padded = set()
         if kept and isinstance(batch, Mapping):
+            padded = {(name,) for name in kept if f"{name}_mask" in batch.keys() - kept.keys()}
             batch = {name: x for name, x in batch.items() if not {name, name.removesuffix("_mask")} & kept.keys()}
         tracked = _TrackedBatch(batch) if self._is_first and type(batch) is dict else None
         fields = self._fields(batch if tracked is None else tracked, entries, kept)
+        fields = [field._replace(form="list") if field.path in padded else field for field in fields]
         self._is_first = False
         if tracked is not None and (unread := [x for x in batch if x not in tracked.read and not x.endswith("_mask")]):
             warn(

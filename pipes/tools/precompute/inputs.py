@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.collation import Collation
-from ...core.stage import AnyPipe, DeviceStage, RowsStage, VariantsStage
-from ...core.table import CHUNK, CLASS, TEXT, WEIGHT
-from ...core.variants import all_variants
+from ...core.stage import AnyPipe, DeviceStage, RowsStage
+from ...core.table import CLASS, WEIGHT
 from ...errors import RecipeError, SampleError
 from ...order.hashing import Ints
 from ...plan import Plan
@@ -20,7 +19,7 @@ from ...plan.chain import Chain
 from ...plan.sources import PlannedSource, PlannedStage
 from ...stored import precomputed_0_2
 from ...stored.fingerprints import Fingerprinter, extended, settings_digest, source_settings
-from ...stored.precomputed import AXIS_INDEX, AXIS_VALUE, FINGERPRINT, PrecomputedFolder
+from ...stored.precomputed import AXIS_INDEX, FINGERPRINT, PrecomputedFolder
 from ...stored.report import Problem, format_problems
 from ...stored.rules import RULES
 from ...stored.sample_list import ListMetadata, join_sources, listed_columns, path_columns
@@ -28,6 +27,7 @@ from ...stored.settings import settings_of
 from ..check.tables import already_excluded, checked_plan
 from .dependencies import Dependencies, find_dependencies, users_object
 from .signature import take_signature
+from .variants import with_variants
 
 FROZEN_DRAWS = (
     "precompute would store one draw for each sample, and every epoch would repeat it. {}Put variants(n) before it to "
@@ -131,7 +131,7 @@ def read_inputs(
         columns = (
             listed_columns(table, prefixes[number], path_facts) | _weights(plan, number) | {FINGERPRINT: fingerprints}
         )
-        rows, columns = _with_variants(source, used, columns, seed)
+        rows, columns = with_variants(source, used, columns, seed)
         parts.append(columns)
         owners.append(rows + sum(len(earlier.table) for earlier in plan.sources[:number]))
     if not parts:
@@ -154,7 +154,7 @@ def read_inputs(
         sorted(unreadable - keys_of(excluded)),
         path_facts,
         sorted({x.name for used in all_used for x in used.axes if AXIS_INDEX.format(x.name) in samples.column_names}),
-        sorted({json.dumps(used.stages[number].noise_key) for used in all_used for number in used.drawing}),
+        {key: draws for source in filter(None, given) for key, draws in _drawing_stages(source, seed).items()},
         {name: extended(version, "constant", settings_of(value)) for name, value in (constants or {}).items()},
     )
     return Inputs(plan, given, samples, np.concatenate(owners), metadata, functions, problems, excluded)
@@ -183,6 +183,12 @@ def _draw_counts(source: PlannedSource) -> dict[str, int]:
     return {x.name: int(counts[x.name][0]) for planned in source.stages for x in planned.axes if x.is_draws}
 
 
+def _drawing_stages(given: InputSource, seed: int) -> dict[str, Any]:
+    """Return the seed and counts of each stage's draws by its noise key, or None if it is not declared random."""
+    stages, draws = [given.used.stages[x] for x in sorted(given.used.drawing)], [seed, *given.draw_axes.values()]
+    return {json.dumps(planned.noise_key): draws if planned.stage.is_random() else None for planned in stages}
+
+
 def _users_objects(used: Dependencies) -> dict[str, Any]:
     """Return the functions, datasets and stages of the user's that decide the encoder's input, by their labels."""
     return {
@@ -190,43 +196,6 @@ def _users_objects(used: Dependencies) -> dict[str, Any]:
         for stage, _, _, occurrence in used.stages.values()
         if (found := users_object(stage)) is not None
     }
-
-
-def _with_variants(
-    source: PlannedSource, used: Dependencies, columns: dict[str, Any], seed: int
-) -> tuple[Ints, dict[str, Any]]:
-    """Give the list's `columns` a row for each variant. Return the table's row for each of them too."""
-    rows = np.arange(len(source.table))
-    stages = {
-        axis.name: planned.stage
-        for planned in source.stages
-        for axis in planned.axes
-        if axis in used.axes and isinstance(planned.stage, VariantsStage)
-    }
-    counts = {name: stages[name].counts(name, source.table, rows) for name in sorted(stages)}
-    named = [name for name in counts if name in stages[name].declare().writes]
-    if not (counts := {name: count for name, count in counts.items() if name in named or count.max() > 1}):
-        return rows, columns
-    rows, indices = all_variants(counts, len(rows))
-    columns, fingerprints = {name: column.take(rows) for name, column in columns.items()}, []
-    values: dict[str, list[str]] = {name: [] for name in counts}
-    for start in range(0, len(rows), CHUNK):
-        part = slice(start, start + CHUNK)
-        for name, found in values.items():
-            items = stages[name].values(name, source.table, rows[part], indices[name][part])
-            found += (json.dumps(settings_of(item), sort_keys=True) for item in items)
-        keys, numbers = source.table.keys(rows[part]), {name: x[part].tolist() for name, x in indices.items()}
-        for place, fingerprint in enumerate(columns[FINGERPRINT][part].to_pylist()):
-            # The first draw adds nothing, so it is the result that release 0.2 stored.
-            details: list[Any] = [[name, values[name][start + place]] for name in named]
-            if used.needs_indices and (later := {name: x[place] for name, x in numbers.items() if x[place]}):
-                details += [later, keys[place], seed]
-            fingerprints.append(extended(fingerprint, *details) if details else fingerprint)
-    columns[FINGERPRINT] = pa.array(fingerprints, TEXT)
-    for name in counts:
-        columns[AXIS_INDEX.format(name)] = pa.array(indices[name], pa.int32())
-        columns[AXIS_VALUE.format(name)] = pa.array(values[name], TEXT)
-    return rows, columns
 
 
 def _source_names(chain: Chain) -> list[str]:

@@ -20,6 +20,7 @@ class ResultField(NamedTuple):
     path: FieldPath
     form: Form
     values: Any  # a tensor with the batch first, or a list with an item or None for each sample
+    is_kept: bool = False
 
 
 def result_fields(value: Any, path: FieldPath, count: int, is_kept: bool = False) -> Iterator[ResultField]:
@@ -43,7 +44,7 @@ def result_fields(value: Any, path: FieldPath, count: int, is_kept: bool = False
             raise RecipeError(f"{name!r} has {len(value)} tensors, for a batch of {count}. Put the batch first")
         present = [item for item in value if item is not None]
         if all(isinstance(item, (int, float, str) if is_kept else (int, float)) for item in present):
-            yield ResultField(path, "value" if present else "none", list(value))
+            yield ResultField(path, "value" if present else "none", list(value), is_kept)
             return
         if all(isinstance(item, Mapping) for item in present):
             keys = dict.fromkeys(key for item in present for key in item)
@@ -79,7 +80,8 @@ def result_groups(
         values = {name: item for name, item in items.items() if not isinstance(item, torch.Tensor)}
         try:
             for name in (name for name, x in values.items() if isinstance(x, float) and not math.isfinite(x)):
-                raise SampleError(f"its result {name!r} is {values[name]}. Give None instead.", kind="not_finite")
+                if not by_name[name].is_kept:
+                    raise SampleError(f"its result {name!r} is {values[name]}. Give None instead.", kind="not_finite")
             tensors = _finite({name: item[None] for name, item in items.items() if name not in values})
             good.append(ResultGroup([{**entry, VALUES: json.dumps(values) if values else None}], tensors, forms))
         except SampleError as error:

@@ -8,6 +8,7 @@ import dataclasses
 import dis
 import hashlib
 import json
+import math
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
+from numbers import Number
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -25,7 +27,7 @@ import torch
 
 from ...formats.signature import installed_version
 
-_PLAIN = (type(None), int, float, complex, str, bytes, os.PathLike, range, Enum, re.Pattern, torch.dtype, np.generic)
+_PLAIN = (type(None), Number, str, bytes, os.PathLike, range, slice, Enum, re.Pattern, torch.dtype, np.generic)
 _PLACEMENT = re.compile(r"(?i).*[.\[']_*((local_|global_)?rank|world_size|num_workers|(device|gpu)(_id)?)('\])?")
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _MODULE_INTERNALS = set(vars(torch.nn.Module()))
@@ -143,9 +145,12 @@ class _Walk:
             return
         if not (callable(value) or is_dataset):
             if is_users or isinstance(value, Namespace | SimpleNamespace):
-                self._namespaces.append((name, {**vars(kind), **attributes} if is_users else attributes))
+                bases = [base for base in reversed(kind.__mro__) if _is_users(base.__module__, False)]
+                self._namespaces.append((name, {x: y for base in bases for x, y in vars(base).items()} | attributes))
             return
         yield from self._class(name, kind, self._is_root(value))
+        if isinstance(value, np.ufunc):
+            self._record(name, value.__name__)
         if is_dataset:
             with suppress(Exception):
                 self._record(f"{name} (its length)", len(value))
@@ -180,12 +185,13 @@ def _is_setting(key: str, value: Any) -> bool:
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
     """Yield the operations of `code` and of the functions in it, without line numbers, docstrings and local names."""
     for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            yield from _instructions(step.argval)
+        argument = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+        if isinstance(argument, CodeType):
+            yield from _instructions(argument)
         elif step.opcode in dis.haslocal:
             yield step.opname, step.arg
         else:
-            yield step.opname, _plain(step.argval) if isinstance(step.argval, frozenset) else step.argval
+            yield step.opname, _plain(argument) if isinstance(argument, frozenset) else argument
 
 
 def _plain(value: Any) -> Any:
@@ -194,12 +200,13 @@ def _plain(value: Any) -> Any:
         return sorted(repr(item) for item in value if isinstance(item, (*_PLAIN, tuple)))
     if isinstance(value, torch.Tensor | np.ndarray):
         with suppress(Exception):  # one without values, such as on the meta device
-            count = int(np.prod(value.shape))
-            places = (
-                np.arange(min(count, _TENSOR_SAMPLES)) * max(count - 1, 0) // max(min(count, _TENSOR_SAMPLES) - 1, 1)
-            )
-            flat = value.detach().reshape(-1) if isinstance(value, torch.Tensor) else value.flat
-            return [str(value.dtype), list(value.shape), flat[places].tolist() if value.dtype != object else None]
+            shape = tuple(value.shape)
+            count = math.prod(shape)
+            if count > _TENSOR_SAMPLES:
+                value = value[
+                    np.unravel_index(np.arange(_TENSOR_SAMPLES) * (count - 1) // (_TENSOR_SAMPLES - 1), shape)
+                ]
+            return [str(value.dtype), shape, list(map(_plain, value.reshape(-1).tolist()))]
         return None
     if isinstance(value, str) and _DEVICE.fullmatch(value):
         return None

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ...core.table import KEY, TEXT
 from ...loader.ranks import World
 from ...order.hashing import Ints
-from ...storage import paths
+from ...storage import Storage, paths
 from ...stored.fingerprints import version_of
 from ...stored.precomputed import FILES, FINGERPRINT, OUTDATED, PrecomputedFolder, places_in
 from ...stored.precomputed_0_2 import comparable_keys
@@ -59,13 +59,19 @@ def with_outdated(inputs: Inputs, folder: PrecomputedFolder) -> Inputs:
         if given and len(part := rows[sources == number]):
             files = [json.loads(text) for text in recorded.take(part).to_pylist()]
             names, storage = list({name for versions in files for name in versions}), given.used.source.storage
-            found = storage.each(partial(version_of, storage), [paths.join(given.base, name) for name in names])
+            found = storage.each(partial(_version_now, storage), [paths.join(given.base, name) for name in names])
             now = dict(zip(names, found, strict=True))
-            is_outdated[part] = [not versions.items() <= now.items() for versions in files]
+            is_outdated[part] = [any(now[x] not in (None, old) for x, old in versions.items()) for versions in files]
     if not is_outdated.any():
         return inputs
     marks = recorded.take(pa.array(np.arange(len(recorded)), mask=~is_outdated))
     return replace(inputs, samples=inputs.samples.append_column(OUTDATED, marks))
+
+
+def _version_now(storage: Storage, path: str) -> str | None:
+    """Return None if even the file's folder is absent, as another machine's cache of models is."""
+    version = version_of(storage, path)
+    return version if version or storage.is_folder(paths.parent(path)) else None
 
 
 def survey(inputs: Inputs, folder: PrecomputedFolder, is_listed: bool, world: World) -> Survey:
