@@ -17,6 +17,7 @@ PARTS = (
     "scale",
     "remote",
     "check",
+    "clips",
     "columns",
     "inspecting",
     "accounting",

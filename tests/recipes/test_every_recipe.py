@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::latentpipes.PipeWarning")
 SMALL = {
     "image_caption": {"resolution": 32, "bucket_step": 8},
     "video_caption": {"num_frames": 2, "resolution": 16},
-    "audio_caption": {"seconds": 0.6},
+    "audio_caption": {"seconds": 0.6, "random_start": False},
 }
 MAIN = {  # the first floating-point field, where it is not `latents`
     "audio_caption": "audio",

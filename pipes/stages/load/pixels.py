@@ -13,7 +13,6 @@ from ...core.stage import Declaration, Fields, RowsStage
 from ...errors import SampleError
 from ...formats.image import Channels, image_size, read_image
 from ...formats.pixels import ResizeSpec, resize, to_rgb
-from ...storage import File
 from ...tensors.computed import Constant
 from ...tensors.lazy import Tensorlike
 from .framing import (
@@ -149,68 +148,7 @@ class Flip(RowsStage):
 
 
 @dataclass(frozen=True)
-class DecodeStage(Framed):
-    """The base class of the stages that decode a file to pixels."""
-
-    field: str
-    _: KW_ONLY
-    to: str | None = None
-    size: SizeOrColumns | None = None
-    mode: ResizeMode = "cover"
-    crop: Crop = "center"
-    flip: float | str = 0.0
-    to_range: tuple[float, float] | None = None
-    report: ReportFields = None
-    background: str | Sequence[int] | None = "white"
-    icc: bool = True
-    tone_map: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        to_rgb(self.background)
-
-    def declare(self) -> Declaration:
-        return Declaration(
-            [self.field, *self.framing_columns()], [self.to or self.field, *self.report_fields()], loads=True
-        )
-
-    def noise_key(self) -> Sequence[str]:
-        return [self.stage_name(), self.to or self.field]
-
-    def decode_args(self, rows: Rows) -> Sequence[Any]:
-        """Return the extra argument that `decode` needs for each sample."""
-        return [None] * len(rows)
-
-    def decode(self, file: File, fit: ResizeSpec | None, args: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
-        """Return the pixels and, if there is a `report`, its items such as `original_size`.
-
-        With `blank`, read only the header and return blank pixels of the right shape.
-        """
-        raise NotImplementedError
-
-    @skips_absent_files
-    def run(self, rows: Rows) -> None:
-        blank = rows.check is not None and rows.check.headers_only
-
-        def load_one(sample: tuple[Any, Framing, Any]) -> tuple[Tensorlike, FramingReport]:
-            source, framing, args = sample
-            pixels, report = self.decode(rows.open(self.field, source, whole=not blank), framing.fit, args, blank)
-            if framing.flipped and isinstance(pixels, torch.Tensor):
-                pixels = pixels.flip(-1)
-            return pixels, report | framing.describe(report["original_size"], pixels) if self.report else {}
-
-        samples = list(zip(rows[self.field], self.framings(rows), self.decode_args(rows), strict=True))
-        values, reports = zip(*rows.storage.each(load_one, samples), strict=True)
-        rows[self.to or self.field] = list(self.scale_to_range(self.field, values))
-        self.write_report(rows, reports)
-
-
-def blank_pixels(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None, channels: int = 3) -> Constant:
-    return Constant(0, (*leading, channels, *(fit.target(*size) if fit else size)), torch.uint8)
-
-
-@dataclass(frozen=True)
-class LoadImage(DecodeStage):
+class LoadImage(Framed):
     """Decode an image as a viewer shows it, as uint8 [3, H, W], and bring it to a size.
 
         pipe.load_image("path", to="image", size=512, crop="random", to_range=(-1, 1))
@@ -229,15 +167,53 @@ class LoadImage(DecodeStage):
             is None. To crop and flip a mask with its image, load both without a size, and give both to one `resize`.
     """
 
+    field: str
     _: KW_ONLY
+    to: str | None = None
+    size: SizeOrColumns | None = None
+    mode: ResizeMode = "cover"
+    crop: Crop = "center"
+    flip: float | str = 0.0
+    to_range: tuple[float, float] | None = None
+    report: ReportFields = None
+    background: str | Sequence[int] | None = "white"
+    icc: bool = True
+    tone_map: bool = True
     channels: Channels = "RGB"
 
-    def decode(self, file: File, fit: ResizeSpec | None, args: Any, blank: bool) -> tuple[Tensorlike, FramingReport]:
-        if blank:
-            size = image_size(file)
-            return blank_pixels((), size, fit, len(self.channels)), {"original_size": size}
-        background = to_rgb(self.background)
-        pixels = read_image(
-            file, fit, icc=self.icc, tone_map=self.tone_map, background=background, channels=self.channels
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        to_rgb(self.background)
+
+    def declare(self) -> Declaration:
+        return Declaration(
+            [self.field, *self.framing_columns()], [self.to or self.field, *self.report_fields()], loads=True
         )
-        return pixels, {"original_size": image_size(file)} if self.report else {}
+
+    def noise_key(self) -> Sequence[str]:
+        return [self.stage_name(), self.to or self.field]
+
+    @skips_absent_files
+    def run(self, rows: Rows) -> None:
+        blank = rows.check is not None and rows.check.headers_only
+        colours: dict[str, Any] = {"icc": self.icc, "tone_map": self.tone_map, "background": to_rgb(self.background)}
+
+        def load_one(sample: tuple[Any, Framing]) -> tuple[Tensorlike, FramingReport]:
+            source, framing = sample
+            file = rows.open(self.field, source, whole=not blank)
+            pixels: Tensorlike
+            if blank:
+                pixels = blank_pixels((), image_size(file), framing.fit, len(self.channels))
+            else:
+                pixels = read_image(file, framing.fit, channels=self.channels, **colours)
+                pixels = pixels.flip(-1) if framing.flipped else pixels
+            return pixels, framing.describe(image_size(file), pixels) if self.report else {}
+
+        samples = list(zip(rows[self.field], self.framings(rows), strict=True))
+        values, reports = zip(*rows.storage.each(load_one, samples), strict=True)
+        rows[self.to or self.field] = list(self.scale_to_range(self.field, values))
+        self.write_report(rows, reports)
+
+
+def blank_pixels(leading: Sequence[int], size: tuple[int, int], fit: ResizeSpec | None, channels: int = 3) -> Constant:
+    return Constant(0, (*leading, channels, *(fit.target(*size) if fit else size)), torch.uint8)
