@@ -52,9 +52,9 @@ def built_tables(pipe: AnyPipe, bad_files: BadFilePolicy | None = None) -> list[
     except AttributeError as error:  # from a user's function; `Pipe.__getattr__` would hide it
         raise RecipeError(f"building the table raised {error!r}") from error
     except KeyError as error:
-        for stage in (stage for stages in chain.sample_stages() for stage, _ in stages):
-            if isinstance(stage, VariantsStage) and any(name in stage.declare().writes for name in error.args):
-                raise stage.table_error() from error
+        for owner in (stage for stages in chain.sample_stages() for stage, _ in stages):
+            if isinstance(owner, VariantsStage) and any(name in owner.declare().writes for name in error.args):
+                raise owner.table_error() from error
         raise
     for built in found:
         built.table = built.table.settled()

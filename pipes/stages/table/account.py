@@ -1,10 +1,8 @@
 """The `account_for` stage makes sure that a pipe skips no data file by mistake."""
 
-import glob
 import os
-import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 
@@ -19,22 +17,10 @@ from ...core.path_patterns import PathPatterns, as_text, relative_to
 from ...core.shards import ShardRows
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import TEXT, Table
-from ...errors import RecipeError, SampleError
-from ...formats.registry import FORMATS
-from ...messages import format_count, format_list
+from ...errors import SampleError
+from ...formats.data_files import COMPRESSION, is_data, unused_files_error
 from ...storage import Storage, paths
 from ...storage.file import split_member
-
-# The extensions of data files are these and those of the registered formats.
-_RAW = "jfif jxl exr dng psd ogv 3gp mts m2ts mxf csv tsv jsonl ndjson"
-_RAW_FORMATS = "image", "video", "audio", "text", "json", "number"
-_TENSORS_AND_SHARDS = "tar tgz zip mds h5 hdf5 tfrecord tfrecords mdb meta"
-_NOTE = (
-    r"(?i)(^|/)(read_?me|licen[cs]e|copying|notice|notes|changelog|citation|authors|requirements|terms|dataset_infos?"
-    r"|(md5|sha\d*|check)sums?)([-_. ][^/]*)?\.(txt|text|json)$"
-)
-_PACKED = re.compile(r"\.(gz|zstd?|xz|bz2|br|snappy)$")
-_PATTERNS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -74,13 +60,13 @@ class AccountFor(TableStage):
         ignored = self.ignored_files()
         root = ignored.root
         excused = PathPatterns(root, [*ignored.patterns, *as_list(self.unneeded)])
-        names = _listed(table, context.storage, excused)
-        known = pa.chunked_array([relative_to(root, folder, column) for folder, column in _path_columns(table)], TEXT)
-        is_known = pc.is_in(names, value_set=known)
-        others = names.filter(pc.invert(is_known))
-        others = others.filter(pa.array(~excused.matches(root, others)))
-        if unused := _unused(others.filter(is_data(others, self.raw)).to_pylist(), table, context.storage, root):
-            self._reject(unused, pa.concat_arrays([names.filter(is_known), others]), table, context, root)
+        # What the source listed is in a complete table, which spares most files any further work.
+        names = _listed(table, context.storage, excused, context.unmatched if table.complete else {})
+        names = names.filter(pa.array(~excused.matches(root, names)))
+        names = names.filter(is_data(names, self.raw))
+        names = names.filter(pc.invert(_is_in_columns(names, table, root))) if len(names) else names
+        if unused := _unused(names.to_pylist(), table, context.storage, root):
+            self._reject(unused, table, context, excused)
         is_ignored = np.zeros(len(table), bool)
         for name, folder in table.roots.items() if ignored.patterns else ():
             if isinstance(table.data, ShardRows):
@@ -91,8 +77,9 @@ class AccountFor(TableStage):
         self.require(not len(table) or not is_ignored.all(), "every sample needs a file that `ignore` matches")
         return table.mark_dropped(is_ignored)
 
-    def _reject(self, unused: list[str], names: pa.Array, table: Table, context: TableContext, root: str) -> None:
+    def _reject(self, unused: list[str], table: Table, context: TableContext, excused: PathPatterns) -> None:
         """Raise for the files that no check has reported, or report them to the check that is running."""
+        root = excused.root
         reported = {error.file for error in context.bad_files.collected or ()}
         for line in context.exclusions.lines:
             reported |= {line.get("file"), paths.redact(paths.join(table.origin, line["key"] or ""))}
@@ -101,34 +88,29 @@ class AccountFor(TableStage):
             cause = "no sample uses this file. Move it away, or list it in `ignore`."
             context.reject([SampleError(cause, file=file, kind="passed_over") for file in files.values()])
         elif files:
-            raise UnusedFilesError(root, list(files), covering_patterns(list(files), names))
+            names = _listed(table, context.storage, excused, {})
+            names = names.filter(pc.or_(_is_in_columns(names, table, root), ~excused.matches(root, names)))
+            raise unused_files_error(paths.redact(root), list(files), names)
 
 
-class UnusedFilesError(RecipeError):
-    """Data files that a pipe would skip. `patterns` is the `ignore` that settles it."""
+def _listed(table: Table, storage: Storage, excused: PathPatterns, known: Mapping[str, list[str]]) -> pa.Array:
+    """Return the files below the root of `excused`, without the folders that it matches and unused hidden ones.
 
-    patterns: Sequence[str] = ()
-
-    def __init__(self, root: str, names: Sequence[str] = (), patterns: Sequence[str] = ()) -> None:
-        shown = format_list(list(map(repr, patterns)), _PATTERNS_SHOWN)
-        message = (
-            f"{paths.redact(root)} holds {format_count(len(names), 'data file')} that no sample uses: "
-            f"{format_list(names, 8)}. If they belong to the dataset, correct the params or their names. "
-            f"To leave them out, add them to `ignore`, as in ignore=[{shown}]."
-        )
-        super().__init__(message if names else root)  # an unpickled error gets only its message
-        self.patterns = patterns
-
-
-def _listed(table: Table, storage: Storage, excused: PathPatterns) -> pa.Array:
-    """Return the files below the root of `excused`, without the folders that it matches and unused hidden ones."""
+    `known` has the files to return for some folders.
+    """
     root, folders = excused.root, [f"{folder}/" for folder in table.roots.values()]
 
     def enter(prefix: str, name: str) -> bool:
         is_shown = is_listed(name) or any(x.startswith(paths.join(root, f"{prefix}{name}/")) for x in folders)
         return is_shown and bool(excused.others(root, [prefix + name]))
 
-    return as_text([prefix + name for prefix, _, x in storage.walk(root, enter, strict=False) for name in x.files])
+    walk = storage.walk(root, enter, strict=False)
+    return as_text([prefix + name for prefix, _, x in walk for name in known.get(paths.join(root, prefix), x.files)])
+
+
+def _is_in_columns(names: pa.Array, table: Table, root: str) -> pa.Array:
+    columns = [relative_to(root, folder, column) for folder, column in _path_columns(table)]
+    return pc.is_in(names, value_set=pa.chunked_array(columns, TEXT))
 
 
 def _unused(names: list[str], table: Table, storage: Storage, root: str) -> list[str]:
@@ -145,34 +127,7 @@ def _unused(names: list[str], table: Table, storage: Storage, root: str) -> list
     links = set(filter(os.path.islink, (paths.join(root, name) for name in unused)))
     columns = _path_columns(table)
     used = {resolved(paths.join(folder, x)) for folder, column in columns for x in column.drop_null().to_pylist()}
-    return sorted(x for x in unused if not {resolved(paths.join(root, y)) for y in (x, _PACKED.sub("", x))} & used)
-
-
-def is_data(names: pa.Array, raw: bool = True) -> pa.Array:
-    """Return which paths are those of data files, which may be compressed."""
-    endings = {name: {x.lstrip(".") for x in format.endings} for name, format in FORMATS.items()}
-    of_raw = set(_RAW.split()).union(*(endings[name] for name in _RAW_FORMATS))
-    every = of_raw.union(_TENSORS_AND_SHARDS.split(), *endings.values()) - {"gz"}
-    data = "|".join(map(re.escape, sorted(every if raw else every - of_raw)))
-    matches = pc.match_substring_regex(names, rf"(?i)(^|/)[^./][^/]*\.({data})($|{_PACKED.pattern})")
-    return pc.and_not(matches, pc.match_substring_regex(names, _NOTE))
-
-
-def covering_patterns(unused: Sequence[str], names: pa.Array) -> list[str]:
-    """Return a few patterns for `ignore` that match all of `unused`, and no other data file among `names`."""
-
-    def patterns(name: str) -> Iterator[str]:
-        """Yield the patterns for a file, from the widest to the narrowest."""
-        *folders, base = glob.escape(name).split("/")
-        extensions = [f".{base.split('.', n)[-1]}" for n in range(base.count("."), 0, -1)]
-        prefixes = ["".join(f"{x}/" for x in folders[:depth]) for depth in range(len(folders) + 1)]
-        yield from (prefix[:-1] for prefix in prefixes[1:])
-        yield from (f"{prefix}*{x.lower()}" for prefix in prefixes for x in extensions if len(unused) > 1)
-
-    others = names.filter(pc.and_not(is_data(names), pc.is_in(names, value_set=as_text(unused))))
-    kinds = pc.unique(pc.replace_substring_regex(others, r"[^/.]+(\.[^/]*)$", r"x\1"))  # without the stems
-    taken = {pattern for name in kinds.to_pylist() for pattern in patterns(name)}
-    return list(dict.fromkeys(next((x for x in patterns(name) if x not in taken), name) for name in unused))
+    return sorted(x for x in unused if not {resolved(paths.join(root, y)) for y in (x, COMPRESSION.sub("", x))} & used)
 
 
 def _path_columns(table: Table) -> Iterator[tuple[str, pa.Array]]:

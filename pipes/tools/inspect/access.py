@@ -32,7 +32,6 @@ class Access(Storage):
         self.path = path
         self.reached = False  # a file at or below `path` was opened or found
         self._listings: dict[str, Entries] = {}
-        self.unopened: set[str] = set()  # the files that the running trial lists, and has no time to open
         self.cut_manifests: set[str] = set()  # those of which the running trial got only the first records
         self.is_in_trial = False
         self._outside = 0
@@ -48,7 +47,7 @@ class Access(Storage):
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        self.unopened, self.cut_manifests, self.is_in_trial = set(), set(), True
+        self.cut_manifests, self.is_in_trial = set(), True
         try:
             with self:
                 yield
@@ -97,7 +96,7 @@ class Access(Storage):
         return file if path in self.cut_manifests else super().open_whole(path)
 
     def was_opened(self, path: str) -> bool:
-        return bool(self.cut_manifests) or path in self.unopened or super().was_opened(path)
+        return bool(self.cut_manifests) or super().was_opened(path)
 
     def is_file(self, path: str) -> bool:
         self._check_server(path)

@@ -63,6 +63,9 @@ class Content:
 def read_content(storage: Storage, path: str, allow_pickle: bool, encoding: str | None) -> Content:
     try:
         file, extension = storage.open(path), extension_of(path).lower()
+        is_scanned = extension in (".tar", ".gz", *FORMATS["torch"].endings)  # their readers would search all of it
+        if is_scanned and file.size > MAX_WHOLE and not any(file.read(8, HEAD)):
+            raise file.bad("it starts with zeros. It may be an unfinished copy.")
         if re.search(r"\.mds(\.\w+)?$", path):
             return _mds(storage, path, allow_pickle)
         if re.search(r"\.(tar|tgz|tar\.\w+)$", path):

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ...core.path_patterns import as_text
 from ...errors import SampleError
+from ...formats.data_files import is_data
 from ...formats.registry import FORMATS
-from ...stages.table.account import is_data
 from ...storage import Storage, paths
 from .contents import MEDIA, Content, Form, read_content
 from .listing import FolderScan, spread

@@ -13,8 +13,8 @@ from ...config.registry import LayoutPattern, RecipeSpec, all_recipes
 from ...core.arguments import as_list, hints
 from ...core.listing import find
 from ...errors import PipeError, RecipeError
+from ...formats.data_files import UnusedFilesError
 from ...location import Location
-from ...stages.table.account import UnusedFilesError
 from ...storage import paths
 from .access import Access
 from .kinds import NAMES, FileKind, Survey

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,8 @@ from ...core.stage import Declaration, RowsStage, Source, Stage, TableStage
 from ...core.table import Table
 from ...errors import PipeError, RecipeError, SampleError
 from ...loader import Loader
-from ...pipe import Pipe, map_stages
+from ...pipe import STAGES, Pipe, map_stages
 from ...plan import compile
-from ...stages.table.account import AccountFor
-from ...storage import paths
 from .access import Access, OpenLimitError
 from .listing import spread
 
@@ -98,7 +96,7 @@ def _accounted(stages: Sequence[Stage], config: Mapping[str, Any]) -> Sequence[S
     if any(stage.ignored_files() for _, stage in on_table):
         return stages
     place = next((place for place, stage in on_table if not stage.adds_columns_only), len(stages))
-    return [*stages[:place], AccountFor(config["data_dir"], raw=False), *stages[place:]]
+    return [*stages[:place], STAGES["account_for"](config["data_dir"], raw=False), *stages[place:]]
 
 
 def _first_batch(pipe: Pipe) -> Any:
@@ -140,7 +138,6 @@ class _FirstFiles(TableContext):
 
     def find(self, root: str, patterns: str | Sequence[str], recursive: bool = True, unique: bool = True) -> list[str]:
         found = super().find(root, patterns, recursive, unique)
-        cast(Access, self.storage).unopened.update(paths.join(root, name) for name in found)
         return sorted({*found[:2], *dict(zip(splits_of_files(found, True)[::-1], found[::-1], strict=True)).values()})
 
 
