@@ -135,9 +135,8 @@ def run(options):
         clips[name] = timed({label: partial(side, path, *setting) for label, side in sides.items()}, options.runs)
     for ending in SOUNDS if "sound" in (options.works or ["sound"]) else ():
         sides = {"Seek": seeks, "latentpipes": our_sounds} | ({"torchcodec": torchcodec_sounds} if torchcodec else {})
-        sounds[ending] = timed(
-            {x: partial(side, path.with_suffix(f".{ending}")) for x, side in sides.items()}, options.runs
-        )
+        path = folder / f"long.{ending}"
+        sounds[ending] = timed({label: partial(side, path) for label, side in sides.items()}, options.runs)
     for results, scale, unit in ((clips, 1, "s"), (sounds, 1000 / len(STARTS), "ms")):
         if results:
             show_times(results, scale, unit)

@@ -1,4 +1,6 @@
 # Written by docs/make_reference.py.
+from .audio_caption import audio_caption as audio_caption
+from .automodel_cache import automodel_cache as automodel_cache
 from .cogvideox_cache import cogvideox_cache as cogvideox_cache
 from .diffsynth_cache import diffsynth_cache as diffsynth_cache
 from .fastvideo_parquet import fastvideo_parquet as fastvideo_parquet
