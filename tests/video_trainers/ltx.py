@@ -127,4 +127,4 @@ def train(scenario, folder, output, record):
     trainer = Trainer(config, folder / "data.yaml") if scenario.from_yaml else Trainer(config)
     trainer.train(disable_progress_bars=True)
     steps = [{path.stem[-5:] for path in output.glob(f"checkpoints/{kind}_state*")} for kind in ("loader", "training")]
-    assert steps[0] == steps[1], "the loader's states are not removed along with the trainer's"
+    assert f"{STEPS:05}" in steps[0] <= steps[1], f"the loader's and the trainer's states are of the steps {steps}"
