@@ -1,8 +1,7 @@
 """Holds the types and helpers that several recipes share."""
 
-import fnmatch
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -23,16 +22,6 @@ def working_dtype(dtype: Dtypes, field: str) -> str | None:
     """Return float32 if the final cast will round `field`, so that it is rounded only once, and otherwise None."""
     target = dtype.get(field, dtype.get("*")) if isinstance(dtype, Mapping) else dtype
     return None if target is None else "float32"
-
-
-def not_ignored(names: Iterable[str], ignore: str | Sequence[str]) -> list[str]:
-    """Return the relative paths that match no pattern of `ignore`, and lie in no folder that matches one."""
-    patterns = [pattern.rstrip("/") for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
-    return [
-        name
-        for name in names
-        if not any(f"{name}/".startswith(f"{x}/") or fnmatch.fnmatchcase(f"{name}/", f"{x}/*") for x in patterns)
-    ]
 
 
 def first_file(root: Location, *names: Path) -> Location:

@@ -1,5 +1,6 @@
 """The layouts of image_caption, its buckets, and DreamBooth's pairs."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 import latentpipes as lp
 from latentpipes.recipes.image_caption import image_caption
 from tests.helpers import assert_same
+from tests.recipes.tools import keys
 
 pytestmark = pytest.mark.filterwarnings("error::latentpipes.PipeWarning")
 
@@ -128,3 +130,249 @@ def test_a_split_keeps_the_pairs_of_an_instance_image_together(tmp_path):
     pipe = image_caption(tmp_path / "dog", prompt="a", class_dir=tmp_path / "class", class_prompt="b", **SMALL)
     train, val = (set(pipe.split(side, 0.5).table["instance"].to_pylist()) for side in ("train", "val"))
     assert train and val and not train & val
+
+
+def captions(root, **params):
+    return [sample["captions"] for sample in samples(root, **params)]
+
+
+def metadata(path, *records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def half_white(path, size=(80, 40)):
+    """Write a picture whose left half is white."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.new("L", size)
+    image.paste(255, (0, 0, size[0] // 2, size[1]))
+    image.save(path)
+
+
+KOHYA_YAML = """\
+recipe: image_caption
+data_dir: {root}
+resolution: [32, 48]
+bucket_step: 8
+random_crop: true
+flip: true
+shuffle_tags: true
+keep_tags: 1
+batch_size: 4
+"""
+
+
+@pytest.fixture
+def kohya_yaml(tmp_path):
+    """Two dogs ten times and a cat three times, with masks, and more regularisation images than visits of those."""
+    root = tmp_path / "set"
+    for stem, size in {"10_sks dog/a": (90, 60), "10_sks dog/b": (60, 90), "3_cat/a": (70, 64)}.items():
+        half_white(root / f"img/{stem}.png", size), half_white(root / f"masks/{stem}.png", size)
+    for stem in "ab":
+        (root / f"img/10_sks dog/{stem}.txt").write_text("sks dog, grass, sun\nanother line")
+    for number in range(46):
+        picture(root / f"reg/1_dog/{number}.jpg", number)
+    picture(root / "model/sample/step_100.png")
+    for name in ("model/last.safetensors", "img/3_cat/a_0070x0064_sdxl.npz", "README.txt", "img/Thumbs.db"):
+        (root / name).touch()
+    (tmp_path / "lora.yaml").write_text(KOHYA_YAML.format(root=root))
+    return tmp_path / "lora.yaml"
+
+
+def test_a_raw_kohya_folder_from_a_few_lines_of_yaml(kohya_yaml):
+    loader, seen, shapes = lp.load_recipe(kohya_yaml), Counter(), set()
+    for batch in loader:
+        shapes.add(tuple(batch["pixel_values"].shape[2:]))
+        for row, is_reg in enumerate(batch["is_reg"].tolist()):
+            seen[batch["captions"][row], is_reg] += 1
+            white = batch["pixel_values"][row, :1] / 2 + 0.5
+            torch.testing.assert_close(batch["masks"][row], torch.ones_like(white) if is_reg else white)
+    assert shapes == {(32, 32), (24, 40), (40, 24), (48, 48), (40, 56), (56, 40)}
+    assert seen.pop(("dog", True)) == 46 and seen.pop(("cat", False)) == 6 and seen.total() == 40
+    assert set(seen) == {("sks dog, grass, sun", False), ("sks dog, sun, grass", False)}
+    assert lp.check(kohya_yaml, num_workers=0).problems == []
+    pipe = lp.load_pipe(kohya_yaml)
+    train, val = (set(pipe.split(side, 0.5).table["file"].to_pylist()) for side in ("train", "val"))
+    assert train and val and not train & val
+
+
+def test_a_raw_kohya_folder_can_be_precomputed(kohya_yaml):
+    def encode(batch):
+        return {"z": batch["pixel_values"][..., ::8, ::8], "masks": batch["masks"][..., ::8, ::8]}
+
+    out = kohya_yaml.parent / "latents"
+    pipe = lp.load_pipe(kohya_yaml, variants=4).select("pixel_values", "masks", "captions", "is_reg")
+    lp.precompute(pipe, encode, out, version="1", keep=["captions", "is_reg"], num_workers=0)
+    seen = Counter()
+    for batch in lp.load_recipe("precomputed", data_dir=out, batch_size=4):
+        seen.update(batch["captions"])
+        dogs = ~batch["is_reg"]
+        torch.testing.assert_close(batch["masks"][dogs], batch["z"][dogs, :1] / 2 + 0.5)
+    assert seen.pop("dog") == 46 and seen.pop("cat") == 6 and seen.total() == 40 and len(seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("folders", "visits"),
+    [
+        (["10_dog", "3_cat"], 13),
+        (["1_a", "2_b/deep"], 3),
+        (["set/4_dog"], 4),
+        (["001_beagle", "120_pug"], 2),
+        (["2023_trip", "20240105_party"], 2),
+        (["10", "11"], 2),
+        (["dog", "reg"], 2),
+        (["0_real", "1_fake"], None),
+        (["1_a", "2_b", "3_c", "4_d"], None),
+        (["10_dog", "cat"], None),
+        (["10_dog", "old/10_dog"], None),
+        (["10_dog", "2023_trip"], None),
+    ],
+)
+def test_which_numbers_are_repeats(tmp_path, folders, visits):
+    for folder in folders:
+        picture(tmp_path / folder / "a.png", caption="a")
+    assert len(image_caption(tmp_path, repeats=False)) == len(folders)
+    if visits is None:
+        with pytest.raises(lp.RecipeError, match=f"{folders[0]}.*repeats=True"):
+            image_caption(tmp_path)
+        numbers = [folder.split("/")[-1].split("_")[0] for folder in folders]
+        visits = sum(int(number) if number.isdigit() else 1 for number in numbers)
+        assert len(image_caption(tmp_path, repeats=True)) == visits
+    else:
+        assert len(image_caption(tmp_path)) == visits
+
+
+def test_regularisation_images_elsewhere_have_their_own_prompt_and_take_turns(tmp_path):
+    for name in ("dog/a.png", "dog/b.png", *(f"others/{number}.png" for number in range(6))):
+        picture(tmp_path / name)
+    params = {"data_dir": tmp_path / "dog", "reg_dir": tmp_path / "others", "prompt": "sks dog", **SMALL}
+    with pytest.raises(lp.SampleError, match=r"(?s)others/0\.txt.*class_prompt"):
+        lp.load_recipe("image_caption", **params)
+    loader = lp.load_recipe("image_caption", class_prompt="dog", batch_size=4, **params)
+    assert sorted(loader.peek()["captions"]) == ["dog", "dog", "sks dog", "sks dog"]
+    seen = Counter(key for epoch in range(3) for step in keys(loader, epoch) for key in step)
+    assert seen == {"a.png": 3, "b.png": 3} | {f"reg/{number}.png": 1 for number in range(6)}
+
+
+def test_a_split_does_not_depend_on_the_repeats(tmp_path):
+    for number in range(12):
+        picture(tmp_path / f"img/10_dog/{number}.png", caption=str(number))
+    before = {x["captions"] for x in image_caption(tmp_path, **SMALL).split("val", 0.5).samples()}
+    (tmp_path / "img/10_dog").rename(tmp_path / "img/2_dog")
+    assert before == {x["captions"] for x in image_caption(tmp_path / "img", **SMALL).split("val", 0.5).samples()}
+
+
+def test_a_folder_named_train_is_a_split_only_beside_other_splits(tmp_path):
+    for name in ("bus", "train", "tram"):
+        picture(tmp_path / name / "a.png", caption=name)
+    assert captions(tmp_path) == ["bus", "train", "tram"]
+    picture(tmp_path / "val/a.png", caption="val")
+    with pytest.raises(lp.RecipeError, match=r"ignore=\['bus', 'tram'\]"):
+        captions(tmp_path)
+    assert captions(tmp_path, ignore=["bus", "tram"]) == ["train"]
+
+
+def test_metadata_in_any_folder_above_an_image(tmp_path):
+    for name in ("train/kites/a.png", "train/b.png", "test/c.png"):
+        picture(tmp_path / name)
+    metadata(tmp_path / "train/kites/metadata.jsonl", {"file_name": "a.png", "text": "a"})
+    (tmp_path / "metadata.csv").write_text("file_name,text\ntrain/b.png,b\ntest/c.png,c\n")
+    assert sorted(captions(tmp_path)) == ["a", "b"]
+    picture(tmp_path / "train/unlisted.png")
+    with pytest.raises(lp.RecipeError, match=r"unlisted\.png"):
+        captions(tmp_path)
+    (tmp_path / "train/metadata.csv").write_text("file_name,text\nunlisted.png,u\nkites/a.png,again\n")
+    with pytest.raises(lp.RecipeError, match=r"train/metadata\.csv and train/kites/metadata\.jsonl.*a\.png"):
+        captions(tmp_path)
+
+
+@pytest.mark.parametrize("second", [["c"], "c"])
+def test_one_of_several_captions_is_drawn_at_each_visit(tmp_path, second):
+    texts = {"a.png": ["a", "b"], "b.png": second, "c.png": []}
+    for name in texts:
+        picture(tmp_path / name)
+    metadata(tmp_path / "metadata.jsonl", *({"file_name": name, "text": text} for name, text in texts.items()))
+    loader = lp.load_recipe("image_caption", data_dir=tmp_path, prompt="none", batch_size=3, shuffle=False, **SMALL)
+    drawn = {tuple(batch["captions"]) for _ in range(12) for batch in loader}
+    assert drawn == {("a", "c", "none"), ("b", "c", "none")}
+
+
+def test_lines_and_extensions_of_captions(tmp_path):
+    picture(tmp_path / "a.png", caption="one\n\ntwo\n"), picture(tmp_path / "b.png")
+    (tmp_path / "b.caption").write_text("older")
+    (tmp_path / "deleted.txt").write_text("its image is gone")
+    assert captions(tmp_path) == ["one\n\ntwo", "older"]
+    assert captions(tmp_path, caption_lines="first") == ["one", "older"]
+    loader = lp.load_recipe("image_caption", data_dir=tmp_path, caption_lines="random", batch_size=2, **SMALL)
+    assert {x for _ in range(12) for batch in loader for x in batch["captions"]} == {"one", "two", "older"}
+    (tmp_path / "b.caption").rename(tmp_path / "b.png.txt")
+    with pytest.raises(lp.RecipeError, match=r"b\.png\.txt"):
+        captions(tmp_path, prompt="a dog")
+
+
+def test_missing_captions_offer_a_prompt(tmp_path):
+    picture(tmp_path / "a.png"), picture(tmp_path / "b.png")
+    with pytest.raises(lp.SampleError, match="prompt="):
+        captions(tmp_path)
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.warns(lp.PipeWarning, match="Dropped 1"):
+        assert len(lp.load_pipe("image_caption", data_dir=tmp_path, missing="drop")) == 1
+    (tmp_path / "metadata.csv").write_text("file_name,label\na.png,1\nb.png,2\n")
+    with pytest.raises(lp.SampleError, match=r"'text'.*prompt="):
+        captions(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "control", "params"),
+    [
+        ("x/a.png", "x/a-masklabel.png", "x/a-condlabel.png", {}),
+        ("images/a.png", "masks/a.bmp", "conditioning_images/a.png", {}),
+        ("train/images/a.png", "train/mask/a.png", "train/control/a.png", {}),
+        ("x/y/a.png", "../m/y/a.png", "edges/a.png", {"masks": "../m", "controls": "edges"}),
+        ("a.png", "1.png", "2.png", {"masks": "masks", "controls": "source"}),
+    ],
+)
+def test_masks_and_controls_follow_their_image(tmp_path, image, mask, control, params):
+    root = tmp_path / "set"
+    for name in (image, mask, control):
+        half_white((root / name).resolve())
+    if "source" in params.values():
+        metadata(root / "metadata.jsonl", {"file_name": image, "masks": mask, "source": control})
+    pipe = image_caption(root, 32, False, random_crop=True, flip=True, prompt="a", **params)
+    batch = lp.Loader(lp.mix([pipe], repeat=[12]).batch(20)).peek()
+    assert len(batch["masks"]) == 12 and len(batch["masks"].unique(dim=0)) > 6
+    assert torch.equal(batch["control_pixel_values"], batch["pixel_values"])
+    torch.testing.assert_close(batch["masks"], batch["pixel_values"][:, :1] / 2 + 0.5)
+    if not params:
+        (plain,) = samples(root, prompt="a", masks=False, controls=False)
+        assert not {"masks", "control_pixel_values"} & set(plain)
+
+
+def test_masks_that_are_missing_shared_or_a_subject(tmp_path):
+    for name in ("labelled/a.png", "labelled/a-masklabel.png", "labelled/b.png"):
+        picture(tmp_path / name)
+    assert [x["masks"].mean() for x in samples(tmp_path / "labelled", prompt="a")] == [0, 1]
+    root = tmp_path / "set"
+    for name in ("x/a.png", "x/b.png", "masks/a.png"):
+        picture(root / name)
+    with pytest.raises(lp.SampleError, match=r"masks/x/b\.png"):
+        samples(root, prompt="a")
+    (root / "x/b.png").rename(root / "a.png")
+    with pytest.raises(lp.RecipeError, match=r"masks/a\.png fits both"):
+        samples(root, prompt="a")
+    (root / "masks/a.txt").write_text("a carnival mask")
+    assert captions(root, prompt="a") == ["a", "a carnival mask", "a"]
+
+
+def test_alpha_as_the_mask_keeps_the_colours_under_it(tmp_path):
+    Image.new("LA", (40, 40), (7, 51)).save(tmp_path / "a.png")
+    picture(tmp_path / "class/b.png", 9)
+    params = {"prompt": "a", "masks": "alpha", "class_dir": "class", "class_prompt": "b", "trainer_batch": True}
+    batch = lp.load_recipe("image_caption", data_dir=tmp_path, **params, **SMALL).peek()
+    assert levels(batch["pixel_values"]) == [7, 9]
+    assert batch["masks"].mean((1, 2, 3)).tolist() == pytest.approx([0.2, 1])
+
+
+def test_a_small_image_is_not_enlarged_or_duplicated(tmp_path):
+    picture(tmp_path / "large.png", size=(100, 100)), picture(tmp_path / "small.png", size=(27, 20))
+    pipe = image_caption(tmp_path, [32, 64], bucket_step=8, prompt="a", upscale=False)
+    assert pipe.buckets == {(32, 32): 1, (64, 64): 1, (16, 24): 1}

@@ -1,5 +1,6 @@
 """What sd-scripts does with its folders and caches."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -112,3 +113,92 @@ def test_text_outputs_of_any_length_are_padded(tmp_path):
     batch = lp.Loader(kohya_cache(tmp_path).batch(2)).peek()
     assert (batch["vlm_mask"].tolist(), batch["vlm_embed"].shape) == ([[1, 1, 0], [1, 1, 1]], (2, 3, 5))
     assert "vlm_embed" not in kohya_cache(tmp_path, text_outputs=False)[0]
+
+
+def add_sized_keys(path, value, *sizes):
+    """Cache an SD or SDXL image again, as sd-scripts does now: the keys that were there stay."""
+    arrays = dict(np.load(path)) if path.exists() else {}
+    for height, width in sizes:
+        stored = {"latents": np.full((4, height, width), value, "f4"), "original_size": [70, 80], "crop_ltrb": [0] * 4}
+        arrays |= {f"{key}_{height}x{width}": array for key, array in stored.items()}
+    np.savez(path, **arrays)
+
+
+def test_sized_keys_win_over_the_bare_ones_that_stay(tmp_path):
+    for stem, size in {"bare": (8, 8), "again": (8, 8), "other_bucket": (8, 8), "smaller": (8, 8)}.items():
+        cache(tmp_path / f"{stem}_0070x0080_sdxl", 1, [size])
+    (tmp_path / "new.png").touch()
+    for stem, size in {"again": (8, 8), "new": (8, 8), "other_bucket": (6, 10), "smaller": (4, 4)}.items():
+        add_sized_keys(tmp_path / f"{stem}_0070x0080_sdxl.npz", 2, size)
+    assert column(tmp_path) == [2, 1, 2, 2, 2]
+    assert column(tmp_path, resolution=64) == [2, 1, 2, 2, 1]
+
+
+def test_an_epoch_has_each_resolution_and_a_split_keeps_them_together(tmp_path):
+    for number in range(12):
+        cache(tmp_path / f"2_x/{number}_0070x0080_flux", number, [(4, 4), (8, 8), (16, 16)][: 3 if number else 1])
+    pipe = kohya_cache(tmp_path, resolution=[32, 128])
+    assert pipe.buckets == {(4, 4, 4): 24, (4, 16, 16): 22}
+    train, val = (set(pipe.split(side, 0.5).table["stem"].to_pylist()) for side in ("train", "val"))
+    assert train and val and not train & val
+
+
+@pytest.mark.parametrize("name", ["meta_lat.json", "metadata.jsonl"])
+@pytest.mark.parametrize("key", ["{}", "{}.png", "/other/machine/{}.png", "D:\\set\\{}.PNG"])
+def test_captions_in_a_metadata_file(tmp_path, name, key):
+    records = {"a.1": {"caption": "a kite", "tags": "red, sky"}, "sea/a.1": {"tags": "boat"}, "gone": {"caption": "x"}}
+    cache(tmp_path / "a.1_0070x0080_sdxl"), cache(tmp_path / "sea/a.1_0070x0080_sdxl")
+    lines = "".join(json.dumps({"image_path": key.format(stem)} | x) + "\n" for stem, x in records.items())
+    whole = json.dumps({key.format(stem): x for stem, x in records.items()})
+    (tmp_path / name).write_text(lines if name.endswith("l") else whole)
+    assert column(tmp_path, "captions") == ["a kite,red, sky", "boat"]
+    cache(tmp_path / "new_0070x0080_sdxl")
+    with pytest.raises(lp.SampleError, match=rf"{name} is missing.*sample new"):
+        column(tmp_path)
+
+
+def test_two_sources_of_captions_need_a_choice(tmp_path):
+    cache(tmp_path / "a_0070x0080_sdxl")
+    for name in ("meta_cap.json", "meta_lat.json"):
+        (tmp_path / name).write_text(json.dumps({"a": {"caption": name}}))
+    with pytest.raises(lp.RecipeError, match=r"meta_cap\.json and meta_lat\.json.*`metadata`"):
+        column(tmp_path)
+    (tmp_path / "a.txt").write_text("beside")
+    assert column(tmp_path, "captions", metadata="meta_lat.json") == ["meta_lat.json"]
+    assert column(tmp_path, "captions", caption_extension=".txt") == ["beside"]
+    (tmp_path / "meta_cap.json").write_text('{"a": {"caption": ')
+    with pytest.raises(lp.RecipeError, match=r"meta_cap\.json is not metadata"):
+        column(tmp_path, metadata="meta_cap.json")
+
+
+def test_caption_options_and_regularisation(tmp_path):
+    for stem in ("img/60_dog/a", "img/1_cat/a", "reg/1_animal/a", "reg/1_animal/b"):
+        cache(tmp_path / f"{stem}_0070x0080_sdxl")
+    (tmp_path / "img/60_dog/a.txt").write_text("sks, a, b\nsecond line")
+    (tmp_path / "img/1_cat/a.caption").write_text("a cat")
+
+    def epoch(**params):
+        batch = lp.load_recipe("kohya_cache", data_dir=tmp_path, batch_size=200, **params).peek()
+        assert batch["is_reg"].sum() == 61 == len(batch["is_reg"]) / 2
+        return set(batch["captions"]) - {"a cat", "animal"}
+
+    assert epoch() == {"sks, a, b"}
+    assert epoch(caption_lines="random", caption_dropout=0.2) == {"sks, a, b", "second line", ""}
+    assert epoch(shuffle_tags=True, keep_tags=1, tag_dropout=0.4) == {
+        "sks",
+        "sks, a",
+        "sks, b",
+        "sks, a, b",
+        "sks, b, a",
+    }
+    np.savez(tmp_path / "img/60_dog/a_te_outputs.npz", pool2=np.ones(2))
+    with pytest.raises(lp.RecipeError, match="text_outputs=False"):
+        epoch(shuffle_tags=True)
+
+
+def test_two_images_cannot_share_a_cache(tmp_path):
+    cache(tmp_path / "a_0070x0080_sdxl")
+    (tmp_path / "a.jpg").touch()
+    with pytest.raises(lp.RecipeError, match=r"a\.jpg and a\.png"):
+        column(tmp_path)
+    assert column(tmp_path, ignore="a.jpg") == [0]

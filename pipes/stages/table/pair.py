@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.arguments import as_list
+from ...core.arguments import as_list, conform
 from ...core.context import Missing, TableContext
 from ...core.json_type import is_json
 from ...core.listing import find
@@ -56,8 +56,8 @@ class Pair(TableStage):
             you filter.
         every: put all matches in the columns `<to>_0`, `<to>_1` and so on, for `choose`; otherwise several are an
             error. Without a pattern, it does that for a `field` that holds a list of names.
-        optional: let some samples lack the sidecar. Loading gives None present, which `fill_missing` replaces. It is an
-            error if no sample has one.
+        optional: let some samples lack the sidecar. Loading gives None there, which `fill_missing` replaces. It is an
+            error if no sample has one. A column of true and false says which samples may lack it.
         owner: a column that says what each sidecar was made from. It is an error if two of those get the same file, as
             `a/take.mp4` and `b/take.mp4` do in a cache that is named by the stem.
         hint: a sentence to add to the error for a missing sidecar, such as a recipe's way to do without it
@@ -72,7 +72,7 @@ class Pair(TableStage):
     missing: Missing = "error"
     pattern: str | None = None
     every: bool = False
-    optional: bool = False
+    optional: bool | str = False
     owner: str | None = None
     hint: str = dataclasses.field(default="", repr=False)
 
@@ -80,15 +80,16 @@ class Pair(TableStage):
     is_repeatable = True
 
     def __post_init__(self) -> None:
+        with suppress(RecipeError):  # "true" is no column
+            object.__setattr__(self, "optional", conform(self.optional, bool, "optional"))
         self.require(self.field, "name the field to pair")
         self.require(self.suffix is None or self.pattern is None, "give either suffix or pattern")
         self.require(not is_glob((self.pattern or "").rpartition("/")[0]), "a pattern's folders take no wildcard")
         self.require(self.pattern or not self.every or isinstance(self.field, str), "every takes one field of lists")
 
     def declare(self) -> Declaration:
-        return Declaration(
-            [*as_list(self.field), *as_list(self.owner)], [f"{self.to}_[0-9]*" if self.every else self.to]
-        )
+        reads = [name for name in (*as_list(self.field), self.owner, self.optional) if isinstance(name, str)]
+        return Declaration(reads, [f"{self.to}_[0-9]*" if self.every else self.to])
 
     def apply(self, table: Table, context: TableContext) -> Table:
         fields = as_list(self.field)
@@ -100,7 +101,7 @@ class Pair(TableStage):
             table, columns = self._pair_by_name(table, context, self._candidates(table, fields), self.to), [self.to]
         for name in columns[0 if self.optional else 1 :]:
             table = as_optional(table, name)
-        if self.optional and 0 < len(table) == table.stored(columns[0]).null_count:
+        if self.optional is True and 0 < len(table) == table.stored(columns[0]).null_count:
             self._require_some(table, context, columns)
         if context.bad_files.is_collecting and table.complete:
             context.reject(self._orphans(table, context, columns))
@@ -184,9 +185,13 @@ class Pair(TableStage):
 
         if self.strip is not None and not self.every:
             is_itself = self.root is None and not (self.suffix or self.pattern)
-            self._require_stripped(table, is_itself | (absent & (self.optional or self.missing == "drop")))
+            self._require_stripped(table, is_itself | (absent & (bool(self.optional) or self.missing == "drop")))
         if self.optional:
-            return table.with_column(to, pc.if_else(pa.array(absent), pa.scalar(None, TEXT), names), root)
+            excused = absent
+            if isinstance(self.optional, str):
+                self.require(table.column(self.optional).type == pa.bool_(), "optional must hold true and false")
+                excused = absent & np.asarray(table.column(self.optional).fill_null(False))
+            names, absent = pc.if_else(pa.array(excused), pa.scalar(None, TEXT), names), absent & ~excused
         what = self.to if self.to.endswith("file") else f"{self.to} file"
         fix = "Add it, or correct the root or the extensions (`strip` is the old one, `suffix` the new)"
         paired = context.handle_missing(
