@@ -29,16 +29,16 @@ PARTS = (
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"quick, or any of {', '.join(PARTS)} (default)")
     default = Path(tempfile.gettempdir()) / "latentpipes-benchmarks"
     parser.add_argument("--data", type=Path, default=default, help="where the data is made and kept (about 40 GB)")
-    parser.add_argument("--works", nargs="+", help="only these rows of the warm, cold and mount tables")
+    parser.add_argument("--works", nargs="+", help="only these rows of the quick, warm, cold and mount tables")
     parser.add_argument("--sides", nargs="+", help="only these sides beside ours: for tuning")
     parser.add_argument("--release", metavar="COMMIT", help="also measure latentpipes as it was at this commit")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the warm table into this PNG")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
+    if unknown := set(options.parts) - {"quick", *PARTS}:
         parser.error(f"there is no part {', '.join(unknown)}")
     os.environ["LATENTPIPES_CACHE_DIR"] = str(options.data / "cache")
     options.data.mkdir(parents=True, exist_ok=True)

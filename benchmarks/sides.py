@@ -148,6 +148,7 @@ def check_values(work, sides, options):
                 assert ours == theirs, side
                 continue
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (side, ours.shape, theirs.shape)
-            allowed = work.tolerance if ours.dim() == 5 and side != RELEASE else 0  # sampled latents, scaled frames
+            is_exact = side == RELEASE and work.recipe != "mochi_latents"  # a release may draw other noise
+            allowed = work.tolerance if ours.dim() == 5 and not is_exact else 0  # sampled latents, scaled frames
             apart = (ours.double() - theirs.double()).abs().mean()
             assert apart <= allowed, f"{work.name}: {side} differs by {apart}"
