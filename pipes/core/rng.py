@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from ..order.hashing import word
+from ..tensors import noise
 
 
 class Rng:
     """A generator whose draws depend only on the seed, the epoch, the sample's position in it, and the stage."""
 
-    def __init__(self, key: int) -> None:
-        self._key = key
-        self._count = 0
+    def __init__(self, key: int, portable_noise: bool = True) -> None:
+        self._key, self._portable_noise = key, portable_noise
+        self._count = self._normal_count = 0
 
     def _next(self) -> int:
         self._count += 1
@@ -30,8 +31,14 @@ class Rng:
         return self._next() * count >> 64
 
     def normal(self, shape: Sequence[int]) -> torch.Tensor:
-        """Return standard normal float32 noise, drawn from `generator`."""
-        return torch.randn(tuple(shape), generator=self.generator, dtype=torch.float32, device="cpu")
+        """Return standard normal float32 noise, with the same bits on every CPU and every version of torch.
+
+        A run that began with release 0.2 or earlier goes on drawing it from `generator`.
+        """
+        if not self._portable_noise:
+            return torch.randn(tuple(shape), generator=self.generator, dtype=torch.float32, device="cpu")
+        self._normal_count += 1  # counted apart, so that a call does not change what `uniform` and `integers` give
+        return noise.normal(word(self._key, -1 - self._normal_count), shape)
 
     @property
     def seed(self) -> int:
@@ -40,7 +47,7 @@ class Rng:
 
     @cached_property
     def generator(self) -> torch.Generator:
-        """Return a generator for the `generator=` argument of torch's functions."""
+        """Return a generator for the `generator=` argument of torch's functions. Its draws can depend on the CPU."""
         return torch.Generator().manual_seed(self.seed)
 
     @cached_property

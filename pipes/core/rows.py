@@ -58,6 +58,7 @@ class SampleIndices:
     slots: Ints | None = None  # each sample's place in its optimizer step; None without a loader
     variants: Mapping[str, Ints] | None = None  # forces each sample's index on each axis, and 0 on an axis left out
     picked: Mapping[str, Ints] = field(default_factory=dict)  # each sample's index on the axes of the stages so far
+    portable_noise: bool = True  # False in a run whose older rules draw normal noise from torch
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -181,15 +182,16 @@ class Rows:
             key = key_of("by key", picks.seed, 0 if self.repeats_draws else picks.epoch, self.noise_key, *purpose)
             # The first variant adds nothing to the key, so it has the draws of a pipe without variants.
             picked = [(axis, indices.tolist()) for axis, indices in picks.picked.items()]
-            return [
-                Rng(key_of(key, sample_key, *([axis, indices[place]] for axis, indices in picked if indices[place])))
+            keys = [
+                key_of(key, sample_key, *([axis, indices[place]] for axis, indices in picked if indices[place]))
                 for place, sample_key in enumerate(self.table.keys(picks.rows))
             ]
+            return [Rng(sample_key, picks.portable_noise) for sample_key in keys]
         epoch = [picks.epoch, picks.segment] if picks.segment else picks.epoch
         bucket = picks.bucket if picks.buckets is None else "pack"
         key = key_of(picks.seed, epoch, bucket, self.noise_key, *purpose)
-        keys = words(key if picks.buckets is None else words(key, picks.buckets), picks.positions)
-        return [Rng(sample_key) for sample_key in keys.tolist()]
+        hashes = words(key if picks.buckets is None else words(key, picks.buckets), picks.positions)
+        return [Rng(sample_key, picks.portable_noise) for sample_key in hashes.tolist()]
 
     def open(self, name: str, value: Any, whole: bool = False) -> File:
         if isinstance(value, str):

@@ -40,6 +40,7 @@ class Task(NamedTuple):
     after: Cursor | None = None  # the loader's position once the whole optimizer step is delivered
     optimizer_step: OptimizerStep | None = None
     slot: int = 0  # the place of the first sample in the optimizer step
+    portable_noise: bool = True  # see `SampleIndices`
 
     @property
     def positions(self) -> range:
@@ -183,7 +184,7 @@ class Runner:
         picks = SampleIndices(
             order.seed, task.epoch, task.step.bucket, positions, sources, rows, task.padding, self.by_key
         )
-        picks.segment = task.segment
+        picks.segment, picks.portable_noise = task.segment, task.portable_noise
         if task.optimizer_step is not None:
             picks.step, picks.slots = task.optimizer_step, np.arange(task.slot, task.slot + len(positions))
         if self.packer is not None:

@@ -43,9 +43,8 @@ class _Steps:
         for step in () if batch is None else self.steps:
             if isinstance(step, PlannedStage):
                 first = np.array([task.step.start])
-                picks = SampleIndices(
-                    self.seed, task.epoch, task.step.bucket, first, first, first, segment=task.segment
-                )
+                picks = SampleIndices(self.seed, task.epoch, task.step.bucket, first, first, first)
+                picks.segment, picks.portable_noise = task.segment, task.portable_noise
                 rows = Rows({}, picks, self.source.storage, self.source.table, collated=True)
                 rows.replace([batch])  # to a stage, a batch is one sample
                 if isinstance(step.stage, CastStage):

@@ -12,7 +12,7 @@ from ..execute.runner import Task
 from ..order.order import Order
 from ..order.schedule import Cursor, Schedule
 from ..plan import Plan
-from ..stored.rules import ACCUMULATION
+from ..stored.rules import ACCUMULATION, PORTABLE_NOISE
 from ..stored.state import State
 from .ranks import World
 
@@ -262,7 +262,7 @@ class Position:
             for shares in zip(*(schedule.shares(cursor, epoch, played) for played in played_ranks), strict=True):
                 for spans, padding, after, slot, step_size in shares[delivered:]:
                     step = OptimizerStep(number, after.step - 1, step_size, is_planned, is_fixed)
-                    yield Task(epoch, spans[0], spans[1:], padding, after, step, slot)
+                    yield Task(epoch, spans[0], spans[1:], padding, after, step, slot, plan.rules >= PORTABLE_NOISE)
                 number, delivered = number + 1, 0
             if not onwards:
                 return

@@ -1,9 +1,10 @@
 """Lazy tensors that are computed in float32, block by block, as they are written into the batch."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import nullcontext
-from typing import TypeVar
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import torch
 from typing_extensions import Self
@@ -12,10 +13,13 @@ from ..errors import SampleError
 from ..storage import File
 from .finite import check_field, copy_checked, surely_finite, to_checked
 from .lazy import Lazy, Shape, Tensorlike, fill, narrow
+from .noise import RUN, NormalStream, channels_and_positions
 from .ref import Ref
 from .scratch import BLOCK, scratch
 
 T = TypeVar("T")
+
+LATENT_POSITIONS = 8192  # of each channel, that are sampled at once. No result depends on it.
 
 
 class Constant(Lazy):
@@ -127,11 +131,16 @@ class Affine(Lazy):
 
 
 class Gaussian(Lazy):
-    """The lazy value mean + std * noise. `spread` is the std, or the log-variance if `form` says so."""
+    """The lazy value mean + std * noise."""
 
     __slots__ = ("form", "mean", "seed", "spread")
     stage = "sample_latent"
-    Form = tuple[bool, tuple[float, float] | None]  # whether it is a log-variance, and its bounds
+
+    class Form(NamedTuple):
+        is_logvar: bool  # otherwise `spread` is the std
+        clamp: tuple[float, float] | None
+        portable_noise: bool  # otherwise `seed` is for torch's generator
+        finite_field: str | None  # what an error calls the result, if it is tested for NaN and Inf
 
     def __init__(self, mean: Tensorlike, spread: Tensorlike, form: Form, seed: int, dtype: torch.dtype) -> None:
         self.mean, self.spread, self.form, self.seed = mean, spread, form, seed
@@ -147,37 +156,62 @@ class Gaussian(Lazy):
 
     @classmethod
     def write(cls, values: Sequence[Self], out: torch.Tensor) -> None:
-        generator = torch.Generator()
+        form = values[0].form
         for group, target in _groups(values, out):
-            with scratch(target.shape, torch.float32) as noise:
-                for value, row in zip(group, noise, strict=True):
-                    # Draw once per sample, because drawing block by block would give different values.
-                    row.normal_(generator=generator.manual_seed(value.seed))
-                group[0].combine(group, noise, target)
+            if not cls._write_blocks(group, target) and form.finite_field is not None:
+                for value in group:  # a cast may have added or hidden an Inf, and the message counts the whole tensor
+                    whole = cls(value.mean, value.spread, form._replace(finite_field=None), value.seed, value.dtype)
+                    try:
+                        check_field(whole.tensor(), form.finite_field)
+                    except SampleError as error:
+                        error.stage = cls.stage
+                        raise
 
-    def combine(self, group: Sequence[Self], noise: torch.Tensor, out: torch.Tensor) -> None:
-        is_logvar, clamp = self.form
+    @classmethod
+    def _write_blocks(cls, group: Sequence[Self], out: torch.Tensor) -> bool:
+        """Take a range of positions at a time from the file to `out`. Return False if one may hold NaN or Inf."""
+        form, is_finite = group[0].form, True
+        channels, positions = channels_and_positions(group[0].shape)
+        step = -(-LATENT_POSITIONS * max(8 // channels, 1) // RUN) * RUN  # with few channels, Python would dominate
         pairs = [ref for value in group if (ref := _joined(value.mean, value.spread))]
-        are_joined = len(pairs) == len(group)
-        sources = pairs if are_joined else [x for value in group for x in (value.mean, value.spread)]
-        dim, length = _tiling(self.mean, self.spread)
-        tiles = (
-            [(noise, out)]
-            if dim is None
-            else zip(noise.split(length, dim + 1), out.split(length, dim + 1), strict=True)
-        )
-        for number, (tile_noise, target) in enumerate(tiles):
-            parts: Sequence[Tensorlike] = sources
-            if dim is not None:
-                parts = [narrow(x, dim + are_joined, number * length, target.shape[dim + 1]) for x in sources]
-            with scratch((len(group), 2, *target.shape[1:]), torch.float32) as block:
-                fill(parts, block if are_joined else block.flatten(0, 1))
-                mean, std = block.unbind(1)
-                if clamp is not None:
-                    std.clamp_(*clamp)
-                if is_logvar:
+        sources = pairs if len(pairs) == len(group) else [x for value in group for x in (value.mean, value.spread)]
+        if positions > step:
+            sources = [_flattened(source, positions) for source in sources]
+        targets = out.view(len(group), channels, positions).split(step, 2)
+        noises = (_portable_noise if form.portable_noise else _torch_noise)([x.seed for x in group], targets)
+        with scratch((2 * targets[0].numel(),), torch.float32) as buffer, closing(noises):
+            for start, target in zip(range(0, positions, step), targets, strict=True):
+                parts, block = sources, buffer[: 2 * target.numel()]
+                if positions > step:
+                    parts = [narrow(x, len(x.shape) - 1, start, target.shape[2]) for x in sources]
+                fill(parts, block.view(len(parts), *parts[0].shape))
+                mean, std = block.view(len(group), 2, channels, -1).unbind(1)
+                if form.clamp is not None:
+                    std.clamp_(*form.clamp)
+                if form.is_logvar:
                     std.mul_(0.5).exp_()
-                _round(std.mul_(tile_noise).add_(mean), self.dtype, target)  # not addcmul, which may round only once
+                _round(std.mul_(next(noises)).add_(mean), group[0].dtype, target)  # addcmul may round only once
+                is_finite = is_finite and (form.finite_field is None or surely_finite(target))
+        return is_finite
+
+
+def _portable_noise(keys: Sequence[int], targets: Sequence[torch.Tensor]) -> Generator[torch.Tensor, None, None]:
+    """Yield the noise for each of `targets`, which are consecutive blocks [samples, channels, positions]."""
+    streams = [NormalStream(key) for key in keys]
+    for target in targets:
+        with scratch(target.shape, torch.float32) as noise:
+            for stream, matrix in zip(streams, noise.numpy(), strict=True):
+                stream.fill(matrix)
+            yield noise
+
+
+def _torch_noise(seeds: Sequence[int], targets: Sequence[torch.Tensor]) -> Generator[torch.Tensor, None, None]:
+    """Yield the noise of rules 1 and 2. It is drawn whole, because drawing it in blocks would give other values."""
+    generator, lengths = torch.Generator(), [target.shape[2] for target in targets]
+    with scratch((*targets[0].shape[:2], sum(lengths)), torch.float32) as noise:
+        for seed, matrix in zip(seeds, noise, strict=True):
+            matrix.normal_(generator=generator.manual_seed(seed))
+        yield from noise.split(lengths, 2)
 
 
 def _ranges(value: Tensorlike) -> Iterator[tuple[File, int, int]]:
@@ -195,14 +229,16 @@ def _groups(values: Sequence[T], out: torch.Tensor) -> Iterator[tuple[Sequence[T
         yield values[start : start + per_block], out[start : start + per_block]
 
 
-def _tiling(mean: Tensorlike, spread: Tensorlike) -> tuple[int | None, int]:
-    """Return the dimension that varies slowest in the file and how much of it fits a block, or None not to split."""
-    count = math.prod(mean.shape)
-    if count <= BLOCK or not isinstance(mean, Ref) or not isinstance(spread, Ref):
-        return None, 0
-    strides = mean.steps()
-    dim = max(range(len(strides)), key=lambda d: strides[d] * (mean.shape[d] > 1))
-    return dim, max(BLOCK * mean.shape[dim] // count, 1)
+def _flattened(value: Tensorlike, count: int) -> Tensorlike:
+    """Join the last dimensions, which hold `count` elements. A reference stays unread if they are evenly spaced."""
+    kept = next(dim for dim in range(len(value.shape)) if math.prod(value.shape[dim:]) == count)
+    shape = (*value.shape[:kept], count)
+    if isinstance(value, Ref):
+        strides = value.steps()
+        inner = [(size, stride) for size, stride in zip(value.shape[kept:], strides[kept:], strict=True) if size > 1]
+        if all(outer == size * stride for (_, outer), (size, stride) in pairwise(inner)):
+            return value.restrided(0, shape, (*strides[:kept], inner[-1][1]))
+    return (value.tensor() if isinstance(value, Lazy) else value).reshape(shape)
 
 
 def _joined(first: Tensorlike, second: Tensorlike) -> Ref | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import latentpipes as lp
 from tests.helpers import assert_same
 from tests.release import runs
 
@@ -46,7 +47,9 @@ def released(release, data, tmp_path_factory):
 
 
 @every_run
-def test_a_new_run_has_the_released_batches_but_for_two_faults_of_the_order(name, data, release, released):
+def test_a_new_run_differs_only_in_normal_noise_and_two_faults_of_the_order(name, data, release, released, monkeypatch):
+    from_torch = property(lambda self: False, lambda self, value: None)
+    monkeypatch.setattr("latentpipes.core.rows.SampleIndices.portable_noise", from_torch)
     now, then = runs.record(name, data), released[name]
     assert_same(now["sample"], then["sample"])
     assert then["fingerprints"] == (now["fingerprints"] if release != "0.1" else None)
@@ -66,7 +69,17 @@ def test_a_released_state_goes_on_with_the_released_batches(name, data, released
         assert_same([batch for batch, _ in runs.run(loader)], [batch for batch, _ in steps[done:]])
 
 
-@pytest.mark.parametrize("name", runs.CORRECTED)
+@pytest.mark.parametrize("name", ["mochi_latents", "own_stages"])
+def test_a_new_loader_replays_a_released_state_with_its_noise(name, data, released):
+    (_, state), (batch, _), *_ = released[name]["steps"]
+    loader = runs.loader_for(name, data)
+    with pytest.raises(AssertionError):
+        assert_same(loader.batch_at(0, 1), batch)
+    with pytest.raises(lp.StateError) if json.loads(state["latentpipes"]).get("rules", 1) == 1 else nullcontext():
+        assert_same(loader.batch_at(0, 1, state=state), batch)
+
+
+@pytest.mark.parametrize("name", [*runs.CORRECTED, "mochi_latents", "own_stages"])
 def test_it_does_so_however_often_it_is_saved_again(name, data, released):
     (_, state), *steps = released[name]["steps"]
     for number, (batch, _) in enumerate(steps, 1):

@@ -99,15 +99,18 @@ class SampleLatent(RowsStage):
         rows.modes = rows.moved_modes(self.moments or self.mean, self.to) | rows.modes
         for name in (self.mean, spread) if self.moments is None else (self.moments,):
             rows.columns.pop(name, None)
-        latents: list[Lazy]
         if self.mode:
-            latents = [Converted(mean, _result_dtype(self.dtype, mean)) for mean, _ in pairs]
-        else:
-            latents = [
-                Gaussian(mean, other, (not self.std, self.clamp), rng.seed, _result_dtype(self.dtype, mean))
-                for (mean, other), rng in zip(pairs, rows.rngs(), strict=True)
-            ]
-        rows[self.to] = _checked(latents, self.to, "sample_latent")
+            means = [Converted(mean, _result_dtype(self.dtype, mean)) for mean, _ in pairs]
+            rows[self.to] = _checked(means, self.to, "sample_latent")
+            return
+        is_portable = rows.picks.portable_noise
+        checked_as = f"after sample_latent, {self.to}" if automatic_checks.get() else None
+        form = Gaussian.Form(not self.std, self.clamp, is_portable, checked_as)
+        seeds = [rng.integers(1 << 64) if is_portable else rng.seed for rng in rows.rngs()]
+        rows[self.to] = [
+            Gaussian(mean, other, form, seed, _result_dtype(self.dtype, mean))
+            for (mean, other), seed in zip(pairs, seeds, strict=True)
+        ]
 
     def _halves(self, value: Tensorlike) -> tuple[Tensorlike, Tensorlike]:
         dim = channel_dim(value.shape, self.dim)
