@@ -16,6 +16,7 @@ from .lazy import Lazy, Shape
 from .scratch import BLOCK, bytes_of, scratch
 
 MAX_GAP = 512  # reading a gap of this many bytes between two runs costs less than a second system call
+MAX_TRANSPOSED = 1 << 20  # elements; a larger temporary would cost page faults
 MAX_EMPTY_ROWS = 1 << 16  # rows of an empty tensor that are allowed however small its file is
 
 
@@ -39,6 +40,22 @@ def row_major(shape: Shape) -> Shape:
 @lru_cache(maxsize=1024)
 def _is_dense(shape: Shape, strides: Shape) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
+
+
+@lru_cache(maxsize=64)
+def _transposed_rows(shape: Shape, strides: Shape) -> int | None:
+    """Return the rows of the stored matrix, if the tensor is one that is transposed, as a channels-last one is."""
+    for dim in range(1, len(shape)):
+        if _is_dense(shape[dim:] + shape[:dim], strides[dim:] + strides[:dim]):
+            return math.prod(shape[dim:])
+    return None
+
+
+def _transpose(matrix: torch.Tensor, rows: int) -> None:
+    """Transpose a flat float32 matrix in place. `channel_shuffle` has a vectorized kernel for it, and `copy_` none."""
+    count = len(matrix)
+    pixel = matrix.as_strided((1, count, 1, 1), (count, 1, count, count))  # channels-last
+    pixel.copy_(torch.channel_shuffle(pixel, rows))
 
 
 @lru_cache(maxsize=64)
@@ -168,7 +185,12 @@ class Ref(Lazy):
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:
             self.file.scatter(offsets, length, bytes_of(packed), positions)
-            copy_checked(packed.as_strided(self.shape, strides), out, self.finite_field)
+            rows = _transposed_rows(self.shape, strides)
+            if rows and out.dtype == torch.float32 and len(packed) == out.numel() <= MAX_TRANSPOSED:
+                copy_checked(packed, out.view(-1), self.finite_field)
+                _transpose(out.view(-1), rows)
+            else:
+                copy_checked(packed.as_strided(self.shape, strides), out, self.finite_field)
 
 
 class Unreadable(Ref):
