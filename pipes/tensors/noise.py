@@ -34,7 +34,9 @@ def quantiles() -> NDArray[np.float32]:
     rounding boundary of float32 for that to matter, which a test proves.
     """
     lower = torch.special.ndtri(torch.from_numpy((np.arange(1 << 15) + 0.5) / (1 << 16))).numpy()
-    return np.stack([lower, -lower], axis=1).astype(np.float32).ravel()
+    table = np.empty(1 << 16, np.float32)
+    table[::2], table[1::2] = lower, -lower
+    return table
 
 
 def tail(bits: int) -> float:

@@ -45,9 +45,9 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 @lru_cache(maxsize=64)
 def _transposed_rows(shape: Shape, strides: Shape) -> int | None:
     """Return the rows of the stored matrix, if the tensor is one that is transposed, as a channels-last one is."""
-    for dim in range(1, len(shape)):
+    for dim in range(len(shape)):
         if _is_dense(shape[dim:] + shape[:dim], strides[dim:] + strides[:dim]):
-            return math.prod(shape[dim:])
+            return math.prod(shape[dim:]) if dim else None
     return None
 
 
