@@ -109,8 +109,10 @@ def _listed(table: Table, storage: Storage, excused: PathPatterns, known: Mappin
 
 
 def _is_in_columns(names: pa.Array, table: Table, root: str) -> pa.Array:
-    columns = [relative_to(root, folder, column) for folder, column in _path_columns(table)]
-    return pc.is_in(names, value_set=pa.chunked_array(columns, TEXT))
+    used = pa.chunked_array([relative_to(root, folder, column) for folder, column in _path_columns(table)], TEXT)
+    if 4 * len(names) < len(used):  # looking names up is cheaper than putting them in a hash table
+        used = used.filter(pc.is_in(used, value_set=names))
+    return pc.is_in(names, value_set=used)
 
 
 def _unused(names: list[str], table: Table, storage: Storage, root: str) -> list[str]:
