@@ -18,10 +18,10 @@ IMAGES += ["*.heic", "*.heif", "*.jfif"]
 _MANIFESTS = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _MAY_BE_HELD_OUT = re.compile(r"(?i)(?<![a-z])(e?val|valid(ation)?|test(ing)?|dev|hold_?out)(?![a-z])")
 _DATE = re.compile(r"(19|20)\d\d(\d{2,4})?|\d{6,}")
-# For masks and control images: OneTrainer's end of the stem, and a pattern for the usual names of their folders.
+# OneTrainer's end of the stem, another usual one, and a pattern for the usual names of their folders.
 _COMPANIONS = {
-    "masks": ("-masklabel", "masks?"),
-    "controls": ("-condlabel", "(?:controls?|conditioning)(?:_images)?"),
+    "masks": ("-masklabel", "_mask", "masks?"),
+    "controls": ("-condlabel", "_control", "(?:controls?|conditioning)(?:_images)?"),
 }
 
 
@@ -73,7 +73,10 @@ class ImageFolder:
         self.extensions = [caption_extension] if caption_extension else CAPTION_EXTENSIONS
         self.images, self.texts = self.top.find(*IMAGES, recursive=True), self._texts(self.top)
         self.manifests = self.top.find(*_MANIFESTS, recursive=True)
-        self.unneeded = ["*.npz", "*metadata_cache.json"]  # the caches of sd-scripts
+        # sd-scripts leaves its caches beside the images.
+        self.unneeded = ["*metadata_cache.json", "*_[0-9]*x[0-9]*_*.npz", "*_te.npz", "*_te_outputs.npz"]
+        if set(map(folder_of, self.top.find("*.npz", recursive=True))) <= set(map(folder_of, self.images)):
+            self.unneeded.append("*.npz")  # its older caches, which have the names of their images
         self.reg: Location | None = None
         self.is_numbered = False
 
@@ -93,28 +96,49 @@ class ImageFolder:
 
     def companions(self, kind: str, given: Path | bool | None) -> Companions | None:
         """Set aside the masks or the controls, and return them if they are wanted. `given` is the recipe's param."""
-        ending, usual_folders = _COMPANIONS[kind]
-        labelled = [name for name in self.images if ending in name and _stem(name).endswith(ending)]
-        self.images = sorted(set(self.images).difference(labelled)) if labelled else self.images
+        label, ending, folders = _COMPANIONS[kind]
+        found = [self._beside(label, is_certain=True), self._beside(ending, is_certain=False)]
+        is_folder = isinstance(given, str | os.PathLike)
+        if is_folder or given is False:
+            self.unneeded += [f"*{x.ending}.*" for x in found if x]
         if isinstance(given, str | os.PathLike):
-            self.unneeded.append(f"*{ending}.*")
             folder = self.set_aside(given, is_needed=True)
             return Companions(self.top, folder, folder.find(*IMAGES, recursive=True, required=True))
-        found = [Companions(self.top, self.top, labelled, ending)] if labelled else []
-        in_folder = re.compile(rf"(?i)(?<![^/])(?:{usual_folders})/")
-        inside = list(filter(in_folder.search, self.images))
-        # A subject may be called "masks" too, but it has captions or file names of its own.
-        if inside and not any(map(in_folder.search, self.texts)):
-            candidate = Companions(self.top, self.top, inside, folder=in_folder.pattern)
-            if 2 * len(set(map(candidate.find, set(self.images).difference(inside))) - {None}) > len(inside):
-                for name in {name[: match.end()] for name in inside if (match := in_folder.search(name))}:
-                    self.set_aside(name, is_needed=given is not False)
-                found.append(candidate)
-        if given is False:
-            self.unneeded.append(f"*{ending}.*")
-        elif given and not found:
-            raise RecipeError(f"{self.top} has no <stem>{ending}.png. Give as `{kind}` the folder that holds them.")
-        return found[0] if found and given is not False else None
+        found.append(self._in_folders(kind, re.compile(rf"(?i)(?<![^/])(?:{folders})/"), is_needed=given is not False))
+        if given and not any(found):
+            raise RecipeError(f"{self.top} has no <stem>{label}.png. Give as `{kind}` the folder that holds them.")
+        return None if given is False else next(filter(None, found), None)
+
+    def _beside(self, ending: str, is_certain: bool) -> Companions | None:
+        """Take the files whose stems have `ending`. Unless it `is_certain`, they must have an image and no caption."""
+        names = [name for name in self.images if ending in name and _stem(name).endswith(ending)]
+        if names and not is_certain:
+            stems, captioned = set(map(_stem, self.images)), set(map(_stem, self.texts))
+            names = [x for x in names if _stem(x).removesuffix(ending) in stems and _stem(x) not in captioned]
+        if not names:
+            return None
+        self.images = sorted(set(self.images).difference(names))
+        return Companions(self.top, self.top, names, ending)
+
+    def _in_folders(self, kind: str, folders: re.Pattern[str], is_needed: bool) -> Companions | None:
+        """Take the files of `folders`, unless those hold a subject, with captions and file names of its own."""
+        inside = list(filter(folders.search, self.images))
+        if len(inside) in (0, len(self.images)):
+            return None
+        found = Companions(self.top, self.top, inside, folder=folders.pattern)
+        matched = set(map(found.find, set(self.images).difference(inside))) - {None}
+        has_captions = any(map(folders.search, self.texts))
+        if matched and not has_captions:
+            for name in {name[: match.end()] for name in inside if (match := folders.search(name))}:
+                self.set_aside(name, is_needed)
+            return found
+        if is_needed and (len(matched) == len(inside) or not (has_captions or self.manifests)):
+            doubt = "it has a caption" if has_captions else "no image has its name"
+            raise RecipeError(
+                f"{self.top / inside[0]} seems to be one of the {kind}, but {doubt}. If it is, give its folder as "
+                f"`{kind}`, and name its files like the images. To train on them as images, give {kind}=False."
+            )
+        return None
 
     def choose_split(self) -> None:
         """Keep only the train folder if it is a split. Beside other subjects, such as bus/ and tram/, it is none."""
@@ -137,14 +161,20 @@ class ImageFolder:
         regs = sorted({match[0] for folder in folders if (match := REG_FOLDER.match(folder))})
         parents = {x.parent for folder, x in folders.items() if x.number and not REG_FOLDER.match(folder)}
         outputs = [f"{name}/" for name in OUTPUT_FOLDERS if "" not in parents and f"{name}/" not in parents]
+        outputs = [x for x in outputs if not self._has_captions(x)]
         subsets = {x.path: x for folder, x in folders.items() if not folder.startswith((*regs, *outputs))}
         self.is_numbered = repeats or _are_repeats(self.top, list(subsets.values()))
         for folder in outputs * self.is_numbered:
             self.set_aside(folder)
-        if self.is_numbered and regs and self.reg is None:
+        is_kohya = self.is_numbered or "img/" in folders or any(x.parent in regs for x in folders.values())
+        if is_kohya and regs and subsets and self.reg is None:
             if len(regs) > 1:
                 raise RecipeError(f"{self.top} has {' and '.join(regs)}. Give one as reg_dir, and `ignore` the others.")
             self.reg = self.set_aside(regs[0], is_needed=True)
+
+    def _has_captions(self, folder: str) -> bool:
+        images, texts = ([x for x in names if x.startswith(folder)] for names in (self.images, self.texts))
+        return any(caption_files(map(_stem, images), texts, self.extensions))
 
     def rows(self, prompt: str | None, class_prompt: str | None) -> dict[str, list[Any]]:
         """Return the columns of a folder without metadata. `default` is the caption of an image that has none."""
@@ -215,5 +245,5 @@ def _are_repeats(root: Location, subsets: Sequence[Subset]) -> bool:
     example = next(x.path for x in subsets if x.name is not None)
     raise RecipeError(
         f"{root}: the number of {example} may be its repeats, but {doubt}. Give repeats=True to draw each image as "
-        "often as its folder's number says, or repeats=False to draw each once."
+        "often as its folder's number says, or repeats=False to draw each once. `ignore` leaves folders out."
     )

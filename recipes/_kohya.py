@@ -100,10 +100,16 @@ def as_resolutions(resolution: int | Sequence[int]) -> list[int]:
     return resolutions
 
 
-def at_each_size(pipe: Pipe, columns: Sequence[str], to: str) -> Pipe:
-    """Make a sample for each different shape in `columns`. The samples of one image share its split group."""
-    return pipe.derive(to, fn=partial(_distinct_shapes, columns)).explode(to)
+def at_each_resolution(pipe: Pipe, resolutions: Sequence[int], name: str) -> Pipe:
+    """Make a sample for each different shape in the columns `<name>_<resolution>`, with that shape in `name`."""
+    pipe = pipe.derive("resolution", fn=partial(_distinct, sorted(resolutions), name)).explode("resolution")
+    return pipe.derive(name, fn=partial(_shape_at_resolution, name))
 
 
-def _distinct_shapes(columns: Sequence[str], row: dict[str, Any]) -> list[tuple[int, ...]]:
-    return list(dict.fromkeys(tuple(row[name]) for name in columns if row[name]))
+def _distinct(resolutions: Sequence[int], name: str, row: dict[str, Any]) -> list[int]:
+    shapes = [row[f"{name}_{side}"] for side in resolutions]
+    return [side for place, side in enumerate(resolutions) if shapes[place] not in shapes[:place]]
+
+
+def _shape_at_resolution(name: str, row: dict[str, Any]) -> Any:
+    return row[f"{name}_{row['resolution']}"]

@@ -22,7 +22,7 @@ from .. import (
 )
 from ._common import Path, Patterns
 from ._image_folder import IMAGES, Companions, ImageFolder
-from ._kohya import PickCaption, as_resolutions, at_each_size, with_caption_options
+from ._kohya import PickCaption, as_resolutions, at_each_resolution, with_caption_options
 
 _IMAGE_NAME = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?|hei[cf]|jfif)"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
@@ -70,7 +70,8 @@ def image_caption(
         metadata.jsonl, .csv or .parquet     in any folder above its images, with file_name and text, which may be a
                                              list of captions to draw from
         [img/]<repeats>_<name>/, and reg/    kohya's folders; an image without a caption gets <name>
-        masks/, or <stem>-masklabel.png      optional, as are conditioning_images/ or <stem>-condlabel.png
+        masks/<stem>.png                     optional masks; or <stem>-masklabel.png, or <stem>_mask.png
+        conditioning_images/<stem>.png       optional control images; or control/, or <stem>-condlabel.png
         train/                               is all that is read, if it is alone or beside val/ or test/
 
     Batch:
@@ -107,7 +108,7 @@ def image_caption(
         reg_dir: regularisation images, in data_dir or absolute; by default reg/ beside numbered folders. They are
             samples of their own, and fill half of an epoch, in turns if there are more.
         masks: their folder, the manifest's column with their paths, "alpha" for the images' own alpha channels, or
-            false for none. Regularisation images, and those without a -masklabel.png, get masks of ones.
+            false for none. Regularisation images, and those that lack one beside them, get masks of ones.
         controls: the folder or column of the control images, or false for none
         caption_lines: all, first or random; by default first in kohya's folders, and all elsewhere
         shuffle_tags: shuffle the comma-separated tags of a caption at each visit
@@ -134,6 +135,8 @@ def image_caption(
         folder.find_repeats(repeats)
     if class_prompt is not None and classes is None and folder.reg is None:
         raise RecipeError("image_caption: class_prompt needs class_dir or reg_dir.")
+    if "controls" in extras and folder.reg is not None:
+        raise RecipeError(f"the images in {folder.reg} have no control images. `ignore` them, or give controls=False.")
 
     rows: dict[str, list[Any]] = {}
     if manifest or folder.manifests:
@@ -166,7 +169,7 @@ def image_caption(
     framing: dict[str, Any] = {"size": "bucket", "crop": "random" if random_crop else "center", "flip": 0.5 * flip}
     framing["to_range"] = -1, 1
     if not (extras or is_alpha):
-        pipe, fields = pipe.load_image(picture, to="pixel_values", report=_REPORT, **framing, **colours), []
+        pipe, fields = pipe.load_image(picture, to="pixel_values", report=_REPORT, **framing, **colours), list[str]()
     else:
         pipe, fields = _load_together(pipe, picture, list(extras), is_alpha, colours)
         pipe = pipe.resize(["pixel_values", *fields], report=_REPORT, **framing)
@@ -248,7 +251,7 @@ def _in_buckets(
     for side, column in zip(resolutions, columns, strict=True):
         sizes = aspect_buckets(side, step, sparse=True) if buckets is True else buckets or [(side, side)]
         pipe = pipe.probe(picture, to=column, size=sizes, upscale=upscale)
-    return (at_each_size(pipe, columns, "bucket") if len(columns) > 1 else pipe).batch(by="bucket")
+    return (at_each_resolution(pipe, resolutions, "bucket") if len(columns) > 1 else pipe).batch(by="bucket")
 
 
 def _load_together(
@@ -257,7 +260,8 @@ def _load_together(
     """Load the image, its mask and its control at their stored sizes. Return also the fields of the last two."""
     fields = ["masks"] * (is_alpha or "masks" in kinds) + ["control_pixel_values"] * ("controls" in kinds)
     # Where alpha is a mask, the colours under it are part of the picture.
-    pipe = pipe.load_image(picture, to="pixel_values", **colours | ({"background": None} if is_alpha else {}))
+    own_colours: dict[str, Any] = colours | {"background": None} if is_alpha else colours
+    pipe = pipe.load_image(picture, to="pixel_values", **own_colours)
     if is_alpha:
         pipe = pipe.load_image(picture, to="masks", channels="A")
     elif "masks" in kinds:
@@ -277,7 +281,10 @@ def _with_classes(instances: Pipe, classes: Location) -> Pipe:
 
 
 def _as_captions(value: Any) -> list[str]:
-    return [str(item) for item in (value if isinstance(value, list) else [value]) if item is not None] or [""]
+    items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
+    if any(isinstance(item, dict | list) for item in items):
+        raise SampleError(f"its caption is {value!r:.60}, not text or a list. Correct `caption_column`.", kind="dtype")
+    return list(map(str, items)) or [""]
 
 
 def _or_prompt(prompt: str, caption: object) -> object:

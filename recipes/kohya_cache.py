@@ -30,7 +30,7 @@ from ._kohya import (
     PickCaption,
     Subset,
     as_resolutions,
-    at_each_size,
+    at_each_resolution,
     balanced,
     caption_files,
     folder_of,
@@ -150,11 +150,11 @@ def kohya_cache(
     stride = 32 if kind == "hi" else 8
     pipe = pipe.probe("latent_file", "latents_[0-9]*", to="shapes", every=True)
     pipe = pipe.probe("latent_file", "latents", to="bare_shape", every=True) if kind in _BARE_KEYS else pipe
-    resolutions = [None] if resolution is None else as_resolutions(resolution)
+    resolutions = [] if resolution is None else as_resolutions(resolution)
     columns = [f"shape_{side}" for side in resolutions] if len(resolutions) > 1 else ["shape"]
-    for side, column in zip(resolutions, columns, strict=True):
+    for side, column in zip(resolutions or [None], columns, strict=True):
         pipe = pipe.derive(column, fn=partial(_shape, side, stride))
-    pipe = (at_each_size(pipe, columns, "shape") if len(columns) > 1 else pipe).batch(by="shape")
+    pipe = (at_each_resolution(pipe, resolutions, "shape") if len(columns) > 1 else pipe).batch(by="shape")
     pipe = pipe.weight("repeats") if repeats or has_reg else pipe
     pipe = pipe.load_file("caption", format="text", encoding=encoding) if has_texts else pipe
     pipe = pipe.then(PickCaption("caption", "random")) if caption_lines == "random" else pipe

@@ -76,6 +76,7 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "Map": _stage("map", "fn", "field name", seeded=False)._replace(ignored=["in_workers"]),
     "Narrow": _stage("narrow", "fields dim length", "report", start=0, step=1, short="error", pad_value=0),
     "Normalize": _stage("normalize", "fields", "mean std stats_file dim", scale=1.0, dtype="float32"),
+    "PickCaption": _stage("pick_caption", "field lines", "default"),
     "Rename": _stage("rename", "pattern", replacement=""),
     "Resize": _stage("resize", "fields size", **_FRAMING),
     "SampleLatent": _stage(

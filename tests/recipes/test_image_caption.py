@@ -325,6 +325,7 @@ def test_missing_captions_offer_a_prompt(tmp_path):
     ("image", "mask", "control", "params"),
     [
         ("x/a.png", "x/a-masklabel.png", "x/a-condlabel.png", {}),
+        ("a.png", "a_mask.png", "a_control.png", {}),
         ("images/a.png", "masks/a.bmp", "conditioning_images/a.png", {}),
         ("train/images/a.png", "train/mask/a.png", "train/control/a.png", {}),
         ("x/y/a.png", "../m/y/a.png", "edges/a.png", {"masks": "../m", "controls": "edges"}),
@@ -360,7 +361,29 @@ def test_masks_that_are_missing_shared_or_a_subject(tmp_path):
     with pytest.raises(lp.RecipeError, match=r"masks/a\.png fits both"):
         samples(root, prompt="a")
     (root / "masks/a.txt").write_text("a carnival mask")
-    assert captions(root, prompt="a") == ["a", "a carnival mask", "a"]
+    with pytest.raises(lp.RecipeError, match=r"masks/a\.png.*masks=False"):
+        samples(root, prompt="a")
+    assert captions(root, prompt="a", masks=False) == ["a", "a carnival mask", "a"]
+    picture(root / "masks/venice.png", caption="in Venice"), picture(root / "gas_mask.png")
+    assert len(captions(root, prompt="a")) == 5
+
+
+def test_masks_whose_images_are_gone_are_not_trained_on(tmp_path):
+    for name in ("a.png", "masks/a.png", "masks/b.png", "masks/c.png"):
+        picture(tmp_path / name)
+    with pytest.raises(lp.RecipeError, match=r"masks/b\.png"):
+        samples(tmp_path, prompt="a")
+    (tmp_path / "masks/a.png").unlink()
+    with pytest.raises(lp.RecipeError, match=r"masks/b\.png.*no image has its name"):
+        samples(tmp_path, prompt="a")
+
+
+def test_what_lies_beside_img(tmp_path):
+    picture(tmp_path / "img/a.png"), picture(tmp_path / "reg/1_dog/a.png")
+    assert captions(tmp_path, prompt="sks") == ["sks", "dog"]
+    picture(tmp_path / "img/2_dog/a.png"), picture(tmp_path / "model/a.png", caption="a fashion model")
+    with pytest.raises(lp.RecipeError, match="repeats=True"):
+        captions(tmp_path, ignore="img/a.png")
 
 
 def test_alpha_as_the_mask_keeps_the_colours_under_it(tmp_path):
@@ -376,3 +399,4 @@ def test_a_small_image_is_not_enlarged_or_duplicated(tmp_path):
     picture(tmp_path / "large.png", size=(100, 100)), picture(tmp_path / "small.png", size=(27, 20))
     pipe = image_caption(tmp_path, [32, 64], bucket_step=8, prompt="a", upscale=False)
     assert pipe.buckets == {(32, 32): 1, (64, 64): 1, (16, 24): 1}
+    assert pipe.table["__key__"].to_pylist() == ["large.png@32", "large.png@64", "small.png@32"]
