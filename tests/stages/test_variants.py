@@ -128,3 +128,16 @@ def test_a_variant_keeps_its_draws_beside_samples_without_an_optional_file(tmp_p
     loader = lp.Loader(pipe.shuffle().batch(3).collate("list"))
     seen = {repr(sample) for _ in range(30) for batch in loader for sample in zip(*batch.values(), strict=True)}
     assert len(seen) == 3 * 2
+
+
+def test_dropout_and_latents_draw_at_each_visit_after_variants():
+    pipe = (
+        rows()
+        .variants(2)
+        .map(lambda sample, rng: draw(sample, rng) | {"text": "a"})
+        .dropout("text", 0.5, report="dropped")
+    )
+    for seen in visits(pipe, "u", "dropped").values():
+        assert len(set(seen)) == 2 * 2
+    pipe = pipe.map(lambda sample: sample | {"mean": torch.zeros(()), "logvar": torch.zeros(())}).sample_latent()
+    assert len(set(visits(pipe, "latents", epochs=10)["a"])) == 10

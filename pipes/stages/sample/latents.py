@@ -106,7 +106,9 @@ class SampleLatent(RowsStage):
         is_portable = rows.picks.portable_noise
         checked_as = f"after sample_latent, {self.to}" if automatic_checks.get() else None
         form = Gaussian.Form(not self.std, self.clamp, is_portable, checked_as)
-        seeds = [rng.integers(1 << 64) if is_portable else rng.seed for rng in rows.rngs()]
+        seeds = [
+            rng.integers(1 << 64) if is_portable else rng.seed for rng in replace(rows, repeats_draws=False).rngs()
+        ]
         rows[self.to] = [
             Gaussian(mean, other, form, seed, _result_dtype(self.dtype, mean))
             for (mean, other), seed in zip(pairs, seeds, strict=True)

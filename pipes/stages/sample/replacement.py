@@ -188,7 +188,11 @@ class Dropout(_ReplacementStage):
 
     def run(self, rows: Rows) -> None:
         self._require_label_value(rows)
-        hits = [rng.uniform() < self.p for rng in rows.rngs()] if self.p else [False] * len(rows)
+        hits = (
+            [rng.uniform() < self.p for rng in replace(rows, repeats_draws=False).rngs()]
+            if self.p
+            else [False] * len(rows)
+        )
         for name in rows.require_names(as_list(self.fields)):
             value, columns = self._value_of(name), {key: list(rows[key]) for key in (name, *as_list(self.mask))}
             # A tensor is tried on the first sample too, so that one which cannot fit raises at once.
