@@ -21,6 +21,8 @@ from ..storage.signatures import unsigned_column
 from .fingerprints import redacted
 from .precomputed import AXIS_INDEX, SAMPLES, PrecomputedFolder, about, as_parquet
 
+_UNLISTED_TYPES = re.compile(r"(binary|union|interval)(?!\w*:)|struct<>")  # but not as the name of a struct's field
+
 
 class SampleList:
     """The list as a file. Ranks that see the same samples make the same file, so any of them may write it."""
@@ -111,7 +113,7 @@ def listed_columns(table: Table, prefix: str, path_facts: Mapping[str, Mapping[s
 def _is_listed(table: Table, name: str) -> bool:
     """Leave out bytes, which may be whole images, what Parquet cannot hold, and names such as `__shard_0__`."""
     is_ours = name.startswith("__") and name.endswith("__")
-    return name in table.names and not is_ours and not re.search("binary|union|interval", str(table.stored(name).type))
+    return name in table.names and not is_ours and not _UNLISTED_TYPES.search(str(table.stored(name).type))
 
 
 def join_sources(parts: Sequence[dict[str, pa.Array]]) -> pa.Table:

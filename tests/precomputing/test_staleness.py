@@ -5,14 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from argparse import Namespace
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 
 import latentpipes as lp
@@ -50,6 +54,8 @@ def linear(weight):
     return lambda x: layer(torch.tensor([x])).item()
 
 
+Record = make_dataclass("Record", ["by"])
+
 FUNCTIONS = {
     "code": (lambda n: defined(f"def f(x): return x {'+-'[n - 2]} 1"), "its code"),
     "literal": (lambda n: defined(f"def f(x): return x * {n}.5"), "its constants"),
@@ -63,6 +69,10 @@ FUNCTIONS = {
     "closure": (lambda n: lambda x: x * n, r"\.n"),
     "option": (lambda n: defined("def f(x): return x * args.by", args=Namespace(by=n)), r"args\.by"),
     "large dict": (lambda n: defined("def f(x): return T[x]", T=dict.fromkeys(range(999), 1) | {3: n}), r"\.T"),
+    "records": (lambda n: defined("def f(x): return x * T[0].by", T=[Record(n)] * 999), r"\.T"),
+    "data frame": (lambda n: defined("def f(x): return x * T.by[0]", T=pd.DataFrame({"by": [n]})), r"\.T"),
+    "index": (lambda n: defined("def f(x): return x * T.loc[2]", T=pd.Series([1, 2], [n, 5 - n])), r"\.T"),
+    "config": (lambda n: defined("def f(x): return x * C.a.by[0]", C=OmegaConf.create({"a": {"by": [n]}})), r"a\.by"),
     "attribute": (Scale, "_by"),
     "method": (lambda n: Scale(n).method, "_by"),
     "weights": (linear, r"layer\.weight"),
@@ -90,6 +100,23 @@ def test_what_changes_no_result_does_not_stop_a_run(out):
         unused = defined(f"def f(x): return x + {number}")
         pipe = lp.from_table({"x": [1.0], "y": [1.0]}).map(defined(source, **names), "x").map(unused, "y").select("x")
         assert strict(pipe, same, out).computed == 1 - number
+
+
+def test_the_clock_and_the_order_of_a_diffusers_config_are_no_change(out):
+    for number, names in enumerate([["a", "b"], ["b", "a"]]):  # diffusers makes that list from a set
+        config = {"scaling_factor": 2, "_use_default_values": names}
+        source = "def f(x): return x * config['scaling_factor'] if started and pid else 0"
+        function = defined(source, config=config, started=time.time() - number, pid=number + 1)
+        assert strict(ONES.map(function, "x"), same, out).computed == (0 if number else 3)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_file_that_a_function_reads_once_counts_for_the_later_samples(size, tmp_path, out):
+    for scale in (2, 30):
+        (tmp_path / "scale").write_text(str(scale))
+        once = functools.cache(lambda: int((tmp_path / "scale").read_text()))
+        strict(ONES.map(defined("def f(x): return x * once()", once=once), "x").batch(size), same, out)
+        assert [int(x["z"]) for x in read(out).values()] == [scale, 2 * scale, 3 * scale]
 
 
 class Model(torch.nn.Module):

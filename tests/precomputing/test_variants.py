@@ -238,6 +238,24 @@ def test_kept_fields_are_stored_and_never_reach_the_encoder(workers, out):
         strict(rows().select("x"), same("z"), out.with_name("other"), keep="fsp")
 
 
+def test_a_kept_field_has_its_last_value_even_if_it_is_dropped_or_read(out):
+    def update(fps):
+        table = lp.from_table({"id": [0], "x": [2.0], "fps": [fps]}, key="id").variants({"sign": [1, -1]})
+        pipe = table.map(lambda fps: fps * 2, "fps").select("x")
+        strict(pipe, lambda batch: {"z": batch["x"] * 3, "n": np.int64(7)}, out, keep=["fps", "sign", "x"])
+        cached = lp.precomputed_rows(out).select("z", "n", "x", "fps", "sign")
+        return {tuple(x.item() for x in batch.values()) for batch in visits(cached)}
+
+    for fps in (12, 15):
+        assert update(fps) == {(6, 7, 2, 2 * fps, sign) for sign in (1, -1)}
+
+
+def test_dropout_is_not_cached_with_the_draws_of_another_stage(out):
+    with pytest.raises(lp.RecipeError, match=r"dropout.*constants"):
+        strict(rows().variants(4).map(noisy, "x").dropout("x", 0.1).select("x"), same("z"), out)
+    assert strict(rows().variants(1).dropout("x", 0.1).select("x"), same("z"), out).computed == 3
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_numbers_nested_dicts_and_none_come_back(size, out):
     def result(n):

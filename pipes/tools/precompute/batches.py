@@ -72,7 +72,7 @@ class Batches:
                 skipped, extras = result.skipped or {}, result.extras or {}
                 good = [position for position in task.positions if position not in skipped]
                 bad = {int(rows[position]): error for position, error in skipped.items()}
-                found = [extras.get(position) or SampleExtras() for position in good]
+                found = [extras[position] for position in good]
                 yield InputBatch(result.batch, rows[good], bad, found, task.step.bucket)
 
 

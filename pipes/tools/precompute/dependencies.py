@@ -46,10 +46,12 @@ def find_dependencies(source: PlannedSource, batch_stages: Sequence[PlannedStage
     all_draws = [axis for planned in source.stages for axis in planned.axes if axis.is_draws]
     earlier_axes, drawing = list[Axis](), set[int]()
     files, untouched = set(table.roots), dict[int, dict[str, Trace]]()
+    kept, unnamed = dict[str, Trace](), _NOTHING  # `keep` takes a field's last value, even if a stage then drops it
     for number, planned in enumerate([*stages, None]):
-        if number == len(source.stages):  # `keep` takes fields before they are collated, or else the table's columns
-            for name in keep:
-                common |= fields.get(name, fields[_UNNAMED] | {name}.intersection(table.names))
+        kept |= {name: fields[name] for name in keep if name in fields}
+        unnamed |= fields[_UNNAMED]
+        if number == len(source.stages):
+            common.update(*(kept.get(name, unnamed | {name}.intersection(table.names)) for name in keep))
         if planned is None or is_automatic_check(stage := planned.stage):
             continue
         declared = stage.declare()

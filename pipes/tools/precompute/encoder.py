@@ -52,15 +52,12 @@ class Encoder:
         self, batch: Any, entries: Sequence[Mapping[str, str | None]], kept: Mapping[str, list[Any]]
     ) -> tuple[list[ResultGroup], dict[int, SampleError]]:
         """Return the finite results, and the errors of the other samples by their index in the batch."""
-        padded = set()
-        if kept and isinstance(batch, Mapping):
-            padded = {(name,) for name in kept if f"{name}_mask" in batch.keys() - kept.keys()}
-            batch = {name: x for name, x in batch.items() if not {name, name.removesuffix("_mask")} & kept.keys()}
-        tracked = _TrackedBatch(batch) if self._is_first and type(batch) is dict else None
-        fields = self._fields(batch if tracked is None else tracked, entries, kept)
-        fields = [field._replace(form="list") if field.path in padded else field for field in fields]
-        self._is_first = False
-        if tracked is not None and (unread := [x for x in batch if x not in tracked.read and not x.endswith("_mask")]):
+        padded = {(x,) for x in kept if isinstance(batch, Mapping) and f"{x}_mask" in batch.keys() - kept.keys()}
+        if (self._is_first and type(batch) is dict) or (kept and isinstance(batch, Mapping)):
+            batch = _TrackedBatch(batch, kept)
+        fields = [x._replace(form="list") if x.path in padded else x for x in self._fields(batch, entries, kept)]
+        is_first, self._is_first = self._is_first, False
+        if is_first and isinstance(batch, _TrackedBatch) and (unread := sorted(batch.unread)):
             warn(
                 f"The encoder {self._name} does not read {format_list(unread)}, but a change there would make it "
                 "run again. End the pipe with select, for the fields that it needs, before you encode much."
@@ -74,7 +71,11 @@ class Encoder:
         """Encode `sample` as a batch of one."""
         batch = map_tensors(partial(devices.move, self._device), default_collate([sample]))
         entries = [{KEY: f"constant {name}", FINGERPRINT: fingerprint}]
-        groups, errors = result_groups(self._fields(batch, entries, {}), entries)
+        try:
+            groups, errors = result_groups(self._fields(batch, entries, {}), entries)
+        except (KeyError, TypeError) as error:
+            add_note(error, "A constant is a whole sample as the encoder gets it, such as {'empty': {'caption': ''}}.")
+            raise
         if errors:
             raise RecipeError(f"the constant {name!r}: {errors[0].cause}")
         return groups[0]
@@ -113,18 +114,22 @@ class Encoder:
 
 
 class _TrackedBatch(dict[str, Any]):
-    """A batch that records which of its fields are read."""
+    """A batch that records which of its fields are not read. It gives a `kept` field only when asked for it by name."""
 
-    def __init__(self, batch: Mapping[str, Any]) -> None:
-        super().__init__(batch)
-        self.read: set[object] = set()
+    def __init__(self, batch: Mapping[str, Any], kept: Collection[str] = ()) -> None:
+        self._kept = {name: x for name, x in batch.items() if name in kept or name.removesuffix("_mask") in kept}
+        super().__init__({name: x for name, x in batch.items() if name not in self._kept})
+        self.unread = {name for name in batch.keys() - self._kept if not name.endswith("_mask")}
+
+    def __missing__(self, name: str) -> Any:
+        return self._kept[name]
 
     def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
+        self.unread.discard(name)
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
-        self.read.update(super().__iter__())
+        self.unread.clear()
         return super().__iter__()
 
     def __getattribute__(self, name: str) -> Any:

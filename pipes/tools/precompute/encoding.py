@@ -1,5 +1,6 @@
 """Encodes this rank's share of the work, and stores the results and the failures."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -77,8 +78,9 @@ class Encoding:
         """Return the results of one batch, and its bad samples by row."""
         if not len(rows := batch.rows):
             return [], batch.bad
-        cells = zip(self.inputs.cells(KEY, rows), self.inputs.cells(FINGERPRINT, rows), batch.extras, strict=True)
-        entries = [{KEY: key, FINGERPRINT: fingerprint, FILES: extras.files} for key, fingerprint, extras in cells]
+        files = [json.dumps(extras.files, sort_keys=True) if extras.files else None for extras in batch.extras]
+        cells = zip(self.inputs.cells(KEY, rows), self.inputs.cells(FINGERPRINT, rows), files, strict=True)
+        entries = [dict(zip((KEY, FINGERPRINT, FILES), row, strict=True)) for row in cells]
         groups, errors = self.encoder(
             batch.values, entries, {name: [x.kept[name] for x in batch.extras] for name in keep}
         )

@@ -17,6 +17,7 @@ from ...order.hashing import Ints
 from ...plan import Plan
 from ...plan.chain import Chain
 from ...plan.sources import PlannedSource, PlannedStage
+from ...stages.sample.replacement import Dropout
 from ...stored import precomputed_0_2
 from ...stored.fingerprints import Fingerprinter, extended, settings_digest, source_settings
 from ...stored.precomputed import AXIS_INDEX, FINGERPRINT, PrecomputedFolder
@@ -164,6 +165,12 @@ def require_variants(inputs: Inputs) -> None:
     """Raise for a random stage whose one draw would be stored without the user's knowing."""
     for given in filter(None, inputs.given):
         for planned in given.used.stages.values():
+            if isinstance(planned.stage, Dropout) and planned.stage.is_random() and not given.has_one_draw:
+                raise RecipeError(
+                    f"{planned.stage.describe()} would drop the same samples in every epoch. Move it to the pipe that "
+                    "reads the results, where `constant` names one of precompute's `constants`, such as the empty "
+                    "prompt. variants(1) stores its one draw, as release 0.2 did."
+                )
             if planned.stage.is_random() and not given.draw_axes:
                 raise RecipeError(f"{planned.stage.describe()} is random, so {FROZEN_DRAWS.format('')}")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...errors import RecipeError, SampleError
@@ -25,13 +26,13 @@ class ResultField(NamedTuple):
 
 def result_fields(value: Any, path: FieldPath, count: int, is_kept: bool = False) -> Iterator[ResultField]:
     """Yield the fields of a result for `count` samples. A field that `is_kept` comes as a list, and may be text."""
-    name, value = flat_name(path), from_numpy(value)
-    if value is None or isinstance(value, int | float):  # the same for all samples
+    if value is None or isinstance(value, int | float | np.generic):  # the same for all samples
         value = [value] * count
     if isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value):
         for key, item in value.items():
             yield from result_fields(item, (*path, key), count, is_kept)
         return
+    name, value = flat_name(path), from_numpy(value)
     if isinstance(value, torch.Tensor):
         if value.shape[:1] != (count,):
             raise RecipeError(

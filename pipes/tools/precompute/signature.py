@@ -12,9 +12,10 @@ import math
 import os
 import re
 import sys
+import time
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
@@ -28,11 +29,15 @@ import torch
 from ...formats.signature import installed_version
 
 _PLAIN = (type(None), Number, str, bytes, os.PathLike, range, slice, Enum, re.Pattern, torch.dtype, np.generic)
-_PLACEMENT = re.compile(r"(?i).*[.\[']_*((local_|global_)?rank|world_size|num_workers|(device|gpu)(_id)?)('\])?")
+_PER_PROCESS = re.compile(  # names whose values differ between equal runs; the last two are in diffusers' configs
+    r"(?i).*[.\[']_*((local_|global_)?rank|world_size|num_workers|(device|gpu)(_id)?|pid"
+    r"|use_default_values|diffusers_version)('\])?"
+)
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _MODULE_INTERNALS = set(vars(torch.nn.Module()))
 _MAX_ITEMS, _MAX_PARTS = 100, 50_000  # a larger container is one part
 _TENSOR_SAMPLES = 1024  # values
+_LONGEST_RUN = 30 * 86400  # seconds; a float this close to the present is a reading of the clock
 
 Children = Iterator[tuple[str, Any]]  # what to append to a part's name, and the value there
 
@@ -52,7 +57,7 @@ class _Walk:
         pending = deque(roots.items())
         while pending and len(self.parts) < _MAX_PARTS:
             name, value = pending.popleft()
-            if not _PLACEMENT.fullmatch(name):
+            if not _PER_PROCESS.fullmatch(name):
                 pending += ((name + suffix, child) for suffix, child in self._visit(name, value))
             if not pending:  # of a module or of parsed arguments, only what the code names counts
                 for prefix, items in self._namespaces:
@@ -63,7 +68,8 @@ class _Walk:
 
     def _visit(self, name: str, value: Any) -> Children:
         if isinstance(value, (*_PLAIN, torch.Tensor, np.ndarray)):
-            if (content := _plain(value)) is not None:
+            is_clock = isinstance(value, float) and 0 <= time.time() - value < _LONGEST_RUN
+            if not is_clock and (content := _plain(value)) is not None:
                 self._record(name, content)
             return
         if id(value) in self._seen:
@@ -101,7 +107,7 @@ class _Walk:
         else:
             self._record(name, len(value))
             with suppress(TypeError, ValueError, RecursionError):  # keys that are not plain, or a cycle
-                self._record(name, json.dumps(value, default=_plain, sort_keys=True))
+                self._record(name, json.dumps(value, default=_item, sort_keys=True))
 
     def _function(self, name: str, function: FunctionType) -> Children:
         module, code = function.__globals__.get("__name__", ""), function.__code__
@@ -134,7 +140,19 @@ class _Walk:
         yield from members.items()
 
     def _object(self, name: str, value: Any) -> Children:
-        kind = type(value)
+        kind, package = type(value), type(value).__module__.partition(".")[0]
+        if package in ("pandas", "polars", "pyarrow") and hasattr(kind, "__array__"):  # a table or a column
+            self._record(name, json.dumps(np.asarray(value).tolist(), default=_item))
+            yield ".index", getattr(value, "index", None)
+            return
+        if package == "omegaconf":
+            items = {}
+            for key in value if isinstance(value, Mapping) else ():
+                with suppress(Exception):  # a value that is missing or cannot be resolved
+                    items[key] = value[key]
+            self._namespaces.append((name, items))
+            yield ".items", list(value) if isinstance(value, Sequence) else None
+            return
         is_users = _is_users(kind.__module__, self._is_root(value))
         is_dataset = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not isinstance(value, Mapping)
         attributes = dict(getattr(value, "__dict__", {}))
@@ -192,6 +210,14 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
             yield step.opname, step.arg
         else:
             yield step.opname, _plain(argument) if isinstance(argument, frozenset) else argument
+
+
+def _item(value: Any) -> Any:
+    """Return JSON data for an item of a large container, which may be a record of the user's."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    is_record = isinstance(value, SimpleNamespace) or _is_users(type(value).__module__, False)
+    return getattr(value, "__dict__", None) if is_record and not isinstance(value, _PLAIN) else _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Makes the encoder's batches, and watches for files that no fingerprint covers and for functions that draw."""
 
-import json
 import os
 import random
 import sys
@@ -27,7 +26,16 @@ from ...storage.storage import opened_files
 from ...stored.fingerprints import compressed_suffixes, version_of
 from .inputs import FROZEN_DRAWS, InputSource
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", f"{os.path.dirname(os.__file__)}/")
+_SYSTEM = (
+    "/proc/",
+    "/sys/",
+    "/dev/",
+    "/etc/",
+    "/var/run/",
+    "/usr/lib/",
+    "/usr/share/",
+    f"{os.path.dirname(os.__file__)}/",
+)
 _opened_by_function: ContextVar[dict[str, str] | None] = ContextVar("latentpipes_function_files", default=None)
 
 
@@ -35,8 +43,8 @@ _opened_by_function: ContextVar[dict[str, str] | None] = ContextVar("latentpipes
 class SampleExtras:
     """What is stored with a result and does not pass through the encoder."""
 
-    files: str | None = None  # JSON: the version of each file that was opened and differs from the fingerprint's
-    kept: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, str]  # the version of each file that was opened and differs from the fingerprint's
+    kept: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class WatchedRunner(Runner):
     keep: Sequence[str] = ()
     _extras: dict[int, SampleExtras] = field(default_factory=dict)  # by position
     _opens_more: set[int] = field(default_factory=set)  # the sources whose last batch did
+    # For each source, the latest files that were not opened a second time. Any later sample may be made from them.
+    _remembered: dict[int, dict[str, str]] = field(default_factory=dict)
 
     def batch(self, picks: SampleIndices, allocate: Allocate = allocate_unshared) -> BatchResult:
         result = super().batch(picks, allocate)
@@ -58,13 +68,23 @@ class WatchedRunner(Runner):
         return result._replace(extras=extras)
 
     def source_rows(self, number: int, picks: SampleIndices) -> Rows:
+        rows = self._watched_rows(number, picks)
+        for position in picks.positions.tolist():
+            self._extras[position].files |= self._remembered.get(number, {})
+        return rows
+
+    def _watched_rows(self, number: int, picks: SampleIndices) -> Rows:
+        files: dict[str, str] = {}
         if number not in self._opens_more:
             rows, files = self._watched(number, picks)
-            if not files or len(picks) == 1:
+            if not files:
                 return rows
         singles = [picks.only([place]) for place in range(len(picks))]
         parts, found = zip(*self.sources[number].storage.each(partial(self._watched, number), singles), strict=True)
         (self._opens_more.add if any(found) else self._opens_more.discard)(number)
+        again = set().union(*found)
+        if once := {x: files[x] for x in files if x not in again and "/." not in x}:  # not such as ~/.aws/credentials
+            self._remembered[number] = once
         names = dict.fromkeys(name for part in parts for name in part.columns)
         columns = {name: [part.columns.get(name, [ABSENT])[0] for part in parts] for name in names}
         first: Rows = parts[0]
@@ -74,9 +94,10 @@ class WatchedRunner(Runner):
         """Run the stages. Return the samples, and the further files that were opened for them."""
         given, source, opened = self.inputs[number], self.sources[number], dict[str, str]()
         assert given is not None
-        rows, numbers = first_rows(source, picks), count()
+        rows, numbers, dropped = first_rows(source, picks), count(), dict[str, Sequence[Any]]()
 
         def run(stage: RowsStage) -> None:
+            dropped.update({name: rows.columns[name] for name in self.keep if name in rows.columns})
             if (place := next(numbers)) not in given.used.stages:
                 with _setting(around_calls, nullcontext):
                     return stage.run(rows)
@@ -92,13 +113,9 @@ class WatchedRunner(Runner):
 
         run_stages(source.stages, rows, run)
         files = _further_files(given, picks, opened)
-        kept = {name: _kept(rows, name) for name in self.keep}
+        kept = {name: _kept(replace(rows, columns=dropped | rows.columns), name) for name in self.keep}
         for place, position in enumerate(picks.positions.tolist()):
-            if files or kept:
-                values = {name: column[place] for name, column in kept.items()}
-                self._extras[position] = SampleExtras(json.dumps(files, sort_keys=True) if files else None, values)
-            else:
-                self._extras.pop(position, None)
+            self._extras[position] = SampleExtras(dict(files), {name: column[place] for name, column in kept.items()})
         return rows, files
 
 
@@ -160,7 +177,7 @@ def _hook_into_open() -> None:
         if event != "open" or (opened := _opened_by_function.get()) is None or isinstance(arguments[0], int):
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
-        is_code = path.endswith((".py", ".pyc")) or "-packages/" in path
+        is_code = path.endswith((".py", ".pyc")) or "-packages/" in path or "/models--" in path  # the Hub's cache
         is_system = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
         if not (is_code or is_system or arguments[2] & (os.O_WRONLY | os.O_RDWR)) and os.path.isfile(path):
             with suppress(OSError):
