@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Literal
 
 import torch
@@ -152,7 +153,7 @@ def kohya_cache(
     pipe = pipe.probe("latent_file", "latents", to="bare_shape", every=True) if kind in _BARE_KEYS else pipe
     resolutions = [] if resolution is None else as_resolutions(resolution)
     columns = [f"shape_{side}" for side in resolutions] if len(resolutions) > 1 else ["shape"]
-    for side, column in zip(resolutions or [None], columns, strict=True):
+    for side, column in zip_longest(resolutions, columns):  # without a resolution, `side` is None
         pipe = pipe.derive(column, fn=partial(_shape, side, stride))
     pipe = (at_each_resolution(pipe, resolutions, "shape") if len(columns) > 1 else pipe).batch(by="shape")
     pipe = pipe.weight("repeats") if repeats or has_reg else pipe
