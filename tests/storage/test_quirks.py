@@ -185,13 +185,14 @@ def test_a_range_that_does_not_say_the_size_never_passes_for_the_file(data, web)
     ("link", "query"),
     [
         ("/cdn/a?name*%3DUTF-8%27%27a%3B&Signature=ab~c%2F%7e+d", "name*%3DUTF-8%27%27a%3B&Signature=ab~c%2F%7e+d"),
-        ("cdn/a?name=é b#part", "name=%C3%A9%20b"),
+        ("a?x=1", "x=1"),
+        ("../cdn/a?name=é b#part", "name=%C3%A9%20b"),
     ],
 )
 def test_a_redirect_is_followed_as_it_was_written(data, web, link, query):
-    expected = write(data, "cdn/a", 100)
+    expected = write(data, "cdn/a" if "cdn" in link else "my 100%/a", 100)
     web.answer = lambda request: web.serve(request) if request.query == query else (302, {"Location": link}, b"")
-    assert lp.Location(f"{web.url}/a").read_bytes() == expected
+    assert lp.Location(f"{web.url}/my%20100%25/a").read_bytes() == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_regions": True}])

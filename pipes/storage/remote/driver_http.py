@@ -104,7 +104,7 @@ class HttpDriver(Driver):
             redirects.append(response)
             # The link may be signed, so only what a request cannot hold is quoted.
             link = quote(response.headers["Location"], safe=string.punctuation, errors="surrogateescape")
-            url = str(response.url.join(self._url(link.partition("#")[0], encoded=True)))
+            url = urljoin(url, link.partition("#")[0])
             if not url.startswith(("http://", "https://")):
                 raise HttpStatusError(response.status, "redirects to something other than a web server")
         raise HttpStatusError(redirects[-1].status, f"redirects more than {MAX_REDIRECTS} times")
