@@ -14,6 +14,7 @@ from ..stored.state import KEY
 from .base import BaseLoader
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_AT_STEP = "is_at_optimizer_step"  # beside the loader's state, except in checkpoints of release 0.2
 
 
 def prepare_loader(accelerator: Accelerator, loader: BaseLoader) -> "PreparedLoader":
@@ -55,6 +56,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.loader, self.gradient_state, self._accelerator = loader, accelerator.gradient_state, accelerator
         self._device = accelerator.device if accelerator.device_placement else None
         self._lacking_checkpoint: str | None = None  # the loaded one, if it has no loader state
+        self._step_start: dict[int, dict[str, Any]] = {}  # Accelerate's count and the state, before a step that it fed
         self._follow_accumulation()
         self._registered: list[Any] = accelerator._custom_objects  # noqa: SLF001  # it has no way to unregister
         self._index = len(self._registered)
@@ -67,12 +69,25 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         self.begin()
+        is_whole_pass = not self.loader.step
         try:
             for batch in self._on_device(self.loader):
                 self.end_of_dataloader = self.loader.step == 0  # the last batch takes the loader into the next epoch
                 yield batch
         finally:
             self.end()
+            if is_whole_pass and self._is_validation():
+                self._step_start = {}
+                if self.loader.step:  # the next pass would restart, so that of a resumed run must too
+                    self.loader.seek(self.loader.epoch * len(self))
+
+    def _is_validation(self) -> bool:
+        """Return whether it has a fixed order, and is prepared beside a loader that is shuffled for training."""
+        loaders = [item.loader for item in self._registered if isinstance(item, PreparedLoader)]
+        return not self._may_train() and any(loader.is_reshuffled for loader in loaders)
+
+    def _may_train(self) -> bool:
+        return self.loader.is_reshuffled or self.loader.accumulate > 1
 
     def forever(self) -> Iterator[Any]:
         return self._on_device(self.loader.forever())
@@ -84,8 +99,19 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
                 "After load_state, call take_over(steps) on the prepared loader with the run's optimizer steps so far."
             )
         self._follow_accumulation()
-        for batch in batches:
+        iterator = iter(batches)  # this may restart a pass
+        self._note_step_start()
+        for batch in iterator:
             yield batch if self._device is None else send_to_device(batch, self._device)
+            self._note_step_start()
+
+    def _note_step_start(self) -> None:
+        if self._accumulation() > 1 and not self._unsaved_batches():
+            self._step_start = {self._accelerator.step: self.loader.state_dict()}
+
+    def _unsaved_batches(self) -> int:
+        """Return the number of batches since the last optimizer step. No checkpoint holds their gradients."""
+        return int(self._accelerator.step % self._accumulation())
 
     def take_over(self, steps: int) -> None:
         """Continue after `steps` optimizer steps if the loaded checkpoint has no loader state, and else do nothing."""
@@ -96,15 +122,15 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
             self._accelerator.step, self._lacking_checkpoint = 0, None
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.loader.state_dict())
+        unsaved = self._unsaved_batches()
+        state = self._step_start.get(self._accelerator.step - unsaved) if unsaved else None
+        return {**(state or self.loader.state_dict()), _AT_STEP: True}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         self.loader.load_state_dict(state_dict, strict)
-        self._lacking_checkpoint = None
-        # Accelerate has just restored its count of batches, but not the gradients of a step that it had begun.
-        if self.loader.is_reshuffled or self.loader.accumulate > 1:
-            unsaved = self._accelerator.step % self._accumulation()
-            self.loader.rewind(min(unsaved, self.loader.step))
+        self._lacking_checkpoint, unsaved = None, self._unsaved_batches()  # Accelerate has just restored its count
+        if not self._is_validation():
+            self.loader.rewind(0 if _AT_STEP in state_dict else min(unsaved, self.loader.step))
             self._accelerator.step -= unsaved
 
     def _accumulation(self) -> int:
@@ -112,7 +138,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         return steps if isinstance(steps, int) else int(self._accelerator.gradient_accumulation_steps)
 
     def _follow_accumulation(self) -> None:
-        if self.loader.is_reshuffled or self.loader.accumulate > 1:  # whole steps would pad a validation set
+        if self._may_train():  # whole steps would pad a validation set
             self.loader.follow_trainer(accumulate=self._accumulation(), argument="gradient_accumulation_steps")
 
     def _register_again(self, *_: object) -> None:

@@ -125,7 +125,7 @@ def port_the_loop(accumulate):
     assert whole == train_by_epochs(stock, 8, "stock") and whole[-1][1] == [0]
     for step in range(1, 8):
         assert train_by_epochs(ours, 8, "saved", step) == whole[step:], step
-    for step in () if accumulate and is_old() else (1, 3, 4):  # beside torch 2.6, it restores no count of batches
+    for step in (1, 3, 4):
         assert train_by_epochs(ours, 8, "saved", step, within=True) == whole[step:], step
 
     assert not list(Path("stock/4").glob("custom*"))
@@ -147,6 +147,48 @@ def port_the_loop(accumulate):
 @pytest.mark.parametrize(("processes", "accumulate"), [(1, 1), (2, None)])
 def test_a_prepared_loader_makes_the_updates_of_a_stock_one_and_resumes_from_each(launch, processes, accumulate):
     launch.ranks(processes, port_the_loop, accumulate=accumulate)
+
+
+def count_steps(loader, accumulation=3, forever=False, folder=None, resume=None, steps=6):
+    """The samples of each optimizer step and of a short validation after it. With `folder`, it saves at each batch."""
+    from accelerate import Accelerator
+
+    from latentpipes.integrations import prepare_loader
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+    batches, updates, samples = prepare_loader(accelerator, loader), [], []
+    val = prepare_loader(accelerator, lp.Loader(numbers(9, first=100).batch(1))) if loader.is_reshuffled else []
+    if resume:
+        accelerator.load_state(resume)
+    while True:
+        for batch in batches.forever() if forever else batches:
+            with accelerator.accumulate():
+                samples += ids([batch])
+            if accelerator.sync_gradients:
+                updates, samples = [*updates, samples + ids(islice(val, 2))], []
+            if len(updates) == steps:
+                return updates
+            if folder:
+                accelerator.save_state(f"{folder}/{len(updates)}-{len(samples)}")
+
+
+def resume_within_steps():
+    shuffled = numbers(7).shuffle().batch(1)
+    for name, make, forever in [
+        ("unshuffled", lambda: lp.Loader(numbers(7).batch(1)), False),
+        ("across epochs", lambda: lp.Loader(shuffled, accumulate=1), True),
+        ("plain", lambda: lp.Loader(shuffled), False),
+    ]:
+        whole = count_steps(make(), forever=forever, folder=name)
+        for path in Path(name).iterdir():
+            done = int(path.name[0])
+            assert count_steps(make(), forever=forever, resume=path, steps=6 - done) == whole[done:], path
+    changed = count_steps(lp.Loader(shuffled, accumulate=1), 2, resume="across epochs/1-0", steps=1)
+    assert changed == [[*ids(lp.Loader(shuffled))[3:5], 100, 101]]
+
+
+def test_any_loop_resumes_at_its_last_step_and_validates_from_the_start(launch):
+    launch.ranks(1, resume_within_steps)
 
 
 def follow_the_accelerator():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -175,6 +176,10 @@ def misuse():
         make_trainer(train_loader().forever(), kind=WorkAround).train()
     with pytest.raises(lp.RecipeError, match=r"ignore_data_skip=True .* Remove it"):
         train(train_loader(), ignore_data_skip=True)
+    trainer, config = make_trainer(train_loader()), mock.Mock(sp_size=2)  # a real one needs DeepSpeed and GPUs
+    patched = mock.patch.object(type(trainer.accelerator), "parallelism_config", config, create=True)
+    with patched, pytest.raises(lp.RecipeError, match=r"sp_size.*cp_size"):
+        trainer.train()
     with pytest.raises(lp.RecipeError, match=r"class Backwards\(TrainerMixin, Trainer\)"):
         type("Backwards", (Trainer, TrainerMixin), {})
 
