@@ -66,6 +66,7 @@ class RunPosition(Protocol):
     def epoch_length(self) -> int: ...
     def batches_left(self) -> int: ...
     def set_epoch(self, epoch: int) -> None: ...
+    def seek(self, step: int) -> None: ...
     def rewind(self, batches: int) -> None: ...
 
 
@@ -83,7 +84,7 @@ class EpochSampler(DistributedSampler[int]):
         self.batch_size = int(sizes.pop()) if len(sizes) == 1 and not position.plan.lengths else None
         self.drop_last = position.plan.drop_last
         self.has_callback = False  # whether Lightning's callback has met the loader
-        self.resumed_epoch: int | None = None  # the epoch within which it resumed, when setting that must not move it
+        self.resumed_epoch: int | None = None  # the last epoch that began before a resume; setting it moves nothing
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -98,9 +99,11 @@ class EpochSampler(DistributedSampler[int]):
             )
         if epoch == self.resumed_epoch:
             return
-        position, self.resumed_epoch = self._position, None
-        cursor = position.cursor
-        if cursor == position.restored_cursor and 0 <= epoch < cursor.epoch - (cursor.step == 0):
+        position, is_resumed, self.resumed_epoch = self._position, self.resumed_epoch is not None, None
+        cursor, is_reshuffled = position.cursor, isinstance(self, ShuffledSampler)
+        if is_resumed and (cursor.epoch, 0 if is_reshuffled else cursor.step) > (epoch, 0):
+            position.seek(epoch * len(self))  # it was repeated beside a longer loader, and would have restarted now
+        elif cursor == position.restored_cursor and 0 <= epoch < cursor.epoch - (cursor.step == 0):
             raise StateError(
                 f"sampler.set_epoch({epoch}) would drop the state just restored, which is in epoch {cursor.epoch}. "
                 "Count epochs from loader.epoch. With Lightning, resume through ckpt_path. To go back on purpose, call "
@@ -129,6 +132,11 @@ class BaseLoader(StatefulDataLoader):  # type: ignore[misc]
     def is_reshuffled(self) -> bool:
         """Whether each epoch has another order, as it has in training and not in validation."""
         return bool(self._position.plan.order.shuffle and self._position.plan.fixed_epoch is None)
+
+    @property
+    def is_partly_used(self) -> bool:
+        """Whether a loop has left it within an epoch. A restore or `seek` does not count."""
+        return bool(self.step) and self._position.cursor != self._position.restored_cursor
 
     def batches_left(self) -> int:
         """Return the number of batches that this rank has yet to get in this epoch."""

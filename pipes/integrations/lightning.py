@@ -4,6 +4,7 @@ Programs that have no `Loader` import this too. So it imports no heavy part of t
 nothing until it meets a loader or a loader's state.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -56,6 +57,7 @@ class _Resume:
     states: list[dict[str, Any]]  # none if another kind of loader was saved
     unsaved: int  # the batches at the end of those states whose gradients the checkpoint lacks
     is_ending_epoch: bool
+    may_be_ahead: bool = False  # whether those states may have one more batch, which Lightning had yet to count
     restored: int = 0  # the number of loaders so far
 
 
@@ -89,6 +91,8 @@ class _LoaderHooks:
                     "Lightning does not save the state of iter(loader) or loader.forever(). Give it the loader itself."
                 )
             return
+        if trainer.training and not (trainer.global_step or trainer.current_epoch) and loader.is_partly_used:
+            loader.seek(0)  # the user has looked at a batch, or tried another trainer
         ranks = trainer.distributed_sampler_kwargs or {}
         loader.follow_trainer(rank=ranks.get("rank"), world_size=ranks.get("num_replicas"))
         if not trainer.training:
@@ -139,7 +143,8 @@ class _LoaderHooks:
         else:
             progress, unsaved = Progress(*(self._checkpoint[name] for name in Progress._fields)), 0
             ours = self._checkpoint["states"]
-        self._resume = _Resume(progress, ours, unsaved, fit_loop.is_ending_epoch(saved, progress))
+        may_be_ahead = self._checkpoint is None and fit_loop.is_between_batches(saved)
+        self._resume = _Resume(progress, ours, unsaved, fit_loop.is_ending_epoch(saved, progress), may_be_ahead)
         if ours:
             saved["state_dict"]["combined_loader"] = [{} if _is_state(state) else state for state in states]
             if not self._resume.is_ending_epoch:  # now, or Lightning stops if it counts a last epoch as complete
@@ -154,9 +159,8 @@ class _LoaderHooks:
                 loader.load_state_dict(states[0])
             except StateError as error:
                 raise StateError(str(error).replace("pass strict=False", "give on_change='next_epoch'")) from None
-            loader.rewind(resume.unsaved)
-            if is_epoch_start and loader.epoch > epoch:  # it was repeated beside a longer loader
-                loader.seek(epoch * len(loader))
+            is_ahead = resume.may_be_ahead and (loader.epoch, loader.step) == (epoch, batches + resume.unsaved + 1)
+            loader.rewind(resume.unsaved + (is_ahead and len(resume.states) == 1))
         elif not batches:
             loader.seek(epoch * len(loader))
         elif not loader.global_step:
@@ -175,7 +179,7 @@ class _LoaderHooks:
                 "Lightning fetches a batch ahead when one of its training loaders has no length, and a resume would "
                 "lose that batch. Give every loader a __len__, or combine the data with lp.mix."
             )
-        if resume is None:
+        if (resume := resume or self._rest_of_last_fit(trainer)) is None:
             self._record(trainer, Progress(trainer.current_epoch, 0, loop.epoch_loop.batch_progress.total.ready))
             return
         if not hasattr(loop, "update_restart_stage"):
@@ -185,6 +189,17 @@ class _LoaderHooks:
                 self._restore(trainer, loader, resume)
             fit_loop.measure_again(loop)
         self._resume_loop(trainer, resume)
+
+    def _rest_of_last_fit(self, trainer: Any) -> _Resume | None:
+        """Go on if the last `fit` stopped within an epoch of the same data. Lightning counts that epoch as done."""
+        if (last := self._checkpoint) and last["batches"] and len(last["states"]) == len(_loaders(trainer)):
+            resume = _Resume(Progress(*(last[name] for name in Progress._fields)), last["states"], 0, False)
+            with contextlib.suppress(StateError):
+                for loader in _loaders(trainer):
+                    self._restore(trainer, loader, resume)
+                fit_loop.measure_again(trainer.fit_loop)
+                return resume
+        return None
 
     def _resume_loop(self, trainer: Any, resume: _Resume) -> None:
         loop, loaders, progress = trainer.fit_loop, _loaders(trainer), resume.progress
@@ -204,8 +219,10 @@ class _LoaderHooks:
         else:
             fit_loop.resume_at(loop, progress, batches)
         loop.epoch_loop.val_loop.batch_progress.reset_on_run()  # an interrupted validation starts again
-        for loader in loaders if progress.batches or resume.is_ending_epoch else ():
-            loader.sampler.resumed_epoch = trainer.current_epoch
+        for loader in loaders:
+            loader.sampler.resumed_epoch = progress.epoch - (not progress.batches)
+            if progress.batches and loader.epoch > progress.epoch and not fit_loop.repeats_short_loaders(loop):
+                loader.set_epoch(progress.epoch)  # it has ended before a longer one, so its next pass is empty
         self._record(trainer, progress)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -235,5 +252,5 @@ def _is_state(state: object) -> bool:
 
 def _count_steps(trainer: Any) -> tuple[int, int]:
     """Return a value that changes when the weights hold the batches so far. Manual optimization may not count steps."""
-    is_manual = not trainer.lightning_module.automatic_optimization
-    return trainer.global_step, is_manual and trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    is_uncounted = not (trainer.lightning_module.automatic_optimization or trainer.global_step)
+    return trainer.global_step, is_uncounted and trainer.fit_loop.epoch_loop.batch_progress.total.processed

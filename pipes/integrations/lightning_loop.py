@@ -38,8 +38,8 @@ def saved_progress(saved: dict[str, Any], accumulate: int) -> tuple[Progress, in
 
 def is_ending_epoch(saved: dict[str, Any], progress: Progress) -> bool:
     """Return whether a loop was saved in the validation after an epoch. Lightning ends that epoch by itself."""
-    epochs, batches = saved["epoch_progress"]["current"], saved["epoch_loop.batch_progress"]["current"]
-    is_after_last_batch = progress.epoch == epochs["started"] and batches["completed"] == batches["ready"]
+    epochs = saved["epoch_progress"]["current"]
+    is_after_last_batch = progress.epoch == epochs["started"] and is_between_batches(saved)
     return bool(is_after_last_batch and epochs["processed"] < epochs["started"])
 
 
@@ -67,6 +67,16 @@ def resume_at(loop: Any, progress: Progress, batches: int) -> None:
         inner.restarting = False
     inner._batches_that_stepped = logged
     loop.update_restart_stage()
+
+
+def is_between_batches(saved: dict[str, Any]) -> bool:
+    """Return whether a loop was saved where it may have fetched a batch, which it counts only after the transfer."""
+    batches = saved["epoch_loop.batch_progress"]["current"]
+    return bool(batches["completed"] == batches["ready"])
+
+
+def repeats_short_loaders(loop: Any) -> bool:
+    return bool(loop._combined_loader._mode == "max_size_cycle")
 
 
 def skip_to_end_of_epoch(loop: Any) -> None:

@@ -45,6 +45,7 @@ def fit(
     loader=None,
     fail=None,
     estimate=False,
+    manual=False,
     **options,
 ):
     """What the model saw, and the trainer. With `folder`, a checkpoint goes there at each place where one can."""
@@ -54,6 +55,7 @@ def fit(
         def __init__(self):
             super().__init__()
             self.weight, self.seen, self.checked = torch.nn.Parameter(torch.ones(3)), [], []
+            self.automatic_optimization = not manual
             self.begun, self.ended, self.updates, self.logged, self.fetched = [], [], [], [], 0
 
         def on_train_epoch_start(self):
@@ -74,13 +76,19 @@ def fit(
             if fail == [hook, self.fetched]:
                 raise KeyError(hook)
 
-        def training_step(self, batch):
+        def training_step(self, batch, index):
             if isinstance(batch, list):  # from several loaders
-                batch = {name: torch.cat([part[name] for part in batch]) for name in ("id", "noise")}
+                batch = {name: torch.cat([part[name] for part in batch if part]) for name in ("id", "noise")}
             self.logged.append(self.trainer.fit_loop.epoch_loop._batches_that_stepped)  # the step that loggers get
             self.seen.append([self.current_epoch, *noted(batch)])
             self.updates.append(self.global_step)
-            return (self.weight - batch["noise"]).square().mean()
+            loss = (self.weight - batch["noise"]).square().mean()
+            if manual:
+                self.manual_backward(loss)
+                if index != 1:
+                    self.optimizers().step()
+                    self.optimizers().zero_grad()
+            return loss
 
         def validation_step(self, batch, index):
             if not self.trainer.sanity_checking:
@@ -124,7 +132,7 @@ def fit(
     logging.getLogger(package).setLevel(logging.ERROR)
     model = Model()
     data = {
-        "train_dataloaders": loader or train_loader(world_size, num_workers=workers),
+        "train_dataloaders": train_loader(world_size, num_workers=workers) if loader is None else loader,
         "val_dataloaders": val and val(),
     }
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -261,6 +269,27 @@ def test_a_run_resumes_wherever_it_was_stopped_or_failed(launch):
     launch.ranks(1, stop_or_fail)
 
 
+def use_again():
+    warnings.simplefilter("ignore")
+    whole, _ = fit(1)
+    model, trainer = fit(1, max_steps=1, loader=(used := train_loader(1)))
+    for steps, loader in [(2, used), (4, train_loader(1))]:
+        trainer.fit_loop.epoch_loop.max_steps = steps
+        trainer.fit(model, loader)
+    assert model.seen == whole.seen[:4]
+    trainer.fit_loop.epoch_loop.max_steps = 5
+    trainer.fit(model, lp.Loader(numbers(4, first=100).batch(4)))
+    assert model.seen[4][:2] == [2, [100, 101, 102, 103]]
+
+    assert used.step == 2 and fit(1, loader=used)[0].seen == whole.seen
+    next(iter(looked_at := train_loader(1)))
+    assert fit(1, loader=looked_at, accumulate_grad_batches=3)[0].seen == whole.seen
+
+
+def test_a_trainer_or_a_loader_that_was_used_before_loses_no_batch(launch):
+    launch.ranks(1, use_again)
+
+
 def change_something():
     def batches_of(size, count=4 * STEPS, **options):
         return lp.Loader(numbers(count).shuffle().batch(size), **options)
@@ -297,6 +326,11 @@ def test_another_batch_size_data_or_loader(launch):
 
 
 def vary_the_epochs():
+    from lightning.pytorch.utilities import CombinedLoader
+
+    def beside(pipe, mode="max_size_cycle"):
+        return lambda: CombinedLoader([train_loader(1), lp.Loader(pipe.batch(1))], mode)
+
     def grow(trainer):
         return lp.Loader(numbers(6 + 2 * trainer.current_epoch).shuffle().batch(2))
 
@@ -304,12 +338,18 @@ def vary_the_epochs():
     growing = {"module": True, "reload_dataloaders_every_n_epochs": 1, "estimate": True}
     for name, make, options, lengths in [
         ("scheduled", lambda: None, {"schedule": {1: 2}}, [3, 4, 4]),
-        ("repeated", lambda: [train_loader(1), lp.Loader(numbers(2).shuffle().batch(2))], {}, [3, 3, 3]),
+        ("repeated", beside(numbers(1).shuffle()), {"val": val_loader}, [3, 3, 3]),
+        ("unshuffled", beside(numbers(2)), {}, [3, 3, 3]),
+        ("ended", beside(numbers(2).shuffle(), "max_size"), {}, [3, 3, 3]),
         ("growing", lambda: grow, growing, [3, 4, 5]),
     ]:
         whole, _ = fit(1, name, loader=make(), **options)
         assert [sum(epoch == seen[0] for seen in whole.seen) for epoch in range(3)] == lengths
         resume_from_each(whole, name, make=make, **options)
+
+    whole, _ = fit(1, "manual", manual=True)
+    resumed, _ = fit(1, resume="manual/05-batch.ckpt", manual=True)
+    assert resumed.seen == whole.seen[4:] and torch.equal(resumed.weight, whole.weight)
 
 
 def test_scheduled_accumulation_several_loaders_and_data_that_changes_with_the_epoch(launch):

@@ -55,11 +55,11 @@ def write_with_lightning_and_accelerate():
         "lightning.pytorch.trainer.connectors.callback_connector._load_external_callbacks", return_value=[]
     ):
         whole, _ = fit(1, "lightning", loader=loader(), **LIGHTNING)
-        for hook, batch in (("backward", 4), ("backward", 7)):
+        for hook, batch in (("backward", 4), ("backward", 7), ("fetched", 3), ("fetched", 6), ("fetched", 8)):
             try:
                 fit(1, loader=loader(), fail=[hook, batch], **LIGHTNING)
             except KeyError:
-                Path("failed.ckpt").rename(f"lightning/{batch - 1:02}-failed.ckpt")
+                Path("failed.ckpt").rename(f"lightning/{batch - 1:02}-{hook}.ckpt")
     lightning = {"seen": whole.seen, "updates": whole.updates, "weight": whole.weight.tolist()}
     return lightning, whole.estimate, modules().test_accelerate.train_by_epochs(prepared, 6, "accelerate")
 
@@ -68,7 +68,7 @@ def resume_with_lightning_and_accelerate(lightning, estimate, accelerate):
     warnings.simplefilter("ignore")
     code, whole = modules(), SimpleNamespace(**lightning | {"weight": torch.tensor(lightning["weight"])})
     paths = sorted(Path("lightning").glob("0*.ckpt"))
-    assert len(paths) == 12
+    assert len(paths) == 15
     for path in paths:
         resumed, _ = code.test_lightning.fit(1, resume=path, loader=loader(), **LIGHTNING)
         code.test_lightning.check_resume(whole, resumed, int(path.name[:2]), path)
