@@ -28,6 +28,7 @@ Samples = NDArray[np.float32]  # [channels, time]
 
 _MARGIN = 0.02  # seconds around a part, which the resampler's filter reads
 _WARM_UP = {"mp3": 0.3, "opus": 0.3}  # seconds after a seek until the decoder's output is right
+_SMALL_MP3_WARM_UP = 1.0  # below 32 kHz packets can be so small that a frame's bits lie many packets back
 _USUAL_WARM_UP, _LOSSLESS = 0.1, ("pcm", "flac", "alac")
 _JITTER = 0.012  # seconds that timestamps may stray without a gap; one packet lasts about twice as long
 _MAX_SHORTFALL = 0.1  # seconds by which a whole file may be shorter than it declares
@@ -62,6 +63,8 @@ class Sound:
         media.check_complete(stream.index)
         codec = stream.codec_context.name.removeprefix("lib").removesuffix("float")
         self._warm_up = 0 if codec.startswith(_LOSSLESS) else _WARM_UP.get(codec, _USUAL_WARM_UP)
+        if codec == "mp3" and stream.sample_rate < 32000:
+            self._warm_up = _SMALL_MP3_WARM_UP
         self._begin = (stream.start_time or 0) * self._tick
         self._length = stream.duration * self._tick if stream.duration else (media.container.duration or 0) / 1e6
         # Other lengths are estimates. An MP3 has a header with its length if it declares an encoder delay.
@@ -123,6 +126,7 @@ class Sound:
         if not decoder.is_open and decoder.name == "flac":
             decoder.options = {"err_detect": "crccheck+explode"}
         has_begun, has_hole, failure = False, False, None
+        expected: int | None = None  # the timestamp at which the last frame ended
         for packet, following in pairwise(chain(packets, [None, None])):
             if following is not None and following.pts is not None and following.pts * self._tick <= start:
                 continue
@@ -135,9 +139,18 @@ class Sound:
                 raise DamageError(f"a packet at {self._time(frames[0]) - self._zero:.1f} s cannot be decoded")
             has_begun, failure = has_begun or bool(frames), None if frames else failure
             has_hole = packet is not None and packet.is_corrupt
-            yield from (frame for frame in frames if frame.samples and frame.sample_rate)
+            for frame in (frame for frame in frames if frame.samples and frame.sample_rate):
+                if frame.pts is None:  # in ADPCM and WMA, only the first frame of a packet has one
+                    frame.pts = expected
+                if frame.pts is not None:
+                    expected = frame.pts + round(frame.samples / frame.sample_rate / self._tick)
+                yield frame
         if failure and not has_begun:
             raise failure
+        if has_begun and not failure and self._media.format == "flac":
+            self._is_length_exact = (
+                False  # It ends with a whole frame. `ffmpeg -c copy` leaves the old length in a cut.
+            )
 
     def _runs(self, frames: Sequence[av.AudioFrame]) -> list[tuple[float, list[av.AudioFrame]]]:
         """Divide frames at gaps and at changes of format. Return each run with the time of its first sample.

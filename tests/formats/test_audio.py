@@ -182,6 +182,46 @@ def test_a_hole_in_the_middle_is_a_bad_sample(files, name, tmp_path):
         read(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ima.wav", "-c:a adpcm_ima_wav"),
+        ("ms.wav", "-c:a adpcm_ms"),
+        ("mu.wav", "-c:a pcm_mulaw"),
+        ("rf64.wav", "-rf64 always"),
+        ("small.mp3", "-ar 8000 -b:a 8k"),
+        ("flac.ogg", "-c:a flac"),
+        ("theora.ogv", "-f lavfi -i color=s=16x16:d=6 -c:a libvorbis"),
+        ("cut.flac", "-ss 1 -t 4 -c copy"),  # keeps the length of the whole file in its header
+    ],
+)
+def test_rarer_encodings_are_right_up_to_their_end(files, name, options, tmp_path):
+    ffmpeg("-i", files / "a.flac", *options.split(), path := tmp_path / name)
+    whole = decoded(path, "-af", "aformat=flt,aresample=16000").reshape(-1, 2).T
+    probed = lp.list_files(tmp_path).probe("path", columns="audio_seconds", format="audio")[0]
+    assert probed["audio_seconds"] == pytest.approx(whole.shape[1] / 16000, abs=0.001)
+    for first in range(whole.shape[1] - 2000, 0, -3500):
+        got = read(path, start=first / 16000, duration=0.1, channels=2)["audio"].numpy()
+        assert np.abs(got - whole[:, first : first + 1600]).max() < 2e-3, first
+
+
+@pytest.mark.parametrize("name", ["a.wmv", "a.mpg"])
+def test_parts_of_older_containers_agree_with_the_whole(files, name, tmp_path):
+    ffmpeg("-i", files / "a.flac", "-f", "lavfi", "-i", "color=s=16x16:d=6", "-ar", 32000, path := tmp_path / name)
+    whole = read(path)["audio"][0].numpy()
+    for first in range(4000, 80000, 7000):
+        got = read(path, start=first / 16000, duration=0.5)["audio"][0].numpy()
+        assert abs(np.correlate(whole[first - 800 : first + 8800], got).argmax() - 800) <= 32, first
+
+
+@pytest.mark.parametrize("ending", ["ogg", "opus"])
+def test_a_chain_of_ogg_streams_does_not_lose_its_later_links(files, ending, tmp_path):
+    ffmpeg("-i", files / "a.flac", "-t", 2, path := tmp_path / f"a.{ending}")
+    path.write_bytes(path.read_bytes() + (files / path.name).read_bytes())
+    with pytest.raises(lp.SampleError, match=rf"a\.{ending}.*chain"):
+        read(path, start=3, duration=1, short="pad")
+
+
 def test_ordinary_oddities_are_read(files, tmp_path):
     tags = b"APETAGEX" + bytes(900) + b"TAG" + b"x" * 125
     (tmp_path / "tagged.mp3").write_bytes((files / "a.mp3").read_bytes() + tags)

@@ -21,6 +21,8 @@ TIMED_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")  # these stor
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 _IMAGE_CODECS = ("mjpeg", "png", "bmp", "gif", "tiff", "webp")
+# In these containers, FFmpeg gives other codecs, such as ADPCM in WAV and FLAC in Ogg, wrong timestamps after a seek.
+_SEEKABLE_CODECS = {"wav": ("pcm",), "w64": ("pcm",), "ogg": ("vorbis", "opus"), "mpeg": ()}
 _UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe declare various sizes above this
 _MAX_OGG_PAGE = 27 + 255 * 256
 
@@ -112,7 +114,8 @@ class Media:
         # Most containers index only their video, and would read from the start to seek in the sound.
         video = None if self.format in ("mov", "mpegts") else self.video_index()
         indexed = stream if video is None else self.container.streams[video]
-        while seconds - margin > (stream.start_time or 0) * tick_of(stream):
+        can_seek = stream.codec_context.name.removeprefix("lib").startswith(_SEEKABLE_CODECS.get(self.format, ""))
+        while can_seek and seconds - margin > (stream.start_time or 0) * tick_of(stream):
             with suppress(av.FFmpegError):
                 self._demux(indexed.index)
                 self.container.seek(int((seconds - margin) / tick_of(indexed)), stream=indexed)
@@ -121,10 +124,14 @@ class Media:
                     lambda x, limit=limit: x.pts is None or (not x.is_keyframe and x.pts <= limit),  # type: ignore[misc]
                     self._demux(index),
                 )
-                if (first := next(packets, None)) is not None and (first.pts or 0) <= limit:
+                if (first := next(packets, None)) is not None and (first.pts or 0) <= limit and self._is_timed(first):
                     return chain([first], packets)
             margin = max(2 * margin, 1)
         return self.packets(index)
+
+    def _is_timed(self, first: Packet) -> bool:
+        """Return False after a seek into the last page of an Ogg stream, whose packets FFmpeg then stamps wrongly."""
+        return self.format != "ogg" or not self.file.read((first.pos or 0) + 5, 1)[0] & 4
 
     def _demux(self, index: int) -> Iterator[Packet]:
         self._is_at_start = False
@@ -192,9 +199,14 @@ def _wav_end(file: File) -> int:
 
 
 def _ogg_end(file: File) -> int:
-    """Return the offset at which an Ogg file's last page should end."""
+    """Return the offset at which an Ogg file's last page should end. Raise if that page is of a later stream."""
     start = max(file.size - _MAX_OGG_PAGE, 0)
     before, found, page = file.read(start).rpartition(b"OggS\0")
+    if found and page[9:13] not in file.read(0, min(file.size, 1024)):  # the first pages have all serial numbers
+        raise SampleError(
+            "it is a chain of Ogg streams, as joined files and recordings of a radio are, and times start again in "
+            "each. Convert it with `ffmpeg -i FILE FILE.flac`."
+        )
     count = page[21] if len(page) > 21 else 0  # of the lengths that follow the header
     return start + len(before) + 27 + count + sum(page[22 : 22 + count]) if found else 0
 
@@ -211,7 +223,8 @@ def reading(media: Media, noun: str) -> Iterator[None]:
         error.file = error.file or media.file.path
         raise
     except av.FFmpegError as error:
-        if isinstance(error, MemoryError) and media.format:  # While opening, it means a damaged size field.
+        # Only pictures need much memory. Elsewhere the error means a damaged size field.
+        if isinstance(error, MemoryError) and media.format and noun == "video":
             raise
         if media.reader.failure is None:
             media.file.check_content(kind)
