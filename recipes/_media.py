@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import Location, Pipe, RecipeError, list_files
-from ..extend import Declaration, TableStage
+from .. import Location, Pipe, RecipeError, extend, list_files
 from ._common import HELD_OUT
 
 CLIPS = [f"*.{x}" for x in "mp4 mov mkv webm avi m4v mpg mpeg ts flv wmv gif".split()]  # noqa: SIM905
@@ -13,7 +12,9 @@ SOUNDS = [f"*.{x}" for x in "wav flac mp3 ogg oga opus m4a aac aif aiff mka wma"
 Scenes = tuple[str, str] | bool | None
 
 _MANIFESTS = "*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json"
-_TIME_COLUMNS = ("start", "end"), ("start_time", "end_time")
+_TIME_COLUMNS = [
+    (f"start{unit}", f"end{unit}") for unit in ("", "_time", " time", "_s", "_sec", "_seconds", " timecode")
+]
 
 
 def find_manifest(root: Location, media: Sequence[str], folders: Sequence[str] = ("",)) -> list[str]:
@@ -50,14 +51,14 @@ def time_columns(scenes: Scenes) -> tuple[list[str], list[str]]:
 
 
 @dataclass(frozen=True)
-class RequireNoScenes(TableStage):
+class RequireNoScenes(extend.TableStage):
     """Raise if the manifest has times, which may be those of scenes in the files or those that they were cut at."""
 
     adds_columns_only = True
     is_repeatable = True
 
-    def declare(self) -> Declaration:
-        return Declaration(())
+    def declare(self) -> extend.Declaration:
+        return extend.Declaration(())
 
     def apply(self, table: Any, context: Any) -> Any:
         for pair in _TIME_COLUMNS:
@@ -71,15 +72,15 @@ class RequireNoScenes(TableStage):
 
 
 @dataclass(frozen=True)
-class _RequireSplit(TableStage):
+class _RequireSplit(extend.TableStage):
     """Raise if the pipe would train on a held-out folder."""
 
     folder: str
 
     adds_columns_only = True
 
-    def declare(self) -> Declaration:
-        return Declaration(())
+    def declare(self) -> extend.Declaration:
+        return extend.Declaration(())
 
     def apply(self, table: Any, context: Any) -> Any:
         return table

@@ -65,6 +65,8 @@ def read_report(storage: Storage, path: paths.PathLike) -> list[dict[str, Any]]:
             entry: Any = json.loads(line) if line.lstrip().startswith("{") else {"key": line.strip()}
             if entry.get("version", REPORT_VERSION) > REPORT_VERSION:
                 raise ValueError("it was written by a newer latentpipes; upgrade")
+            if not isinstance(entry.get("file") or "", str):
+                raise ValueError("its file is not text")
             if entry["key"] is not None:  # `encode` rejects a lone surrogate, which JSON allows
                 entry["key"] = unsigned(str(entry["key"]).encode().decode())
             if entry["key"] != "":

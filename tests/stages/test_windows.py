@@ -111,6 +111,29 @@ def test_a_list_of_scenes_in_any_spelling_of_time(clips, tmp_path, backend):
         len(scenes.windows("path", 25))
 
 
+@pytest.mark.parametrize(
+    ("columns", "cells", "arguments"),
+    [
+        ("Start Timecode,End Timecode", "0:00:01,0:00:03", {"start": "start timecode", "end": "end timecode"}),
+        ("start_s,duration", "1,2", {"start": "start_s", "duration": "duration"}),
+        ("timestamp", "\"['0:00:01.000', '0:00:03.000']\"", {"start": "timestamp", "end": "timestamp"}),
+    ],
+)
+def test_windows_do_not_leave_their_scene_unnoticed(clips, tmp_path, columns, cells, arguments):
+    (tmp_path / "scenes.csv").write_text(f"path,{columns}\na.mp4,{cells}\n")
+    scenes = lp.read_manifest(tmp_path / "scenes.csv", paths="path", root=clips)
+    assert [row["start"] for row in scenes.windows("path", 24, **arguments)] == [1, 2]
+    assert len(scenes.windows("path", 24, start=0)) == 5
+    for partial in ({}, {"start": arguments["start"]}):
+        with pytest.raises(lp.PipeError, match="timestamp" if "," not in columns else "start=0"):
+            len(scenes.windows("path", 24, **partial))
+
+
+def test_a_date_is_not_the_time_of_a_scene(clips):
+    table = lp.from_table({"path": [str(clips / "a.mp4")], "timestamp": ["2024-05-01"], "duration": [5]})
+    assert len(table.windows("path", 24)) == 5
+
+
 def test_rates_and_indices_come_from_columns(clips):
     rows = [{"fps": 12, "which": "[0, 3]"}, {"fps": "8", "which": "[1, 1]"}]
     pipe = lp.from_table([row | {"path": str(clips / "a.mkv"), "fps": str(row["fps"])} for row in rows])

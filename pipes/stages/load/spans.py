@@ -38,13 +38,18 @@ def seconds_of(value: Any, decimal_comma: bool = False) -> float | None:
 
 
 def span_of(table: Table, arguments: Sequence[Seconds], cells: Mapping[str, Any]) -> Span:
-    """Return one sample's span. Each of the `arguments` start, end and duration may name one of its `cells`."""
+    """Return one sample's span. Each of the `arguments` start, end and duration may name one of its `cells`.
 
-    def resolved(argument: Seconds) -> float | None:
+    Start and end may name the same cell, which then holds both.
+    """
+
+    def resolved(place: int, argument: Seconds) -> float | None:
         if not isinstance(argument, str):
             return argument
         metadata = (argument in table.names and table.data.field(argument).metadata) or {}
-        if (seconds := seconds_of(cells[argument], DECIMAL_COMMA.items() <= metadata.items())) is None:
+        items = items_in(cells[argument]) if arguments[0] == arguments[1] else ()
+        value = items[place] if len(items) == 2 else cells[argument]
+        if (seconds := seconds_of(value, DECIMAL_COMMA.items() <= metadata.items())) is None:
             raise SampleError(
                 f"{argument!r} is {cells[argument]!r:.60}, where seconds such as 90.5 or 00:01:30.5 are needed. "
                 "Correct it, or filter it out.",
@@ -52,7 +57,7 @@ def span_of(table: Table, arguments: Sequence[Seconds], cells: Mapping[str, Any]
             )
         return seconds
 
-    start, end, duration = map(resolved, arguments)
+    start, end, duration = map(resolved, range(3), arguments)
     seconds = duration if end is None else end - (start or 0)
     if seconds is not None and seconds <= 0:
         raise SampleError(f"the part from {start or 0:g} s lasts {seconds:g} s. Correct its times.", kind="index")

@@ -1,6 +1,7 @@
 """The `windows` stage makes a sample of each of several parts of a clip."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.arguments import as_list
+from ...core.columns import items_in
 from ...core.context import TableContext
 from ...core.identity import with_items
 from ...core.stage import Declaration, RowsStage, TableStage
@@ -22,12 +24,20 @@ from .probe import Cells, Probe
 
 _SECONDS, _FPS = "__clip_seconds__", "__clip_fps__"
 _ROUNDING = 0.0015  # seconds; containers and lists of scenes round times to a millisecond
+_START = re.compile(r"((scene|clip|segment)[ _]?)?(start|begin)[ _(]*(s|ms|(sec|time|frame).*)?", re.IGNORECASE)
+_END = re.compile(r"((scene|clip|segment)[ _]?)?(end|stop)[ _(]*(s|ms|(sec|time|frame).*)?|duration", re.IGNORECASE)
 
 
 class _ProbeLength(Probe):
     def _clip_cells(self, file: File, has_picture: bool) -> Cells:
         timing = playing_timing(file)
         return {_SECONDS: [timing.certain_seconds], _FPS: [timing.fps]}
+
+
+def _holds_times(table: Table, name: str) -> bool:
+    """Return whether a column is like Panda-70M's `timestamp`, which has lists, and not a date."""
+    first = table.values(name, np.arange(len(table))[:1]) if name.lower() in ("timestamp", "timestamps") else ()
+    return any(items_in(cell) not in ([cell], []) for cell in first)
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,8 @@ class Windows(TableStage):
         fps: the rate at which frames are counted. Without it, that is each clip's own, in the new column `fps`.
         hop: the frames from one window's start to the next; by default the window's length
         max_per_file: keep at most this many windows of a row, spread evenly over it
-        start, end: take windows from this part only, as for `decode_frames`. Name the columns of a list of scenes.
+        start, end, duration: take windows from this part only, as for `decode_frames`. Name the columns of a list of
+            scenes. For a column of pairs, such as Panda-70M's `timestamp` after `explode`, name it as start and end.
         short: for a clip or scene that is too short for any window, "error" to make it a bad sample, or "drop"
 
     `start` and `duration` are in seconds, and `length` is in frames. Keys and groups are as for `explode`, so `split`
@@ -58,10 +69,12 @@ class Windows(TableStage):
     max_per_file: int | None = None
     start: Seconds = None
     end: Seconds = None
+    duration: Seconds = None
     short: Literal["error", "drop"] = "error"
 
     def __post_init__(self) -> None:
-        settle_times(self, "start", "end")
+        settle_times(self, "start", "end", "duration")
+        self.require(self.end is None or self.duration is None, "give either end or duration")
         self.require(min(as_list(self.frames), default=0) > 0, "a window has at least one frame")
         for name in ("fps", "hop", "max_per_file"):
             self.require(getattr(self, name) is None or 0 < getattr(self, name) < math.inf, f"{name} must be above 0")
@@ -70,7 +83,7 @@ class Windows(TableStage):
         return Declaration(self._time_columns(), ["start", "duration", "length", *["fps"] * (self.fps is None)])
 
     def _time_columns(self) -> list[str]:
-        return [name for name in (self.start, self.end) if isinstance(name, str)]
+        return [name for name in (self.start, self.end, self.duration) if isinstance(name, str)]
 
     def check_beside(self, stages: Sequence[RowsStage]) -> None:
         """Raise if a stage would decode something else than the window, which the shapes need not show."""
@@ -89,14 +102,21 @@ class Windows(TableStage):
                 "file that is not cut into those windows, give start=0",
             )
 
+    def _check_scenes(self, table: Table) -> None:
+        """Raise if a column seems to bound a scene and is not used, since its caption would go to other scenes."""
+        unused = []
+        if self.start is None:
+            unused = [name for name in table.names if _START.fullmatch(name) or _holds_times(table, name)]
+        elif isinstance(self.start, str) and self.end is None and self.duration is None:
+            unused = [name for name in table.names if _END.fullmatch(name)]
+        self.require(
+            not unused,
+            f"the table has the columns {unused}. If they hold the times of scenes in the clip, name those with "
+            "`start`, and `end` or `duration`. If the clips are cut already, give start=0",
+        )
+
     def apply(self, table: Table, context: TableContext) -> Table:
-        if self.start is None and self.end is None:
-            scene_columns = [name for name in table.names if name.lower() in ("start", "start_time")]
-            self.require(
-                not scene_columns,
-                f"the table has the column {scene_columns}. If it holds the times of scenes in the clip, name it "
-                "and their end with `start` and `end`. If the clips are cut already, give start=0",
-            )
+        self._check_scenes(table)
         for name in self._time_columns():
             table.stored(name)  # raises for an unknown column
         table = _ProbeLength(self.field, columns=[_SECONDS, _FPS], format="video").apply(table, context).settled()
@@ -128,7 +148,7 @@ class Windows(TableStage):
         """Return the start, length and rate of each window of one row."""
         if cells[_SECONDS] is None:
             raise SampleError(f"{self.field!r} is empty where a clip is needed. Filter it out.", kind="missing")
-        span, fps = span_of(table, (self.start, self.end, None), cells), self.fps or cells[_FPS]
+        span, fps = span_of(table, (self.start, self.end, self.duration), cells), self.fps or cells[_FPS]
         start = span.start or 0
         if span.seconds and start + span.seconds > cells[_SECONDS] + 1:
             cause = f"a scene ends at {start + span.seconds:g} s, and the clip at {cells[_SECONDS]:g} s."
