@@ -47,7 +47,7 @@ def diffsynth_cache(
     pipe = pipe.select("cache_file").load_torch("cache_file", ["0.*", "1.*"], allow_pickle=allow_pickle)
     pipe = pipe.check_finite(["*latent*", "[y]"], automatic=True)  # globs, as the inputs differ from model to model
     pipe = pipe.drop(["cache_file", "rand_device*"]).select(*keys or ["*"]).collate_as("cat")
-    return pipe.collate_as({"prompt_em[b]": "pad"}, pad_dim=1, pad_cat=True)
+    return pipe.collate_as({"prompt_em[b]": "pad"}, pad_dim=1, pad_cat=True, automatic=True)
 
 
 def _only_sample(batch: Sample) -> Any:

@@ -1,11 +1,22 @@
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from .. import LayoutPattern, Location, Pipe, RecipeError, Sample, SampleWriter, list_files, register_recipe
+from .. import (
+    LayoutPattern,
+    Location,
+    Pipe,
+    RecipeError,
+    Sample,
+    SampleError,
+    SampleWriter,
+    from_table,
+    list_files,
+    register_recipe,
+)
 from ._common import SOURCE_VIDEO, Path, Patterns
 
 _SIZES = ["num_frames", "height", "width"]
-_TEXT = ["*prompt_embeds", "prompt_attention_mask"]
 _FIELDS = {  # the folders that are read if they exist, each with its field in the batch
     "audio_latents": "audio_latents",
     "audio_masks": "audio_mask",
@@ -59,33 +70,41 @@ def ltx_precomputed(
         x: field for x, field in _FIELDS.items() if (root / x).is_dir() and (audio is not False or "audio" not in x)
     }
     fields |= {"audio_latents": "audio_latents"} if audio else {}
-    fields |= {} if references is None else {str(references): "ref_latents"}
+    extra = {} if references is None else {str(references): "ref"}
     optional = ["audio_latents", "audio_masks"] if "audio_latents" in fields and not (audio or trainer_keys) else []
-    pipe = _paired(root, "latents", "conditions", fields, optional)
-    pipe = pipe.account_for(root, ignore, unneeded=["conditions", "reference_latents", *_FIELDS, *fields], raw=False)
-    shapes = [f"{field}_shape" for field in fields.values()]
-    pipe = (
-        _with_sizes(pipe, mix_fps)
-        .batch(by=[*_SIZES, *shapes])
-        .load_torch("latent_file", ["latents", "fps*"])
-        .load_torch("text_file", _TEXT)
-        .fill_missing("fps", 24.0)
-    )
-    video = ["latents", *_SIZES, "fps"]
+    pipe = _paired(root, "latents", "conditions", extra | fields, optional)
+    unneeded = ["conditions", "reference_latents", *_FIELDS, *extra]
+    pipe = _with_sizes(pipe.account_for(root, ignore, unneeded=unneeded, raw=False), mix_fps)
+    pipe = pipe.batch(by=[*_SIZES, *(f"{field}_shape" for field in (extra | fields).values())])
+    pipe = pipe.load_torch("ref_file", {"ref_latents": "latents"}) if extra else pipe
+    video, text, refs = ["latents", *_SIZES, "fps"], _text_keys(root), ["ref_latents"] * len(extra)
+    pipe = pipe.load_torch("latent_file", ["latents", "fps*"]).load_torch("text_file", text).fill_missing("fps", 24.0)
     if trainer_keys:
         for field in fields.values():
             pipe = pipe.load_torch(f"{field}_file", to=field)
-        keys = {"ref_latents" if field == "ref_latents" else folder: field for folder, field in fields.items()}
-        pipe = pipe.check_finite("*latents", automatic=True)
-        return pipe.select(latents={key: key for key in video}, conditions={key: key for key in _TEXT}, **keys)
+        return pipe.check_finite("*latents", automatic=True).select(
+            latents={key: key for key in video},
+            conditions={key: key for key in text},
+            **{name: {"latents": name} for name in refs},
+            **fields,
+        )
     for field in fields.values():
         pipe = pipe.load_torch(f"{field}_file", {field: "mask" if field.endswith("mask") else "latents"})
     pipe = pipe.check_finite("*latents", automatic=True)
     if "audio_latents" in fields:
         pipe = pipe.derive("has_audio", field="audio_latents_file", fn=bool)
-    for folder in set(optional) & set(fields):
+    for folder in (folder for folder in optional if folder in fields):
         pipe = pipe.fill_missing(fields[folder], 0, like="latents", shape=[8, 0, 16] if "latents" in folder else [0])
-    return pipe.select(*video, *_TEXT, *fields.values(), *["has_audio"] * ("audio_latents" in fields))
+    return pipe.select(*video, *text, *refs, *fields.values(), *["has_audio"] * ("audio_latents" in fields))
+
+
+def _text_keys(root: Location) -> list[str]:
+    """Return the keys of the first text file that can be read. If none can, loading them says why."""
+    for name in (root / "conditions").find("*.pt", recursive=True)[:16]:
+        with suppress(SampleError):
+            file = from_table({"file": [name]}, paths="file", root=root / "conditions")
+            return [*sorted(file.load_torch("file", "*prompt_embeds").drop("file")[0]), "prompt_attention_mask"]
+    return ["prompt_embeds", "prompt_attention_mask"]
 
 
 def _paired(root: Location, main: str, text: str | None, fields: Mapping[str, str], optional: list[str]) -> Pipe:
@@ -103,12 +122,13 @@ def _paired(root: Location, main: str, text: str | None, fields: Mapping[str, st
 
 
 def _with_sizes(pipe: Pipe, mix_fps: bool) -> Pipe:
-    pipe = pipe.probe("latent_file", columns=[*_SIZES, "fps*"])  # portrait and landscape have equally many tokens
+    """Add the sizes, since portrait and landscape have equally many tokens, and keep the rates apart."""
+    pipe = pipe.probe("latent_file", columns={size: size for size in _SIZES} | {"stored_fps": "fps*"})
     return pipe if mix_fps else pipe.derive("rate", fn=_rate).batch(apart="rate")
 
 
 def _rate(row: Sample) -> str:
-    return f"{row.get('fps') or 24:g}"
+    return f"{row.get('stored_fps') or 24:g}"
 
 
 def _by_folder(root: Location, keys: Mapping[str, str], mix_fps: bool, ignore: Patterns) -> Pipe:

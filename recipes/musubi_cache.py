@@ -63,7 +63,7 @@ def musubi_cache(
         .rename(rf"(_\d+(x\d+)+)?{_DTYPE}")
         .collate_as({"varlen_*": "list"})
         .rename("^varlen_")
-        .collate_as({"text_embed[s]": "pad", "attention_mas[k]": "pad"})  # globs, as only Kandinsky 5 has them
+        .collate_as({"text_embed[s]": "pad", "attention_mas[k]": "pad"}, automatic=True)  # only Kandinsky 5 has them
     )
     return pipe.collate().map(_with_timesteps, in_workers=True) if trainer_keys else pipe
 

@@ -47,6 +47,7 @@ class Declaration:
     casts_to: Dtypes = None  # its argument `dtype`, which `collate` may apply in its place
     closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
     in_workers: bool = False  # after `collate` too, it runs in the workers
+    automatic: bool = False  # it changes no value of a batch that could be made without it
     at_most: int | None = None  # the most samples that an epoch can have after it
 
 
@@ -288,9 +289,9 @@ class FiniteStage(RowsStage):
         raise NotImplementedError
 
 
-def is_automatic_check(stage: Stage) -> bool:
-    """Tell whether `stage` is a check that a recipe added. Fingerprints ignore such a stage."""
-    return isinstance(stage, FiniteStage) and stage.automatic
+def is_automatic(stage: Stage) -> bool:
+    """Tell whether `stage` is a check or a padding that a recipe added. Fingerprints ignore such a stage."""
+    return stage.declare().automatic or (isinstance(stage, FiniteStage) and stage.automatic)
 
 
 class SampleStage(RowsStage):

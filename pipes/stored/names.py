@@ -36,7 +36,13 @@ STAGES: Mapping[str, FrozenStage] = {  # by the name of the class
     "Choose": _stage("choose", "fields to", "weights report"),
     "Collation": _stage("Collation", modes={}, pads={}),
     "CollateAs": _stage(
-        "collate_as", "mode", "pad_to pad_multiple pad_side pad_cat", pad_dim=0, pad_value=0, truncate=False
+        "collate_as",
+        "mode",
+        "pad_to pad_multiple pad_side pad_cat",
+        pad_dim=0,
+        pad_value=0,
+        truncate=False,
+        automatic=False,
     ),
     "DecodeAudio": _stage(
         "decode_audio", "field rate", "to start end duration mask report", channels=1, missing="error", short="error"

@@ -25,6 +25,12 @@ RECIPES = {
     "wan_tensors": {"extra_stages": [{"dropout": {"fields": "prompt_emb", "p": 0.4}}]},
     "webdataset_latents": {"shuffle_window": 2, "extra_stages": [{"dropout": {"fields": "txt", "p": 0.4}}]},
 }
+SINCE_0_2 = {  # by the name of the run: a recipe that release 0.1 lacks, and its params
+    "diffsynth": ("diffsynth_cache", {}),
+    "fastvideo": ("fastvideo_parquet", {"text_padding_length": 512, "cfg_rate": 0.4}),
+    "ltx": ("ltx_precomputed", {}),
+    "ltx_references": ("ltx_precomputed", {"references": "latents", "trainer_keys": True}),
+}
 
 
 def draws(rng):
@@ -143,6 +149,9 @@ PIPES = {make.__name__: make for make in (own_stages, chance_stages, clips, mixe
 
 
 def loader_for(name, data):
+    if name in SINCE_0_2:
+        recipe, params = SINCE_0_2[name]
+        return lp.load_recipe(recipe, data_dir=data[recipe], batch_size=3, seed=7, **params)
     if name in RECIPES:
         return lp.load_recipe(name, data_dir=data[name], batch_size=3, seed=7, **RECIPES[name])
     return lp.Loader(PIPES[name](data), seed=7, rank=1, world_size=2)
@@ -162,7 +171,7 @@ def plain(value):
 
 def fingerprints(name, pipe, data):
     """Return those that `precompute` gives a recipe's samples. Release 0.1 has none."""
-    if name not in RECIPES or lp.__version__.startswith("0.1"):
+    if name in PIPES or lp.__version__.startswith("0.1"):
         return None
     package = "tools.precompute" if Path(lp.__file__).with_name("tools").is_dir() else "precomputing"
     read_inputs = importlib.import_module(f"latentpipes.{package}.inputs").read_inputs
@@ -186,4 +195,5 @@ def record(name, data):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folders = json.loads(Path(sys.argv[1]).read_text())
-    torch.save({name: record(name, folders) for name in [*RECIPES, *PIPES]} | {"code": lp.__file__}, sys.argv[2])
+    names = [*RECIPES, *PIPES, *(() if lp.__version__.startswith("0.1") else SINCE_0_2)]
+    torch.save({name: record(name, folders) for name in names} | {"code": lp.__file__}, sys.argv[2])

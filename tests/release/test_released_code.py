@@ -23,7 +23,7 @@ every_run = pytest.mark.parametrize("name", [*runs.RECIPES, *runs.PIPES])
 
 @pytest.fixture(scope="module")
 def data(dataset):
-    return {name: str(dataset(name, 7)) for name in runs.RECIPES}
+    return {name: str(dataset(name, 7)) for name in [*runs.RECIPES, *dict(runs.SINCE_0_2.values())]}
 
 
 @pytest.fixture(scope="module", params=["0.1", "0.2"])
@@ -67,6 +67,16 @@ def test_a_released_state_goes_on_with_the_released_batches(name, data, released
     for done in (1, len(steps) // 2):
         loader.load_state_dict(steps[done - 1][1])
         assert_same([batch for batch, _ in runs.run(loader)], [batch for batch, _ in steps[done:]])
+
+
+@pytest.mark.parametrize("name", runs.SINCE_0_2)
+def test_the_recipes_of_0_2_keep_their_fingerprints_and_resume(name, data, release, released):
+    if release == "0.1":
+        pytest.skip("release 0.1 lacks the recipe")
+    ((_, state), *steps), loader = released[name]["steps"], runs.loader_for(name, data)
+    assert runs.fingerprints(name, loader.pipe, data) == released[name]["fingerprints"]
+    loader.load_state_dict(state)
+    assert_same([batch for batch, _ in runs.run(loader)], [batch for batch, _ in steps])
 
 
 @pytest.mark.parametrize("name", ["mochi_latents", "own_stages"])

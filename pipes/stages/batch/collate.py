@@ -47,9 +47,12 @@ class CollateAs(_PaddingArguments, RowsStage):
 
     Args:
         mode, pad_dim, pad_value, pad_to, pad_multiple, pad_side, pad_cat, truncate: as for `collate`
+        automatic: for recipes. It only pads what could not be stacked, so it is no part of `precompute`'s fingerprints.
     """
 
     mode: CollateModes
+    _: KW_ONLY
+    automatic: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +64,7 @@ class CollateAs(_PaddingArguments, RowsStage):
             raise RecipeError(f"{self.describe()}: {error}") from None
 
     def declare(self) -> Declaration:
-        return Declaration((), closes=True)
+        return Declaration((), closes=True, automatic=self.automatic)
 
     def run(self, rows: Rows) -> None:
         collation = self._collation(self.mode)

@@ -24,7 +24,7 @@ class Select(RowsStage):
     Args:
         fields: the fields to keep, as names or globs. One tuple, list or dict alone is the whole sample.
         named: new names, each for a field, or for fields nested in dicts, lists and tuples. In a list or tuple a glob
-            expands to its matches, in numeric order, and so does an entry such as `"text*": "text*"` in a dict.
+            expands to its matches, in numeric order.
 
     YAML writes a tuple as `{tuple: [...]}`, and both kinds together as `[latents, {images: image}]`. Six fields are
     always available: `__key__`, the sample's key; `__source__`, its source in a mix; `__padding__`, true for a repeat
@@ -84,8 +84,6 @@ class Select(RowsStage):
         if isinstance(item, Mapping) and set(item) == {"tuple"} and isinstance(item["tuple"], list):
             item = tuple(item["tuple"])
         if isinstance(item, Mapping):
-            globs = [key for key, child in item.items() if key == child and is_glob(key)]
-            item = {x: x for x in rows.names(globs)} | {key: child for key, child in item.items() if key not in globs}
             parts = [self._column(rows, modes, child, child_path) for _, child_path, child in children(item, path)]
             return Nested(parts, len(rows), dict, list(item))
         if not isinstance(item, list | tuple):

@@ -13,7 +13,7 @@ from ...core.arguments import as_list, call
 from ...core.aspect_buckets import aspect_buckets
 from ...core.columns import typed_column
 from ...core.context import TableContext
-from ...core.names import Keys, find_key, matching, select_keys
+from ...core.names import Keys, find_key, is_glob, matching, select_keys
 from ...core.optional import is_optional
 from ...core.stage import Declaration, Fields, TableStage
 from ...core.table import Table, rows_where
@@ -224,12 +224,15 @@ class Probe(TableStage):
         content = format.rows(*shard) if shard else format.read(file)
         if self.columns is not None:
             has_keys = isinstance(content, Mapping | list | tuple) or len(self.declare().writes) > 1
-            values = select_keys(content, self.columns, file.path) if has_keys else {self.declare().writes[0]: content}
+            keys = self.columns
+            if isinstance(keys, Mapping) and isinstance(content, Mapping):  # a glob may match nothing, as in a list
+                keys = {x: k for x, k in keys.items() if "." in k or not is_glob(k) or matching(k, map(str, content))}
+            values = select_keys(content, keys, file.path) if has_keys else {self.declare().writes[0]: content}
             return {x: _cell(x, value, file, True) if shard else [_cell(x, value, file)] for x, value in values.items()}
         self.require(self.key or type(content) is dict or not isinstance(content, Mapping), "give the column as `key`")
         if self.every:
-            keys = matching(str(self.key), map(str, content if isinstance(content, Mapping) else ()))
-            shapes = [_shape(find_key(content, key, file.path), file)[first:] for key in keys]
+            found = matching(str(self.key), map(str, content if isinstance(content, Mapping) else ()))
+            shapes = [_shape(find_key(content, key, file.path), file)[first:] for key in found]
             return {str(self.to): [",".join("x".join(map(str, shape)) for shape in shapes)]}
         value = content if self.key is None else find_key(content, self.key, file.path)
         if shard and isinstance(value, list):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.names import is_glob, matching
 from ...core.rows import Rows, SampleIndices
-from ...core.stage import Declaration, RowsStage, is_automatic_check
+from ...core.stage import Declaration, RowsStage, is_automatic
 from ...core.table import KEY, SOURCE, Table
 from ...core.variants import Axis
 from ...errors import PipeError, RecipeError
@@ -52,7 +52,7 @@ def find_dependencies(source: PlannedSource, batch_stages: Sequence[PlannedStage
         unnamed |= fields[_UNNAMED]
         if number == len(source.stages):
             common.update(*(kept.get(name, unnamed | {name}.intersection(table.names)) for name in keep))
-        if planned is None or is_automatic_check(stage := planned.stage):
+        if planned is None or is_automatic(stage := planned.stage):
             continue
         declared = stage.declare()
         if planned.axes:
