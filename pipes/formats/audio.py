@@ -32,6 +32,7 @@ _SMALL_MP3_WARM_UP = 1.0  # below 32 kHz packets can be so small that a frame's 
 _USUAL_WARM_UP, _LOSSLESS = 0.1, ("pcm", "flac", "alac")
 _JITTER = 0.012  # seconds that timestamps may stray without a gap; one packet lasts about twice as long
 _MAX_SHORTFALL = 0.1  # seconds by which a whole file may be shorter than it declares
+_MP3_PADDING = 2304  # samples of delay and padding, which older FFmpeg counts in the length
 _MAX_GAP = 3600  # seconds; a longer one is a damaged timestamp
 _UNSTAMPED_FORMATS = ("flac", "ogg", "wav", "mp3", "aac")  # these cannot hold a gap
 
@@ -67,6 +68,7 @@ class Sound:
             self._warm_up = _SMALL_MP3_WARM_UP
         self._begin = (stream.start_time or 0) * self._tick
         self._length = stream.duration * self._tick if stream.duration else (media.container.duration or 0) / 1e6
+        self._shortfall = max(_MAX_SHORTFALL, _MP3_PADDING / (stream.sample_rate or math.inf))
         # Other lengths are estimates. An MP3 has a header with its length if it declares an encoder delay.
         self._is_length_exact = media.format == "flac" or (media.format == "mp3" and self._begin > 0)
         self._opened: Iterator[av.AudioFrame] | None = None  # the frames from the start, if only one has been decoded
@@ -112,7 +114,7 @@ class Sound:
                 frames.append(frame)
             if self._time(frame) >= end:
                 return frames
-        if self._is_length_exact and (reached or 0) - self._begin < self._length - _MAX_SHORTFALL:
+        if self._is_length_exact and (reached or 0) - self._begin < self._length - self._shortfall:
             raise DamageError(f"it ends after {reached or 0:.1f} of its {self._length:.1f} seconds")
         return frames
 
