@@ -176,6 +176,7 @@ def test_too_little_of_a_clip_is_an_error_that_names_it(clips):
     for attempt, advice in (
         (lambda: len(files.windows("path", 121)), "short='drop'"),
         (lambda: len(files.windows("path", 9, start=1000, end=3000)), "in seconds"),
+        (lambda: files.decode_frames("path", 9, end=3000)[0], "in seconds"),
         (lambda: files.decode_frames("path", 9, start=5, fps=24)[0], "ends at 5 s"),
         (lambda: files.decode_frames("path", 25, start=4, fps=24)[0], "24 frames"),
     ):

@@ -206,6 +206,10 @@ class DecodeFrames(Framed, SpanStage):
                 on_size=lambda size: report.update(original_size=size),
                 on_timing=timings.append,
             )
+        if request.span.seconds and self.short in (None, "error") and (seconds or 0) > timings[-1].seconds + 1:
+            cause = f"its part from {start:g} s lasts {timings[-1].seconds:g} s, and {seconds:g} s are asked for."
+            advice = "Correct the times, which are in seconds, or pass short='keep' to take what there is."
+            raise SampleError(f"{cause} {advice}", file=file.path, kind="index")
         self._record(file, request, timings[-1], indices)
         return pixels, report
 
