@@ -68,6 +68,26 @@ def test_a_stored_column_wins_over_its_folder(tmp_path):
     assert column(lp.parquet_rows(tmp_path), "id") == [1]
 
 
+@pytest.mark.parametrize("folder", ["", "train/"])
+def test_a_delta_table_is_refused(tmp_path, folder):
+    write(tmp_path, f"{folder}day=1/part-0.parquet", f"{folder}_delta_log/10.checkpoint.parquet")
+    with pytest.raises(lp.RecipeError, match=f"{folder}_delta_log"):
+        len(lp.parquet_rows(tmp_path))
+    assert len(lp.parquet_rows(tmp_path, "part-*.parquet")) == 1
+
+
+def test_notes_and_litter_in_a_tar_are_no_samples(tmp_path):
+    names = "a.cls", "a.txt", "license.cls", "license.txt", "README.md", "x/Thumbs.db"
+    write_tar(tmp_path / "0.tar", dict.fromkeys(names, b"1"))
+    assert lp.tar_rows(tmp_path).table["__key__"].to_pylist() == ["0.tar::a", "0.tar::license"]
+
+
+def test_a_template_names_the_column_that_is_not_utf_8(tmp_path):
+    pq.write_table(pa.table({"title": pa.array([b"caf\xe9"]).view(pa.string())}), tmp_path / "a.parquet")
+    with pytest.raises(lp.SampleError, match="title"):
+        len(lp.parquet_rows(tmp_path).derive("name", template="{title}.png"))
+
+
 def test_only_leftovers(tmp_path):
     write(tmp_path, "_temporary/a.parquet")
     with pytest.raises(lp.RecipeError, match="_temporary/a"):

@@ -1,5 +1,6 @@
 """Defines the sources for rows of Parquet and Arrow files."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -42,6 +43,13 @@ class _ColumnRows(ShardSource):
         found = context.find(root, patterns)
         names = [name for name in found if not is_leftover(name, patterns)]
         self.require(names, f"names that start with _ are skipped, such as {found[0]}. Give a pattern with the _")
+        if all(pattern.startswith("*") for pattern in patterns):
+            for folder in sorted({re.sub(r"([^/]*=.*|[^/]*)$", "", name) for name in names}):
+                self.require(
+                    not context.storage.is_folder(paths.join(root, f"{folder}_delta_log")),
+                    f"{folder}_delta_log marks a Delta table, whose files also hold deleted and replaced rows. Export "
+                    "it to Parquet or, if rows were only added, give pattern='part-*.parquet'",
+                )
         return names
 
     def table(self, context: TableContext) -> Table:

@@ -22,6 +22,7 @@ from ...formats.built_in import Image
 from ...messages import format_list, suggest
 from ...storage import member_path, paths
 
+_NO_DATA = re.compile(r"(?i)[:/]((readme|licen[cs]e)\.(md|txt|rst)|thumbs\.db|desktop\.ini)$")
 _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
 
 
@@ -168,6 +169,7 @@ def _samples(archive: str, members: Sequence[tar.Member], shown: str, skipped: l
         cause = f"its members {format_list(dotted, 3)} have a name or a folder that starts with a dot. Write it again "
         cause += "without. To skip them, `exclude` the report of `latentpipes check`."
         skipped.append(SampleError(cause, file=shown, kind="passed_over"))
+    groups = {name: x for name, x in groups.items() if not all(_NO_DATA.search(f"{name}.{end}") for end in x)}
     extensions = {extension for group in groups.values() for extension in group}
     columns = {
         extension: pa.array([group.get(extension) for group in groups.values()], TEXT) for extension in extensions

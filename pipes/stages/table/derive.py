@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from ...core.cells import python_values
 from ...core.columns import typed_column
 from ...core.context import TableContext
 from ...core.functions import as_function, seeded_for_table
@@ -121,7 +122,7 @@ class Derive(TableStage):
             return
         columns = {name: (table.text if self.field else table.column)(name) for name in self._inputs()}
         for start in range(0, len(table), CHUNK):
-            part = {name: column[start : start + CHUNK].to_pylist() for name, column in columns.items()}
+            part = {name: python_values(name, column[start : start + CHUNK]) for name, column in columns.items()}
             for row in range(min(CHUNK, len(table) - start)):
                 yield {name: values[row] for name, values in part.items()}
 
