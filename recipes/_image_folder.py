@@ -10,7 +10,16 @@ from typing import Any
 
 from .. import Location, RecipeError, Sample, read_manifest
 from ._common import HELD_OUT, Path, Patterns
-from ._kohya import CAPTION_EXTENSIONS, OUTPUT_FOLDERS, REG_FOLDER, Subset, balanced, caption_files, folder_of
+from ._kohya import (
+    ANY_CAPTIONS,
+    CAPTION_EXTENSIONS,
+    OUTPUT_FOLDERS,
+    REG_FOLDER,
+    Subset,
+    balanced,
+    caption_files,
+    folder_of,
+)
 
 IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.bmp", "*.avif", "*.tif", "*.tiff", "*.gif"]
 IMAGES += ["*.heic", "*.heif", "*.jfif"]
@@ -18,6 +27,8 @@ IMAGES += ["*.heic", "*.heif", "*.jfif"]
 _MANIFESTS = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _MAY_BE_HELD_OUT = re.compile(r"(?i)(?<![a-z])(e?val|valid(ation)?|test(ing)?|dev|hold_?out)(?![a-z])")
 _DATE = re.compile(r"(19|20)\d\d(\d{2,4})?|\d{6,}")
+# The pictures that sd-scripts generates during a run, named by step, prompt, time and seed.
+_GENERATED = re.compile(r"(.*/)?sample/([^/]*_)?(e?\d{6}_\d\d_\d{14}|\d{14}_e?\d{6}(_\d\d)?)(_\d+)?\.png")
 # OneTrainer's end of the stem, another usual one, and a pattern for the usual names of their folders.
 _COMPANIONS = {
     "masks": ("-masklabel", "_mask", "masks?"),
@@ -74,7 +85,14 @@ class ImageFolder:
         self.images, self.texts = self.top.find(*IMAGES, recursive=True), self._texts(self.top)
         self.manifests = self.top.find(*_MANIFESTS, recursive=True)
         # sd-scripts leaves its caches beside the images.
-        self.unneeded = ["*metadata_cache.json", "*_[0-9]*x[0-9]*_*.npz", "*_te.npz", "*_te_outputs.npz"]
+        self.unneeded = [
+            "*metadata_cache.json",
+            "*_[0-9]*x[0-9]*_*.npz",
+            "*_te.npz",
+            "*_te_outputs.npz",
+            "*sample_prompt*",
+        ]
+        self.unneeded.append("*sample_prompt*.txt")
         if set(map(folder_of, self.top.find("*.npz", recursive=True))) <= set(map(folder_of, self.images)):
             self.unneeded.append("*.npz")  # its older caches, which have the names of their images
         self.reg: Location | None = None
@@ -157,17 +175,31 @@ class ImageFolder:
         """Decide whether the folders are kohya's, and if so set aside reg/ and the folders of the trainer's output."""
         if self.manifests or repeats is False:
             return
+        for folder in set(map(folder_of, filter(_GENERATED.fullmatch, self.images))):
+            if not self._has_captions(folder):
+                self.set_aside(os.fspath(self.root / folder))
         folders = {folder: Subset.of(folder) for folder in map(folder_of, self.images)}
         regs = sorted({match[0] for folder in folders if (match := REG_FOLDER.match(folder))})
         parents = {x.parent for folder, x in folders.items() if x.number and not REG_FOLDER.match(folder)}
         outputs = [f"{name}/" for name in OUTPUT_FOLDERS if "" not in parents and f"{name}/" not in parents]
         outputs = [x for x in outputs if not self._has_captions(x)]
         subsets = {x.path: x for folder, x in folders.items() if not folder.startswith((*regs, *outputs))}
+        nested = [folder for folder, x in folders.items() if x.path != folder and x.name and x.path in folders]
         self.is_numbered = repeats or _are_repeats(self.top, list(subsets.values()))
+        if nested and self.is_numbered and not repeats:
+            raise RecipeError(
+                f"{self.root / nested[0]} is inside a numbered folder, where sd-scripts would not read it. List it in "
+                "`ignore`, or give repeats=True to train on its images too."
+            )
         for folder in outputs * self.is_numbered:
             self.set_aside(folder)
         is_kohya = self.is_numbered or "img/" in folders or any(x.parent in regs for x in folders.values())
-        if is_kohya and regs and subsets and self.reg is None:
+        if regs and subsets and self.reg is None:
+            if not is_kohya:
+                raise RecipeError(
+                    f"{self.root / regs[0]} may hold regularisation images. If so, give it as reg_dir. To train on "
+                    "them like the others, give repeats=False."
+                )
             if len(regs) > 1:
                 raise RecipeError(f"{self.top} has {' and '.join(regs)}. Give one as reg_dir, and `ignore` the others.")
             self.reg = self.set_aside(regs[0], is_needed=True)
@@ -202,6 +234,7 @@ class ImageFolder:
                 "group": ["reg/" * flag + subset.group(_stem(name)) for name, subset, flag in named],
                 "repeats": balanced([subset.repeats for subset in subsets], is_reg),
                 "is_reg": is_reg,
+                "__train_only__": is_reg,
                 "default": defaults,
             }
         if any(captions) or None in defaults:
@@ -209,7 +242,7 @@ class ImageFolder:
             columns["caption"] = [name or other for name, other in zip(captions, expected, strict=True)]
             columns["has_default"] = [default is not None for default in defaults]
         if all(captions):  # the others are then left from deleted images, and not misnamed
-            self.unneeded += [f"*{glob.escape(x)}" for x in (*CAPTION_EXTENSIONS, *self.extensions)]
+            self.unneeded += [f"*{glob.escape(x)}" for x in (*ANY_CAPTIONS, *self.extensions)]
         return columns
 
     def require_one_record(self, image_column: str, encoding: str | None) -> None:

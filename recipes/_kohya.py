@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 from .. import Pipe, RecipeError, extend
 
 CAPTION_EXTENSIONS = ".txt", ".caption"
-OUTPUT_FOLDERS = "log", "logs", "model", "output"  # what the GUI kohya_ss writes beside img/
+ANY_CAPTIONS = *CAPTION_EXTENSIONS, ".tags", ".cap", ".captions", ".wd14"  # the others are read only on request
+OUTPUT_FOLDERS = "log", "logs", "model", "output", "outputs"  # what the GUI kohya_ss writes beside img/
 REG_FOLDER = re.compile(r"(?i)reg(_?im(g|ages)|ulari[sz]ation(_images)?)?/")
 
 _NUMBERED = re.compile(r"((?:[^/]+/)*?)([0-9]+)(?:_([^/]*))?/")

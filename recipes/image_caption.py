@@ -22,7 +22,7 @@ from .. import (
 )
 from ._common import Path, Patterns
 from ._image_folder import IMAGES, Companions, ImageFolder
-from ._kohya import PickCaption, as_resolutions, at_each_resolution, with_caption_options
+from ._kohya import ANY_CAPTIONS, PickCaption, as_resolutions, at_each_resolution, with_caption_options
 
 _IMAGE_NAME = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?|hei[cf]|jfif)"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
@@ -201,7 +201,7 @@ def _from_manifests(
     pipe = read_manifest(
         files, columns=[*paths, *needed], optional=optional, paths=paths, key=paths[0], encoding=encoding
     )
-    folder.unneeded += ["*.txt", "*.caption", *map(glob.escape, folder.manifests)]
+    folder.unneeded += [*(f"*{x}" for x in ANY_CAPTIONS), *map(glob.escape, folder.manifests)]
     has_lists = False
     try:
         if given is None:

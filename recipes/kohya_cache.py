@@ -25,6 +25,7 @@ from .. import (
 from ._common import Path, Patterns
 from ._image_folder import IMAGES
 from ._kohya import (
+    ANY_CAPTIONS,
     CAPTION_EXTENSIONS,
     OUTPUT_FOLDERS,
     REG_FOLDER,
@@ -132,8 +133,9 @@ def kohya_cache(
         metadata = candidates[0]
     has_texts, has_reg = metadata is None and any(rows["caption"]), any(rows["is_reg"])
     if metadata is not None or all(rows["caption"]):  # other captions are then left from deleted images
-        unneeded += [f"*{glob.escape(x)}" for x in (*CAPTION_EXTENSIONS, *extensions)]
+        unneeded += [f"*{glob.escape(x)}" for x in (*ANY_CAPTIONS, *extensions)]
     rows["repeats"] = balanced(rows["repeats"] if repeats else [1] * len(rows["stem"]), rows["is_reg"])
+    rows |= {"__train_only__": rows["is_reg"]} if has_reg else {}
     if metadata is not None:
         del rows["caption"]
     pipe = from_table(rows, key="stem", root=None if metadata is None else root).derive("__group__", field="group")
@@ -193,7 +195,7 @@ def _files(root: Location, any_folder: bool) -> tuple[list[str], list[str]]:
             f"{', '.join(places[:8])}{', ...' * (len(places) > 8)}. Rename or move those that hold files such as "
             f"{left[0]}, give one as data_dir, or list them in ignore=[...]."
         )
-    unneeded = [*patterns, *map(glob.escape, skipped), "*metadata_cache.json"]
+    unneeded = [*patterns, *map(glob.escape, skipped), "*metadata_cache.json", "*sample_prompt*.txt"]
     return [name for name in names if folder_of(name) in taken], unneeded
 
 

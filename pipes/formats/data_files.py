@@ -13,7 +13,7 @@ from ..messages import format_count, format_list
 from .registry import FORMATS
 
 # The extensions of data files are these and those of the registered formats.
-_RAW = "jfif jxl exr dng psd ogv 3gp mts m2ts mxf csv tsv jsonl ndjson"
+_RAW = "jfif jxl exr dng psd ogv 3gp mts m2ts mxf csv tsv jsonl ndjson tags cap captions wd14"
 _RAW_FORMATS = "image", "video", "audio", "text", "json", "number"
 _TENSORS_AND_SHARDS = "tar tgz zip mds h5 hdf5 tfrecord tfrecords mdb meta"
 _NOTE = (

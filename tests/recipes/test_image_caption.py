@@ -219,7 +219,6 @@ def test_a_raw_kohya_folder_can_be_precomputed(kohya_yaml):
         (["001_beagle", "120_pug"], 2),
         (["2023_trip", "20240105_party"], 2),
         (["10", "11"], 2),
-        (["dog", "reg"], 2),
         (["0_real", "1_fake"], None),
         (["1_a", "2_b", "3_c", "4_d"], None),
         (["10_dog", "cat"], None),
@@ -376,6 +375,51 @@ def test_masks_whose_images_are_gone_are_not_trained_on(tmp_path):
     (tmp_path / "masks/a.png").unlink()
     with pytest.raises(lp.RecipeError, match=r"masks/b\.png.*no image has its name"):
         samples(tmp_path, prompt="a")
+
+
+@pytest.mark.parametrize("reg_images", [0, 5, 50])
+def test_validation_has_no_repeats_and_no_regularisation_images(tmp_path, reg_images):
+    for number in range(12):
+        picture(tmp_path / f"img/3_dog/{number}.png", caption=str(number))
+    for number in range(reg_images):
+        picture(tmp_path / f"reg/1_dog/{number}.png")
+    params = {"data_dir": tmp_path, "val_fraction": 0.3, "batch_size": 1, **SMALL}
+    loaders = [lp.load_recipe("image_caption", split=side, **params) for side in ("train", "val")]
+    train, val = (Counter(batch["captions"][0] for batch in loader) for loader in loaders)
+    assert train.pop("dog", 0) == train.total() * bool(reg_images)
+    assert set(train.values()) == {3} and set(val.values()) == {1}
+    assert sorted(map(int, [*train, *val])) == list(range(12))
+
+
+@pytest.mark.parametrize("extension", [".tags", ".cap", ".wd14"])
+def test_captions_with_another_extension_are_not_passed_over(tmp_path, extension):
+    picture(tmp_path / "1_dog/a.png")
+    (tmp_path / f"1_dog/a{extension}").write_text("tagged")
+    with pytest.raises(lp.RecipeError, match=f"a{extension}"):
+        captions(tmp_path)
+    assert captions(tmp_path, caption_extension=extension) == ["tagged"]
+    (tmp_path / "1_dog/a.txt").write_text("written")
+    assert captions(tmp_path) == ["written"]
+
+
+def test_pictures_generated_during_a_run_are_no_samples(tmp_path):
+    picture(tmp_path / "a.png"), picture(tmp_path / "out/sample/lora_e000001_00_20240101120000_42.png")
+    (tmp_path / "sample_prompts.txt").write_text("sks on the moon")
+    assert captions(tmp_path, prompt="sks") == ["sks"]
+
+
+def test_folders_that_may_not_be_for_training_are_named(tmp_path):
+    picture(tmp_path / "dog/a.png"), picture(tmp_path / "reg/a.png")
+    with pytest.raises(lp.RecipeError, match="reg_dir"):
+        captions(tmp_path, prompt="sks")
+    assert captions(tmp_path, prompt="sks", reg_dir="reg", class_prompt="dog") == ["sks", "dog"]
+    assert captions(tmp_path, prompt="sks", repeats=False) == ["sks", "sks"]
+    picture(tmp_path / "dog/rejected/b.png")
+    (tmp_path / "dog").rename(tmp_path / "1_cat")
+    with pytest.raises(lp.RecipeError, match="1_cat/rejected"):
+        captions(tmp_path, ignore="reg")
+    assert captions(tmp_path, ignore=["reg", "1_cat/rejected"]) == ["cat"]
+    assert captions(tmp_path, ignore="reg", repeats=True) == ["cat", "cat"]
 
 
 def test_what_lies_beside_img(tmp_path):

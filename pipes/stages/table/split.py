@@ -12,8 +12,10 @@ from ...core.context import TableContext
 from ...core.identity import group_hashes, without_plain_groups
 from ...core.named_splits import SIDES, named_splits
 from ...core.stage import Declaration, TableStage
-from ...core.table import GROUP, RECORD, AppliedSplit, Mask, Table
+from ...core.table import GROUP, RECORD, WEIGHT, AppliedSplit, Mask, Table
 from ...order.hashing import fractions
+
+_TRAIN_ONLY = "__train_only__"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Split(TableStage):
 
     A group stays on its side as data is added or moved, and whatever the loader's seed is. A loader gives the val or
     test side the same order and noise in every pass.
+
+    A boolean column `__train_only__` marks samples, such as regularisation images, that `val_fraction` never sets
+    aside. They keep their share of the training epoch, and the val side of such a table has no weights.
     """
 
     side: Literal["train", "val", "validation", "test"]
@@ -81,6 +86,15 @@ class Split(TableStage):
                 f"the {len(table):,} samples of {table.origin_name()} come from only {groups:,} files or groups, which "
                 "all fall on one side. Change val_fraction, or split them `by` another column (for a recipe: split_by)",
             )
+        if table.has(_TRAIN_ONLY):
+            is_fixed = np.asarray(table.column(_TRAIN_ONLY).fill_null(False))
+            is_val &= ~is_fixed
+            if side != "train":
+                table = table.without(WEIGHT)
+            elif table.has(WEIGHT):
+                weights = np.asarray(table.stored(WEIGHT))
+                share = 1 - weights[is_val].sum() / (weights[~is_fixed].sum() or 1)
+                table = table.with_column(WEIGHT, pa.array(np.where(is_fixed, weights * share, weights)))
         return table.keep(~is_val if side == "train" else is_val)
 
     def _named(self, table: Table, names: pa.Array, side: str) -> Mask:
