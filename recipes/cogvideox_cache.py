@@ -19,6 +19,7 @@ def cogvideox_cache(
     image_column: Path | None = None,
     encoding: str | None = None,
     ignore: Patterns = (),
+    allow_shared: bool = False,
 ) -> Pipe:
     """The latent cache of CogVideoX's fine-tuning scripts.
 
@@ -44,6 +45,7 @@ def cogvideox_cache(
         image_column: a list of images, such as images.txt, to use instead of the first frames
         encoding: of the lists, if they are not UTF-8
         ignore: names or globs of the files and folders in data_dir to leave out
+        allow_shared: let videos with one stem share its latent, as in the scripts, even though their prompts differ
     """
     root = Location(data_dir, ignore)
     cache = root / "cache/video_latent"
@@ -60,11 +62,12 @@ def cogvideox_cache(
         pipe, hashes = pipe.derive("marked", template="\ufeff{prompt}", hash="sha256"), ["hash", "marked"]
     if image_column is not None:
         pipe = pipe.join(first_file(root, image_column), names=["image"], by_line=True, encoding=encoding)
+    owner = None if allow_shared else "video"
     pipe = (
         pipe.derive("stem", field="video", stem=True)
         .derive("__group__", field="video", pattern=SOURCE_VIDEO)
         .derive("hash", field="prompt", hash="sha256")
-        .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent", owner="video")
+        .pair("stem", root=cache / model / resolution, suffix=".safetensors", to="latent", owner=owner)
         .pair(hashes, root=root / "cache/prompt_embeddings", suffix=".safetensors", to="embedding")
     )
     if images := images or image_column is not None:

@@ -32,6 +32,7 @@ def ltx_precomputed(
     audio: bool | None = None,
     mix_fps: bool = False,
     ignore: Patterns = (),
+    allow_shared: bool = False,
 ) -> Pipe:
     """The caches of LTX-2's trainer and of LTX-Video-Trainer, in buckets by their sizes, rate and length of sound.
 
@@ -61,18 +62,19 @@ def ltx_precomputed(
         audio: true if every clip must have sound, so that missing=drop leaves out the others; false to read none
         mix_fps: let clips of different rates share a batch
         ignore: names or globs of the files and folders in .precomputed to leave out
+        allow_shared: let files latent_<n>.pt in different subfolders share one condition_<n>.pt
     """
     root = Location(data_dir)
     root = Location(root / ".precomputed" if (root / ".precomputed").is_dir() else root, ignore)
     if isinstance(trainer_keys, Mapping):
-        return _by_folder(root, trainer_keys, mix_fps, ignore)
+        return _by_folder(root, trainer_keys, mix_fps, ignore, allow_shared)
     fields = {
         x: field for x, field in _FIELDS.items() if (root / x).is_dir() and (audio is not False or "audio" not in x)
     }
     fields |= {"audio_latents": "audio_latents"} if audio else {}
     extra = {} if references is None else {str(references): "ref"}
     optional = ["audio_latents", "audio_masks"] if "audio_latents" in fields and not (audio or trainer_keys) else []
-    pipe = _paired(root, "latents", "conditions", extra | fields, optional)
+    pipe = _paired(root, "latents", "conditions", extra | fields, optional, allow_shared)
     unneeded = ["conditions", "reference_latents", *_FIELDS, *extra]
     pipe = _with_sizes(pipe.account_for(root, ignore, unneeded=unneeded, raw=False), mix_fps)
     pipe = pipe.batch(by=[*_SIZES, *(f"{field}_shape" for field in (extra | fields).values())])
@@ -107,14 +109,17 @@ def _text_keys(root: Location) -> list[str]:
     return ["prompt_embeds", "prompt_attention_mask"]
 
 
-def _paired(root: Location, main: str, text: str | None, fields: Mapping[str, str], optional: list[str]) -> Pipe:
+def _paired(
+    root: Location, main: str, text: str | None, fields: Mapping[str, str], optional: list[str], allow_shared: bool
+) -> Pipe:
     """List the folder `main`, and add each sample's file in the other folders, with the shape of its tensor."""
     pipe = list_files(root / main, "*.pt", to="latent_file")
     pipe = pipe.derive("__group__", field="latent_file", pattern=SOURCE_VIDEO)
     if text is not None:
         pipe = pipe.derive("number", field="latent_file", pattern=r"(?:^|/)latent_([^/]*)$|$")
         pipe = pipe.derive("old_name", template="condition_{number}")
-        pipe = pipe.pair(["latent_file", "old_name"], root=root / text, to="text_file", owner="latent_file")
+        owner = None if allow_shared else "latent_file"
+        pipe = pipe.pair(["latent_file", "old_name"], root=root / text, to="text_file", owner=owner)
     for folder, field in fields.items():
         pipe = pipe.pair("latent_file", root=root / folder, to=f"{field}_file", optional=folder in optional)
         pipe = pipe.probe(f"{field}_file", to=f"{field}_shape")
@@ -131,7 +136,7 @@ def _rate(row: Sample) -> str:
     return f"{row.get('stored_fps') or 24:g}"
 
 
-def _by_folder(root: Location, keys: Mapping[str, str], mix_fps: bool, ignore: Patterns) -> Pipe:
+def _by_folder(root: Location, keys: Mapping[str, str], mix_fps: bool, ignore: Patterns, allow_shared: bool) -> Pipe:
     """Return the batches that LTX-2's `PrecomputedDataset` gives for the data sources `keys`."""
     text = next((folder for folder, key in keys.items() if key == "conditions"), None)
     others = {folder: key for folder, key in keys.items() if folder != text}
@@ -140,7 +145,7 @@ def _by_folder(root: Location, keys: Mapping[str, str], mix_fps: bool, ignore: P
     video = next((folder for folder, key in others.items() if key in ("latents", "video_latents")), None)
     main = video or next(iter(others))
     key = others.pop(main)
-    pipe = _paired(root, main, text, others, []).account_for(root, ignore, unneeded="*")
+    pipe = _paired(root, main, text, others, [], allow_shared).account_for(root, ignore, unneeded="*")
     pipe = _with_sizes(pipe, mix_fps) if video else pipe
     pipe = pipe.probe("latent_file").batch(
         by=[*_SIZES * bool(video), "shape", *(f"{x}_shape" for x in others.values())]

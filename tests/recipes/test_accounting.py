@@ -165,3 +165,38 @@ def test_patterns_match_as_fnmatch_does(tmp_path):
         pattern = pattern.replace("**", "*")
         kept = [x for x in names if not (f"{x}/".startswith(f"{pattern}/") or fnmatch.fnmatch(f"{x}/", f"{pattern}/*"))]
         assert lp.Location(tmp_path, pattern).find("**") == sorted(kept), pattern
+
+
+@pytest.mark.parametrize("is_clean", [True, False])
+def test_the_report_of_a_check_stops_nothing(copy_of, is_clean):
+    root = copy_of("image_caption")
+    if not is_clean:
+        next(root.rglob("*.jpg")).write_bytes(next(root.rglob("*.jpg")).read_bytes()[:-200])
+    before = lp.load_recipe("image_caption", data_dir=root, batch_size=1)
+    state = before.state_dict()
+    lp.check("image_caption", data_dir=root, num_workers=0).write(root / "bad.jsonl")
+    assert ((root / "bad.jsonl").read_text() == "") == is_clean
+    after = lp.load_recipe("image_caption", data_dir=root, batch_size=1)
+    after.load_state_dict(state)
+    assert len(after) == len(before)
+
+
+@pytest.mark.parametrize("name", ["cogvideox_cache", "ltx_precomputed"])
+def test_a_file_is_shared_only_on_request(name, copy_of):
+    root, recipe = copy_of(name), getattr(lp.recipes, name)
+    count = len(recipe(root))
+    if name == "cogvideox_cache":
+        for file, prefix in {"videos.txt": "other/", "prompts.txt": ""}.items():
+            lines = (root / file).read_text().splitlines()
+            (root / file).write_text("\n".join([*lines, prefix + lines[0]]))
+        count += 1
+    else:
+        latents, texts = root / ".precomputed/latents", root / ".precomputed/conditions"
+        shutil.copy(next(texts.rglob("*.pt")), texts / "condition_0.pt")
+        for folder in "ab":
+            (latents / folder).mkdir()
+            shutil.copy(next(latents.rglob("clip*.pt")), latents / folder / "latent_0.pt")
+        count += 2
+    with pytest.raises(lp.SampleError, match="both"):
+        len(recipe(root))
+    assert len(recipe(root, allow_shared=True)) == count

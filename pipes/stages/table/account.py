@@ -1,8 +1,10 @@
 """The `account_for` stage makes sure that a pipe skips no data file by mistake."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 
@@ -36,9 +38,9 @@ class AccountFor(TableStage):
         unneeded: such patterns for files that the pipe may use or not, such as sidecar files without a sample
         raw: false if the pipe reads a cache, which needs none of the images, clips, sounds and text it was made from
 
-    Data files are images, clips, sounds, tensors, shards, captions and metadata, but no READMEs, licences or hidden
-    files. A file is used if a column has its path, or if it was read to build the table, as a manifest is. So this
-    stage goes after the last `pair` or `join`, and before any that leaves out samples.
+    Data files are images, clips, sounds, tensors, shards, captions and metadata, but no READMEs, licences, check
+    reports or hidden files. A file is used if a column has its path, or if it was read to build the table, as a
+    manifest is. So this stage goes after the last `pair` or `join`, and before any that leaves out samples.
     """
 
     root: paths.PathLike
@@ -84,6 +86,7 @@ class AccountFor(TableStage):
         for line in context.exclusions.lines:
             reported |= {line.get("file"), paths.redact(paths.join(table.origin, line["key"] or ""))}
         files = {name: file for name in unused if (file := paths.redact(paths.join(root, name))) not in reported}
+        files = {name: file for name, file in files.items() if not _is_report(context.storage, paths.join(root, name))}
         if context.bad_files.is_collecting:
             cause = "no sample uses this file. Move it away, or list it in `ignore`."
             context.reject([SampleError(cause, file=file, kind="passed_over") for file in files.values()])
@@ -91,6 +94,15 @@ class AccountFor(TableStage):
             names = _listed(table, context.storage, excused, {})
             names = names.filter(pc.or_(_is_in_columns(names, table, root), ~excused.matches(root, names)))
             raise unused_files_error(paths.redact(root), list(files), names)
+
+
+def _is_report(storage: Storage, path: str) -> bool:
+    """Return whether a file is the report of a check, which is empty if that found nothing."""
+    with suppress(SampleError):
+        if path.endswith(".jsonl"):
+            file = storage.open(path)
+            return not file.size or bool(re.match(rb'{"version": \d+, "kind": ', file.read(0, min(file.size, 32))))
+    return False
 
 
 def _listed(table: Table, storage: Storage, excused: PathPatterns, known: Mapping[str, list[str]]) -> pa.Array:
