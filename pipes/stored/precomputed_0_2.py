@@ -14,6 +14,12 @@ from .names import frozen_stage
 from .precomputed import PrecomputedFolder, about
 from .settings import changed_defaults
 
+# This default is a recipe's, so no stage records it. These are the settings that it gives today, and that it gave.
+# Their order enters the digest.
+_FASTVIDEO = "fastvideo_parquet", "text_padding_length"
+_AUTO_PADDING = ["collate_as", {"mode": {"text_embedding": "pad"}, "pad_multiple": 512}]
+_CUT_PADDING: Any = ["collate_as", {"pad_to": 512, "truncate": True, "mode": {"text_embedding": "pad"}}]
+
 
 def keep_fingerprints(
     folder: PrecomputedFolder, table: Table, digest: Fingerprinter, versions: Sequence[pa.Array], fingerprints: Any
@@ -36,6 +42,7 @@ def check_defaults(folder: PrecomputedFolder, version: str, settings: Sequence[A
     old_defaults = {
         (frozen_stage(stage).name, name): value for stage in stages for name, value in changed_defaults(stage).items()
     }
+    old_defaults |= {_FASTVIDEO: 512} if any(x == _AUTO_PADDING for listed, _ in settings for x, _ in listed) else {}
     if not old_defaults or folder.last_list is None:
         return
     stored = about(folder.last_list)
@@ -56,5 +63,5 @@ def check_defaults(folder: PrecomputedFolder, version: str, settings: Sequence[A
 def _without(settings: Any, arguments: Collection[tuple[str, str]]) -> Any:
     if not isinstance(settings, list):  # a user's stage that is not a dataclass
         return settings
-    stage, given = settings
+    stage, given = _CUT_PADDING if _FASTVIDEO in arguments and settings == _AUTO_PADDING else settings
     return [stage, {name: value for name, value in given.items() if (stage, name) not in arguments}]

@@ -1,8 +1,10 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 
+import latentpipes as lp
 from tests.helpers import assert_same
 from tests.plain import PLAIN
 from tests.recipes.tools import in_order, plain_batch, whole
@@ -62,3 +64,17 @@ def test_long_text_is_cut_only_to_a_length_that_was_given(tmp_path):
         whole("fastvideo_parquet", tmp_path, **x)["text_embedding_mask"] for x in ({}, {"text_padding_length": 256})
     ]
     assert [(mask.shape[1], int(mask.sum())) for mask in masks] == [(1024, 700), (256, 256)]
+
+
+def test_precompute_names_the_padding_that_keeps_the_results_of_release_0_2(dataset, tmp_path):
+    def run(**params):
+        pipe = lp.load_pipe("fastvideo_parquet", data_dir=dataset("fastvideo_parquet", 7), batch_size=2, **params)
+        return lp.precompute(pipe, lambda batch: {"z": dict(batch)["vae_latent"]}, tmp_path, version="1", num_workers=0)
+
+    run(text_padding_length=512)
+    for file in (tmp_path / "samples").glob("*.parquet"):  # the metadata that release 0.2 wrote for this pipe
+        metadata = {"latentpipes": '{"version": "1", "stages": "c7286caae4c78651", "refused": []}'}
+        pq.write_table(pq.read_table(file).replace_schema_metadata(metadata), file)
+    with pytest.raises(lp.RecipeError, match="text_padding_length=512"):
+        run()
+    assert run(text_padding_length=512).computed == 0
