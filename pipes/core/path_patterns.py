@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..storage import paths
 from .spelling import any_case
 from .table import TEXT, Mask
 
@@ -49,11 +48,11 @@ def as_text(names: Sequence[str]) -> pa.Array:
 
 def relative_to(root: str, folder: str, names: pa.Array) -> pa.Array:
     """Return `names`, which are relative to `folder` or absolute, relative to `root`, or null if they are outside."""
-    prefix, inner = f"{root.rstrip('/')}/", f"{folder.rstrip('/')}/"
+    prefix, inner = as_text([f"{root.rstrip('/')}/", f"{folder.rstrip('/')}/"]).to_pylist()
     is_absolute = pc.or_(pc.starts_with(names, "/"), pc.match_substring(names, "://"))
     if inner.startswith(prefix) and not is_absolute.true_count:
         return names if inner == prefix else _prefixed(inner.removeprefix(prefix), names)
-    full = pc.if_else(is_absolute, names, _prefixed(paths.join(folder, ""), names))
+    full = pc.if_else(is_absolute, names, _prefixed(inner if folder else "", names))
     return pc.if_else(pc.starts_with(full, prefix), pc.utf8_slice_codeunits(full, len(prefix)), None)
 
 

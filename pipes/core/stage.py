@@ -48,6 +48,7 @@ class Declaration:
     closes: bool = False  # it finishes a sample, so a recipe's `extra_stages` go before it
     in_workers: bool = False  # after `collate` too, it runs in the workers
     automatic: bool = False  # it changes no value of a batch that could be made without it
+    discards: bool = False  # it drops a sample's values at random, which must not be stored by `precompute`
     at_most: int | None = None  # the most samples that an epoch can have after it
 
 

@@ -150,9 +150,7 @@ class Sound:
         if failure and not has_begun:
             raise failure
         if has_begun and not failure and self._media.format == "flac":
-            self._is_length_exact = (
-                False  # It ends with a whole frame. `ffmpeg -c copy` leaves the old length in a cut.
-            )
+            self._is_length_exact = False  # It ends with a whole frame; `ffmpeg -c copy` leaves a cut the old length.
 
     def _runs(self, frames: Sequence[av.AudioFrame]) -> list[tuple[float, list[av.AudioFrame]]]:
         """Divide frames at gaps and at changes of format. Return each run with the time of its first sample.

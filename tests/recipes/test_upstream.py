@@ -87,6 +87,9 @@ def test_llava_s_captions_or_questions_and_openvid_s_two_lists(copy_of):
     assert whole("video_caption", root, **small)["captions"] == expected
     for kind in ("cap", "qa"):
         (root / f"a_{kind}_processed.json").write_text(json.dumps([{"video": "clip_00000.mp4", "conversations": kind}]))
+    with pytest.raises(lp.RecipeError, match=r"OpenVid-1M\.csv"):
+        whole("video_caption", root, **small)
+    small["ignore"] = ["data", "video/clip_0000[1-9].mp4"]
     for choice, kinds in {"all": ["cap", "qa"], "captions": ["cap"], "questions": ["qa"]}.items():
         assert whole("video_caption", root, conversations=choice, **small)["captions"] == kinds
 

@@ -47,6 +47,7 @@ def test_a_run_from_before_that_cap_goes_on_without_it():
 
     old = make(lp.mix([numbers(2), numbers(2, 1000)], epoch_size=20))  # what the first release made of the next one
     new = make(lp.mix([numbers(100), numbers(100, 1000)], epoch_size=20).take(4))
+    old.load_state_dict(as_format_1(old.state_dict()))  # for that release's noise
     next(iter(old))
     new.load_state_dict(as_format_1(old.state_dict()))
     assert (len(new), len(new.dataset)) == (7, 20)

@@ -166,7 +166,7 @@ class Dropout(_ReplacementStage):
 
     def declare(self) -> Declaration:
         names = [*as_list(self.fields), *as_list(self.mask)]
-        return Declaration(names, [*names, *as_list(self.report)])
+        return Declaration(names, [*names, *as_list(self.report)], discards=True)
 
     def noise_key(self) -> Sequence[str]:
         return [self.stage_name(), *as_list(self.fields)]

@@ -44,8 +44,7 @@ def _holds_times(table: Table, name: str) -> bool:
 class Windows(TableStage):
     """Cut each clip into windows, and make a sample of each, with the columns `start`, `duration` and `length`.
 
-        clips = pipe.windows("path", frames=[33, 81], fps=16)
-        clips.decode_frames("path", "length", to="video", start="start", fps=16).batch(2, by="length")
+        pipe.windows("path", [33, 81], fps=16).decode_frames("path", "length", start="start", fps=16).batch(by="length")
 
     Args:
         field: the column with the clip's path

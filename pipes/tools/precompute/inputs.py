@@ -17,7 +17,6 @@ from ...order.hashing import Ints
 from ...plan import Plan
 from ...plan.chain import Chain
 from ...plan.sources import PlannedSource, PlannedStage
-from ...stages.sample.replacement import Dropout
 from ...stored import precomputed_0_2
 from ...stored.fingerprints import Fingerprinter, extended, settings_digest, source_settings
 from ...stored.precomputed import AXIS_INDEX, FINGERPRINT, PrecomputedFolder
@@ -165,7 +164,7 @@ def require_variants(inputs: Inputs) -> None:
     """Raise for a random stage whose one draw would be stored without the user's knowing."""
     for given in filter(None, inputs.given):
         for planned in given.used.stages.values():
-            if isinstance(planned.stage, Dropout) and planned.stage.is_random() and not given.has_one_draw:
+            if planned.stage.declare().discards and planned.stage.is_random() and not given.has_one_draw:
                 raise RecipeError(
                     f"{planned.stage.describe()} would drop the same samples in every epoch. Move it to the pipe that "
                     "reads the results, where `constant` names one of precompute's `constants`, such as the empty "
