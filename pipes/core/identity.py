@@ -149,7 +149,7 @@ def _first_path(table: Table, paths: Sequence[str]) -> pa.Array:
 
 def below(names: pa.Array, root: str) -> pa.Array:
     """Make the absolute paths under `root` relative to it."""
-    prefix = f"{root.rstrip('/')}/"
+    prefix = f"{root.rstrip('/')}/".encode(errors="backslashreplace").decode()  # a folder's name need not be UTF-8
     is_below = pc.starts_with(names, prefix)
     return pc.if_else(is_below, pc.utf8_slice_codeunits(names, len(prefix)), names) if is_below.true_count else names
 

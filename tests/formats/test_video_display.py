@@ -10,6 +10,7 @@ import torch
 from latentpipes.errors import SampleError
 from latentpipes.formats.pixels import ResizeSpec, resize
 from latentpipes.formats.video import read_frames, video_info
+from latentpipes.formats.video.filters import Scaler
 
 from .clips import both_backends, encode, needs_decord, opened, remux, set_rotation
 
@@ -172,3 +173,13 @@ def test_background(tmp_path, name, codec, layout):
         got = read_frames(file, lambda n: [2], fit=fit, background=(200, 0, 50))[0, :, 16, columns].T
         assert (got - torch.tensor([[200, 0, 50], [150, 50, 75], [100, 100, 100]])).abs().max() <= 3
     assert read_frames(file, range)[:, :, 16, 16].unique().tolist() == [255]
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "yuv420p10le"])
+@pytest.mark.parametrize("size", [(64, 128), (32, 128), (37, 51), (200, 90)])
+def test_the_fast_conversion_gives_the_values_of_ffmpegs_packed_one(layout, size, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (2, 64, 128, 3), np.uint8)
+    path = encode(tmp_path / "a.mkv", noise, "ffv1", {}, layout=layout)
+    with av.open(str(path)) as container:
+        wanted = np.stack([Scaler().scale(x, *size, "rgb24").to_ndarray() for x in container.decode(video=0)])
+    assert np.array_equal(read_frames(opened(path), range, fit=ResizeSpec((size,), False)).permute(0, 2, 3, 1), wanted)

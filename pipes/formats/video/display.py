@@ -174,10 +174,15 @@ class Display:
 
     def _scaled(self, scaler: Scaler, frame: av.VideoFrame, height: int, width: int, layout: str) -> Pixels:
         ycgco = frame.colorspace == _YCGCO and not frame.format.is_rgb and len(frame.format.components) > 2
+        # swscale writes planes five times faster. Its values are the same unless it interpolates between two rows.
+        by_planes = layout == "rgb24" and "420p" in frame.format.name and frame.height >= 32
         with _with_supported_matrix(frame, self._clip):
-            result = scaler.scale(frame, height, width, "yuva444p" if ycgco else layout)
+            result = scaler.scale(frame, height, width, "yuva444p" if ycgco else "gbrp" if by_planes else layout)
         if ycgco:
             return _from_ycgco(result)[..., : 4 if layout == "rgba" else 3]
+        if by_planes:
+            green, blue, red = _planes(result)
+            return np.stack([red, green, blue]).transpose(1, 2, 0)
         return cast(Pixels, result.to_ndarray())
 
 
@@ -195,12 +200,15 @@ def _with_supported_matrix(frame: av.VideoFrame, clip: Clip) -> Iterator[None]:
         frame.colorspace = matrix
 
 
+def _planes(frame: av.VideoFrame) -> list[Pixels]:
+    """Return views of a frame's full-size planes of bytes."""
+    rows = [np.frombuffer(cast(bytes, plane), np.uint8).reshape(-1, plane.line_size) for plane in frame.planes]
+    return [plane[:, : frame.width] for plane in rows]
+
+
 def _from_ycgco(frame: av.VideoFrame) -> Pixels:
     """Convert four full-size YCgCo and alpha planes to RGBA. swscale has no similar matrix."""
-    y, green, orange, alpha = (
-        np.frombuffer(bytes(plane), np.uint8).reshape(-1, plane.line_size)[:, : frame.width].astype(np.float32)
-        for plane in frame.planes
-    )
+    y, green, orange, alpha = (plane.astype(np.float32) for plane in _planes(frame))
     green, orange = green - 128, orange - 128
     if frame.color_range != _FULL_RANGE:
         y, green, orange = (y - 16) * (255 / 219), green * (255 / 224), orange * (255 / 224)

@@ -78,11 +78,15 @@ class Media:
         """Open the file, or open it again, which is the only exact way back to its start."""
         self.close()
         self.reader.seek(0)
+        options = {"protocol_whitelist": "none"}  # a playlist may not open other files or URLs
+        if self.reader.read(12)[8:] == b"WAVE":  # FFmpeg would search many packets for DTS, which takes 30 ms
+            options["max_probe_packets"] = "4"
+        self.reader.seek(0)
         # No `options`: with any, older PyAV crashes on a file whose streams appear as it is read, such as MPEG-PS.
         self.container: InputContainer = av.open(
             self.reader,
             "r",
-            container_options={"protocol_whitelist": "none"},  # a playlist may not open other files or URLs
+            container_options=options,
             buffer_size=1 << 20 if self.file.remote else 1 << 16,
             **_TAG_OPTIONS,
         )
