@@ -214,7 +214,7 @@ class Table:
         columns = {name: part.stored(name) for name in self.names}
         for name, root in self.roots.items():
             codes, names = part.codes(name)
-            whole = [name and paths.redact(paths.join(root, name)) for name in names]
+            whole = [name and paths.redact(paths.join(root, name)).encode(errors="backslashreplace") for name in names]
             columns[name] = pa.array(whole, TEXT).take(codes)
         return pa.table({KEY: part.column(KEY)} | columns)
 

@@ -2,13 +2,12 @@
 
 import math
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import SampleError
@@ -16,9 +15,14 @@ from ..storage import File
 from .finite import surely_finite
 from .lazy import Lazy, Shape, fill
 from .ref import Ref
-from .scratch import BLOCK, bytes_of
+from .scratch import bytes_of
 from .timing import timed
 from .tree import Group, tensors
+
+# Tiny rows that lie close together, such as labels, are picked from one longer read if that costs less than a read each.
+_TINY = 64  # bytes
+_CALL_BYTES = 4096  # as many are copied in the time of one system call
+_PICKING_CALLS = 8  # the picking takes as long as this many calls
 
 
 class Column(Sequence[Any]):
@@ -123,18 +127,6 @@ class ShardRowsColumn(Column):
         size = math.prod(self.shape) * self.dtype.itemsize
         return ((ref.file, ref.offset + row * size, size) for ref, (_, rows) in self.shards for row in rows if size)
 
-    def _blocks(self, per_block: int) -> Mapping[int, Sequence[tuple[Ref, RowSelection]]]:
-        """Split the batch into blocks of `per_block` samples, and return their rows by first batch position."""
-        if per_block >= self.length:
-            return {0: self.shards}
-        blocks: dict[int, list[tuple[Ref, RowSelection]]] = defaultdict(list)
-        for ref, (positions, rows) in self.shards:
-            end = 0
-            for number, members in groupby(positions, lambda position: position // per_block):
-                start, end = end, end + len(list(members))
-                blocks[number * per_block].append((ref, (positions[start:end], rows[start:end])))
-        return blocks
-
     def write(self, out: torch.Tensor) -> None:
         """Write each row to `out[i]`, as `fill` does."""
         if out.dtype != self.dtype or not out.numel():
@@ -142,15 +134,18 @@ class ShardRowsColumn(Column):
             return
         target, stage = bytes_of(out), self.stage
         size = len(target) // self.length
-        per_block = self.length if self.finite_field is None else max(BLOCK * self.length // out.numel(), 1)
         try:
             with timed(stage):
-                for start, shards in self._blocks(per_block).items():
-                    for ref, (positions, rows) in shards:
+                for ref, (positions, rows) in self.shards:
+                    first, length = min(rows), (max(rows) - min(rows) + 1) * size
+                    if size <= _TINY and length <= _CALL_BYTES * (len(rows) - _PICKING_CALLS) and not ref.file.remote:
+                        span = np.frombuffer(ref.file.read(ref.offset + first * size, length), f"V{size}")
+                        np.frombuffer(target, span.dtype)[positions] = span[np.subtract(rows, first)]
+                    else:
                         offsets = [ref.offset + row * size for row in rows]
                         ref.file.scatter(offsets, size, target, [position * size for position in positions])
-                    if self.finite_field is not None and not surely_finite(block := out[start : start + per_block]):
-                        fill(self._items[start : start + per_block], block)  # raises, and names the bad row
+                if self.finite_field is not None and not surely_finite(out):
+                    fill(self._items, out)  # raises, and names the bad row
         except SampleError as error:
             error.stage = error.stage or stage
             raise

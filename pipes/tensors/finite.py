@@ -14,13 +14,7 @@ automatic_checks = ContextVar("latentpipes_automatic_checks", default=True)
 
 _UNNAMED = "a tensor"
 _ADVICE = "on_error='replace' replaces such samples, and check_finite(False) turns the automatic checks off."
-# For each dtype: the integer dtype of its size, and the bits of Inf. Only a NaN has a larger magnitude.
-_INF_BITS = {
-    torch.float16: (torch.int16, 0x7C00),
-    torch.bfloat16: (torch.int16, 0x7F80),
-    torch.float32: (torch.int32, 0x7F80_0000),
-    torch.float64: (torch.int64, 0x7FF0 << 48),
-}
+_HALF_INF = 0x7C00  # the bits of float16's Inf. Only a NaN has a larger magnitude.
 
 
 @contextmanager
@@ -34,12 +28,13 @@ def finite_checks(enabled: bool) -> Iterator[None]:
 
 
 def surely_finite(tensor: torch.Tensor) -> bool:
-    """Return True if a quick test rules out NaN and Inf. Two integer maxima cost less than any float reduction."""
-    if tensor.dtype not in _INF_BITS or not tensor.is_cpu or not tensor.numel():
+    """Return True if a quick test rules out NaN and Inf. A sum is one pass, and is finite only if all terms are."""
+    if not tensor.is_floating_point() or tensor.itemsize == 1 or not tensor.is_cpu or not tensor.numel():
         return False
-    integer, inf = _INF_BITS[tensor.dtype]
-    bits = tensor.detach().view(integer).numpy()
-    return int(bits.max()) < inf and int(bits.view(f"u{bits.itemsize}").max()) < inf + (1 << 8 * bits.itemsize - 1)
+    if tensor.dtype != torch.float16:
+        return math.isfinite(tensor.sum().item())
+    bits = tensor.detach().view(torch.int16).numpy()  # its sum would often overflow
+    return int(bits.max()) < _HALF_INF and int(bits.view("u2").max()) < _HALF_INF + (1 << 15)
 
 
 def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: str = "") -> None:

@@ -15,8 +15,8 @@ from .finite import check_field, copy_checked
 from .lazy import Lazy, Shape
 from .scratch import BLOCK, bytes_of, scratch
 
+LARGE_BLOCK = 1 << 20  # elements; with smaller blocks, the calls cost more than the inner cache saves
 MAX_GAP = 512  # reading a gap of this many bytes between two runs costs less than a second system call
-MAX_TRANSPOSED = 1 << 20  # elements; a larger temporary would cost page faults
 MAX_EMPTY_ROWS = 1 << 16  # rows of an empty tensor that are allowed however small its file is
 
 
@@ -43,21 +43,6 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _transposed_rows(shape: Shape, strides: Shape) -> int | None:
-    """Return the rows of the stored matrix, if the tensor is one that is transposed, as a channels-last one is."""
-    for dim in range(len(shape)):
-        if _is_dense(shape[dim:] + shape[:dim], strides[dim:] + strides[:dim]):
-            return math.prod(shape[dim:]) if dim else None
-    return None
-
-
-def _transpose(matrix: torch.Tensor, rows: int) -> None:
-    """Transpose a flat float32 matrix in place. `channel_shuffle` has a vectorized kernel for it, and `copy_` none."""
-    count = len(matrix)
-    pixel = matrix.as_strided((1, count, 1, 1), (count, 1, count, count))  # channels-last
-    pixel.copy_(torch.channel_shuffle(pixel, rows))
-
-
 @lru_cache(maxsize=64)
 def _plan_reads(shape: Shape, file_strides: Shape, itemsize: int) -> tuple[list[int], int, Shape]:
     """Divide a strided tensor into reads of one length, each of which may include small gaps.
@@ -185,12 +170,7 @@ class Ref(Lazy):
             return
         with scratch((len(offsets) * extent,), self.dtype) as packed:
             self.file.scatter(offsets, length, bytes_of(packed), positions)
-            rows = _transposed_rows(self.shape, strides)
-            if rows and out.dtype == torch.float32 and len(packed) == out.numel() <= MAX_TRANSPOSED:
-                copy_checked(packed, out.view(-1), self.finite_field)
-                _transpose(out.view(-1), rows)
-            else:
-                copy_checked(packed.as_strided(self.shape, strides), out, self.finite_field)
+            copy_checked(packed.as_strided(self.shape, strides), out, self.finite_field)
 
 
 class Unreadable(Ref):
@@ -238,17 +218,18 @@ def _read_small(values: Sequence[Ref], out: torch.Tensor) -> None:
 
 
 def _read_large(values: Sequence[Ref], out: torch.Tensor) -> None:
-    """Read each value in blocks that fit the CPU's cache, and cast and check them while they are there."""
+    """Read each value in blocks that fit the CPU's outer cache, and cast and check them while they are there."""
     dtype, count = values[0].dtype, out.shape[1]
-    with scratch((BLOCK,), dtype) as buffer:
+    with scratch((min(LARGE_BLOCK, count),), dtype) as buffer:
         buffer_bytes = bytes_of(buffer)
         for value, row in zip(values, out, strict=True):
-            for start, target in zip(range(0, count, BLOCK), row.split(BLOCK), strict=True):
-                length = min(BLOCK, count - start)
+            for start in range(0, count, LARGE_BLOCK):
+                target = row if count <= LARGE_BLOCK else row[start : start + LARGE_BLOCK]
+                length = min(LARGE_BLOCK, count - start)
                 if dtype == out.dtype:  # without a cast, nothing is copied
                     block, block_bytes = target, bytes_of(target)
                 else:
-                    block = buffer if length == BLOCK else buffer[:length]
+                    block = buffer if length == len(buffer) else buffer[:length]
                     block_bytes = buffer_bytes[: length * dtype.itemsize]
                 value.file.read_into(value.offset + start * dtype.itemsize, block_bytes)
                 copy_checked(block, target, value.finite_field)
