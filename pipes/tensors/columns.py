@@ -19,7 +19,7 @@ from .scratch import bytes_of
 from .timing import timed
 from .tree import Group, tensors
 
-# Tiny rows that lie close together, such as labels, are picked from one longer read if that costs less than a read each.
+# Tiny rows that lie close together, such as labels, are picked from one longer read if that costs less.
 _TINY = 64  # bytes
 _CALL_BYTES = 4096  # as many are copied in the time of one system call
 _PICKING_CALLS = 8  # the picking takes as long as this many calls

@@ -188,9 +188,7 @@ class Gaussian(Lazy):
                 mean, std = block.view(len(group), 2, channels, -1).unbind(1)
                 if form.clamp is not None:
                     std.clamp_(*form.clamp)
-                if form.is_logvar and form.portable_noise:
-                    std.mul_(0.5 / math.log(2)).exp2_()  # twice as fast, but older rules keep their rounding
-                elif form.is_logvar:
+                if form.is_logvar:
                     std.mul_(0.5).exp_()
                 _round(std.mul_(next(noises)).add_(mean), group[0].dtype, target)  # addcmul may round only once
                 is_finite = is_finite and (form.finite_field is None or surely_finite(target))
