@@ -41,7 +41,7 @@ class TableContext:
     exclusions: Exclusions = field(default_factory=Exclusions)
     dropped: int = 0  # samples that `missing="drop"` left out
     ignored: Sequence[PathPatterns] = ()  # the files that `find` leaves out
-    unmatched: dict[str, list[str]] = field(default_factory=dict)  # by folder, the files that `find` did not match
+    unmatched: dict[str, list[str]] = field(default_factory=dict)  # by folder, the files that no `find` or `pair` took
 
     def table(
         self,

@@ -204,8 +204,11 @@ class Storage:
         self._record_token("is", path)
         return self._remote.is_file(path) if paths.is_url(path) else local.is_file(path)
 
-    def existing(self, paths: Sequence[str]) -> list[bool]:
-        """Return whether each path is a file. This lists each folder once, or checks file by file if it cannot."""
+    def existing(self, paths: Sequence[str], others: dict[str, list[str]] | None = None) -> list[bool]:
+        """Return whether each path is a file. This lists each folder once, or checks file by file if it cannot.
+
+        `others` has the files of local folders that nothing has asked for, and these paths are removed from it.
+        """
         folders: dict[str, tuple[list[int], list[str]]] = {}
         for index, path in enumerate(paths):
             folder, slash, name = path.rpartition("/")
@@ -214,13 +217,13 @@ class Storage:
             indices.append(index)
             names.append(name)
         found = [False] * len(paths)
-        answers = parallel_map(lambda folder: self._existing_in(folder, folders[folder][1]), list(folders))
+        answers = parallel_map(lambda folder: self._existing_in(folder, folders[folder][1], others), list(folders))
         for (indices, _), answer in zip(folders.values(), answers, strict=True):
             for index, exists in zip(indices, answer, strict=True):
                 found[index] = exists
         return found
 
-    def _existing_in(self, folder: str, names: list[str]) -> list[bool]:
+    def _existing_in(self, folder: str, names: list[str], others: dict[str, list[str]] | None) -> list[bool]:
         self._record_token("names", folder)
         if paths.is_url(folder):
             return self._remote.existing(folder, names)
@@ -228,6 +231,9 @@ class Storage:
             files = set(self.entries(folder).files)
         except StorageError:  # a folder may allow opening its files without allowing a listing
             return [local.is_file(f"{folder}/{name}") for name in names]
+        if others is not None:
+            unasked = files.difference(names)
+            others[f"{folder}/"] = list(unasked.intersection(others.get(f"{folder}/", unasked)))
         return [name in files for name in names]
 
     def walk(

@@ -71,8 +71,7 @@ def read_frames(
             timeline = scan(clip, max_seconds and max_seconds + (start or 0))
             frames = read(clip, timeline, scanned(timeline), display)
     on_size(display.upright)
-    pixels = np.empty((len(frames), 3, *frames[0].shape[:2]), np.uint8)
-    return torch.from_numpy(np.stack([frame.transpose(2, 0, 1) for frame in frames], out=pixels))
+    return torch.from_numpy(display.stacked(frames))
 
 
 def video_info(file: File, *, square_pixels: bool = True) -> tuple[int, int, int]:

@@ -2,9 +2,10 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import is_
 from typing import NamedTuple, cast
 
 import av
@@ -107,6 +108,8 @@ class Display:
         self._scaler, self._flattener = Scaler(), Scaler()
         self._layout: tuple[Orientation, ResizeSpec, FrameSize] | None = None
         self.upright = self._shown  # final once `plan` has run
+        self._planar = self._reserved = np.empty(0, np.uint8)  # new memory for each frame would cost page faults
+        self._count, self._rendered = 0, list[Pixels]()
 
     def plan(self, orientation: Orientation) -> tuple[ResizeSpec, FrameSize]:
         """Return how to resize every frame, and the upright size at which a player shows the clip."""
@@ -120,7 +123,29 @@ class Display:
         """Return whether the frame has the aspect ratio that the clip starts with."""
         return self._deviating_size(frame) is None
 
+    def reserve(self, count: int) -> None:
+        """Put the next `count` frames side by side, so that `stacked` need not copy them again."""
+        self._count, self._rendered = count, []
+
     def render(self, frame: av.VideoFrame) -> Pixels:
+        pixels, place = self._shown_pixels(frame), len(self._rendered)
+        if place >= self._count:
+            return pixels.copy("K")
+        if not place:
+            self._reserved = np.empty((self._count, 3, *pixels.shape[:2]), np.uint8)
+        self._rendered.append(self._reserved[place].transpose(1, 2, 0))
+        self._rendered[place][:] = pixels
+        return self._rendered[place]
+
+    def stacked(self, frames: Sequence[Pixels]) -> Pixels:
+        """Return frames as [F, 3, H, W]."""
+        if len(frames) == len(self._rendered) == self._count and all(map(is_, frames, self._rendered)):
+            return self._reserved
+        out = np.empty((len(frames), 3, *frames[0].shape[:2]), np.uint8)
+        return np.stack([frame.transpose(2, 0, 1) for frame in frames], out=out)
+
+    def _shown_pixels(self, frame: av.VideoFrame) -> Pixels:
+        """Return a frame's pixels, which the next call may overwrite."""
         if self._layout is None:
             orientation = Orientation.of(frame)
             self._layout = orientation, *self.plan(orientation)
@@ -182,7 +207,9 @@ class Display:
             return _from_ycgco(result)[..., : 4 if layout == "rgba" else 3]
         if by_planes:
             green, blue, red = _planes(result)
-            return np.stack([red, green, blue]).transpose(1, 2, 0)
+            if self._planar.shape != (3, height, width):
+                self._planar = np.empty((3, height, width), np.uint8)
+            return np.stack([red, green, blue], out=self._planar).transpose(1, 2, 0)
         return cast(Pixels, result.to_ndarray())
 
 

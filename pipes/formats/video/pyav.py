@@ -26,6 +26,7 @@ def read_exact(clip: Clip, timeline: Timeline, pick: FrameSelector, display: Dis
     A packet wrongly marked as a keyframe fails like damage does. Decoding from the start distinguishes them.
     """
     packets = [timeline.shown[index] for index in selected_indices(pick, len(timeline.shown))]
+    display.reserve(len(set(packets)))
     with suppress(av.InvalidDataError, SampleError):
         decoded = _decode_needed(clip, timeline, set(packets), display)
         return [decoded[timeline.times[packet]] for packet in packets]

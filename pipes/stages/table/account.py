@@ -62,7 +62,7 @@ class AccountFor(TableStage):
         ignored = self.ignored_files()
         root = ignored.root
         excused = PathPatterns(root, [*ignored.patterns, *as_list(self.unneeded)])
-        # What the source listed is in a complete table, which spares most files any further work.
+        # What the source listed and `pair` found is in a complete table, which spares most files any further work.
         names = _listed(table, context.storage, excused, context.unmatched if table.complete else {})
         names = names.filter(pa.array(~excused.matches(root, names)))
         names = names.filter(is_data(names, self.raw))

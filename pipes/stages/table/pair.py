@@ -156,7 +156,7 @@ class Pair(TableStage):
     ) -> Table:
         """Add the column `to` with each sample's first existing candidate. With `rest`, a null name is no error."""
         root, chosen = candidates[0]
-        absent = ~_exist(context, root, chosen)
+        absent = ~_exist(context, root, chosen, context.unmatched)
         tries = [(*candidate, None) for candidate in candidates[1:]]
         respelled = [(*candidate, spelling) for candidate in candidates for spelling in _SPELLINGS]
         for other_root, names, spelling in tries + respelled:
@@ -277,12 +277,12 @@ class Pair(TableStage):
         return [SampleError(cause, file=paths.redact(path), kind="orphan") for path in present if path not in known]
 
 
-def _exist(context: TableContext, root: str, names: pa.Array) -> Mask:
+def _exist(context: TableContext, root: str, names: pa.Array, others: dict[str, list[str]] | None = None) -> Mask:
     exists = np.zeros(len(names), bool)
     prefix = f"{root.rstrip('/')}/"
     known = names.drop_null().to_pylist()
     wanted = [paths.join(root, name) if ":" in name or name[:1] == "/" else prefix + name for name in known]
-    exists[np.asarray(names.is_valid())] = context.storage.existing(wanted)
+    exists[np.asarray(names.is_valid())] = context.storage.existing(wanted, others)
     return exists
 
 

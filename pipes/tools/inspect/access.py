@@ -102,7 +102,7 @@ class Access(Storage):
         self._check_server(path)
         return super().is_file(path)
 
-    def existing(self, paths: Sequence[str]) -> list[bool]:
+    def existing(self, paths: Sequence[str], others: dict[str, list[str]] | None = None) -> list[bool]:
         for folder in {path.rpartition("/")[0] for path in paths if "://" in path}:
             self._check_server(folder)
         found = super().existing(paths)
