@@ -105,7 +105,7 @@ class Access(Storage):
     def existing(self, paths: Sequence[str], others: dict[str, list[str]] | None = None) -> list[bool]:
         for folder in {path.rpartition("/")[0] for path in paths if "://" in path}:
             self._check_server(folder)
-        found = super().existing(paths)
+        found = super().existing(paths, others)
         self.reached |= any(exists and self.holds(path) for path, exists in zip(paths, found, strict=True))
         return found
 
