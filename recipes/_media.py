@@ -15,6 +15,7 @@ _MANIFESTS = "*.csv", "*.tsv", "*.jsonl", "*.parquet", "*.json"
 _TIME_COLUMNS = [
     (f"start{unit}", f"end{unit}") for unit in ("", "_time", " time", "_s", "_sec", "_seconds", " timecode")
 ]
+_TIME_COLUMNS += [(start, "duration") for start in ("start", "start_time", "offset")]
 
 
 def find_manifest(root: Location, media: Sequence[str], folders: Sequence[str] = ("",)) -> list[str]:
@@ -47,7 +48,13 @@ def with_caption_files(root: Location, media: Sequence[str], to: str, encoding: 
 def time_columns(scenes: Scenes) -> tuple[list[str], list[str]]:
     """Return the columns of a scene's start and end that a manifest must have, and those to look for."""
     needed = list(_TIME_COLUMNS[0] if scenes is True else scenes or ())
-    return needed, [name for pair in _TIME_COLUMNS for name in pair if scenes is None]
+    return needed, list(dict.fromkeys(name for pair in _TIME_COLUMNS for name in pair if scenes is None))
+
+
+def scene_arguments(columns: Sequence[str]) -> dict[str, Any]:
+    """Return the arguments that make a stage read each record's scene."""
+    has_duration = bool(columns) and columns[1].lower().startswith("duration")
+    return dict(zip(("start", "duration" if has_duration else "end"), columns, strict=False))
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,8 @@ class RequireNoScenes(extend.TableStage):
                     f"{table.origin_name()} has the columns {' and '.join(pair)}. If each record is that part of its "
                     f"file, pass scenes={list(pair)}. If the files are cut already, pass scenes=False."
                 )
-            table = table.without(pair[0]).without(pair[1])
+        for name in time_columns(None)[1]:
+            table = table.without(name)
         return table
 
 

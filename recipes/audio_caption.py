@@ -1,10 +1,9 @@
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
 from ._common import Path, Patterns
-from ._media import SOUNDS, RequireNoScenes, Scenes, find_manifest, time_columns, with_caption_files
+from ._media import SOUNDS, RequireNoScenes, Scenes, find_manifest, scene_arguments, time_columns, with_caption_files
 
 
 def audio_caption(
@@ -40,8 +39,8 @@ def audio_caption(
         manifest: files or globs, in data_dir or absolute; by default the one that is found there
         audio_column: holds the file's path, from the manifest's folder
         caption_column: holds its caption
-        scenes: the manifest's two columns with the start and end of each record's part of its file, true for start
-            and end, or false to ignore such columns
+        scenes: the manifest's two columns with the start and end (or duration) of each record's part of its file,
+            true for start and end, or false to ignore such columns
         encoding: of the manifests or the caption files, if they are not UTF-8
         ignore: names or globs of the files and folders in data_dir to leave out
     """
@@ -66,7 +65,7 @@ def audio_caption(
     pipe = pipe.account_for(
         root, ignore, unneeded=["*"] if given else ["*.txt", "*.caption", *["*.json"] * (not names)]
     )
-    part: dict[str, Any] = dict(zip(("start", "end"), times, strict=False))
+    part = scene_arguments(times)
     if seconds is not None:
         part = {"start": "random" if random_start else 0, "duration": seconds, "short": "pad"}
     pipe = pipe.decode_audio("sound", rate, to="audio", channels=channels, **part)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, read_manifest, register_recipe
 from ._common import SOURCE_VIDEO, Path, Patterns
-from ._media import CLIPS, RequireNoScenes, Scenes, find_manifest, time_columns, with_caption_files
+from ._media import CLIPS, RequireNoScenes, Scenes, find_manifest, scene_arguments, time_columns, with_caption_files
 
 
 def video_caption(
@@ -72,8 +72,8 @@ def video_caption(
         windows: make a sample of every num_frames consecutive frames of a clip, all with its caption
         hop: the frames from one window's start to the next; by default the window's length
         max_windows: the most windows of one clip or scene, spread evenly over it
-        scenes: the manifest's two columns with the start and end of each record's part of its clip, true for start
-            and end, or false to ignore such columns
+        scenes: the manifest's two columns with the start and end (or duration) of each record's part of its clip,
+            true for start and end, or false to ignore such columns
         audio_rate: also give the sound of the frames, with this many samples a second. It needs fps.
         audio_channels: 1 or 2
         missing_audio: for a clip without sound, error, silence or drop
@@ -119,7 +119,7 @@ def video_caption(
     if audio_rate and missing_audio == "drop":
         pipe = pipe.probe("clip", columns="has_audio", format="video").filter({"has_audio": True})
 
-    part: dict[str, Any] = dict(zip(("start", "end"), times, strict=False))
+    part = scene_arguments(times)
     if windows:
         cut: dict[str, Any] = {"hop": hop, "max_per_file": max_windows, "short": short or "error", **part}
         pipe = pipe.windows("clip", num_frames, fps=fps, **cut).batch(by="length")

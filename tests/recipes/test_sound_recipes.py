@@ -82,6 +82,15 @@ def test_a_manifest_with_times_is_not_read_as_whole_clips(clips):
     assert whole("audio_caption", clips, scenes=True, **columns)["audio_mask"].sum(1).tolist() == [8000, 12000]
 
 
+def test_a_manifest_with_a_start_and_a_duration(clips):
+    (clips / "a.json").unlink()
+    (clips / "scenes.csv").write_text("video,offset,duration,caption\na.mp4,1.5,1,one\n")
+    with pytest.raises(lp.RecipeError, match=r"scenes=\['offset', 'duration'\]"):
+        whole("video_caption", clips, ignore="a.txt")
+    params = {"scenes": ["offset", "duration"], "num_frames": 2, "resolution": (64, 128), "ignore": "a.txt"}
+    assert frames_in(whole("video_caption", clips, **params)) == [[36, 59]]
+
+
 def test_a_held_out_folder_is_not_trained_on(clips, tmp_path):
     for side in ("train", "val"):
         shutil.copytree(clips, tmp_path / "data" / side)
