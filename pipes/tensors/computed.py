@@ -192,6 +192,7 @@ class Gaussian(Lazy):
                     std.mul_(0.5).exp_()
                 _round(std.mul_(next(noises)).add_(mean), group[0].dtype, target)  # addcmul may round only once
                 is_finite = is_finite and (form.finite_field is None or surely_finite(target))
+            next(noises, None)  # On Python 3.10, closing it early would leave its tensors to the cycle collector.
         return is_finite
 
 

@@ -239,6 +239,6 @@ def share_a_model():
     accelerator.wait_for_everyone()
 
 
-@pytest.mark.skipif(is_old(), reason="needs ParallelismConfig")
+@pytest.mark.skipif(is_old() or torch.__version__ < "2.5", reason="needs ParallelismConfig, which needs torch 2.5")
 def test_tensor_and_context_parallel_ranks_get_the_same_batches(launch):
     launch.ranks(4, share_a_model)
