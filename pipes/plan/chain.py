@@ -57,9 +57,9 @@ class Chain:
                     f"{self.given[first][1].describe()} decides how many samples a batch has, and so does "
                     f"{self.given[second][1].describe()}. Leave the {extra} out."
                 )
-        self._check_variants()
-        for table_stages, pairs in zip(self.table_stages(), self.sample_stages(), strict=True):
-            sample_stages = [stage for stage, _ in pairs]
+        sources = [[stage for stage, _ in pairs] for pairs in self.sample_stages()]
+        self._check_variants(sources)
+        for table_stages, sample_stages in zip(self.table_stages(), sources, strict=True):
             for stage in (*table_stages, *sample_stages):
                 stage.check_beside(sample_stages)
 
@@ -134,11 +134,11 @@ class Chain:
             raise RecipeError(f"{stage.describe()} contradicts the earlier {earlier.describe()}. Give {name} once.")
         self.given[name] = value, stage
 
-    def _check_variants(self) -> None:
+    def _check_variants(self, sources: Sequence[Sequence[RowsStage]]) -> None:
         """Raise if a variants column is filled twice, or if buckets or batch sizes depend on it."""
-        for stages in self.sample_stages():
+        for stages in sources:
             owners: dict[str, VariantsStage] = {}
-            for stage in (stage for stage, _ in stages if isinstance(stage, VariantsStage)):
+            for stage in (stage for stage in stages if isinstance(stage, VariantsStage)):
                 for name in stage.declare().writes:
                     stage.require(name not in owners, f"{name!r} has variants already. Give this column another name")
                     owners[name] = stage

@@ -1,7 +1,6 @@
 """What the names of shards and of their members say: partitions, leftovers, numbered sets and mixed image formats."""
 
 import io
-import tarfile
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +13,10 @@ from safetensors.torch import save_file
 
 import latentpipes as lp
 from tests.stages.test_columns import WRITERS
+from tests.stages.test_shards import write_tar
 from tests.stages.tools import column
 
 FORMATS = pytest.mark.parametrize(("format", "source"), [("parquet", lp.parquet_rows), ("arrow", lp.arrow_rows)])
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
 
 
 def write(root, *names):

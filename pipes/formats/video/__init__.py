@@ -13,7 +13,7 @@ from .animation import is_animated_webp, read_webp, webp_timing
 from .sampling import FrameSelector
 from .timing import Span, Timing, at_rate
 
-_MAX_REORDER = 2  # seconds by which a frame may be stored ahead of an earlier one
+_MAX_STEP_BACK = 2  # seconds by which a frame may be stored ahead of an earlier one
 
 
 def read_frames(
@@ -109,7 +109,7 @@ def playing_timing(file: File) -> Timing:
         with open_clip(file) as clip:
             if timing := indexed_timing(clip):
                 return timing
-            if clip.format == "mpegts" and np.diff(scan(clip, None).times).min(initial=0) * clip.tick < -_MAX_REORDER:
+            if clip.format == "mpegts" and np.diff(scan(clip, None).times).min(initial=0) * clip.tick < -_MAX_STEP_BACK:
                 raise SampleError(
                     "its timestamps start again, as they do in files that were joined, so a time does not name one "
                     "frame. Copy it into an MP4 with `ffmpeg -i FILE -c copy FILE.mp4`."

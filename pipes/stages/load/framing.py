@@ -1,7 +1,7 @@
 """The arguments that the pixel stages share: size, crop, flip, value range and report."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -35,19 +35,29 @@ def resize_spec_for(size: Size | None, mode: ResizeMode) -> ResizeSpec | None:
     return ResizeSpec(tuple(map(tuple, sizes)), mode == "cover")  # type: ignore[arg-type]
 
 
-def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
-    """Return each sample's positive integer in the column `name`, or the `last` numbers of its list."""
+def cells_in(rows: Rows, name: str, convert: Callable[[Any], Any], wanted: str) -> list[Any]:
+    """Convert each sample's value of `name`. If `convert` gives None or raises a `RecipeError`, the sample is bad."""
 
     def checked(value: Any) -> Any:
         value = materialize(value).tolist() if isinstance(value, TENSORS) else value
         with suppress(RecipeError):
-            numbers = conform(value if last else [value], list[int], name)[-last:]
-            if len(numbers) >= last and min(numbers) > 0:
-                return numbers if last else numbers[0]
-        wanted = "a height and a width" if last else "a whole number above 0"
+            if (result := convert(value)) is not None:
+                return result
         raise SampleError(f"{name!r} is {value!r:.60}, where {wanted} is needed. Correct it, or filter it out.")
 
     return [checked(value) for value in rows[name]]
+
+
+def counts_in(rows: Rows, name: str, last: int = 0) -> list[Any]:
+    """Return each sample's positive integer in the column `name`, or the `last` numbers of its list."""
+
+    def convert(value: Any) -> Any:
+        numbers = conform(value if last else [value], list[int], name)[-last:]
+        if len(numbers) >= last and min(numbers) > 0:
+            return numbers if last else numbers[0]
+        return None
+
+    return cells_in(rows, name, convert, "a height and a width" if last else "a whole number above 0")
 
 
 def as_flip(stage: RowsStage, name: str, value: float | str) -> float | str:
@@ -61,14 +71,11 @@ def as_flip(stage: RowsStage, name: str, value: float | str) -> float | str:
 def flips_in(rows: Rows, flip: float | str, *purpose: str) -> list[bool]:
     """Return whether each sample is mirrored, by the probability or the column `flip`."""
 
-    def checked(value: Any) -> bool:
-        value = materialize(value).tolist() if isinstance(value, TENSORS) else value
-        with suppress(RecipeError):
-            return bool(conform(value, bool | Literal[0, 1, "0", "1"], "flip") in (True, "1"))
-        raise SampleError(f"{flip!r} is {value!r:.60}, where true or false is needed. Correct it, or filter it out.")
+    def convert(value: Any) -> bool:
+        return conform(value, bool | Literal[0, 1, "0", "1"], "flip") in (True, "1")
 
     if isinstance(flip, str):
-        return [checked(value) for value in rows[flip]]
+        return cells_in(rows, flip, convert, "true or false")
     return [rng.uniform() < flip for rng in rows.rngs(*purpose)] if flip else [False] * len(rows)
 
 

@@ -17,6 +17,7 @@ from ...formats.manifest import DECIMAL_COMMA
 from ...formats.video.timing import Span
 from ...tensors.numerals import plain_numeral
 from ...tensors.tree import TENSORS, materialize
+from .framing import cells_in
 
 Seconds = float | str | None
 
@@ -67,15 +68,11 @@ def span_of(table: Table, arguments: Sequence[Seconds], cells: Mapping[str, Any]
 def values_in(rows: Rows, name: str, hint: Any, wanted: str) -> list[Any]:
     """Return each sample's positive number or non-empty list in the column `name`, with the type `hint`."""
 
-    def checked(value: Any) -> Any:
-        value = materialize(value).tolist() if isinstance(value, TENSORS) else value
-        with suppress(RecipeError):
-            result = conform(value if hint in (int, float) else items_in(value), hint, name)
-            if 0 < (len(result) if isinstance(result, list) else result) < math.inf:
-                return result
-        raise SampleError(f"{name!r} is {value!r:.60}, where {wanted} is needed. Correct it, or filter it out.")
+    def convert(value: Any) -> Any:
+        result = conform(value if hint in (int, float) else items_in(value), hint, name)
+        return result if 0 < (len(result) if isinstance(result, list) else result) < math.inf else None
 
-    return [checked(value) for value in rows[name]]
+    return cells_in(rows, name, convert, wanted)
 
 
 def settle_times(stage: Any, *names: str) -> None:
