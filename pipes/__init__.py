@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from .tools.precompute import PrecomputeReport, precompute
     from .tools.preview import preview
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchStage",
