@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from .. import Pipe, RecipeError, extend
+from .. import Location, Pipe, RecipeError, extend
 
 CAPTION_EXTENSIONS = ".txt", ".caption"
 ANY_CAPTIONS = *CAPTION_EXTENSIONS, ".tags", ".cap", ".captions", ".wd14"  # the others are read only on request
@@ -15,6 +16,7 @@ OUTPUT_FOLDERS = "log", "logs", "model", "output", "outputs"  # what the GUI koh
 REG_FOLDER = re.compile(r"(?i)reg(_?im(g|ages)|ulari[sz]ation(_images)?)?/")
 
 _NUMBERED = re.compile(r"((?:[^/]+/)*?)([0-9]+)(?:_([^/]*))?/")
+_TOML_TOKEN = re.compile(r"""#.*|(\w+)["']?[ \t]*=[ \t]*("[^"\n]*"|'[^'\n]*'|\w+)|([][{}])""")
 
 
 class Subset(NamedTuple):
@@ -42,6 +44,28 @@ class Subset(NamedTuple):
 
 def folder_of(name: str) -> str:
     return name[: name.rfind("/") + 1]
+
+
+def require_configs_agree(root: Location, is_numbered: bool, has_reg_dir: bool = False) -> None:
+    """Raise if a dataset config of sd-scripts in `root` has repeats or is_reg that the folders' names do not give."""
+    for name in root.find("*.toml", recursive=True):
+        tokens = _TOML_TOKEN.findall((root / name).read_bytes().decode(errors="replace"))
+        for _, pairs in groupby(tokens, key=lambda token: token[2]):  # a bracket or a brace starts another table
+            settings = {key: value for key, value, _ in pairs}
+            *_, parent, folder = "", *re.split(r"[/\\]+", settings.get("image_dir", "").strip("'\"").rstrip("/\\"))
+            repeats = str(Subset.of(f"{folder}/").repeats if is_numbered else 1)
+            if settings.get("num_repeats", repeats) != repeats:
+                key, fix = "num_repeats", "Put each folder's images in one named <repeats>_<name>, such as 10_dog"
+            elif settings.get("is_reg") == "true" and not (
+                has_reg_dir or REG_FOLDER.match(f"{parent}/") or REG_FOLDER.match(f"{folder}/")
+            ):
+                key, fix = "is_reg", "Move those images to reg/<repeats>_<name>/"
+            else:
+                continue
+            raise RecipeError(
+                f"{root / name} sets {key} = {settings[key]}, but only the folders' names are read, and they say "
+                f"otherwise. {fix}, and pass ignore={[name]}. That alone uses the folders as they are."
+            )
 
 
 def balanced(repeats: Sequence[int], is_reg: Sequence[bool]) -> list[float]:

@@ -22,7 +22,7 @@ from .. import (
 )
 from ._common import Path, Patterns
 from ._image_folder import IMAGES, Companions, ImageFolder
-from ._kohya import ANY_CAPTIONS, PickCaption, as_resolutions, at_each_resolution, with_caption_options
+from ._kohya import ANY_CAPTIONS, PickCaption, as_resolutions, at_each_resolution, require_configs_agree, with_caption_options
 
 _IMAGE_NAME = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?|hei[cf]|jfif)"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}
@@ -133,6 +133,8 @@ def image_caption(
     if manifest is None:
         folder.choose_split()
         folder.find_repeats(repeats)
+        if repeats is not False:
+            require_configs_agree(folder.top, folder.is_numbered, reg_dir is not None)
     if class_prompt is not None and classes is None and folder.reg is None:
         raise RecipeError("image_caption: class_prompt needs class_dir or reg_dir.")
     if "controls" in extras and folder.reg is not None:

@@ -36,6 +36,7 @@ from ._kohya import (
     balanced,
     caption_files,
     folder_of,
+    require_configs_agree,
     with_caption_options,
 )
 from ._kohya_metadata import find_metadata, read_captions
@@ -104,6 +105,8 @@ def kohya_cache(
     root = Location(data_dir, ignore)
     if metadata is not None and caption_extension is not None:
         raise RecipeError("kohya_cache: give either metadata or caption_extension.")
+    if repeats:
+        require_configs_agree(root, is_numbered=True)
     extensions = [caption_extension] if caption_extension else CAPTION_EXTENSIONS
     texts = root.find(*(f"*{glob.escape(x)}" for x in extensions), recursive=True)
     candidates = find_metadata(root, encoding)
@@ -135,7 +138,7 @@ def kohya_cache(
     if metadata is not None or all(rows["caption"]):  # other captions are then left from deleted images
         unneeded += [f"*{glob.escape(x)}" for x in (*ANY_CAPTIONS, *extensions)]
     rows["repeats"] = balanced(rows["repeats"] if repeats else [1] * len(rows["stem"]), rows["is_reg"])
-    rows |= {"__train_only__": rows["is_reg"]} if has_reg else {}
+    rows["__train_only__"] = rows["is_reg"]  # this also takes the repeats off the val side
     if metadata is not None:
         del rows["caption"]
     pipe = from_table(rows, key="stem", root=None if metadata is None else root).derive("__group__", field="group")

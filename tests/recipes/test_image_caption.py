@@ -10,7 +10,8 @@ from PIL import Image
 import latentpipes as lp
 from latentpipes.recipes.image_caption import image_caption
 from tests.helpers import assert_same
-from tests.recipes.tools import keys
+from tests.recipes.test_kohya_cache import cache
+from tests.recipes.tools import all_keys, keys
 
 pytestmark = pytest.mark.filterwarnings("error::latentpipes.PipeWarning")
 
@@ -444,3 +445,44 @@ def test_a_small_image_is_not_enlarged_or_duplicated(tmp_path):
     pipe = image_caption(tmp_path, [32, 64], bucket_step=8, prompt="a", upscale=False)
     assert pipe.buckets == {(32, 32): 1, (64, 64): 1, (16, 24): 1}
     assert pipe.table["__key__"].to_pylist() == ["large.png@32", "large.png@64", "small.png@32"]
+
+
+@pytest.mark.parametrize("reg_images", [0, 5])
+def test_a_split_of_precomputed_results_equals_that_of_the_images(tmp_path, reg_images):
+    for number in range(12):
+        picture(tmp_path / f"data/img/3_dog/{number}.png", caption=str(number))
+    for number in range(reg_images):
+        picture(tmp_path / f"data/reg/1_dog/{number}.png")
+    images = image_caption(tmp_path / "data", **SMALL).select("pixel_values")
+    lp.precompute(images, lambda x: {"z": x["pixel_values"]}, tmp_path / "out", version="1", num_workers=0)
+    results = lp.recipes.precomputed(tmp_path / "out", columns="*")
+    assert not [name for name in results[0] if name.startswith("__")]
+    for side in ("train", "val"):
+        ours, theirs = (Counter(all_keys(lp.Loader(x.split(side, 0.5)))) for x in (results, images))
+        assert ours == theirs
+    assert set(ours.values()) == {1} and not any(key.startswith("reg/") for key in ours)
+
+
+@pytest.mark.parametrize(
+    ("folder", "config", "setting"),
+    [
+        ("dog", "[[datasets.subsets]]\nimage_dir = '/data/dog'\nnum_repeats = 5", "num_repeats = 5"),
+        ("dog", "[general]\nnum_repeats=5\n[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'dog'", "num_repeats = 5"),
+        ("dog", "[[datasets]]\nsubsets = [{image_dir = '5_a', num_repeats = 5}, {is_reg = true}]", "is_reg = true"),
+        ("3_dog", "[[datasets.subsets]]\nimage_dir = '3_dog'\nnum_repeats = 1", "num_repeats = 1"),
+        ("3_dog", '[[datasets.subsets]]\nnum_repeats = 3\nimage_dir = "D:\\\\[a]\\\\3_dog\\\\"', None),
+        ("dog", "[[datasets.subsets]]\nimage_dir = 'dog'\nnum_repeats = 1 # num_repeats = 5\nis_reg = false", None),
+    ],
+)
+@pytest.mark.parametrize("name", ["image_caption", "kohya_cache"])
+def test_the_repeats_of_a_dataset_config_are_not_lost(tmp_path, name, folder, config, setting):
+    root, recipe = tmp_path / "data", getattr(lp.recipes, name)
+    stem, visits = ("3_dog/a", 3) if folder == "3_dog" else ("a", 1)
+    cache(root / f"{stem}_0070x0080_sdxl")
+    picture(root / f"{stem}.png", caption="a")
+    (root / "dataset.toml").write_text(config)
+    if setting:
+        with pytest.raises(lp.RecipeError, match=rf"dataset\.toml.*{setting}.*ignore=\['dataset\.toml'\]"):
+            recipe(root)
+    assert len(recipe(root, ignore=["dataset.toml"] * bool(setting))) == visits
+    assert len(recipe(root, repeats=False)) == 1
