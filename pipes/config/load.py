@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..core.arguments import as_list, call, conform, hints, with_arguments
+from ..core.arguments import as_list, call, conform, hints, suggest_argument, with_arguments
 from ..core.stage import AnyPipe, Stage
 from ..core.trust import distrusting
 from ..errors import RecipeError
@@ -119,7 +119,7 @@ def build(
             raise RecipeError(f"{key} is for the whole mix. Move it out of the source.")
         if key not in declared and not takes_any:
             owner = f"the recipe {recipe.name} has no param" if recipe else "there is no option"
-            raise RecipeError(f"{owner} {key!r}. {suggest(key, [*declared, *common])}")
+            raise RecipeError(f"{owner} {key!r}. {suggest_argument(key, [*declared, *common], params)}")
     types = hints(Loader.__init__)
     loader_options = {
         key: conform(config.pop(key), types.get(key, Any), key) for key in LOADER_OPTIONS if key in config

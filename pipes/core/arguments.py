@@ -5,9 +5,10 @@ import dataclasses
 import inspect
 import numbers
 import os
+import re
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -22,6 +23,10 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _TYPE_NAMES: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _TYPE_NAMES |= {type(None): "null", os.PathLike: "a path", abc.Callable: "a function"}
 _TYPE_NAMES |= {abc.Mapping: "a mapping", dict: "a mapping"}
+_LISTS = abc.Sequence, list, tuple
+# The type for text that is given to an argument without a type hint, by the type of its default.
+_TYPE_BY_DEFAULT: dict[type, Any] = {int: float, float: float, tuple: str | tuple, list: str | list}
+_TUPLE = re.compile(r"\((?=.*,)(?:[^()]|\([^()]*\))*\)")
 
 
 class _MismatchError(Exception):
@@ -52,7 +57,7 @@ def _bind(
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in kwargs:
             if key not in parameters:
-                raise RecipeError(f"{name} has no argument {key!r}. {suggest(key, parameters)}")
+                raise RecipeError(f"{name} has no argument {key!r}. {suggest_argument(key, parameters, kwargs)}")
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -62,9 +67,42 @@ def _bind(
         parameter = parameters[key]
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if not is_variadic and value is not _FROM_RUNNER and value is not parameter.default:
-            guess = float if type(parameter.default) in (int, float) and isinstance(value, str) else Any
+            guess = _TYPE_BY_DEFAULT.get(type(parameter.default), Any) if isinstance(value, str) else Any
             bound.arguments[key] = conform(value, declared.get(key, guess), f"{name}: {key}")
     return bound
+
+
+def suggest_argument(name: str, valid: Iterable[str], given: Mapping[str, Any]) -> str:
+    """Return advice for an unknown argument. YAML reads `{size: (32, 32)}` as two arguments, `size` and `32)`."""
+    return (any(key.endswith(")") for key in given) and _tuple_advice(given)) or suggest(name, valid)
+
+
+def _tuple_advice(value: Any) -> str:
+    """Return how to write the first Python tuple in the text of `value` as a list, or "" if it has none."""
+    if not (found := _TUPLE.search(_as_written(value)[:1000])):
+        return ""
+    items = re.sub(r",\s*", ", ", re.sub(r",\s*\)", ")", found[0])).replace("(", "[").replace(")", "]")
+    return f"Write {items}, because YAML and the command line read {found[0]} as text."
+
+
+def _as_written(value: Any) -> str:
+    """Join the pieces of text that YAML has split at commas."""
+    if isinstance(value, Mapping):
+        return ", ".join(str(key) if item is None else _as_written(item) for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_as_written, value))
+    return str(value) if isinstance(value, str | int | float) else ""
+
+
+def _is_tuple_text(value: Any) -> bool:
+    """Tell whether `value` is what YAML makes of `(a, b)` or of `[(32, 32)]`."""
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return value[0].startswith("(") and value[0][1:].isdecimal()
+    return isinstance(value, str) and value.startswith("(") and bool(_TUPLE.fullmatch(value))
+
+
+def _takes_list(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) in _LISTS or any(map(_takes_list, typing.get_args(hint)))
 
 
 def hints(function: Any) -> dict[str, Any]:
@@ -83,13 +121,16 @@ def hints(function: Any) -> dict[str, Any]:
 
 def conform(value: Any, hint: Any, where: str) -> Any:
     """Return a copy of `value` with the type `hint`. Text and numbers are converted only if nothing else matches."""
+    if _is_tuple_text(value) and _takes_list(hint) and (advice := _tuple_advice(value)):
+        raise RecipeError(f"{where}: {advice}")  # even if text is valid too, such as a column's name for `size`
     for convert in (False, True):
         with suppress(_MismatchError):
             return _conform(value, hint, convert)
     shown = f"this {type(value).__name__}" if "storage_options" in where else f"{value!r:.200}"
     choices = _choices(hint)
-    advice = f" {suggest(value, choices)}" if choices and isinstance(value, str) else ""
-    raise RecipeError(f"{where} must be {describe(hint)}, not {shown}.{advice}")
+    advice = suggest(value, choices) if choices and isinstance(value, str) else ""
+    advice = advice or (_tuple_advice(value) if _takes_list(hint) else "")
+    raise RecipeError(f"{where} must be {describe(hint)}, not {shown}. {advice}".rstrip())
 
 
 def _conform(value: Any, hint: Any, convert: bool) -> Any:
@@ -105,7 +146,7 @@ def _conform(value: Any, hint: Any, convert: bool) -> Any:
         if isinstance(value, Mapping):
             keys, values = args or (Any, Any)
             return {_conform(k, keys, convert): _conform(v, values, convert) for k, v in value.items()}
-    elif origin in (abc.Sequence, list, tuple):
+    elif origin in _LISTS:
         items = value.tolist() if convert and hasattr(value, "tolist") else value
         if isinstance(items, Sequence) and not isinstance(items, str | bytes):
             fixed = origin is tuple and args and ... not in args
@@ -157,7 +198,7 @@ def describe(hint: Any) -> str:
         return " or ".join(dict.fromkeys(describe(arg) for arg in args))
     if origin is Literal:
         return " or ".join(repr(arg) for arg in args)
-    if origin in (abc.Sequence, list, tuple):
+    if origin in _LISTS:
         return f"a list ({describe(args[0])})" if args and args[0] is not Any else "a list"
     return _TYPE_NAMES.get(origin) or f"a {getattr(origin, '__name__', '').removeprefix('Any')}"
 

@@ -10,6 +10,7 @@ import torch
 from omegaconf import OmegaConf
 
 import latentpipes as lp
+from latentpipes.cli import main
 from latentpipes.config import registry
 from tests.helpers import assert_same, ids, numbers
 from tests.stages.tools import randn, saved, touch
@@ -269,3 +270,37 @@ def test_dtype_wins_over_a_closing_cast(collated):
     noise = lp.from_dataset([{"noise": torch.rand(9)}])
     pipe = (noise.collate() if collated else noise).cast("float16")
     assert_same(lp.load_recipe(lambda: pipe, dtype="float32").peek(), lp.load_recipe(lambda: noise).peek())
+
+
+def shifted(sample, by=(0, 0)):
+    return sample
+
+
+@pytest.mark.parametrize(
+    ("stage", "advice"),
+    [
+        ("load_image:\n    field: path\n    size: (32, 32)", "size: Write [32, 32]"),
+        ("load_image: {field: path, size: (32, 48)}", "Write [32, 48]"),
+        ("load_image: {field: path, size: [(32, 48)]}", "Write [32, 48]"),
+        ("load_image:\n    field: path\n    size: ((32,48),(48,32))", "Write [[32, 48], [48, 32]]"),
+        ("resize:\n    fields: path\n    size: 8\n    to_range:\n      path: (-1, 1)", "Write [-1, 1]"),
+        ("normalize: {field: x, mean: (0.5, 0.4, 0.3)}", "Write [0.5, 0.4, 0.3]"),
+        ("drop: ('a',)", "Write ['a']"),
+        ("HERE:shifted:\n    by: (1, 2)", "by: Write [1, 2]"),
+    ],
+)
+def test_a_python_tuple_raises_and_shows_the_list_to_write(load, stage, advice):
+    with pytest.raises(lp.RecipeError, match=re.escape(advice)):
+        load(f"stages:\n- list_files: .\n- {stage}")
+
+
+def test_a_python_tuple_in_an_override_raises(tmp_path, capsys):
+    (tmp_path / "my.yaml").write_text("size: 8\nstages:\n- list_files: .\n- resize: {fields: x, size: '${size}'}")
+    assert main(["check", str(tmp_path / "my.yaml"), "size=(32,32)"]) == 2
+    assert "Write [32, 32]" in capsys.readouterr().err
+
+
+def test_text_in_parentheses_is_valid_where_no_list_is(load):
+    assert load("recipe: HERE:echo\ntext: (masterpiece, best quality)").peek()["text"] == [
+        "(masterpiece, best quality)"
+    ]
