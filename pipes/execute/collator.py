@@ -204,9 +204,7 @@ class Collator:
             fill(values, out.view(len(values), *shape))
             return out
         fix = "Group equal shapes with batch(by=...), or collate it with 'pad' or 'list'."
-        if len(shape) > 2 and shape[-3] in (1, 3, 4):
-            fix += " To bring pictures to one size, give size= to load_image, decode_frames or resize."
-        lengths = _lengths(values, path, 0 if cat else len(shape), fix)
+        lengths = _lengths(values, path, 0 if cat else len(shape), fix + resize_advice(shape))
         out = self.allocate((sum(lengths), *shape[1:]), dtype)
         for value, part in zip(values, out.split(lengths), strict=True):
             fill([value], part[None])
@@ -282,3 +280,9 @@ def _structure_key(value: Any) -> object:
     if isinstance(value, TENSORS):
         return "tensor"
     return "absent" if value is ABSENT else "number" if isinstance(value, int | float) else "object"
+
+
+def resize_advice(shape: Sequence[int]) -> str:
+    """Return a sentence to append to an error about unequal shapes, if `shape` may be that of pixels."""
+    may_be_pixels = len(shape) > 2 and shape[-3] in (1, 3, 4)
+    return " To bring pictures to one size, give size= to load_image, decode_frames or resize." if may_be_pixels else ""

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import latentpipes as lp
@@ -180,3 +181,33 @@ def test_remote_data(tmp_path):
     remote = lp.check("repa_moments", data_dir="memory://checked", num_workers=0)
     assert remote.counts == {"not_finite": 1}
     assert remote.stats == lp.check("repa_moments", data_dir=root, num_workers=0).stats
+
+
+def images(folder, *widths):
+    for number, width in enumerate(widths):
+        Image.new("RGB", (width, 64), "red").save(folder / f"{number}.png")
+    return lp.list_files(folder, "*.png")
+
+
+def test_statistics_are_of_pixels_only_on_request(dataset, tmp_path):
+    def measured(source, **options):
+        return [stats.field for stats in lp.check(source, num_workers=0, **options).stats]
+
+    for recipe in ("image_caption", "video_caption", "audio_caption"):
+        assert measured(recipe, data_dir=dataset(recipe, 4)) == []
+    pipe = images(tmp_path, 64, 64).load_image("path", to="x", to_range=(-1, 1))
+    assert measured(pipe) == measured(pipe.normalize("x", 0.5, 0.5)) == measured(pipe.resize("x", 8)) == []
+    assert measured(pipe.map(lambda sample: {"image": sample["x"] / 2})) == []
+    assert measured(files(tmp_path / "stored", {"pixel_values": torch.ones(3, 8, 8)}).load_torch("path")) == []
+    assert measured(pipe.map(lambda sample: sample | {"z": torch.ones(4, 8, 8)})) == ["z"]
+    assert measured(pipe, latents="x") == ["x"]
+
+
+def test_a_check_offers_the_arguments_that_the_loader_offers(tmp_path):
+    pipe = images(tmp_path, 64, 64, 80).load_image("path").batch(3)
+    with pytest.raises(lp.SampleError, match="size="):
+        lp.Loader(pipe).peek()
+    assert "size=" in lp.check(pipe, num_workers=0).problems[0].message
+    with pytest.raises(lp.SampleError, match="prompt="):
+        lp.load_recipe("image_caption", data_dir=tmp_path)
+    assert "prompt=" in lp.check("image_caption", data_dir=tmp_path, num_workers=0).problems[0].message

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from ...core.rows import WHOLE, Rows
 from ...tensors.columns import FailedColumn
 from ...tensors.computed import Affine, Converted, Gaussian
@@ -18,6 +20,7 @@ class TensorOrigin:
     name: str = ""  # the field that it was loaded as
     stored: str = ""  # its dtype in the file
     sampled: bool = False
+    is_pixels: bool = False  # it was decoded or stored as uint8
     raw: tuple[Tensorlike, int | None] | None = None  # what went into `normalize`, and the channels' dimension
 
 
@@ -44,7 +47,8 @@ class Provenance:
             self._origins.setdefault(id(value.file), (value.file, origin))
 
     def loaded(self, value: Tensorlike, column: str | None, name: str) -> None:
-        self.record(value, TensorOrigin(column, name, name_of(value.dtype)))
+        unscaled = value.source if isinstance(value, Affine) else value  # before `to_range`
+        self.record(value, TensorOrigin(column, name, name_of(value.dtype), is_pixels=unscaled.dtype == torch.uint8))
 
     def of(self, value: Tensorlike, earlier: Tensorlike | None = None, dim: int | None = None) -> TensorOrigin:
         """Return the origin of `value`. A stage with the argument `dim` made it, in the place of `earlier`."""

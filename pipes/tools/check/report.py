@@ -63,7 +63,10 @@ class Report:
         """
         extension = stats_extension(path)
         if not self.stats:
-            raise RecipeError("there are no statistics: they need good samples with latents, and a full check.")
+            raise RecipeError(
+                "there are no statistics: they need good samples with latents, and a full check. "
+                "To measure another field, such as pixels, name it with --latents or latents=."
+            )
         if len(self.stats) > 1:
             found = ", ".join(f"{stats.field} with {len(stats.mean)} channels" for stats in self.stats)
             raise RecipeError(f"the latents are of several kinds ({found}). Check one kind at a time.")

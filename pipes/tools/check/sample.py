@@ -187,7 +187,9 @@ class _Examination:
             name = origin.name if path.isdecimal() or not path else path
             if raw.dtype.is_floating_point and len(raw.shape) and 0 not in raw.shape:
                 spatial = len(raw.shape) - channel_dim(raw.shape, None) >= 3
-                rank = origin.sampled, name == "latents", bool(_LATENTS.search(name)), spatial
+                is_rgb = len(raw.shape) == 3 and raw.shape[0] == 3 and not isinstance(raw, Ref)  # from a user's code
+                is_pixels = origin.is_pixels or is_rgb or "pixel" in name
+                rank = origin.sampled, name == "latents", bool(_LATENTS.search(name)), spatial and not is_pixels
                 if self.settings.latents in (path, name) if self.settings.latents else any(rank):
                     candidates.append((rank, name, raw, dim))
         if candidates:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ...core.collation import Collation, Padding
 from ...core.rows import ABSENT, Rows
 from ...errors import ErrorKind
+from ...execute.collator import resize_advice
 from ...tensors.dtypes import name_of
 from ...tensors.tree import TENSORS, from_numpy, is_structure
 from .provenance import Provenance, path_of
@@ -90,6 +91,7 @@ class Majority:
     def deviations(self, source: int, schema: Schema) -> list[Deviation]:
         """Return how `schema` differs from the majority, with at most one entry per kind and file."""
         texts: dict[tuple[ErrorKind, str | None], list[str]] = defaultdict(list)
+        fixes = dict(_FIXES)
         usual = {path for path, count in self._having.items() if 2 * count >= self._total}
         for path in sorted(usual - {entry.path for entry in schema}):
             texts["missing_key", self._columns[path]].append(f"it has no {path}, unlike most samples")
@@ -110,7 +112,8 @@ class Majority:
                 shown = ", ".join("*" if size is None else str(size) for size in fixed or ())
                 shape = list(entry.shape or ())
                 texts["shape", entry.column].append(f"{name} is {shape}, and [{shown}] in most samples")
-        return [Deviation(kind, column, f"{'; '.join(x)}. {_FIXES[kind]}") for (kind, column), x in texts.items()]
+                fixes["shape"] = _FIXES["shape"] + resize_advice(shape)
+        return [Deviation(kind, column, f"{'; '.join(x)}. {fixes[kind]}") for (kind, column), x in texts.items()]
 
 
 _FIXES = {
