@@ -26,6 +26,7 @@ from torchdata.stateful_dataloader.stateful_dataloader import _StatefulMultiProc
 
 from ..errors import RecipeError, WorkerError, warn
 from .executor import Executor, PostProcess, TaskOutcome, Work, post_processed
+from .notebooks import require_importable
 from .prefetcher import Prefetcher
 from .serialized_batch import SerializedBatch
 from .shared_memory import BatchMemory
@@ -144,6 +145,8 @@ class ProcessExecutor(Executor):
             worker_init_fn=dataset.start,
             generator=torch.Generator().manual_seed(options.seed),  # or torch would use the global one
         )
+        start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        require_importable({"the pipe": self._work, "worker_init_fn": options.init}, start_method)
         self._processes = WorkerProcesses(memory)
         # With a priority, it runs at exit before multiprocessing waits for its children.
         self._kill = Finalize(self, self._processes.kill, exitpriority=10)
