@@ -51,6 +51,7 @@ from .stages.table import (
     weight,
     windows,
 )
+from .tracebacks import short_tracebacks, shorten_traceback
 
 if TYPE_CHECKING:  # torch's stubs declare other signatures for shuffle, batch and map
     from torch.utils.data import Dataset
@@ -78,6 +79,7 @@ def _register(function: F, stage: Any, is_method: bool = False) -> F:
 
 
 def _method(stage: Callable[P, Stage]) -> Callable[Concatenate["Pipe", P], "Pipe"]:
+    @short_tracebacks
     def method(self: "Pipe", /, *args: P.args, **kwargs: P.kwargs) -> "Pipe":
         return self.then(call(stage, method.__name__, args, kwargs))
 
@@ -85,6 +87,7 @@ def _method(stage: Callable[P, Stage]) -> Callable[Concatenate["Pipe", P], "Pipe
 
 
 def _source(stage: Callable[P, Stage]) -> Callable[P, "Pipe"]:
+    @short_tracebacks
     def source(*args: P.args, **kwargs: P.kwargs) -> "Pipe":
         return Pipe([call(stage, source.__name__, args, kwargs)])
 
@@ -108,11 +111,13 @@ class Pipe(_Base, AnyPipe):
         return self._stages
 
     @property
+    @short_tracebacks
     def table(self) -> pa.Table:
         """Return the samples after the table stages: `__key__`, `__source__` in a mix, and each column."""
         return display.table_of(self._plan)
 
     @property
+    @short_tracebacks
     def buckets(self) -> dict[Any, int]:
         """Return the number of samples that an epoch draws from each bucket of `batch(by=...)`, by its value."""
         sizes: Counter[Any] = Counter()
@@ -188,7 +193,11 @@ class Pipe(_Base, AnyPipe):
     to_device = _method(devices.ToDevice)
 
     def __len__(self) -> int:
-        return self._plan.samples
+        try:
+            return self._plan.samples
+        except Exception as error:
+            shorten_traceback(error)
+            raise
 
     def __getitem__(self, index: int) -> Any:
         count = len(self)
@@ -199,7 +208,11 @@ class Pipe(_Base, AnyPipe):
         caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
         if self._uses_global_seed or caller.startswith("torch.utils.data."):
             indices.seed = int(torch.randint(1 << 62, (), device="cpu"))
-        return self._runner.samples(indices)[0]
+        try:
+            return self._runner.samples(indices)[0]
+        except Exception as error:
+            shorten_traceback(error)
+            raise
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the samples. Python's fallback would end the loop silently at an IndexError in a stage."""

@@ -8,9 +8,9 @@ import latentpipes as lp
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *["messages", "errors", "extras", "progress", "storage", "output", "tensors", "order", "core", "formats", "stored"],
-    *["stages", "plan", "execute", "location", "pipe", "extend", "integrations", "loader", "config", "tools", "synth"],
-    *["cli", "__main__"],
+    *["messages", "errors", "tracebacks", "extras", "progress", "storage", "output", "tensors", "order", "core"],
+    *["formats", "stored", "stages", "plan", "execute", "location", "pipe", "extend", "integrations", "loader"],
+    *["config", "tools", "synth", "cli", "__main__"],
 ]
 
 VIDEO_TRAINERS = ["automodel", "configured", "fastvideo", "ltx"]  # integrations that build a loader, so they come last

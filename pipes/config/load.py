@@ -18,6 +18,7 @@ from ..location import Location
 from ..messages import suggest
 from ..pipe import STAGES, Pipe
 from ..storage import Storage, paths
+from ..tracebacks import short_tracebacks
 from . import remote, yaml_file
 from .options import LOADER_OPTIONS, PIPE_OPTIONS, SOURCE_OPTIONS, Options, split_folders
 from .registry import Recipe, RecipeSpec, find_recipe, find_stage
@@ -25,6 +26,7 @@ from .registry import Recipe, RecipeSpec, find_recipe, find_stage
 Config = paths.PathLike | Recipe | Mapping[str, Any]
 
 
+@short_tracebacks
 def load_recipe(source: Config, /, *, trust_remote_code: bool = False, **overrides: Any) -> Loader:
     """Return a Loader for a recipe (a name, `module:function` or a function) or YAML (its path or content).
 
@@ -35,6 +37,7 @@ def load_recipe(source: Config, /, *, trust_remote_code: bool = False, **overrid
     return Loader(pipe, **options)
 
 
+@short_tracebacks
 def load_pipe(source: Config, /, *, trust_remote_code: bool = False, **overrides: Any) -> Pipe:
     """Return the pipe that `load_recipe` would run. It opens no sample."""
     return load_parts(source, overrides, trust_remote_code)[0]
@@ -81,7 +84,7 @@ def within(where: str) -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
-        raise RecipeError(f"{where}: {error}") from None
+        raise RecipeError(f"{where}: {error}").with_traceback(error.__traceback__) from None
 
 
 def build(

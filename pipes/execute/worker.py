@@ -18,6 +18,7 @@ from typing import Any
 from ..errors import PipeError, PipeWarning, add_note
 from ..formats.registry import FORMATS
 from ..tensors.timing import timed
+from ..tracebacks import IN_WORKER, shorten_traceback
 from .executor import TaskOutcome, Work, run_task
 from .serialized_batch import SerializedBatch
 from .shared_memory import Allocate, BatchMemory, SlotPool
@@ -77,13 +78,15 @@ class BatchDataset:
 
 def picklable_error(error: Exception) -> Exception:
     """Return a copy of `error` that can be sent to another process, with its traceback as text."""
-    trace = "".join(traceback.format_exception(error)).rstrip()
+    shorten_traceback(error)
+    frames = error.__traceback__ and error.__traceback__.tb_next  # the first one only caught it
+    trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
         return PipeError(f"a worker raised an error that cannot be pickled:\n{trace}")
-    if not isinstance(error, PipeError):
-        add_note(copy, f"In the worker:\n{trace}")
+    if frames or not isinstance(error, PipeError):
+        add_note(copy, IN_WORKER + trace)
     return copy
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import StateError
+from ..tracebacks import shorten_traceback
 from .position import Position
 
 
@@ -39,9 +40,10 @@ class EpochIterator(Iterator[Any]):
         try:
             self._generator = self._generator or self._batches(self._left)
             batch = next(self._generator)
-        except BaseException:
+        except BaseException as error:
             self._generator = None  # the next call retries the same batch
             self._position.cancel_restart()
+            shorten_traceback(error)
             raise
         self._left -= 1
         self._token.gave_one_batch = is_first

@@ -23,6 +23,7 @@ from ..storage import paths
 from ..stored.ledger import Ledger
 from ..stored.rules import ACCUMULATION
 from ..stored.state import SavedState, StateMismatch, UnsafeChange, parse_state
+from ..tracebacks import short_tracebacks
 from .changes import write_snapshots
 from .compat import EpochSize, reject_torch_options
 from .iterator import EpochIterator
@@ -59,6 +60,7 @@ class Loader(BaseLoader):
     keeps a small snapshot of each version of the data. The other options are torch's.
     """
 
+    @short_tracebacks
     @reject_torch_options
     def __init__(
         self,
@@ -206,6 +208,7 @@ class Loader(BaseLoader):
         size = position.size(position.cursor)
         return SavedState(position.state, self._fingerprint, self._plan.rules, position.segment_name, size).encode()
 
+    @short_tracebacks
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Resume from a state. With `strict=False`, changed data or a lost ledger starts the next epoch."""
         if state_dict == {}:  # torchdata treats this as no state
@@ -225,10 +228,12 @@ class Loader(BaseLoader):
             self.dataset.samples = plan.samples
         self.stats.dropped += skipped + self._position.restore(state)
 
+    @short_tracebacks
     def peek(self) -> Any:
         """Return the first batch of the next pass, made in this process. The position does not change."""
         return self._driver.make(next(self._position.tasks(self._position.upcoming())))
 
+    @short_tracebacks
     def keys_at(
         self, epoch: int, step: int, *, rank: int | None = None, state: Mapping[str, Any] | None = None
     ) -> list[SampleKey]:
@@ -241,6 +246,7 @@ class Loader(BaseLoader):
             self._runner.batch(indices)
         return keys_of(self._runner, indices)
 
+    @short_tracebacks
     def batch_at(
         self, epoch: int, step: int, *, rank: int | None = None, state: Mapping[str, Any] | None = None
     ) -> Any:

@@ -26,6 +26,7 @@ from ...pipe import STAGES, Pipe
 from ...plan.buckets import make_buckets
 from ...plan.sources import PlannedSource, PlannedStage
 from ...progress import progress
+from ...tracebacks import short_tracebacks
 from .report import Report
 from .sample import CheckSettings, examine
 from .tables import already_excluded, checked_plan, with_content
@@ -36,6 +37,7 @@ MAX_TASK = 256  # samples per task
 RANK_TIMEOUT = timedelta(days=1)  # how long a rank that has finished waits for the others
 
 
+@short_tracebacks
 def check(
     source: Pipe | Config,
     /,

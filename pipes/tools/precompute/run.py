@@ -28,6 +28,7 @@ from ...stored.prune import prune_folder
 from ...stored.report import format_problems
 from ...stored.sample_list import SampleList
 from ...stored.shard_writer import ShardWriter
+from ...tracebacks import short_tracebacks
 from .bad_samples import recorded_problems, write_report
 from .changes import ChangeCheck
 from .encoder import Encoder
@@ -39,6 +40,7 @@ from .survey import PrecomputeReport, Survey, survey, with_outdated
 MAX_WORKERS = 8  # the limit of the default
 
 
+@short_tracebacks
 def precompute(
     pipe: Pipe,
     encoder: Callable[..., Any] | str,

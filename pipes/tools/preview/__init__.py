@@ -7,12 +7,14 @@ from PIL import Image
 from ...config.load import Config, pipe_and_options
 from ...pipe import Pipe
 from ...tensors.finite import finite_checks
+from ...tracebacks import short_tracebacks
 from .cards import cards_of
 from .sheet import draw_sheet
 
 __all__ = ["preview"]
 
 
+@short_tracebacks
 def preview(
     source: Pipe | Config, /, *, epoch: int = 0, step: int = 0, max_samples: int = 32, **overrides: Any
 ) -> Image.Image:
