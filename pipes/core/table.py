@@ -38,6 +38,7 @@ GONE = "__gone__"  # true for a row that is about to be dropped
 SHARD = "__shard__"  # its archive, where no other column says so
 JOINED = "__joined__"  # the prefix of the MANIFEST and LINE columns of a joined manifest
 WEIGHT, CLASS = "__weight__", "__class__"  # how often an epoch draws the row, and what it is balanced by
+TRAIN_ONLY = "__train_only__"  # true for a row that `val_fraction` never sets aside; users may write it
 HIDDEN = (NAME, ROW, POSITION, RECORD, ITEM, GROUP, SPLIT, MANIFEST, LINE, GONE, SHARD, WEIGHT, CLASS)
 
 _LOCATION = r"^(?:/|\w+://)(?:[^?]*/)?([^/?]*)(?:\?.*)?$"  # an absolute path or a URL, capturing its base name

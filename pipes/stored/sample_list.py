@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ..core.identity import group_hashes, without_plain_groups
 from ..core.named_splits import named_splits
 from ..core.optional import is_optional
-from ..core.table import GROUP, ITEM, KEY, POSITION, RECORD, ROW, SPLIT, TEXT, Table
+from ..core.table import GROUP, ITEM, KEY, POSITION, RECORD, ROW, SPLIT, TEXT, TRAIN_ONLY, Table
 from ..order.hashing import Ints
 from ..output import write_atomically
 from ..storage import paths
@@ -100,6 +100,8 @@ def listed_columns(table: Table, prefix: str, path_facts: Mapping[str, Mapping[s
         columns[GROUP] = pa.array(group_hashes(table))
     if (splits := named_splits(table)).null_count < len(table):
         columns[SPLIT] = splits
+    if table.has(TRAIN_ONLY):
+        columns[TRAIN_ONLY] = table.column(TRAIN_ONLY)
     for name in (name for name in table.names if _is_listed(table, name)):
         column = redacted(table, name) if name in table.roots else table.stored(name)
         if name in path_facts and not path_facts[name]["root"]:

@@ -202,3 +202,13 @@ def test_two_images_cannot_share_a_cache(tmp_path):
     with pytest.raises(lp.RecipeError, match=r"a\.jpg and a\.png"):
         column(tmp_path)
     assert column(tmp_path, ignore="a.jpg") == [0]
+
+
+def test_validation_has_no_repeats(tmp_path):
+    for number in range(12):
+        cache(tmp_path / f"3_dog/{number}_0070x0080_sdxl")
+    train, val = (kohya_cache(tmp_path).split(side, 0.5) for side in ("train", "val"))
+    assert len(train) == 3 * len(train.table) and len(val) == len(val.table) == 12 - len(train.table)
+    assert len(val.weight("repeats")) == 3 * len(val)
+    cache(tmp_path / "2_val/a_0070x0080_sdxl")
+    assert len(kohya_cache(tmp_path).split("val")) == 1

@@ -15,7 +15,7 @@ from ...core.context import Missing, TableContext
 from ...core.names import matching
 from ...core.optional import as_optional
 from ...core.stage import Fields, RowsStage, Source
-from ...core.table import CLASS, GROUP, KEY, NAME, POSITION, RECORD, TEXT, WEIGHT, Table
+from ...core.table import CLASS, GROUP, KEY, NAME, POSITION, RECORD, TEXT, TRAIN_ONLY, WEIGHT, Table
 from ...errors import SampleError, warn
 from ...messages import format_count, format_list, suggest
 from ...order.hashing import Ints
@@ -139,7 +139,8 @@ class PrecomputedRows(Source):
         """Decide which columns a sample gets, and tell each folder's load stage what to read."""
         ours = [ResultColumns.of(number) for number in range(len(schemas))]
         owners = {axis: number for number, x in enumerate(schemas) for axis in x.axes if not axis.startswith("__")}
-        known = [*(name for name in table.names if not any(name in names for names in ours)), *owners]
+        internal = {TRAIN_ONLY}.union(*ours)
+        known = [*(name for name in table.names if name not in internal), *owners]
         wanted: set[str] = set()
         for pattern in as_list(self.columns):
             names = matching(pattern, known)

@@ -12,10 +12,8 @@ from ...core.context import TableContext
 from ...core.identity import group_hashes, without_plain_groups
 from ...core.named_splits import SIDES, named_splits
 from ...core.stage import Declaration, TableStage
-from ...core.table import GROUP, RECORD, WEIGHT, AppliedSplit, Mask, Table
+from ...core.table import GROUP, RECORD, TRAIN_ONLY, WEIGHT, AppliedSplit, Mask, Table
 from ...order.hashing import fractions
-
-_TRAIN_ONLY = "__train_only__"
 
 
 @dataclass(frozen=True)
@@ -66,6 +64,8 @@ class Split(TableStage):
         table = replace(table, splits=[*table.splits, applied])
         if not len(table):
             return table
+        if side != "train" and table.has(TRAIN_ONLY):
+            table = table.without(WEIGHT)
         names = pa.nulls(len(table)) if self.of == "all" else named_splits(table)
         if self.val_fraction is None:
             return table.keep(self._named(table, names, side))
@@ -86,12 +86,10 @@ class Split(TableStage):
                 f"the {len(table):,} samples of {table.origin_name()} come from only {groups:,} files or groups, which "
                 "all fall on one side. Change val_fraction, or split them `by` another column (for a recipe: split_by)",
             )
-        if table.has(_TRAIN_ONLY):
-            is_fixed = np.asarray(table.column(_TRAIN_ONLY).fill_null(False))
+        if table.has(TRAIN_ONLY):
+            is_fixed = np.asarray(table.column(TRAIN_ONLY).fill_null(False))
             is_val &= ~is_fixed
-            if side != "train":
-                table = table.without(WEIGHT)
-            elif table.has(WEIGHT):
+            if table.has(WEIGHT):
                 weights = np.asarray(table.stored(WEIGHT))
                 share = 1 - weights[is_val].sum() / (weights[~is_fixed].sum() or 1)
                 table = table.with_column(WEIGHT, pa.array(np.where(is_fixed, weights * share, weights)))
