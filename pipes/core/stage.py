@@ -23,7 +23,7 @@ from .functions import apply_function, wants_rng
 from .names import matching
 from .path_patterns import PathPatterns
 from .rows import Rows
-from .table import Table
+from .table import POSITION, Table
 from .tokens import Packing
 from .trust import grant_credentials
 from .variants import Axis
@@ -185,10 +185,11 @@ class TableStage(Stage):
 
     def check_follows(self, earlier: Sequence["RowsStage"]) -> None:
         """Raise if this stage reads a field that an `earlier` sample stage writes. Table stages always run first."""
+        reads = [name for name in self.declare().reads or () if name != POSITION]  # even "*" does not load that
         for stage in earlier:
             if isinstance(stage, VariantsStage) and getattr(self, "field", None) in stage.declare().writes:
                 raise stage.table_error(self)
-            if any(matching(pattern, self.declare().reads or ()) for pattern in stage.declare().writes):
+            if any(matching(pattern, reads) for pattern in stage.declare().writes):
                 raise self.ordering_error(stage)
 
     def ordering_error(self, earlier: Stage) -> RecipeError:

@@ -185,11 +185,18 @@ def fingerprints(name, pipe, data):
     return read_inputs(pipe, "1", 0).samples["__fingerprint__"].to_pylist()
 
 
+def val_rows(name, data):
+    """Return the rows of a recipe's val side, by the options that the changelog gives for the split of 0.2."""
+    old = {} if lp.__version__.startswith(("0.1", "0.2")) else {"split_by": "__position__", "split_of": "all"}
+    pipes = [lp.load_pipe(name, data_dir=data[name], **x) for x in ({}, {"split": "val", "val_fraction": 0.5} | old)]
+    keys, val = (pipe.table["__key__"].to_pylist() for pipe in pipes)
+    return list(map(keys.index, val))
+
+
 def record(name, data):
     loader = loader_for(name, data)
-    return plain(
-        {"steps": run(loader), "sample": loader.pipe[-1], "fingerprints": fingerprints(name, loader.pipe, data)}
-    )
+    found = {"steps": run(loader), "sample": loader.pipe[-1], "fingerprints": fingerprints(name, loader.pipe, data)}
+    return plain(found | {"val": name in RECIPES and not lp.__version__.startswith("0.1") and val_rows(name, data)})
 
 
 if __name__ == "__main__":

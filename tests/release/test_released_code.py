@@ -53,6 +53,7 @@ def test_a_new_run_differs_only_in_normal_noise_and_two_faults_of_the_order(name
     now, then = runs.record(name, data), released[name]
     assert_same(now["sample"], then["sample"])
     assert then["fingerprints"] == (now["fingerprints"] if release != "0.1" else None)
+    assert then["val"] == now["val"] or release == "0.1"
     for (_, new), (_, old) in zip(now["steps"], then["steps"], strict=True):
         new, old = json.loads(new["latentpipes"]), json.loads(old["latentpipes"])
         assert all(new[key] == old[key] for key in ("epoch", "step", "done", "batch", "since"))
