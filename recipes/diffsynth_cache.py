@@ -5,6 +5,7 @@ import torch
 
 from .. import LayoutPattern, Pipe, RecipeError, Sample, SampleWriter, list_files, register_recipe
 from ._common import Path, Patterns
+from ._missing_files import RequireNoGaps
 
 
 def diffsynth_cache(
@@ -37,6 +38,7 @@ def diffsynth_cache(
         ignore: names or globs of the files and folders in data_dir to leave out
     """
     pipe = list_files(data_dir, "*.pth", to="cache_file").account_for(data_dir, ignore, raw=False)
+    pipe = pipe.then(RequireNoGaps([r"(?:^|/)\d+/(\d+)\.pth$", r"(?:^|/)(\d+)/0\.pth$"], first=0))
     if trainer_keys:
         if keys is not None:
             raise RecipeError("trainer_keys gives whole files, so it cannot be combined with keys.")

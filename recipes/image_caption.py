@@ -22,7 +22,14 @@ from .. import (
 )
 from ._common import Path, Patterns
 from ._image_folder import IMAGES, Companions, ImageFolder
-from ._kohya import ANY_CAPTIONS, PickCaption, as_resolutions, at_each_resolution, require_configs_agree, with_caption_options
+from ._kohya import (
+    ANY_CAPTIONS,
+    PickCaption,
+    as_resolutions,
+    at_each_resolution,
+    require_configs_agree,
+    with_caption_options,
+)
 
 _IMAGE_NAME = r"[^/]*\.(?i:png|jpe?g|webp|bmp|avif|tiff?|hei[cf]|jfif)"
 _REPORT = {"original_sizes": "original_size", "crop_top_lefts": "offset"}

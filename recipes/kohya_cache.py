@@ -125,7 +125,7 @@ def kohya_cache(
             "text_outputs=False and encode the captions, or leave those options out."
         )
 
-    rows = _samples(root, names, kind)
+    rows = _samples(root, names, kind, text_suffix)
     rows["caption"] = caption_files(rows["stem"], texts, extensions)
     if metadata is None and candidates and not caption_extension:
         if len(sources := [*candidates, *filter(None, rows["caption"])]) > 1:
@@ -202,7 +202,7 @@ def _files(root: Location, any_folder: bool) -> tuple[list[str], list[str]]:
     return [name for name in names if folder_of(name) in taken], unneeded
 
 
-def _samples(root: Location, names: list[str], model: str) -> dict[str, list[Any]]:
+def _samples(root: Location, names: list[str], model: str, text_suffix: str) -> dict[str, list[Any]]:
     """Return the columns of a row for each image, or for each cache in a folder without images."""
     caches, old, images = defaultdict[str, list[str]](list), dict[str, list[str]](), dict[str, str]()
     for name in names:
@@ -224,8 +224,9 @@ def _samples(root: Location, names: list[str], model: str) -> dict[str, list[Any
     if gone := sorted(name for name in stale.values() if folder_of(name) in with_images):
         message = f"{root}: {len(gone):,} caches, such as {gone[0]}, have no image any more, and are left out."
         warnings.warn(message, PipeWarning, stacklevel=3)
+    cached = {*stale, *(name[: -len(text_suffix)] for name in names if name.lower().endswith(text_suffix))}
     rows = defaultdict[str, list[Any]](list)
-    for stem in sorted([*images, *(stem for stem in stale if folder_of(stem) not in with_images)]):
+    for stem in sorted([*images, *(stem for stem in cached if folder_of(stem) not in with_images)]):
         cache, *others = caches[stem] or [f"{stem}_<width>x<height>_{model}.npz"]
         if others:
             raise RecipeError(f"{root}: {cache} and {others[0]} are for one image. Remove that of its former size.")

@@ -2,6 +2,7 @@ import re
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, register_recipe, safetensors_rows
 from ._common import Dtypes, Path, Patterns, working_dtype
+from ._missing_files import RequireNoGaps
 
 _FEATURES = "encoder_*_features"
 _NUMBERED = re.compile(r"(.*_shard)(\d+)(_of_(\d+).*)")
@@ -62,6 +63,9 @@ def latent_shards(
             raise RecipeError(f"{index}: it must be an object with num_shards and total_samples.")
         shards = stated.get("num_shards")
         pipe = pipe.expect(index, stated.get("total_samples"), slack=len(files) - 1, shards=shards)
+    elif use_all_shards:
+        counters = [r"_shard_?(\d+)\.", r"_rank(\d+)_shard0+\."]
+        pipe = pipe.then(RequireNoGaps(counters, first=0 if "_rank" in files[0] else None))
     pipe = pipe.load_safetensors("shard", keys=keys)
     if flip:
         if features and (found := (root / files[0]).tensor_names(_FEATURES)):

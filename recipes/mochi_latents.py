@@ -5,6 +5,7 @@ import torch
 
 from .. import LayoutPattern, Location, Pipe, SampleWriter, list_files, register_recipe
 from ._common import SOURCE_VIDEO, Dtypes, Path, Patterns, working_dtype
+from ._missing_files import RequireLatentOfEachText
 
 
 def mochi_latents(
@@ -36,7 +37,7 @@ def mochi_latents(
         caption_dropout: the chance that a sample's features and mask are zeroed
         conditioning: also give {"cond": {"y_feat": [t], "y_mask": [t]}}, without a copy
         dtype: of latents and embeddings; null keeps the stored ones
-        ignore: names or globs of the files and folders in data_dir to leave out
+        ignore: names or globs of the files and folders in data_dir and caption_dir to leave out
     """
     videos = Location(data_dir)
     if caption_dir is None:
@@ -47,6 +48,7 @@ def mochi_latents(
         .derive("__group__", field="latent", pattern=SOURCE_VIDEO)
         .pair("latent", root=caption_dir, strip=file_extension, suffix=caption_extension, to="caption")
         .account_for(videos, ignore, unneeded=f"*{glob.escape(caption_extension)}", raw=False)
+        .then(RequireLatentOfEachText(Location(caption_dir, ignore), caption_extension, file_extension))
         .load_torch("latent", keys=["mean", "logvar"])
         .load_torch("caption", keys={"y_feat": "y_feat.0", "y_mask": "y_mask.0"})
         .sample_latent(to="z_0", dtype=working_dtype(dtype, "z_0"))

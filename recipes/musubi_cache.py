@@ -1,7 +1,10 @@
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from .. import LayoutPattern, Location, Pipe, Sample, SampleWriter, list_files, register_recipe
 from ._common import Path, Patterns
+from ._missing_files import RequireFiles
 
 _FRAMES = r"(?:_\d{5,}-\d{3,}(?:-\d+)?)?"
 _SUFFIX = r"_\d{4,}x\d{4,}_([^_/]+)\.(?i:safetensors)$"
@@ -52,6 +55,7 @@ def musubi_cache(
         .derive("picture_text", template="{picture}" + arch)
         .pair(["clip_text", "picture_text"], root=data_dir, suffix=text_suffix, to="text_file")
         .account_for(data_dir, ignore, unneeded=["*_te.safetensors", *sorted(others)], raw=False)
+        .then(_RequireImages(Location(data_dir), recursive))
         .probe("latent_file", "latents_[0-9]*")
         .probe("latent_file", "latents_control_*", to="controls", every=True)
         .batch(by=["arch", "shape"], apart="controls")
@@ -66,6 +70,27 @@ def musubi_cache(
         .collate_as({"text_embed[s]": "pad", "attention_mas[k]": "pad"}, automatic=True)  # only Kandinsky 5 has them
     )
     return pipe.collate().map(_with_timesteps, in_workers=True) if trainer_keys else pipe
+
+
+@dataclass(frozen=True)
+class _RequireImages(RequireFiles):
+    """Expects a latent for each text in a cache of images. Musubi also caches the text of videos that it skips."""
+
+    root: Location
+    recursive: bool
+
+    evidence = "its text is cached"
+
+    def expected(self, names: list[str]) -> Iterable[str]:
+        if any(re.search(_FRAMES.removesuffix("?") + _SUFFIX, name) for name in names):
+            return ()
+        architectures = {match[1] for name in names if (match := re.search(_SUFFIX, name))}
+        files = self.root.find("*.safetensors", recursive=self.recursive)  # with those that `ignore` matches
+        texts = set(files) - {
+            re.sub(_SUFFIX, r"_\1_te.safetensors", name) for name in files if re.search(_SUFFIX, name)
+        }
+        orphans = filter(None, (re.fullmatch(r"(.+)_([^_/]+)_te\.safetensors", name) for name in texts))
+        return (f"{x[1]}_<width>x<height>_{x[2]}.safetensors" for x in orphans if x[2] in architectures)
 
 
 def _with_timesteps(batch: Sample) -> Sample:

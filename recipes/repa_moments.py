@@ -1,7 +1,11 @@
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import torch
 
 from .. import LayoutPattern, Location, Pipe, RecipeError, SampleWriter, list_files, register_recipe
 from ._common import Dtypes, Path, Patterns, working_dtype
+from ._missing_files import RequireFiles, RequireNoGaps
 
 _IMAGES = ["*.png", "*.jpg", "*.jpeg", "*.webp", "*.npy"]
 
@@ -15,7 +19,7 @@ def repa_moments(
 
     Layout:
         vae-sd/00000/img-mean-std-00000000.npy  [8, H, W]: the mean, then the std (not a log-variance), unscaled
-        vae-sd/dataset.json                     labels: [name, label] pairs, or null
+        vae-sd/dataset.json                     labels: [name, label] pairs, or null; to do without it, `ignore` it
         images/                                 optional: paired with the moments in sorted order
 
     Batch:
@@ -30,13 +34,20 @@ def repa_moments(
         ignore: names or globs of the files and folders in vae-sd to leave out
     """
     root = Location(data_dir)
-    root = root / "vae-sd" if (root / "vae-sd").is_dir() else root
+    root = Location(root / "vae-sd" if (root / "vae-sd").is_dir() else root, ignore)
     labels = root / "dataset.json"
+    if not labels.is_file() and not labels.is_ignored():
+        root.find("*.npy", recursive=True, required=True)  # a wrong data_dir gets its own error
+        raise RecipeError(
+            f"there is no {labels}, which holds the labels. It is written last, so the moments may be incomplete too. "
+            "Restore it, or pass ignore=['dataset.json'] to train without labels."
+        )
     stated = labels.read_json() if labels.is_file() else {}
     if not isinstance(stated, dict):
         raise RecipeError(f'{labels}: it must be an object, such as {{"labels": null}}.')
     labelled = stated.get("labels") is not None
     pipe = list_files(root, "*.npy", to="moments").account_for(root, ignore, raw=False)
+    pipe = pipe.then(_RequireLabelled(labels) if labelled else RequireNoGaps([r"-(\d{8})\.npy$"]))
     if trainer_batch:
         if latent_scale != 1 or not labelled:
             raise RecipeError(f"trainer_batch needs the labels in {labels}, and takes no latent_scale.")
@@ -51,6 +62,20 @@ def repa_moments(
     if latent_scale != 1:
         pipe = pipe.normalize("latents", scale=latent_scale, dtype=rounded)
     return pipe.select("latents", *["labels"] * labelled).cast(dtype)
+
+
+@dataclass(frozen=True)
+class _RequireLabelled(RequireFiles):
+    """Expects each file that has a label."""
+
+    labels: Location
+
+    evidence = "dataset.json has its label"
+
+    def expected(self, names: list[str]) -> Iterable[str]:
+        records = self.labels.read_json()["labels"]
+        records = records if isinstance(records, list) else ()  # `join` raises for what is malformed
+        return (str(pair[0]).replace("\\", "/") for pair in records if pair and isinstance(pair, list))
 
 
 def _write_sample_data(writer: SampleWriter) -> None:

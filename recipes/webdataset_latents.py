@@ -8,6 +8,7 @@ import torch
 
 from .. import LayoutPattern, Pipe, SampleWriter, register_recipe, tar_rows
 from ._common import Path, Patterns
+from ._missing_files import RequireNoGaps
 
 
 def webdataset_latents(
@@ -45,6 +46,8 @@ def webdataset_latents(
     pipe = tar_rows(data_dir, pattern, members, optional=optional)
     indexes = ["*.json", "*[0-9].parquet"]  # what img2dataset and wids keep beside the tars
     pipe = pipe.account_for(data_dir, ignore, unneeded=[*indexes, *["*.tar"] * (pattern != "*.tar")])
+    if pattern == "*.tar" and "{" not in str(data_dir):
+        pipe = pipe.then(RequireNoGaps([r"(?<!\d)(0\d+)\.tar$"]))
     pipe = pipe.load_file("*", allow_pickle, raw=raw, encoding=encoding)
     pipe = pipe.check_finite(automatic=True)  # any member may be the latent
     return pipe.collate_as(dict.fromkeys(["*json", "*json.gz", *optional], "list"))

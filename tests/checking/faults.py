@@ -81,7 +81,7 @@ def mochi_latents(root):
     found += [("missing_key", 2, latents), *(("not_finite", n, latents) for n in (3, 4, 5))]
     found += [("shape", 6, captions), ("dtype", 7, latents)]
     keyed = {(kind, str(latents[n].relative_to(root)), files[n].name) for kind, n, files in found}
-    return keyed | {("orphan", None, "stray.embed.pt")}
+    return keyed | {("orphan", None, "stray.embed.pt"), ("missing", "part1/stray.latent.pt", "stray.latent.pt")}
 
 
 def cogvideox_cache(root):
@@ -216,6 +216,7 @@ def repa_moments(root):
         (kind, keys[n], files[n].name)
         for n, kind in enumerate(["missing", "unreadable", "not_finite", "shape", "dtype"])
     }
+    found.add(("missing", keys[5], files[5].name))
     return found | {("orphan", None, "dataset.json"), ("duplicate", keys[6], "dataset.json")}
 
 

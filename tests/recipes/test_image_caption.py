@@ -468,7 +468,7 @@ def test_a_split_of_precomputed_results_equals_that_of_the_images(tmp_path, reg_
     [
         ("dog", "[[datasets.subsets]]\nimage_dir = '/data/dog'\nnum_repeats = 5", "num_repeats = 5"),
         ("dog", "[general]\nnum_repeats=5\n[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'dog'", "num_repeats = 5"),
-        ("dog", "[[datasets]]\nsubsets = [{image_dir = '5_a', num_repeats = 5}, {is_reg = true}]", "is_reg = true"),
+        ("dog", "[[datasets]]\nsubsets = [{image_dir = '1_a', num_repeats = 1}, {is_reg = true}]", "is_reg = true"),
         ("3_dog", "[[datasets.subsets]]\nimage_dir = '3_dog'\nnum_repeats = 1", "num_repeats = 1"),
         ("3_dog", '[[datasets.subsets]]\nnum_repeats = 3\nimage_dir = "D:\\\\[a]\\\\3_dog\\\\"', None),
         ("dog", "[[datasets.subsets]]\nimage_dir = 'dog'\nnum_repeats = 1 # num_repeats = 5\nis_reg = false", None),

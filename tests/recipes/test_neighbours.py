@@ -76,6 +76,10 @@ def test_repa_finds_labels_by_name_and_does_without(copy_of):
         whole("repa_moments", root)
     index.write_text('{"labels": null}')
     assert_same(whole("repa_moments", root), {"latents": expected["latents"]})
+    index.unlink()
+    with pytest.raises(lp.RecipeError, match=r"dataset\.json.*ignore="):
+        whole("repa_moments", root)
+    assert_same(whole("repa_moments", root, ignore="dataset.json"), {"latents": expected["latents"]})
 
 
 MUSUBI = {
