@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -99,6 +100,7 @@ def call_each(function: Callable[..., Any], values: Sequence[Any], rows: Rows, s
     noise. In `.map(f).map(f)` both then have the same key, and `rows.occurrence` (0 and 1) keeps their seeds apart.
     `seeded` is the user's argument; it only says which of the two seeds to use.
     """
+    rows = replace(rows, repeats_draws=False)  # it may draw a timestep or noise, which `variants(n)` must not freeze
     extras = [{"rng": rng} for rng in rows.rngs()] if wants_rng(function) else [{}] * len(rows)
     rngs = rows.rngs("global") if seeded else rows.rngs("global", str(rows.occurrence))
     results, around = [], around_calls.get()

@@ -39,7 +39,8 @@ def visits(pipe, epochs=40):
 
 def test_a_cache_gives_the_batches_of_the_live_pipe(tmp_path):
     base = rows().variants({"sign": [1, -1]})
-    pipe = base.select("x", "sign", "captions").variants(3).map(noisy, "x").variants("captions", to="caption")
+    pipe = base.select("x", "sign", "captions").map(lambda x: [x + n / 1000 for n in range(1000)], "x")
+    pipe = pipe.variants(3).choose("x", to="x").variants("captions", to="caption")
     video, text = pipe.select("x", "sign"), pipe.select("caption")
     report = strict(video.batch(4), lambda batch: {"z": signed(batch)["x"]}, tmp_path / "video", num_workers=1)
     assert (report.samples, report.computed) == (3, 3 * 2 * 3)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -18,6 +19,11 @@ def rows():
 
 def draw(sample, rng):
     return sample | {"u": rng.uniform()}
+
+
+def choose(pipe):
+    """Add a random stage of the library, whose draw becomes the field `u`."""
+    return pipe.map(lambda sample: sample | {"all": list(range(1000))}).choose("all", to="u")
 
 
 def visits(pipe, *fields, epochs=120, **options):
@@ -44,15 +50,34 @@ def test_a_number_limits_the_draws_of_later_stages_only(counts):
     pipe = rows().map(draw).rename("^u$", "before")
     for count in counts:
         pipe = pipe.variants(count)
-    found = visits(pipe.map(draw).stratified("t").variants({"flip": [0, 1]}), "before", "u", "t", "flip")
+    found = visits(choose(pipe).stratified("t").variants({"flip": [0, 1]}), "before", "u", "t", "flip")
     for seen in found.values():
         assert [len(set(column)) for column in zip(*seen, strict=True)] == [120, torch.tensor(counts).prod(), 120, 2]
     assert not {x[1] for x in found["a"]} & {x[1] for x in found["b"]}
 
 
+@dataclass(frozen=True)
+class Draw(lp.SampleStage):
+    def __call__(self, sample, rng):
+        return draw(sample, rng)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda pipe: pipe.map(draw),
+        lambda pipe: pipe.map(lambda sample: sample | {"u": torch.rand(()).item()}),
+        lambda pipe: pipe.then(Draw()),
+    ],
+)
+def test_a_users_function_draws_at_each_visit_after_variants(add):
+    found = visits(add(rows().variants(2)), "u", epochs=10)
+    assert found == visits(add(rows()), "u", epochs=10) and len(set(found["a"])) == 10
+
+
 def test_the_first_draw_is_that_of_a_pipe_without_variants():
-    plain = visits(rows().map(draw), "u", epochs=1, noise_by="key")
-    for key, seen in visits(rows().variants(3, to="n").map(draw), "n", "u", epochs=30).items():
+    plain = visits(choose(rows()), "u", epochs=1, noise_by="key")
+    for key, seen in visits(choose(rows().variants(3, to="n")), "n", "u", epochs=30).items():
         assert len(set(seen)) == 3 and dict(seen)[0] == plain[key][0][0]
 
 
@@ -131,12 +156,7 @@ def test_a_variant_keeps_its_draws_beside_samples_without_an_optional_file(tmp_p
 
 
 def test_dropout_and_latents_draw_at_each_visit_after_variants():
-    pipe = (
-        rows()
-        .variants(2)
-        .map(lambda sample, rng: draw(sample, rng) | {"text": "a"})
-        .dropout("text", 0.5, report="dropped")
-    )
+    pipe = choose(rows().variants(2)).map(lambda sample: sample | {"text": "a"}).dropout("text", 0.5, report="dropped")
     for seen in visits(pipe, "u", "dropped").values():
         assert len(set(seen)) == 2 * 2
     pipe = pipe.map(lambda sample: sample | {"mean": torch.zeros(()), "logvar": torch.zeros(())}).sample_latent()

@@ -31,8 +31,8 @@ class Variants(VariantsStage):
 
     Several columns and several stages multiply. Variants do not lengthen an epoch, and they share their sample's
     bucket, so table stages and `batch(by=...)` cannot read their columns. After `variants(4)` a sample has the same
-    four draws in every epoch, live or cached. `dropout`, `sample_latent` and `stratified` still draw at each visit; put
-    a function of yours that should do so before it, or on the cached pipe.
+    four draws in every epoch, live or cached. `dropout`, `sample_latent`, `stratified` and your own functions still
+    draw at each visit of a loader, and `precompute` stores four draws of such a function.
     """
 
     options: Mapping[str, Sequence[Any]] | int | str
