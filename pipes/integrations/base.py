@@ -1,6 +1,7 @@
 """Defines the base class of `Loader`, which handles the frameworks that inspect a loader. It imports none of them."""
 
 import inspect
+import math
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from torch.utils.data import DistributedSampler, RandomSampler
@@ -9,6 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from ..errors import RecipeError, StateError
 from ..order.schedule import Cursor
 from ..plan import Plan
+from ..stored.rules import FRESH_CYCLES
 
 _ACCELERATE = (
     "With Accelerate, leave it out of accelerator.prepare() and skip_first_batches(), and loop over "
@@ -151,6 +153,11 @@ class BaseLoader(StatefulDataLoader):  # type: ignore[misc]
                 f"the checkpoint is from {batches} batches into an optimizer step, and they cannot be repeated "
                 "because the global batch or the data has changed in this epoch. Use one from right after a step."
             ) from None
+
+    def set_cycled_epoch(self, epoch: int, batches: int) -> None:
+        """Start the `epoch` of a trainer that cycles this loader to get `batches`. Each cycle is one of our epochs."""
+        if self._position.plan.rules >= FRESH_CYCLES and (cycles := math.ceil(batches / len(self))) > 1:
+            self._position.set_epoch(epoch * cycles)
 
     def _expose_sampler(self) -> None:
         sampler = (ShuffledSampler if self.is_reshuffled else EpochSampler)(self._position)

@@ -207,7 +207,7 @@ class _LoaderHooks:
             for callback in trainer.callbacks:  # Lightning does not repeat the hook that sets an epoch's accumulation
                 if hasattr(callback, "get_accumulate_grad_batches"):
                     setattr(trainer, _ARGUMENT, callback.get_accumulate_grad_batches(progress.epoch))
-            self.on_train_epoch_start(trainer, trainer.lightning_module)
+            self._follow_accumulation(trainer)
         # Lightning ends an epoch by its count of batches, so after another batch size that count must change too.
         leader = next((loader for loader in loaders if len(loader) == loop.max_batches), None)
         batches = len(leader) - leader.batches_left() if leader and progress.batches else progress.batches
@@ -226,7 +226,13 @@ class _LoaderHooks:
         self._record(trainer, progress)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        if self._is_active and self._accumulate != trainer.accumulate_grad_batches:
+        if self._is_active:
+            self._follow_accumulation(trainer)
+            for loader in _loaders(trainer) if fit_loop.repeats_short_loaders(trainer.fit_loop) else ():
+                loader.set_cycled_epoch(trainer.current_epoch, trainer.fit_loop.max_batches)
+
+    def _follow_accumulation(self, trainer: Any) -> None:
+        if self._accumulate != trainer.accumulate_grad_batches:
             fit_loop.measure_again(trainer.fit_loop)
 
 

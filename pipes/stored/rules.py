@@ -18,6 +18,7 @@ AUTOMATIC_PER_RANK = 3
 ACCUMULATION = 3
 CARRIED_LAGS = 3
 PORTABLE_NOISE = 3
+FRESH_CYCLES = 3
 
 
 def order_under(rules: int, buckets: Sequence[Bucket], seed: int, shuffle: bool, window: int | None) -> Order:

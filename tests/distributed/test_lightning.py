@@ -356,6 +356,34 @@ def test_scheduled_accumulation_several_loaders_and_data_that_changes_with_the_e
     launch.ranks(1, vary_the_epochs)
 
 
+def cycle_a_short_loader():
+    warnings.simplefilter("ignore")
+    reloaded = {"module": True, "reload_dataloaders_every_n_epochs": 2}
+    for name, pipe, options in [
+        ("one batch", numbers(2).shuffle(), {}),
+        ("two batches", numbers(4).shuffle(), {"val": val_loader}),
+        ("unshuffled", numbers(4), {}),
+        ("reloaded", numbers(4).shuffle(), reloaded),
+    ]:
+
+        def make(pipe=pipe, options=options):
+            def loaders(trainer=None):
+                return [train_loader(1), lp.Loader(pipe.batch(2))]
+
+            return loaders if options is reloaded else loaders()
+
+        whole, _ = fit(1, name, loader=make(), **options)
+        short = lp.Loader(pipe.batch(2))
+        batches = [noted(batch) for batch in islice(short.forever(), 12)]
+        expected = batches[:9] if len(short) == 1 else batches[:3] + batches[4:7] + batches[8:11]
+        assert [[keys[4:], noise[4:]] for _, keys, noise in whole.seen] == expected, name
+        resume_from_each(whole, name, make=make, **options)
+
+
+def test_a_cycled_loader_has_another_order_and_noise_in_each_cycle(launch):
+    launch.ranks(1, cycle_a_short_loader)
+
+
 def share_a_model():
     from lightning.pytorch.strategies import ModelParallelStrategy
 
