@@ -254,6 +254,14 @@ def audio_info(file: File) -> AudioInfo | None:
         return sound.info() if sound else None
 
 
+def is_sound_only(file: File) -> bool:
+    """Return whether a file has sound and no picture, as a WebM or an MP4 may."""
+    with suppress(SampleError), closing(Media(file)) as media, reading(media, "audio"):
+        media.open()
+        return media.video_index() is None and bool(media.container.streams.audio)
+    return False
+
+
 def picture_seconds(file: File) -> float | None:
     """Return how long a file's picture lasts, or None if it has none."""
     with closing(Media(file)) as media, reading(media, "video"):

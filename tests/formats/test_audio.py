@@ -33,6 +33,8 @@ FILES = {
     "a.ogg": "",
     "a.opus": "",
     "a.mka": "-c:a libopus",
+    "a.webm": "",
+    "a.mp4": "-aac_pns 0",
 }
 
 
@@ -59,7 +61,7 @@ def write_wav(path, samples, rate=8000):
 @pytest.mark.parametrize("name", FILES)
 def test_a_part_is_that_slice_of_the_whole(files, name, rate):
     whole = decoded(files / name, "-af", f"aformat=flt,aresample={rate}").reshape(-1, 2).T
-    tolerance = 0.4 if name == "a.mka" else 2e-3  # Matroska rounds its times to a millisecond
+    tolerance = 0.4 if name in ("a.mka", "a.webm") else 2e-3  # Matroska rounds its times to a millisecond
     for start in (0, 0.01, 0.31, 2.3456, 4.9):
         got = read(files / name, rate, start=start, duration=1, channels=2)["audio"].numpy()
         wanted = whole[:, round(start * rate) :][:, :rate]
@@ -76,8 +78,13 @@ def test_a_part_is_that_slice_of_the_whole(files, name, rate):
 @pytest.mark.parametrize("name", FILES)
 def test_probe_gives_the_format_and_the_length(files, name):
     facts = ["has_audio", "sample_rate", "channels", "audio_seconds", "seconds"]
-    row = lp.list_files(files, name).probe("path", columns=facts).probe("path")[0]
-    rate = 48000 if name in ("a.opus", "a.mka") else 44100
+    pipe, is_like_a_clip = lp.list_files(files, name), name in ("a.webm", "a.mp4")
+    row = pipe.probe("path", columns=facts).probe("path", format="audio" if is_like_a_clip else None)[0]
+    assert pipe.probe("path", columns="seconds")[0]["seconds"] == row["seconds"]
+    for arguments in [{}, {"columns": "frames"}, {"columns": "seconds", "format": "video"}] * is_like_a_clip:
+        with pytest.raises(lp.SampleError, match=r"no video stream.*format='audio'"):
+            len(pipe.probe("path", **arguments))
+    rate = 48000 if name in ("a.opus", "a.mka", "a.webm") else 44100
     assert (row["has_audio"], row["sample_rate"], row["channels"]) == (True, rate, 2)
     assert row["seconds"] == row["audio_seconds"] == pytest.approx(len(decoded(files / name)) / 2 / rate, abs=0.025)
     assert row["shape"] == [2, round(row["seconds"] * rate)]

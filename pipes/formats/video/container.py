@@ -34,7 +34,10 @@ class Clip:
 
     def __init__(self, media: Media, alpha: bool = False) -> None:
         if (index := media.video_index()) is None:
-            raise SampleError("this file has no video stream: it is audio only, or cut off. Leave it out.")
+            raise SampleError(
+                "this file has no video stream: it is audio only, or cut off. Leave it out, or for its sound use "
+                "decode_audio or probe(format='audio')."
+            )
         if media.container.streams[index].codec_context is None:
             raise SampleError("FFmpeg has no decoder for this video's codec. Encode it as H.264.")
         self.media, self.format, self._index, self._alpha = media, media.format, index, alpha

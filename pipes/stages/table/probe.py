@@ -57,7 +57,7 @@ class Probe(TableStage):
         columns: stored values to add in place of the shape: names, globs or a mapping, like the `keys` of `load_torch`.
             One name takes all of a file that has no keys, such as a caption. A clip has frames, height, width, fps and
             seconds. A clip or an audio file has has_audio, sample_rate, channels and audio_seconds, which are 0 without
-            sound. An audio file has seconds too.
+            sound. An audio file has seconds too, also if it is a WebM or an MP4.
         format, encoding: as for `load_file`. `format="video"` takes an image, animated or not, as a clip.
         every: `key` is a glob that any number of tensors may match, and the column is the text of all their shapes,
             such as "4x8,4x16"
@@ -241,10 +241,12 @@ class Probe(TableStage):
 
     def _clip_cells(self, file: File, has_picture: bool) -> Cells:
         """Read the picture's facts, the sound's, or both. A glob does not select the sound of a clip."""
-        from ...formats.audio import audio_info  # loads FFmpeg
+        from ...formats.audio import audio_info, is_sound_only  # loads FFmpeg
 
         names = set(self.columns.values() if isinstance(self.columns, Mapping) else as_list(self.columns))
         facts: dict[str, Any] = {}
+        if has_picture and not self.format and names.difference(_AUDIO_FACTS) == {"seconds"}:
+            has_picture = not is_sound_only(file)
         if has_picture and not (names and names.issubset(_AUDIO_FACTS)):
             timing, (height, width) = video_timing(file, square_pixels=self.square_pixels)
             facts = {"frames": timing.count_at(self.fps), "height": height, "width": width}
