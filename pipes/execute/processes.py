@@ -1,6 +1,7 @@
 """Runs tasks in torchdata's worker processes. This is the only file that uses torchdata's internals."""
 
 import errno
+import gc
 import math
 import multiprocessing
 import os
@@ -202,6 +203,11 @@ class WorkerProcesses(_StatefulMultiProcessingDataLoaderIter):  # type: ignore[m
             with ExitStack() as starting:
                 self._starting = starting
                 self._starting.enter_context(_interrupts_deferred(loader.multiprocessing_context or multiprocessing))
+                # A forked worker must not collect the trainer's garbage: freeing a video decoder, for example, would
+                # wait forever for threads that the worker does not have. It freezes that garbage once it has started.
+                if gc.isenabled():
+                    gc.disable()
+                    self._starting.callback(gc.enable)
                 super().__init__(loader, None)
         except RuntimeError as error:
             reported_by_torch = str(error).startswith("DataLoader worker (pid")

@@ -261,3 +261,29 @@ def live_and_go():
 
 def test_worker_init_fn_and_how_long_workers_live(launch):
     launch.start(live_and_go).result()
+
+
+class Garbage:
+    """Like a decoder with threads, it must be freed only in the process that made it."""
+
+    def __init__(self, folder):
+        self.folder, self.cycle = folder, self
+
+    def __del__(self):
+        (self.folder / str(os.getpid())).touch()
+
+
+def test_a_forked_worker_does_not_collect_the_trainer_s_garbage(tmp_path, monkeypatch):
+    def fork_with_garbage(fork=os.fork):
+        garbage = Garbage(tmp_path)
+        pid = fork()
+        del garbage
+        if pid == 0:
+            _ = [[] for _ in range(500_000)]  # as if the collector's threshold were reached while the worker starts
+        return pid
+
+    monkeypatch.setattr(os, "fork", fork_with_garbage)
+    assert len(list(lp.Loader(numbers(4), num_workers=1, multiprocessing_context="fork"))) == 4
+    assert gc.isenabled()
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
