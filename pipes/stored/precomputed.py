@@ -1,4 +1,4 @@
-"""Defines the folder that `precompute` writes. docs/precompute.md describes it; every name here is a stored format."""
+"""Defines the folder that `precompute` writes. docs/stored.md describes it; every name here is a stored format."""
 
 import fnmatch
 import json

@@ -430,7 +430,7 @@ def test_seeded_damage_gives_only_our_own_errors(kind, root):
 def test_the_manuals_example_for_datasets(tmp_path, monkeypatch):
     pytest.importorskip("datasets")
     monkeypatch.chdir(tmp_path)
-    shown = re.findall(r"-->\n```python\n(.*?)```", (ROOT / "docs/columns.md").read_text(), re.DOTALL)
+    shown = re.findall(r"-->\n```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
     assert len(shown) == 2
     exec("\n".join(shown), {"lp": lp})
 
