@@ -1,9 +1,10 @@
 """Finds the offset and size of each member of an uncompressed tar."""
 
 import json
+import math
 import posixpath
 import tarfile
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from ..storage import File, Storage
 
@@ -27,10 +28,23 @@ _COMPRESSIONS = {
 Member = tuple[str, int, int]
 
 
+@runtime_checkable
+class LimitedStorage(Protocol):
+    """A storage that gives only the first members of a large tar, as that of `inspect` does."""
+
+    def first_members(self, file: File) -> list[Member]: ...
+
+
+class _ScanLimitError(Exception):
+    """A scan has read as many bytes as it may."""
+
+
 def read_members(storage: Storage, file: File) -> list[Member]:
     """Return (name, data offset, size) for each file in the tar, in order. A link gets its target's data."""
+    if isinstance(storage, LimitedStorage):
+        return storage.first_members(file)
     if (members := known_members(storage, file.identity)) is None:
-        members = _scan(file)
+        members, _ = scan(file)
         storage.save_note(f"tar-members-1:{file.identity}", json.dumps(members, separators=(",", ":")).encode())
     return members
 
@@ -41,8 +55,9 @@ def known_members(storage: Storage, identity: str) -> list[Member] | None:
     return None if cached is None else list(map(tuple, json.loads(cached)))
 
 
-def _scan(file: File) -> list[Member]:
-    window = _Window(file)
+def scan(file: File, max_bytes: float = math.inf) -> tuple[list[Member], bool]:
+    """Return the members that reading about `max_bytes` finds, and whether those are all."""
+    window = _Window(file, max_bytes)
     source: Any = window
     entries: list[tuple[str, Member | str]] = []  # a name with its data, or with its symbolic link's target
     by_name: dict[str, Member | str | None] = {}  # None for a folder
@@ -59,13 +74,15 @@ def _scan(file: File) -> list[Member]:
                     entries.append((info.name, target))
                 if file.remote:
                     window.size = LONG_WINDOW if end <= SMALL_MEMBER * len(entries) else SHORT_WINDOW
+        _check_end(file, window, end)
+    except _ScanLimitError:
+        return [(name, *target[1:]) for name, target in entries if not isinstance(target, str)], False
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         if not end:
             _check_is_tar(file)
         raise file.bad(f"the tar is cut off or damaged after byte {end:,} ({error}). Copy or write it again.") from None
-    _check_end(file, window, end)
     resolved = ((name, _follow_links(file, name, target, by_name)) for name, target in entries)
-    return [(name, member[1], member[2]) for name, member in resolved if member]
+    return [(name, member[1], member[2]) for name, member in resolved if member], True
 
 
 def _target(file: File, info: tarfile.TarInfo, earlier: dict[str, Member | str | None]) -> Member | str | None:
@@ -119,7 +136,8 @@ def _check_end(file: File, window: "_Window", end: int) -> None:
 class _Window:
     """A minimal file object for `tarfile`. Unlike `io.BufferedReader`, it can change its buffer size while reading."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, max_bytes: float) -> None:
+        self._bytes_left = max_bytes
         self.size = SHORT_WINDOW if file.remote else LOCAL_WINDOW
         self._file = file
         self._data = b""
@@ -140,7 +158,10 @@ class _Window:
         if length <= 0:
             return b""
         if not self._start <= self._position <= self._start + len(self._data) - length:
+            if self._bytes_left <= 0:
+                raise _ScanLimitError
             self._start = self._position
             self._data = self._file.read(self._start, min(max(length, self.size), rest))
+            self._bytes_left -= len(self._data)
         self._position += length
         return self._data[self._position - length - self._start : self._position - self._start]

@@ -1,8 +1,12 @@
+import io
 import os
+import random
 import shlex
 import shutil
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,8 +14,9 @@ import latentpipes as lp
 from latentpipes.storage import local
 from latentpipes.storage.counters import IO_COUNTERS
 from latentpipes.tensors.tree import leaves
-from latentpipes.tools.inspect import access, trial
+from latentpipes.tools.inspect import access, heads, trial
 from tests.cli.layouts import COUNT, LAYOUTS, NUMBERS, full, put
+from tests.formats.beeps import ffmpeg, needs_ffmpeg
 from tests.recipes.tools import every_recipe, root_of, snapshot, write_mds
 from tests.servers import http_server
 
@@ -192,6 +197,48 @@ def test_it_reads_only_the_start_of_a_large_manifest(inspect, tmp_path, name, ha
     assert any("first records" in note for note in facts["notes"]) == has_records
 
 
+@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.parametrize("words", [[], ["--no-recipe"]])
+def test_it_reads_the_first_samples_of_a_large_tar(inspect, tmp_path, monkeypatch, is_sorted, words):
+    monkeypatch.setattr(heads, "MAX_WHOLE", 300_000)
+    np.save(array := io.BytesIO(), np.zeros((4, 2, 2), np.float32))
+    members = [(f"{n}.{x}", data) for n in range(1000) for x, data in (("npy", array.getvalue()), ("txt", b"a"))]
+    with tarfile.open("a.tar", "w") as archive:
+        for name, data in members if is_sorted else random.Random(0).sample(members, len(members)):
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    before = IO_COUNTERS.read
+    facts = inspect("a.tar", *words)
+    assert IO_COUNTERS.read - before < 400_000 and facts["samples"] is None
+    assert any("first records" in note for note in facts["notes"])
+    assert "missing" not in facts["yaml"] and "optional" not in facts["yaml"]
+    assert sum(len(batch["txt"]) for batch in epoch_of(facts["yaml"])) == 1000
+
+
+LARGE_FILES = {
+    "tensor.pt": lambda z, path: torch.save(torch.from_numpy(z), path, _use_new_zipfile_serialization=False),
+    "legacy.pt": lambda z, path: torch.save({"z": z}, path, _use_new_zipfile_serialization=False),
+    "zip.pt": lambda z, path: torch.save({"z": z}, path),
+    "compressed.npz": lambda z, path: np.savez_compressed(path, z=z),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_FILES)
+def test_it_does_not_read_all_of_a_large_file_of_tensors(cli, monkeypatch, name):
+    monkeypatch.setattr(access, "MAX_OPENED_BYTES", 1 << 19)
+    LARGE_FILES[name](np.random.default_rng(0).random(1 << 20), name)
+    before = IO_COUNTERS.read
+    ran = cli("inspect", name, "--allow-pickle")
+    assert IO_COUNTERS.read - before < 2 << 20 and "too large for inspect" in ran.out
+
+
+@needs_ffmpeg
+def test_a_webm_without_a_picture_is_a_sound(inspect, tmp_path):
+    (tmp_path / "data").mkdir()
+    ffmpeg("-f", "lavfi", "-i", "sine=d=2", "data/0.webm", "data/1.webm")
+    assert "decode_audio" in inspect("data", "--no-recipe")["yaml"]
+
+
 @pytest.mark.parametrize("stray", ["empty_prompt.pt", "text/empty_prompt.pt"])
 def test_a_file_like_the_samples_above_them_hides_none_and_is_named(inspect, tmp_path, stray):
     for n in NUMBERS:
@@ -217,7 +264,7 @@ def test_a_recipe_that_would_not_run_is_not_named(cli, inspect, copy):
 def test_a_recipe_that_merely_runs_is_not_named(inspect, tmp_path):
     for n in NUMBERS:
         put(tmp_path / f"data/{n}.npy", full(n, 8, 4, 4))
-    assert len(lp.recipes.repa_moments("data")[0]["latents"]) == 4
+    assert len(lp.recipes.repa_moments("data", ignore=["dataset.json"])[0]["latents"]) == 4
     assert inspect("data")["recipe"] is None
 
 
@@ -330,7 +377,7 @@ def test_it_indexes_few_of_many_tars(inspect, dataset, tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     for n in range(40):
         shutil.copy(dataset("webdataset_latents") / "00000.tar", f"data/{n}.tar")
-    monkeypatch.setattr(access, "MAX_OPENED_BYTES", 1000)
+    monkeypatch.setattr(access, "MAX_OPENED_BYTES", os.path.getsize("data/0.tar"))
     scanned, real = set(), lp.formats.tar.read_members
     monkeypatch.setattr(lp.formats.tar, "read_members", lambda own, file: scanned.add(file.path) or real(own, file))
     facts = inspect("data")

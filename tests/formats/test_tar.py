@@ -96,8 +96,8 @@ def test_impossible_sizes(kind, size):
 
 def test_each_version_is_indexed_once(tmp_path, monkeypatch):
     path = tmp_path / "a.tar"
-    scans, scan = [], tar._scan
-    monkeypatch.setattr(tar, "_scan", lambda file: scans.append(file) or scan(file))
+    scans, scan = [], tar.scan
+    monkeypatch.setattr(tar, "scan", lambda file: scans.append(file) or scan(file))
 
     def members():
         storage = Storage()

@@ -6,22 +6,39 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...errors import RecipeError
+from ...formats.built_in import Json, Numpy, Safetensors, Torch
+from ...formats.tar import Member
 from ...storage import File, Storage, paths
 from ...storage.file_versions import FileVersions
 from ...storage.local import Entries
 from .contents import MANIFESTS
-from .heads import HEAD, MAX_WHOLE, first_records, is_list_of_objects
+from .heads import HEAD, MAX_WHOLE, first_records, first_samples, is_list_of_objects
 from .names import extension_of
 
 MAX_OPENED = 256  # files that one stage may open
 MAX_OPENED_BYTES = 1 << 28
 MAX_OUTSIDE = 2_000  # folders that may be listed outside the inspected path
 
+_MAY_BE_READ_WHOLE = *Torch.endings, *Numpy.endings, *Safetensors.endings, *Json.endings
 _ORIGIN = re.compile(r"^([^:/]+)://(?:[^/?]*@)?([^/?]*)")  # a URL's scheme and host
 
 
 class OpenLimitError(Exception):
     """A stage opens more files than an inspection has time for."""
+
+
+class _LimitedFile(File):
+    """Wraps a large file, and raises instead of reading more than `MAX_OPENED_BYTES` of it."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.path, file.size, file.stamp)
+        self._file, self._bytes_left, self.remote = file, MAX_OPENED_BYTES, file.remote
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self._bytes_left -= len(target)
+        if self._bytes_left < 0:
+            raise RecipeError(f"{self.path} is too large for inspect. Try it with `latentpipes run`.")
+        self._file.read_into(offset, target)
 
 
 class Access(Storage):
@@ -32,9 +49,12 @@ class Access(Storage):
         self.path = path
         self.reached = False  # a file at or below `path` was opened or found
         self._listings: dict[str, Entries] = {}
-        self.cut_manifests: set[str] = set()  # those of which the running trial got only the first records
+        self.cut_manifests: set[str] = (
+            set()
+        )  # the manifests and tars of which the running trial got only the first records
         self.is_in_trial = False
         self._outside = 0
+        self._tars: dict[str, tuple[list[Member], bool]] = {}
         self._opened: dict[str, int] | None = None
 
     @contextmanager
@@ -83,17 +103,24 @@ class Access(Storage):
             opened[path] = file.size
             if len(opened) > MAX_OPENED or (len(opened) > 2 and sum(opened.copy().values()) > MAX_OPENED_BYTES):
                 raise OpenLimitError
-        if self.is_in_trial and file.size > MAX_WHOLE and (format := MANIFESTS.get(extension_of(path).lower())):
-            if format != "json" or is_list_of_objects(file.read(0, HEAD)):
-                self.cut_manifests.add(path)
-                return first_records(file)
-            if file.size > MAX_OPENED_BYTES:
-                raise RecipeError(f"{paths.redact(path)} is too large for inspect. Try it with `latentpipes run`.")
-        return file
+        format = self.is_in_trial and file.size > MAX_WHOLE and MANIFESTS.get(extension_of(path).lower())
+        if format and (format != "json" or is_list_of_objects(file.read(0, HEAD))):
+            self.cut_manifests.add(path)
+            return first_records(file)
+        is_limited = file.size > MAX_OPENED_BYTES and extension_of(file.path).lower() in _MAY_BE_READ_WHOLE
+        return _LimitedFile(file) if is_limited else file
+
+    def first_members(self, file: File) -> list[Member]:
+        if file.identity not in self._tars:
+            self._tars[file.identity] = first_samples(file)
+        members, is_whole = self._tars[file.identity]
+        if not is_whole:
+            self.cut_manifests.add(file.path)
+        return members
 
     def open_whole(self, path: str) -> File:
         file = self.open(path)
-        return file if path in self.cut_manifests else super().open_whole(path)
+        return file if path in self.cut_manifests or isinstance(file, _LimitedFile) else super().open_whole(path)
 
     def was_opened(self, path: str) -> bool:
         return bool(self.cut_manifests) or super().was_opened(path)

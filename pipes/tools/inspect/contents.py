@@ -14,7 +14,7 @@ from ...formats import manifest, mds, tar
 from ...formats.built_in import Columnar
 from ...formats.manifest.columns import fold
 from ...formats.registry import FORMATS, Format, UnknownFormat, call_with_format
-from ...storage import ArchiveMember, File, Storage, paths
+from ...storage import File, Storage, member_path, paths
 from ...tensors.dtypes import name_of
 from ...tensors.tree import TENSORS, from_numpy, leaves
 from .heads import HEAD, MAX_WHOLE, RECORDS, first_records, is_list_of_objects
@@ -69,7 +69,7 @@ def read_content(storage: Storage, path: str, allow_pickle: bool, encoding: str 
         if re.search(r"\.mds(\.\w+)?$", path):
             return _mds(storage, path, allow_pickle)
         if re.search(r"\.(tar|tgz|tar\.\w+)$", path):
-            return _tar(storage, file, allow_pickle, encoding)
+            return _tar(storage, path, allow_pickle, encoding)
         if extension == ".jsonl" and not file.size:  # such as the report of a check that found nothing
             return Content()
         if extension in MANIFESTS and (found := _manifest(file, MANIFESTS[extension], encoding)):
@@ -86,6 +86,10 @@ def _single(storage: Storage, file: File, allow_pickle: bool, encoding: str | No
         name = next(name for name, known in FORMATS.items() if known is format)
         if issubclass(format, Columnar):
             return _columns(storage, file, format(), name)
+        if name == "video":
+            from ...formats.audio import is_sound_only  # loads FFmpeg
+
+            format = FORMATS[name := "audio" if is_sound_only(file) else name]
         if (shape := format().shape(file)) is not None:
             form = next((form for form in MEDIA if form == name), None)
             dtype = "sound" if form == "audio" else "pixels" if form else ""
@@ -147,18 +151,18 @@ def _plain_type(name: str) -> str:
     return "text" if "string" in name else {"double": "float64", "float": "float32"}.get(name, name)
 
 
-def _tar(storage: Storage, file: File, allow_pickle: bool, encoding: str | None) -> Content:
+def _tar(storage: Storage, path: str, allow_pickle: bool, encoding: str | None) -> Content:
     """Describe the members of a tar's first samples. `keys` are the extensions that nearly all samples have."""
     samples: dict[str, dict[str, tar.Member]] = {}
-    for member in tar.read_members(storage, file):
+    for member in tar.read_members(storage, storage.open(path)):
         if match := re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]+)", member[0]):
             samples.setdefault(match[1], {})[match[2].lower()] = member
     items: dict[str, Item] = {}
     members = {extension: member for sample in reversed(samples.values()) for extension, member in sample.items()}
     for extension, member in sorted(members.items())[:64]:
         try:
-            inner = _single(storage, ArchiveMember(file, *member), allow_pickle, encoding).items
-        except (SampleError, UnknownFormat):
+            inner = _single(storage, storage.open(member_path(path, *member)), allow_pickle, encoding).items
+        except (SampleError, RecipeError):
             inner = {}
         items |= {f"{extension}:{key}" if key else extension: x for key, x in (inner or {"": Item("bytes")}).items()}
     counts = Counter(extension for sample in samples.values() for extension in sample)

@@ -1,10 +1,13 @@
-"""Cuts a large manifest down to its first records, so that an inspection never reads all of it."""
+"""Cuts a large manifest or tar down to its first records, so that an inspection never reads all of it."""
 
 import codecs
 import json
 import re
+from collections import Counter
 from contextlib import suppress
+from itertools import groupby
 
+from ...formats import tar
 from ...storage import File, MemoryFile
 
 MAX_WHOLE = 16 << 20  # the most bytes that are read of a file without a header
@@ -28,6 +31,18 @@ def first_records(file: File) -> File:
         if b"\0" in head:
             break
     raise file.bad(f"its first {len(head):,} bytes hold no whole record. It may be an unfinished copy.")
+
+
+def first_samples(file: File) -> tuple[list[tar.Member], bool]:
+    """Return the members of a tar's first samples, and whether those are all."""
+    members, is_whole = tar.scan(file, MAX_WHOLE)
+    if is_whole:
+        return members, True
+    samples = [re.sub(r"\.[^/]*$", "", name) for name, _, _ in members]
+    counts, runs = Counter(samples), [sample for sample, _ in groupby(samples)]
+    # The last sample may have more members later in the file. So may any other, if the tar is not sorted by sample.
+    most, unsure = max(counts.values(), default=0), set(runs if len(runs) > len(counts) else runs[-1:])
+    return [x for x, name in zip(members, samples, strict=True) if name not in unsure or counts[name] == most], False
 
 
 def _first_lines(head: bytes) -> bytes:
