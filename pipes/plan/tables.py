@@ -60,16 +60,13 @@ def built_tables(pipe: AnyPipe, bad_files: BadFilePolicy | None = None) -> list[
         built.table = built.table.settled()
         built.context.unmatched.clear()
         expect_servers(built.context.storage, built.table)
-    for stage in _table_stages(chain):
+    distinct = {id(stage): stage for stages in chain.table_stages() for stage in stages}  # a mix shares its stages
+    for stage in distinct.values():
         stage.check_result([(built.table, built.context) for built in found])
     pa.default_memory_pool().release_unused()  # frees the intermediate tables
     if not policy.is_collecting:
         pipe.built_tables[:] = found
     return found
-
-
-def _table_stages(chain: Chain) -> list[TableStage]:
-    return [*(stage for inner in chain.inner for stage in _table_stages(inner)), *chain.table]
 
 
 def _build(
