@@ -18,7 +18,8 @@ class Hdf5(lp.extend.Format):
 def _references(file: lp.extend.File) -> dict[str, lp.extend.Ref]:
     try:
         with h5py.File(file.stream()) as content:
-            return {name: _reference(file, item) for name, item in content.items() if isinstance(item, h5py.Dataset)}
+            items = list(content.items())  # an unfinished iterator would hold h5py's global lock after an error
+            return {name: _reference(file, item) for name, item in items if isinstance(item, h5py.Dataset)}
     except OSError as error:
         raise file.bad(f"this is no HDF5 file, or it is damaged ({error}). Copy it again.") from None
 

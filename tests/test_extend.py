@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,6 +75,18 @@ def test_the_format_serves_probe_load_file_and_check(tmp_path):
         ("unreadable", "2.h5"),
         ("unreadable", "3.h5"),
     ]
+
+
+def test_a_bad_file_leaves_h5py_usable_from_other_threads(tmp_path):
+    """The collector runs on any thread, so a lock that is left to it can hang the loader."""
+    with h5py.File(tmp_path / "0.h5", "w") as file:
+        file.create_dataset("latents", data=np.zeros((2, 4)), compression="gzip")
+    with pytest.raises(lp.SampleError, match="without chunks") as kept:
+        len(hdf5_latents(str(tmp_path)))
+    other = threading.Thread(target=lambda: h5py.File(tmp_path / "0.h5").close(), daemon=True)
+    other.start()
+    other.join(20)
+    assert not other.is_alive(), kept
 
 
 class Doubles(lp.extend.Format):
