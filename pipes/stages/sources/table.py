@@ -21,7 +21,7 @@ class FromTable(Source):
     Args:
         rows: an Arrow or pandas table, a dict of columns, or a list of dicts. In YAML, also the `module:name` of a
             table or of a function that returns one.
-        key: the column that identifies a sample; by default its row number
+        key: the column that identifies a sample; by default its first path, or else its content
         paths: the columns that hold paths
         root: what those are relative to; by default the working folder
         ranges: for samples that are ranges of bytes in larger files. `{"file": ("offset", "size")}` names the columns
