@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -183,9 +183,10 @@ class ImageFolder:
         parents = {x.parent for folder, x in folders.items() if x.number and not REG_FOLDER.match(folder)}
         outputs = [f"{name}/" for name in OUTPUT_FOLDERS if "" not in parents and f"{name}/" not in parents]
         outputs = [x for x in outputs if not self._has_captions(x)]
-        subsets = {x.path: x for folder, x in folders.items() if not folder.startswith((*regs, *outputs))}
+        images = {name: folders[folder_of(name)] for name in self.images if not name.startswith((*regs, *outputs))}
+        subsets = {x.path: x for x in images.values()}
         nested = [folder for folder, x in folders.items() if x.path != folder and x.name and x.path in folders]
-        self.is_numbered = repeats or _are_repeats(self.top, list(subsets.values()))
+        self.is_numbered = repeats or _are_repeats(self.top, list(subsets.values()), images)
         if nested and self.is_numbered and not repeats:
             raise RecipeError(
                 f"{self.root / nested[0]} is inside a numbered folder, where sd-scripts would not read it. List it in "
@@ -260,23 +261,23 @@ class ImageFolder:
                 )
 
 
-def _are_repeats(root: Location, subsets: Sequence[Subset]) -> bool:
+def _are_repeats(root: Location, subsets: Sequence[Subset], images: Mapping[str, Subset]) -> bool:
     """Return whether the numbers of folders are repeats, and raise if they may as well be labels."""
     numbers = [x.number for x in subsets if x.name is not None]
     if all(map(_DATE.fullmatch, numbers)) or any(len(x) > 1 and x[0] == "0" for x in numbers):
         return False
     counts = sorted(map(int, numbers))
     are_distinct = len(set(counts)) == len(counts)
-    if len(numbers) < len(subsets) or len({x.parent for x in subsets}) > 1:
-        doubt = "other images are not in such a folder beside it"
+    example = next(x for x in subsets if x.name is not None)
+    if stray := next((name for name, x in images.items() if x.name is None or x.parent != example.parent), None):
+        doubt = f"{stray} is not in such a folder beside it"
     elif not counts[0] or any(map(_DATE.fullmatch, numbers)):
         doubt = "not all folders have a likely number"
     elif are_distinct and (len(counts) >= 20 or 4 <= len(counts) == counts[-1] - counts[0] + 1):
         doubt = "the numbers look like labels"
     else:
         return True
-    example = next(x.path for x in subsets if x.name is not None)
     raise RecipeError(
-        f"{root}: the number of {example} may be its repeats, but {doubt}. Give repeats=True to draw each image as "
-        "often as its folder's number says, or repeats=False to draw each once. `ignore` leaves folders out."
+        f"{root}: the number of {example.path} may be its repeats, but {doubt}. Give repeats=True to draw each "
+        "image as often as its folder's number says, or repeats=False to draw each once. `ignore` leaves folders out."
     )

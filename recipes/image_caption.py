@@ -88,8 +88,8 @@ def image_caption(
 
     Params:
         data_dir: the folder with the images
-        resolution: a bucket has at most this many pixels squared. With a list, an epoch has each image once in each
-            different size that this gives, all on one side of a split.
+        resolution: a bucket has at most this many pixels squared. With a list, an epoch has each image at every
+            resolution, except where two give the same size. A split keeps an image's copies together.
         buckets: true for aspect ratios up to 4:1, false for one square, or a list of (height, width)
         bucket_step: the sides of the buckets are multiples of it
         random_crop: crop at a random place instead of the centre
@@ -113,7 +113,7 @@ def image_caption(
         repeats: draw each image as often as its folder's number says; by default if all images are in folders such as
             10_dog, unless the numbers are dates or start with 0
         reg_dir: regularisation images, in data_dir or absolute; by default reg/ beside numbered folders. They are
-            samples of their own, and fill half of an epoch, in turns if there are more.
+            separate samples that fill half of each epoch. If there are too many, each epoch uses other ones.
         masks: their folder, the manifest's column with their paths, "alpha" for the images' own alpha channels, or
             false for none. Regularisation images, and those that lack one beside them, get masks of ones.
         controls: the folder or column of the control images, or false for none
@@ -122,7 +122,8 @@ def image_caption(
         keep_tags: the number of tags at the start that are neither shuffled nor dropped
         tag_dropout: the probability of leaving out each other tag
         caption_dropout: the probability of an empty caption
-        variants: limit each image to this many draws of its crop, flip and caption, all of which `precompute` encodes
+        variants: limit each image to this many draws of its crop and caption, all of which `precompute` encodes. With
+            flip, it encodes each draw in both orientations.
         ignore: names or globs of the files and folders in data_dir to leave out
     """
     if class_dir is not None and class_prompt is None:
@@ -172,11 +173,13 @@ def image_caption(
     pipe = pipe.weight("repeats") if "repeats" in rows else pipe
     pipe = pipe.variants(caption_column) if has_lists else pipe
     pipe = pipe.variants(variants) if variants else pipe
+    # A few random flips would leave some images with only one orientation.
+    pipe = pipe.variants({"is_mirrored": [False, True]}) if variants and flip else pipe
     pipe = pipe.load_file("caption", format="text", encoding=encoding) if has_texts else pipe
 
     colours: dict[str, Any] = {"background": background, "icc": icc, "tone_map": tone_map}
-    framing: dict[str, Any] = {"size": "bucket", "crop": "random" if random_crop else "center", "flip": 0.5 * flip}
-    framing["to_range"] = -1, 1
+    framing: dict[str, Any] = {"size": "bucket", "crop": "random" if random_crop else "center", "to_range": (-1, 1)}
+    framing["flip"] = "is_mirrored" if variants and flip else 0.5 * flip
     if not (extras or is_alpha):
         pipe, fields = pipe.load_image(picture, to="pixel_values", report=_REPORT, **framing, **colours), list[str]()
     else:

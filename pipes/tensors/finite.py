@@ -13,6 +13,7 @@ from ..errors import SampleError
 automatic_checks = ContextVar("latentpipes_automatic_checks", default=True)
 
 _UNNAMED = "a tensor"
+_REDO = "Encode it again, or leave it out."
 _ADVICE = "on_error='replace' replaces such samples, and check_finite(False) turns the automatic checks off."
 _HALF_INF = 0x7C00  # the bits of float16's Inf. Only a NaN has a larger magnitude.
 
@@ -37,20 +38,20 @@ def surely_finite(tensor: torch.Tensor) -> bool:
     return int(bits.max()) < _HALF_INF and int(bits.view("u2").max()) < _HALF_INF + (1 << 15)
 
 
-def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: str = "") -> None:
+def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: str = _REDO) -> None:
     """Raise a `SampleError` that counts the NaN and Inf in `tensor`, if it has any."""
     if not tensor.is_floating_point() or surely_finite(tensor):
         return
     tensor = tensor.float() if tensor.itemsize == 1 else tensor
     if not tensor.isfinite().all():
         counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
-        cause = f"{name} holds {counts} among {tensor.numel():,} values. Encode it again, or leave it out."
-        raise SampleError(cause + advice, file=file, kind="not_finite")
+        cause = f"{name} holds {counts} among {tensor.numel():,} values. {advice}"
+        raise SampleError(cause, file=file, kind="not_finite")
 
 
 def check_field(tensor: torch.Tensor, name: str) -> None:
     """Call `require_finite` for a field that is being loaded, with advice on the relevant arguments."""
-    require_finite(tensor, name, None, f" {_ADVICE}")
+    require_finite(tensor, name, None, f"{_REDO} {_ADVICE}")
 
 
 def copy_checked(block: torch.Tensor, out: torch.Tensor, name: str | None = None) -> None:

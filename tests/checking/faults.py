@@ -139,7 +139,7 @@ def image_caption(root):
     append(root / "metadata.jsonl", lines[2] + "\n")
     shutil.copy(files[3], root / "images/stray.jpg")
     found = [("missing", 0, files[0].name), ("unreadable", 1, files[1].name), ("duplicate", 2, "metadata.jsonl")]
-    return {(kind, f"images/{files[n].name}", name) for kind, n, name in found} | {("orphan", None, "stray.jpg")}
+    return {(kind, f"images/{files[n].name}", name) for kind, n, name in found} | {("passed_over", None, "stray.jpg")}
 
 
 def kohya_cache(root):
@@ -242,7 +242,7 @@ def video_caption(root):
     shutil.copy(clips[2], root / "video/stray.mp4")
     append(root / "captions.csv", f"{clips[3].name},again\r\n")
     found = {("missing", clips[0].name, clips[0].name), ("unreadable", clips[1].name, clips[1].name)}
-    return found | {("orphan", None, "stray.mp4"), ("duplicate", clips[3].name, "captions.csv")}
+    return found | {("passed_over", None, "stray.mp4"), ("duplicate", clips[3].name, "captions.csv")}
 
 
 def latent_shards(root):

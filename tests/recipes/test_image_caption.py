@@ -211,6 +211,40 @@ def test_a_raw_kohya_folder_can_be_precomputed(kohya_yaml):
     assert seen.pop("dog") == 46 and seen.pop("cat") == 6 and seen.total() == 40 and len(seen) == 2
 
 
+def test_a_cache_has_every_image_in_both_orientations(tmp_path):
+    for number in range(8):
+        picture(tmp_path / f"data/{number}.png", caption="a ramp")
+        Image.linear_gradient("L").rotate(90).resize((40, 32)).save(tmp_path / f"data/{number}.png")
+    pipe = image_caption(tmp_path / "data", **SMALL, flip=True, random_crop=True, variants=1).select("pixel_values")
+
+    def encode(batch):
+        return {"rises": batch["pixel_values"][:, 0, 0, 0] < batch["pixel_values"][:, 0, 0, -1]}
+
+    assert lp.precompute(pipe, encode, tmp_path / "out", version="1", num_workers=0).computed == 16
+    loader = lp.Loader(lp.recipes.precomputed(tmp_path / "out").select("rises", "__key__"))
+    assert len({(batch["__key__"][0], batch["rises"].item()) for _ in range(20) for batch in loader}) == 16
+    with pytest.raises(lp.RecipeError, match="Did you mean 'original_sizes'"):
+        lp.precompute(pipe, encode, tmp_path / "other", version="1", keep="orig_sizes", num_workers=0)
+
+
+@pytest.mark.parametrize("misnamed", ["1.png.txt", "1 .txt"])
+def test_precompute_does_not_encode_the_default_caption_for_a_misnamed_file(tmp_path, misnamed):
+    picture(tmp_path / "data/5_dog/0.png", caption="sks dog")
+    picture(tmp_path / "data/5_dog/1.png")
+    (tmp_path / "data/5_dog" / misnamed).write_text("sks dog, sitting")
+    pipe = image_caption(tmp_path / "data", **SMALL).select("captions")
+    with pytest.raises(lp.SampleError, match=misnamed):
+        lp.precompute(pipe, lambda batch: {"text": batch["captions"]}, tmp_path / "out", version="1", num_workers=0)
+    assert lp.check(pipe, num_workers=0).counts == {"passed_over": 1}
+
+
+def test_an_image_outside_the_numbered_folders_is_named(tmp_path):
+    picture(tmp_path / "img/5_dog/0.png")
+    picture(tmp_path / "img/stray.png")
+    with pytest.raises(lp.RecipeError, match=r"img/stray\.png is not in such a folder"):
+        image_caption(tmp_path, **SMALL)
+
+
 @pytest.mark.parametrize(
     ("folders", "visits"),
     [

@@ -82,13 +82,16 @@ class AccountFor(TableStage):
     def _reject(self, unused: list[str], table: Table, context: TableContext, excused: PathPatterns) -> None:
         """Raise for the files that no check has reported, or report them to the check that is running."""
         root = excused.root
-        reported = {error.file for error in context.bad_files.collected or ()}
+        collected = context.bad_files.collected or []
+        reported = {error.file for error in collected if error.kind != "orphan"}
         for line in context.exclusions.lines:
             reported |= {line.get("file"), paths.redact(paths.join(table.origin, line["key"] or ""))}
         files = {name: file for name in unused if (file := paths.redact(paths.join(root, name))) not in reported}
         files = {name: file for name, file in files.items() if not _is_report(context.storage, paths.join(root, name))}
         if context.bad_files.is_collecting:
-            cause = "no sample uses this file. Move it away, or list it in `ignore`."
+            skipped = set(files.values())  # an orphan among them may be a misnamed sidecar, so it is not harmless
+            collected[:] = [error for error in collected if error.file not in skipped]
+            cause = "no sample uses this file. Correct its name, move it away, or list it in `ignore`."
             context.reject([SampleError(cause, file=file, kind="passed_over") for file in files.values()])
         elif files:
             names = _listed(table, context.storage, excused, {})

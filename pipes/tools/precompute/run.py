@@ -172,8 +172,8 @@ def _limit_removals(folder: PrecomputedFolder, work: Survey) -> None:
     if work.unlisted > work.listed / 10:
         raise RecipeError(
             f"{folder} lists {format_count(work.listed, 'sample')}, and this pipe lacks {work.unlisted:,} of them, so "
-            "readers would lose those. Give a trial or another split an output of its own, and check that the data "
-            "can be reached. If they are meant to go, pass accept_removals=True."
+            "readers would lose those. Use another output for a trial, split when you read, and check that the data "
+            "can be reached. If you deleted, moved or renamed them, pass accept_removals=True."
             + format_problems(work.report.problems)
         )
 

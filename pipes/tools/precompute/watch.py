@@ -97,7 +97,7 @@ class WatchedRunner(Runner):
         rows, numbers, dropped = first_rows(source, picks), count(), dict[str, Sequence[Any]]()
 
         def run(stage: RowsStage) -> None:
-            dropped.update({name: rows.columns[name] for name in self.keep if name in rows.columns})
+            dropped.update(rows.columns if self.keep else {})  # all of them, for the suggestion after a misspelt name
             if (place := next(numbers)) not in given.used.stages:
                 with _setting(around_calls, nullcontext):
                     return stage.run(rows)
