@@ -38,7 +38,7 @@ def surely_finite(tensor: torch.Tensor) -> bool:
     return int(bits.max()) < _HALF_INF and int(bits.view("u2").max()) < _HALF_INF + (1 << 15)
 
 
-def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: str = _REDO) -> None:
+def require_finite(tensor: torch.Tensor, name: str, advice: str = _REDO) -> None:
     """Raise a `SampleError` that counts the NaN and Inf in `tensor`, if it has any."""
     if not tensor.is_floating_point() or surely_finite(tensor):
         return
@@ -46,12 +46,12 @@ def require_finite(tensor: torch.Tensor, name: str, file: str | None, advice: st
     if not tensor.isfinite().all():
         counts = f"{int(tensor.isnan().sum()):,} NaN and {int(tensor.isinf().sum()):,} Inf"
         cause = f"{name} holds {counts} among {tensor.numel():,} values. {advice}"
-        raise SampleError(cause, file=file, kind="not_finite")
+        raise SampleError(cause, kind="not_finite")
 
 
 def check_field(tensor: torch.Tensor, name: str) -> None:
     """Call `require_finite` for a field that is being loaded, with advice on the relevant arguments."""
-    require_finite(tensor, name, None, f"{_REDO} {_ADVICE}")
+    require_finite(tensor, name, f"{_REDO} {_ADVICE}")
 
 
 def copy_checked(block: torch.Tensor, out: torch.Tensor, name: str | None = None) -> None:

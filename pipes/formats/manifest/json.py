@@ -140,12 +140,10 @@ def _from_object(file: File, value: dict[str, Any], names: Sequence[str] | None)
 
 
 def _line_batches(file: File, text: str) -> Iterator[BatchParser]:
-    return (partial(_parse_lines, file, text, first, span) for first, span in blocks(file, text))
+    return (partial(_parse_lines, text, first, span) for first, span in blocks(file, text))
 
 
-def _parse_lines(
-    file: File, text: str, first: int, span: slice, decoder: json.JSONDecoder
-) -> tuple[list[Any], Sequence[int]]:
+def _parse_lines(text: str, first: int, span: slice, decoder: json.JSONDecoder) -> tuple[list[Any], Sequence[int]]:
     lines, numbers = non_blank_lines(text[span], first)
     records: list[Any] = []
     parse = decoder.raw_decode

@@ -201,7 +201,7 @@ class _Examination:
     def _require_finite(self, value: Tensorlike, name: str, stage: str | None) -> None:
         if not surely_finite(value, self.bounds):
             try:
-                require_finite(values_of(value), name, None)
+                require_finite(values_of(value), name)
             except SampleError as error:
                 error.stage = stage
                 self._add(error, self.provenance.of(value).column)

@@ -99,5 +99,5 @@ def _finite(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         advice = "If the encoder overflows in float16, run it in float32 or bfloat16. Otherwise leave the sample out."
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        require_finite(values, f"its result {name!r}", None, advice)
+        require_finite(values, f"its result {name!r}", advice)
     return tensors
