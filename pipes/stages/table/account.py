@@ -82,15 +82,16 @@ class AccountFor(TableStage):
     def _reject(self, unused: list[str], table: Table, context: TableContext, excused: PathPatterns) -> None:
         """Raise for the files that no check has reported, or report them to the check that is running."""
         root = excused.root
-        collected = context.bad_files.collected or []
-        reported = {error.file for error in collected if error.kind != "orphan"}
+        files = {name: paths.redact(paths.join(root, name)) for name in unused}
+        # An orphan among these may be a misnamed sidecar, so it must not pass as harmless.
+        collected, skipped = context.bad_files.collected or [], set(files.values())
+        collected[:] = [error for error in collected if error.kind != "orphan" or error.file not in skipped]
+        reported = {error.file for error in collected}
         for line in context.exclusions.lines:
             reported |= {line.get("file"), paths.redact(paths.join(table.origin, line["key"] or ""))}
-        files = {name: file for name in unused if (file := paths.redact(paths.join(root, name))) not in reported}
+        files = {name: file for name, file in files.items() if file not in reported}
         files = {name: file for name, file in files.items() if not _is_report(context.storage, paths.join(root, name))}
         if context.bad_files.is_collecting:
-            skipped = set(files.values())  # an orphan among them may be a misnamed sidecar, so it is not harmless
-            collected[:] = [error for error in collected if error.file not in skipped]
             cause = "no sample uses this file. Correct its name, move it away, or list it in `ignore`."
             context.reject([SampleError(cause, file=file, kind="passed_over") for file in files.values()])
         elif files:
