@@ -43,7 +43,6 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 @lru_cache(maxsize=64)
-@lru_cache(maxsize=64)
 def _plan_reads(shape: Shape, file_strides: Shape, itemsize: int) -> tuple[list[int], int, Shape]:
     """Divide a strided tensor into reads of one length, each of which may include small gaps.
 
