@@ -49,9 +49,7 @@ class Access(Storage):
         self.path = path
         self.reached = False  # a file at or below `path` was opened or found
         self._listings: dict[str, Entries] = {}
-        self.cut_manifests: set[str] = (
-            set()
-        )  # the manifests and tars of which the running trial got only the first records
+        self.cut_manifests: set[str] = set()  # the manifests and tars of which the running trial got only the start
         self.is_in_trial = False
         self._outside = 0
         self._tars: dict[str, tuple[list[Member], bool]] = {}
