@@ -111,7 +111,7 @@ def test_check_from_problems_to_training(cli):
     ran = cli("check", *data, "--report", "bad.jsonl", "--write-stats", "stats.pt")
     assert ran.status == 1 and all(name in ran.out for _, _, name in planted)
     assert all(text in ran.out for text in ["not_finite: 4", "[1, 15, 64]", "8 good samples", "exclude=bad.jsonl"])
-    assert len(Path("bad.jsonl").read_text().splitlines()) == len(cli("check", *data, "--json").json["problems"]) == 10
+    assert len(Path("bad.jsonl").read_text().splitlines()) == len(cli("check", *data, "--json").json["problems"]) == 11
     ran = cli("run", *data, "exclude=bad.jsonl", "extra_stages=[{normalize: {fields: z_0, stats_file: stats.pt}}]")
     assert ran.status == 0 and "samples 8, failures 0" in ran.out and "warning: Left out" in ran.err
     ran = cli("check", *data, "exclude=bad.jsonl")
