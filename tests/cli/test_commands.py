@@ -115,7 +115,7 @@ def test_check_from_problems_to_training(cli):
     ran = cli("run", *data, "exclude=bad.jsonl", "extra_stages=[{normalize: {fields: z_0, stats_file: stats.pt}}]")
     assert ran.status == 0 and "samples 8, failures 0" in ran.out and "warning: Left out" in ran.err
     ran = cli("check", *data, "exclude=bad.jsonl")
-    assert ran.status == 0 and "no problems beyond the 10 that exclude names" in ran.out
+    assert ran.status == 0 and "no problems beyond the 11 that exclude names" in ran.out
     assert "no such folder" in cli("check", "mochi_latents", "data_dir=nowhere", "--json").json["error"]
 
 
